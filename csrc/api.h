@@ -1,0 +1,90 @@
+// The whole C interface. lightning_sp24/backends/library.py mirrors these structs, so any change
+// to them, to an enum or to the packed format must raise SP24_INTERFACE_VERSION in both files.
+//
+// Every field is 8 bytes wide, which leaves no padding to agree on. Strides count elements.
+// Functions that launch work return null on success and a static message otherwise. They allocate
+// nothing and never synchronise, so they can be captured in a CUDA graph.
+#pragma once
+
+#include <stdint.h>
+
+#define SP24_INTERFACE_VERSION 1
+#define SP24_EXPORT extern "C" __attribute__((visibility("default")))
+
+enum Sp24Dtype : int64_t { SP24_BF16, SP24_FP16, SP24_FP32 };
+
+enum Sp24Rule : int64_t {
+  SP24_GIVEN_MASK,
+  SP24_OPTIMAL,
+  SP24_ROWWISE_ABS,
+  SP24_ROWWISE_SIGNED,
+  SP24_GREEDY_ABS,
+  SP24_GREEDY_SIGNED,
+  SP24_CAUSAL,
+};
+
+struct Sp24Queue {
+  int64_t device;
+  void* stream;
+};
+
+struct Sp24Matrix {
+  void* data;
+  int64_t row_stride, col_stride;
+};
+
+struct Sp24SparsifyArgs {
+  Sp24Queue queue;
+  int64_t rows, cols;
+  Sp24Dtype source_dtype, packed_dtype;
+  Sp24Rule rule;
+  Sp24Matrix source;
+  uint16_t* mask;  // read under SP24_GIVEN_MASK, written otherwise
+  void* packed;    // may be null
+  void* packed_t;  // may be null
+};
+
+// out = source * (M ? kept : pruned) + (M ? 0 : decay * weight). `out` may be `source`.
+struct Sp24ApplyMaskArgs {
+  Sp24Queue queue;
+  int64_t rows, cols;
+  Sp24Dtype dtype;
+  Sp24Matrix source, weight, out;  // weight.data may be null
+  const uint16_t* mask;
+  double kept, pruned, decay;
+};
+
+struct Sp24UnpackArgs {
+  Sp24Queue queue;
+  int64_t rows, cols;
+  const void* packed;
+  uint16_t* out;  // row-major and contiguous
+};
+
+// The product of a packed [m, k] matrix S and a dense [n, k] matrix D: out = S D^T as [m, n], or
+// with `out_transposed` out = D S^T as [n, m]. The bias runs along the last axis of `out`.
+// `dense` and `out` start on 16 bytes, and so does each of their lines in memory.
+struct Sp24GemmArgs {
+  Sp24Queue queue;
+  int64_t m, n, k;
+  Sp24Dtype dtype;
+  const void* packed;
+  const void* dense;
+  int64_t dense_stride;
+  int64_t dense_transposed;  // D lies in memory as [k, n]
+  void* out;
+  int64_t out_stride;
+  int64_t out_transposed;
+  const void* bias;  // may be null
+  Sp24Dtype bias_dtype;
+  // -1 chooses by device and shape. 0 is the mma.sp kernel; the others, up to
+  // sp24_gemm_kernel_count(), are Hopper's.
+  int64_t kernel;
+};
+
+SP24_EXPORT int sp24_interface_version();
+SP24_EXPORT int sp24_gemm_kernel_count();
+SP24_EXPORT const char* sp24_sparsify(const Sp24SparsifyArgs* args);
+SP24_EXPORT const char* sp24_apply_mask(const Sp24ApplyMaskArgs* args);
+SP24_EXPORT const char* sp24_unpack(const Sp24UnpackArgs* args);
+SP24_EXPORT const char* sp24_gemm(const Sp24GemmArgs* args);

@@ -1,0 +1,78 @@
+// Helpers shared by all kernels and launchers.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <type_traits>
+
+#include "api.h"
+
+namespace sp24 {
+
+using bf16 = __nv_bfloat16;
+using fp16 = __half;
+
+// Null on success, else a static message.
+using Status = const char*;
+
+inline Status check(cudaError_t error) {
+  if (error == cudaSuccess) return nullptr;
+  cudaGetLastError();  // or the next launch would report this error again
+  return cudaGetErrorString(error);
+}
+
+#define SP24_TRY(expression)                                   \
+  do {                                                         \
+    if (::sp24::Status failure = (expression)) return failure; \
+  } while (false)
+
+template <class Int>
+__host__ __device__ constexpr Int ceil_div(Int a, int b) {
+  return (a + b - 1) / b;
+}
+
+// Calls `body` with a value of the type that `dtype` names.
+template <class Body>
+Status with_16bit_type(Sp24Dtype dtype, Body body) {
+  if (dtype == SP24_BF16) return body(bf16{});
+  if (dtype == SP24_FP16) return body(fp16{});
+  return "unsupported dtype";
+}
+
+template <class Body>
+Status with_type(Sp24Dtype dtype, Body body) {
+  return dtype == SP24_FP32 ? body(float{}) : with_16bit_type(dtype, body);
+}
+
+// Rounds two floats to T and joins them, `low` at the lower address.
+template <class T>
+__device__ inline uint32_t round_pair(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <class T>
+__device__ inline float2 widen_pair(uint32_t pair) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+  } else {
+    return __half22float2(reinterpret_cast<const __half2&>(pair));
+  }
+}
+
+// The launchers behind the C interface. The device is current when they are called.
+Status sparsify(const Sp24SparsifyArgs& args);
+Status apply_mask(const Sp24ApplyMaskArgs& args);
+Status unpack(const Sp24UnpackArgs& args);
+Status gemm_sm80(const Sp24GemmArgs& args);
+Status gemm_sm90(const Sp24GemmArgs& args);
+int gemm_sm90_kernel_count();
+
+}  // namespace sp24

@@ -1,0 +1,237 @@
+// Named wrappers of the Hopper instructions that the GEMM uses.
+// Shared-memory operands are 32-bit addresses in the shared window.
+#pragma once
+
+#include <cuda.h>
+
+#include "common.cuh"
+
+namespace sp24::sm90 {
+
+// ---- Clusters, grids and warpgroups ----
+
+__device__ inline uint32_t cluster_rank() {
+  uint32_t rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// Unlike a test of the lane index, this lets the compiler know that just one thread goes on.
+__device__ inline bool elect_one_lane() {
+  uint32_t elected;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}"
+               : "=r"(elected));
+  return elected;
+}
+
+// Orders no memory accesses but those that publish_barriers() covers.
+__device__ inline void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+// The kernel may start while its predecessor drains, and must not touch global memory before this.
+__device__ inline void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+__device__ inline void let_next_kernel_start() {
+  asm volatile("griddepcontrol.launch_dependents;");
+}
+
+__device__ inline void warpgroup_sync(int warpgroup) {
+  asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
+}
+
+template <int kRegisters>
+__device__ inline void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ inline void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// ---- Barriers in shared memory ----
+
+__device__ inline void barrier_init(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
+}
+
+__device__ inline void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+__device__ inline void barrier_wait(uint32_t barrier, uint32_t parity) {
+  asm volatile(
+      "{\n.reg .pred done;\n"
+      "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra retry;\n}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+__device__ inline void barrier_expect_bytes(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+__device__ inline void barrier_arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrives at the same barrier in another CTA of the cluster.
+__device__ inline void barrier_arrive_at(uint32_t barrier, uint32_t rank) {
+  asm volatile(
+      "{\n.reg .b32 remote;\n"
+      "mapa.shared::cluster.u32 remote, %0, %1;\n"
+      "mbarrier.arrive.shared::cluster.b64 _, [remote];\n}" ::"r"(barrier),
+      "r"(rank)
+      : "memory");
+}
+
+// ---- The copy engine. A multicast writes to, and signals, every CTA in `ranks`. ----
+
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+template <bool kMulticast>
+__device__ inline void load_bytes(uint32_t target, const void* source, int bytes, uint32_t barrier,
+                                  uint16_t ranks) {
+#define SP24_COPY "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+  if constexpr (kMulticast) {
+    asm volatile(SP24_COPY ".multicast::cluster [%0], [%1], %2, [%3], %4;" ::"r"(target),
+                 "l"(source), "r"(bytes), "r"(barrier), "h"(ranks)
+                 : "memory");
+  } else {
+    asm volatile(SP24_COPY " [%0], [%1], %2, [%3];" ::"r"(target), "l"(source), "r"(bytes),
+                 "r"(barrier)
+                 : "memory");
+  }
+#undef SP24_COPY
+}
+
+template <bool kMulticast>
+__device__ inline void load_box(uint32_t target, const CUtensorMap& map, int col, int row,
+                                uint32_t barrier, uint16_t ranks) {
+#define SP24_COPY "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+  if constexpr (kMulticast) {
+    asm volatile(SP24_COPY ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
+                 "l"(&map), "r"(col), "r"(row), "r"(barrier), "h"(ranks)
+                 : "memory");
+  } else {
+    asm volatile(SP24_COPY " [%0], [%1, {%2, %3}], [%4];" ::"r"(target), "l"(&map), "r"(col),
+                 "r"(row), "r"(barrier)
+                 : "memory");
+  }
+#undef SP24_COPY
+}
+
+__device__ inline void store_box(const CUtensorMap& map, int col, int row, uint32_t source) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(col), "r"(row), "r"(source)
+      : "memory");
+}
+
+// Waits until all but this thread's latest `kPending` stores have read their source.
+template <int kPending>
+__device__ inline void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// Orders this thread's shared-memory accesses before later ones by the copy engine.
+__device__ inline void fence_for_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+template <bool kTranspose>
+__device__ inline void store_matrices(uint32_t address, const uint32_t (&m)[4]) {
+#define SP24_STORE(MODIFIER)                                         \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" MODIFIER              \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), \
+               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])            \
+               : "memory")
+  if constexpr (kTranspose) {
+    SP24_STORE(".trans");
+  } else {
+    SP24_STORE("");
+  }
+#undef SP24_STORE
+}
+
+// ---- Sparse tensor cores ----
+
+// Describes an operand under the 128-byte swizzle, whose 8-line atoms are 1024 bytes apart.
+// `panel_bytes`, the distance between 64-wide panels, matters only for a transposed operand.
+__device__ inline uint64_t swizzled_operand(uint32_t address, uint32_t panel_bytes,
+                                            uint32_t offset) {
+  const uint32_t low = ((address & 0x3ffff) >> 4 | panel_bytes >> 4 << 16) + (offset >> 4);
+  return low | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
+}
+
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+__device__ inline void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int kPending>
+__device__ inline void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Stops the compiler from moving uses of an accumulator across a wgmma_wait.
+template <int kCount>
+__device__ inline void pin(float (&accumulator)[kCount]) {
+#pragma unroll
+  for (float& value : accumulator) asm volatile("" : "+f"(value)::"memory");
+}
+
+// clang-format off
+#define SP24_ACC8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+                     "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define SP24_ACC32(i) SP24_ACC8(i), SP24_ACC8(i + 8), SP24_ACC8(i + 16), SP24_ACC8(i + 24)
+#define SP24_REGS64 \
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15" \
+  ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define SP24_REGS128 SP24_REGS64 \
+  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+  ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define SP24_REGS192 SP24_REGS128 \
+  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define SP24_REGS256 SP24_REGS192 \
+  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define SP24_WGMMA(TYPE, N, INPUTS, ACCUMULATE, TRANSPOSE, ...)                               \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, " ACCUMULATE ", 0;\n"                        \
+               "wgmma.mma_async.sp.sync.aligned.m64n" #N "k32.f32." TYPE "." TYPE             \
+               " {" SP24_REGS##N "}, " INPUTS ", p, 1, 1, " TRANSPOSE ";\n}"                  \
+               : __VA_ARGS__                                                                  \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(metadata), "n"(kHalf), \
+                 "r"(int{accumulate}), "n"(int{kTransposed}))
+#define SP24_WGMMA_WIDTH(N, ...)                                             \
+  if constexpr (kN == N && std::is_same_v<T, bf16>) SP24_WGMMA("bf16", N, __VA_ARGS__); \
+  if constexpr (kN == N && std::is_same_v<T, fp16>) SP24_WGMMA("f16", N, __VA_ARGS__)
+
+// d[64, kN] (+)= a[64, 32] b[kN, 32]^T, asynchronously. A metadata word covers 64 columns, and
+// kHalf says which 32 of them `a` holds.
+template <class T, int kN, int kHalf, bool kTransposed>
+__device__ inline void wgmma_sparse(float (&d)[kN / 2], const uint32_t (&a)[4], uint32_t metadata,
+                                    uint64_t b, bool accumulate) {
+  static_assert(kN % 64 == 0 && kN <= 256);
+  SP24_WGMMA_WIDTH(64, "{%32,%33,%34,%35}, %36, %37, %38", "%39", "%40",
+                   SP24_ACC32(0));
+  SP24_WGMMA_WIDTH(128, "{%64,%65,%66,%67}, %68, %69, %70", "%71", "%72",
+                   SP24_ACC32(0), SP24_ACC32(32));
+  SP24_WGMMA_WIDTH(192, "{%96,%97,%98,%99}, %100, %101, %102", "%103", "%104",
+                   SP24_ACC32(0), SP24_ACC32(32), SP24_ACC32(64));
+  SP24_WGMMA_WIDTH(256, "{%128,%129,%130,%131}, %132, %133, %134", "%135", "%136",
+                   SP24_ACC32(0), SP24_ACC32(32), SP24_ACC32(64), SP24_ACC32(96));
+}
+// clang-format on
+
+}  // namespace sp24::sm90
