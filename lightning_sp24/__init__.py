@@ -1,0 +1,34 @@
+"""Faster training with 2:4 sparsity. Importing this loads no trainer and starts no CUDA."""
+
+from typing import TYPE_CHECKING
+
+from lightning_sp24 import callbacks
+from lightning_sp24.errors import Sparse24Warning
+from lightning_sp24.gradient_mode import GradientMode
+from lightning_sp24.nn.convert import convert, restore, set_sparsity
+from lightning_sp24.nn.linear import Sparse24ActivationLinear, Sparse24Linear
+from lightning_sp24.training.schedule import Phase
+
+if TYPE_CHECKING:
+    from lightning_sp24.callbacks import Sparse24Callback as Sparse24Callback
+    from lightning_sp24.callbacks import Sparse24TrainerCallback as Sparse24TrainerCallback
+
+__version__ = "0.1.0"
+
+# The callbacks are public too, but listing them would make `import *` need both trainers.
+__all__ = [
+    "GradientMode",
+    "Phase",
+    "Sparse24ActivationLinear",
+    "Sparse24Linear",
+    "Sparse24Warning",
+    "convert",
+    "restore",
+    "set_sparsity",
+]
+
+
+def __getattr__(name: str) -> type:
+    if name in callbacks.__all__:
+        return getattr(callbacks, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,26 @@
+"""The package's warning category, and the wording shared by its argument checks."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Sparse24Warning(UserWarning):
+    """Something is correct but not what was asked for: slower, or less sparse."""
+
+
+def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    nearest = difflib.get_close_matches(word, list(known), n=3, cutoff=cutoff)
+    return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+
+
+def check_choice(option: str, value: object, choices: Iterable[str]) -> None:
+    known = list(choices)
+    if not isinstance(value, str) or value not in known:
+        raise ValueError(
+            f"{option}={value!r} is not one of {', '.join(map(repr, known))}."
+            + did_you_mean(str(value), known)
+        )
+
+
+def is_positive_int(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value > 0

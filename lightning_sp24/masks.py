@@ -1,0 +1,75 @@
+"""The compact mask: one int16 per 4x4 tile, with bit `4 * row + column` set for a kept entry.
+
+It is the same on every device and back end, and is what checkpoints store.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def compact_shape(rows: int, cols: int) -> tuple[int, int]:
+    return (rows + 3) // 4, (cols + 3) // 4
+
+
+def to_tiles(matrix: Tensor, padding: float = 0) -> Tensor:
+    """Rearrange a matrix as [16, tile rows, tile columns]: one plane per position in the tile."""
+    rows, cols = matrix.shape
+    if rows % 4 or cols % 4:
+        matrix = F.pad(matrix, (0, -cols % 4, 0, -rows % 4), value=padding)
+    height, width = compact_shape(rows, cols)
+    return matrix.reshape(height, 4, width, 4).permute(1, 3, 0, 2).reshape(16, height, width)
+
+
+def from_tiles(tiles: Tensor, rows: int, cols: int) -> Tensor:
+    _, height, width = tiles.shape
+    padded = tiles.reshape(4, 4, height, width).permute(2, 0, 3, 1).reshape(4 * height, 4 * width)
+    return padded[:rows, :cols]
+
+
+def _tile_bits(device: torch.device) -> Tensor:
+    return (1 << torch.arange(16, device=device)).to(torch.int16).view(16, 1, 1)
+
+
+def compress_tiles(kept: Tensor) -> Tensor:
+    return (kept * _tile_bits(kept.device)).sum(0, dtype=torch.int16).contiguous()
+
+
+def expand_tiles(mask: Tensor) -> Tensor:
+    return (mask & _tile_bits(mask.device)).bool()
+
+
+def compress(kept: Tensor) -> Tensor:
+    """The compact form of a boolean matrix."""
+    return compress_tiles(to_tiles(kept))
+
+
+def expand(mask: Tensor, rows: int, cols: int) -> Tensor:
+    """The boolean matrix that a compact mask stands for."""
+    return from_tiles(expand_tiles(mask), rows, cols)
+
+
+def transpose(mask: Tensor) -> Tensor:
+    """The compact mask of the transposed matrix."""
+    for shift, corner in ((3, 0x0A0A), (6, 0x00CC)):
+        swap = (mask ^ (mask >> shift)) & corner
+        mask = mask ^ swap ^ (swap << shift)
+    return mask.t().contiguous()
+
+
+def _row_counts(mask: Tensor) -> Tensor:
+    """Each nibble replaced by the number of its bits that are set."""
+    pairs = (mask & 0x5555) + ((mask >> 1) & 0x5555)
+    return (pairs & 0x3333) + ((pairs >> 2) & 0x3333)
+
+
+def count(mask: Tensor) -> Tensor:
+    """The number of kept entries, as a scalar on the mask's device."""
+    rows = _row_counts(mask)
+    halves = (rows & 0x0F0F) + ((rows >> 4) & 0x0F0F)
+    return ((halves & 0xFF) + (halves >> 8)).sum()
+
+
+def rows_fit(mask: Tensor) -> Tensor:
+    """For each tile, whether every row keeps two entries at most."""
+    return (_row_counts(mask) + 0x1111) & 0x4444 == 0

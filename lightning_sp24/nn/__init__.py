@@ -1,0 +1,1 @@
+"""Sparse layers, and selecting and converting the layers of a model."""

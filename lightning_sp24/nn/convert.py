@@ -1,0 +1,135 @@
+"""Making a model's layers sparse in place, and dense again."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+
+from torch import nn
+
+from lightning_sp24 import backends
+from lightning_sp24.errors import Sparse24Warning
+from lightning_sp24.gradient_mode import GradientMode
+from lightning_sp24.nn import structure
+from lightning_sp24.nn.linear import SparseLayer, keep_forward_called, make_dense, make_sparse
+from lightning_sp24.nn.report import LayerReport, Report
+from lightning_sp24.nn.selection import Decision, Layers, Patterns, Selection
+from lightning_sp24.nn.state import LayerState
+from lightning_sp24.rules import Rule, rule_for_pattern
+
+
+class Converter:
+    """The layer options that `convert` and the callbacks share, checked."""
+
+    def __init__(self, layers: Layers, exclude: Patterns, pattern: str, backend: str) -> None:
+        self.selection = Selection(layers, exclude)
+        self.rule = rule_for_pattern(pattern)
+        self.backend = backends.parse(backend)
+
+    def apply(self, model: nn.Module, decisions: list[Decision], gradient: GradientMode) -> Report:
+        for decision in decisions:
+            if decision.target is not None:
+                # Row-wise keeps each token's activations independent of the others.
+                rule = self.rule if decision.target == "weight" else Rule.ROWWISE_ABS
+                device = next(decision.module.parameters()).device
+                state = LayerState(decision.target, rule, gradient, self.backend, device)
+                make_sparse(decision.module, state)
+        _disable_fused_evaluation(model)
+        parameters = sum(parameter.numel() for parameter in model.parameters())
+        return Report(tuple(map(_describe, decisions)), parameters)
+
+
+def convert(
+    model: nn.Module,
+    layers: Layers = "auto",
+    *,
+    exclude: Patterns = None,
+    pattern: str = "transposable",
+    gradient: str = "ste",
+    backend: str = "auto",
+) -> Report:
+    """Make the selected layers 2:4 in place, and return the table of what was done.
+
+    Every Parameter object, hook and state-dict key is kept, so an existing optimizer stays valid.
+    The layers choose their masks at every call, and need nothing further in any training loop.
+
+    Args:
+        layers: "auto" (the MLP blocks; with none, as "all"), "mlp", "all" (everything but heads
+            and tied weights), glob patterns, a callable `(name, module) -> bool`, or a mapping
+            from any of those strings to "weight" or "activation".
+        exclude: Glob patterns of layers to leave dense.
+        pattern: "transposable" or "rowwise", for weights.
+        gradient: "ste", "dense" or "sparse".
+        backend: "auto", or one to force.
+    """
+    converter = Converter(layers, exclude, pattern, backend)
+    mode = GradientMode.parse(gradient)
+    return converter.apply(model, converter.selection.decide(model), mode)
+
+
+def set_sparsity(model: nn.Module, enabled: bool) -> int:
+    """Switch every converted layer between sparse and dense, and return how many there are."""
+    if not isinstance(enabled, bool):
+        raise TypeError(f"`enabled` must be True or False, not {enabled!r}.")
+    layers = sparse_layers(model)
+    for layer in layers.values():
+        layer.sp24.enabled = enabled
+    return len(layers)
+
+
+def restore(model: nn.Module, masked: bool = True) -> int:
+    """Give every converted layer its original class back, and return how many there were.
+
+    With `masked`, pruned weights become zeros, so the model computes what it did. A layer that is
+    switched off has no pruned weights.
+    """
+    layers = sparse_layers(model)
+    if masked:
+        prune_used_layers(layers)
+    for layer in layers.values():
+        make_dense(layer)
+    return len(layers)
+
+
+def sparse_layers(model: nn.Module) -> dict[str, SparseLayer]:
+    return {
+        structure.clean_name(name): module
+        for name, module in model.named_modules()
+        if isinstance(module, SparseLayer)
+    }
+
+
+def prune_used_layers(layers: Mapping[str, SparseLayer], trained: bool = False) -> None:
+    """A layer that never ran may have its weight read directly, and pruning it would do harm.
+
+    Unless the model was `trained`, no calls at all only mean that it has not been run.
+    """
+    enabled = {name: layer for name, layer in layers.items() if layer.sp24.enabled}
+    unused = [name for name, layer in enabled.items() if not layer.sp24.usage.calls]
+    if len(unused) == len(enabled) and not trained:
+        unused = []
+    for name in enabled.keys() - unused:
+        enabled[name].prune_()
+    if unused:
+        message = f"These layers were never called, so they stay dense: {listing(unused)}."
+        warnings.warn(message, Sparse24Warning, stacklevel=3)
+
+
+def listing(names: Iterable[str], limit: int = 8) -> str:
+    names = list(names)
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+def _describe(decision: Decision) -> LayerReport:
+    layer = decision.module
+    shape = structure.features(layer)
+    if isinstance(layer, SparseLayer):  # now or by an earlier conversion
+        return LayerReport(decision.name, *shape, layer.sp24.target, "", layer.sp24.usage)
+    return LayerReport(decision.name, *shape, None, decision.reason, None)
+
+
+def _disable_fused_evaluation(model: nn.Module) -> None:
+    for block in model.modules():
+        if isinstance(block, nn.TransformerEncoderLayer):
+            for layer in sparse_layers(block).values():
+                if keep_forward_called not in layer._forward_pre_hooks.values():
+                    layer.register_forward_pre_hook(keep_forward_called)

@@ -1,0 +1,172 @@
+"""What only the kernels can get wrong. `make sanitize` runs this file under compute-sanitizer."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from lightning_sp24 import Sparse24Linear, masks, ops
+from lightning_sp24.backends import library
+from lightning_sp24.backends.native import NativeBackend
+from lightning_sp24.rules import Rule
+from tests import oracle
+from tests.strategies import HALF_DTYPES, LAYOUTS, lay_out
+
+pytestmark = pytest.mark.gpu
+
+
+def gemm_kernels():
+    on_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+    return range(library.load().sp24_gemm_kernel_count() if on_hopper else 1)
+
+
+def small_integers(*shape, dtype=torch.bfloat16):
+    """Their products are exact in fp32, so results can be compared for equality."""
+    return torch.randint(-3, 4, shape, device="cuda", dtype=dtype)
+
+
+def pack(matrix):
+    packed = ops.sparsify(matrix, matrix.dtype, Rule.OPTIMAL, "native", columns=True)
+    return packed, matrix * masks.expand(packed.mask, *matrix.shape)
+
+
+@pytest.mark.parametrize("kernel", gemm_kernels())
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize("shape", [(10, 30, 1), (328, 200, 197), (130, 520, 264)], ids=str)
+def test_every_gemm_configuration(kernel, dtype, shape):
+    rows, depth, count = shape
+    packed, masked = pack(small_integers(rows, depth, dtype=dtype))
+    dense = small_integers(count, depth, dtype=dtype)
+    product = (masked.double() @ dense.double().t()).cpu()
+    for layout in ("padded", "transposed"):
+        for sparse_first, exact in ((True, product), (False, product.t())):
+            bias = small_integers(exact.shape[1], dtype=dtype)
+            operand = lay_out(dense, layout)
+            result = NativeBackend(kernel).matmul(packed.rows, rows, operand, bias, sparse_first)
+            oracle.assert_same(result.cpu(), (exact + bias.cpu()).to(dtype))
+
+
+@pytest.mark.parametrize("kernel", gemm_kernels())
+def test_a_cta_that_computes_several_tiles(kernel):
+    packed, masked = pack(small_integers(2200, 136))
+    dense = small_integers(2312, 136)
+    result = NativeBackend(kernel).matmul(packed.rows, 2200, dense, None, False)
+    oracle.assert_same(result, (dense.float() @ masked.float().t()).bfloat16())
+
+
+@pytest.mark.parametrize("rule", Rule, ids=lambda rule: rule.name)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_sparsify_kernel_at_a_ragged_edge(rule, layout):
+    for dtype in (torch.float32, *HALF_DTYPES):
+        matrix = torch.randn(76, 139, dtype=dtype)
+        expected = ops.sparsify(matrix, torch.bfloat16, rule, "reference")
+        source = lay_out(matrix.cuda(), layout)
+        packed = ops.sparsify(source, torch.bfloat16, rule, "native", columns=rule.transposable)
+        repacked = ops.sparsify(source, torch.bfloat16, packed.mask, "native")
+        assert torch.equal(repacked.rows, packed.rows)
+        unpacked = ops.unpack(packed.rows, 76, 139, torch.bfloat16, "native")
+        oracle.assert_same(unpacked.cpu(), expected.rows)
+        oracle.assert_same(ops.apply_mask(source, packed.mask, "native").bfloat16(), unpacked)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("kernel", gemm_kernels())
+@pytest.mark.parametrize("shape", [(256, 128, 128), (128, 128, 128), (4096, 1024, 4096)], ids=str)
+def test_the_same_product_200_times(kernel, shape):
+    rows, depth, count = shape
+    packed, masked = pack(small_integers(rows, depth))
+    dense = small_integers(count, depth)
+    exact = (dense.float() @ masked.float().t()).bfloat16()
+    backend = NativeBackend(kernel)
+    for _ in range(20):  # in bursts, so that launches overlap
+        results = [backend.matmul(packed.rows, rows, dense, None, False) for _ in range(10)]
+        assert all(torch.equal(result, exact) for result in results)
+
+
+@pytest.mark.heavy
+def test_back_to_back_products_wait_for_each_other():
+    shuffle = torch.eye(2048, device="cuda", dtype=torch.bfloat16).roll(1, 0)
+    packed, _ = pack(shuffle)
+    start = result = torch.randn(4096, 2048, device="cuda", dtype=torch.bfloat16)
+    for _ in range(50):
+        result = ops.matmul(packed.rows, 2048, result, None, False, "native")
+    assert torch.equal(result, start.roll(50, 1))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("kernel", [0, -1])
+def test_tensors_past_two_to_the_31_elements(kernel):
+    if torch.cuda.mem_get_info()[0] < 24 << 30:
+        pytest.skip("needs 24 GiB of free GPU memory")
+    backend, tall = NativeBackend(kernel), small_integers((1 << 21) + 128, 1024)
+    packed, masked = pack(small_integers(1024, 1024))
+    result = backend.matmul(packed.rows, 1024, tall, None, False)[-256:].clone()
+    oracle.assert_same(result, (tall[-256:].float() @ masked.float().t()).bfloat16())
+
+    _, expected = pack(tall[-256:])
+    packed = ops.sparsify(tall, tall.dtype, Rule.OPTIMAL, "native", columns=True)
+    assert torch.equal(ops.unpack(packed.rows, *tall.shape, tall.dtype, "native")[-256:], expected)
+    flipped = ops.unpack(packed.columns, *tall.t().shape, tall.dtype, "native")[:, -256:].clone()
+    assert torch.equal(flipped, expected.t())
+    result = backend.matmul(packed.rows, len(tall), masked, None, True)[-256:].clone()
+    oracle.assert_same(result, (expected.float() @ masked.float().t()).bfloat16())
+    ops.apply_mask_(tall, packed.mask, "native")
+    assert torch.equal(tall[-256:], expected)
+    del tall, packed
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.heavy
+def test_work_goes_to_the_current_stream():
+    layer = Sparse24Linear(256, 128, device="cuda", dtype=torch.bfloat16)
+    source = torch.randn(64, 256, device="cuda", dtype=torch.bfloat16)
+    expected, x = layer(source), torch.zeros_like(source)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)  # a launch on another stream would overtake the copy
+        result = layer(x.copy_(source))
+    torch.cuda.synchronize()
+    assert torch.equal(result, expected)
+
+
+@pytest.mark.heavy
+def test_a_captured_graph_follows_its_inputs_and_weights():
+    layer = Sparse24Linear(200, 328, device="cuda", dtype=torch.bfloat16).requires_grad_(False)
+    x = torch.randn(197, 200, device="cuda", dtype=torch.bfloat16)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = layer(x)
+    x.normal_()
+    layer.weight.normal_()
+    graph.replay()
+    assert torch.equal(result, layer(x))
+
+
+@pytest.mark.heavy
+def test_the_first_launch_may_come_from_a_thread_with_no_context():
+    program = """
+import threading, torch
+from lightning_sp24 import ops
+from lightning_sp24.rules import Rule
+weight = torch.eye(64, device="cuda", dtype=torch.bfloat16)
+x, results = torch.randn_like(weight), []
+def run():
+    packed = ops.sparsify(weight, weight.dtype, Rule.OPTIMAL, "native")
+    results.append(ops.matmul(packed.rows, 64, x, None, False, "native"))
+thread = threading.Thread(target=run)
+thread.start()
+thread.join()
+assert torch.equal(results[0], x)
+"""
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_gpu_other_than_the_current_one():
+    layer = Sparse24Linear(64, 64, device="cuda:0", dtype=torch.bfloat16)
+    x = torch.randn(8, 64, dtype=torch.bfloat16)
+    expected = layer(x.to("cuda:0")).cpu()
+    assert torch.equal(layer.to("cuda:1")(x.to("cuda:1")).cpu(), expected)
+    assert torch.cuda.current_device() == 0
