@@ -1,0 +1,1 @@
+"""Schedules, recipes, statistics and the controller. Nothing here knows about a trainer."""

@@ -1,0 +1,35 @@
+"""The options that both callbacks take."""
+
+from lightning_sp24.errors import check_choice, is_positive_int
+from lightning_sp24.nn.convert import Converter
+from lightning_sp24.nn.selection import Layers, Patterns
+from lightning_sp24.training.recipes import DEFAULT_RECIPE, RECIPES
+from lightning_sp24.training.schedule import Schedule, parse_schedule
+
+
+class Options:
+    """Checked on construction, with the recipe's defaults filled in."""
+
+    def __init__(
+        self,
+        recipe: str | None,
+        schedule: Schedule | None,
+        layers: Layers,
+        exclude: Patterns,
+        pattern: str | None,
+        backend: str,
+        log_every_n_steps: int | None,
+    ) -> None:
+        if recipe is not None:
+            check_choice("recipe", recipe, RECIPES)
+        if not (log_every_n_steps is None or is_positive_int(log_every_n_steps)):
+            raise ValueError(
+                "`log_every_n_steps` must be a positive int, or None for the trainer's own "
+                f"interval, not {log_every_n_steps!r}."
+            )
+        defaults = RECIPES[recipe or DEFAULT_RECIPE]
+        self.phases = parse_schedule(defaults.schedule if schedule is None else schedule)
+        self.converter = Converter(
+            layers, exclude, defaults.pattern if pattern is None else pattern, backend
+        )
+        self.log_every_n_steps = log_every_n_steps

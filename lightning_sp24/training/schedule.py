@@ -1,0 +1,156 @@
+"""Which phase a run is in, as a pure function of the optimizer step."""
+
+import math
+import warnings
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from itertools import pairwise
+from typing import Any
+
+from lightning_sp24.errors import Sparse24Warning, check_choice, is_positive_int
+from lightning_sp24.gradient_mode import GradientMode
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stretch of training, which lasts until the next phase starts.
+
+    Args:
+        start: An int is an optimizer step. A float in [0, 1) is a share of the run.
+        gradient: "ste" lets pruned weights keep learning; "dense" and "sparse" mask the gradient.
+        enabled: False trains dense.
+        mask_interval: Optimizer steps between choices of the mask. None freezes it.
+        masked_decay: Adds `masked_decay * (1 - M) * W` to the unscaled, clipped gradient, once per
+            optimizer step.
+    """
+
+    start: int | float
+    gradient: str = "ste"
+    _: KW_ONLY
+    enabled: bool = True
+    mask_interval: int | None = 1
+    masked_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        end = math.inf if isinstance(self.start, int) else 1
+        if not (_is_number(self.start) and 0 <= self.start < end):
+            raise ValueError(
+                f"A Phase starts at an optimizer step (an int from 0) or at a share of the run "
+                f"(a float from 0 up to, but not including, 1), not at {self.start!r}."
+            )
+        # A plain string, so that a saved Phase loads with weights_only=True.
+        object.__setattr__(self, "gradient", GradientMode.parse(self.gradient).value)
+        if not isinstance(self.enabled, bool):
+            raise ValueError(f"`enabled` must be True or False, not {self.enabled!r}.")
+        if not (self.mask_interval is None or is_positive_int(self.mask_interval)):
+            raise ValueError(
+                "`mask_interval` must be a positive number of steps, or None to freeze the mask, "
+                f"not {self.mask_interval!r}."
+            )
+        if not (_is_number(self.masked_decay) and 0 <= self.masked_decay < math.inf):
+            raise ValueError(f"`masked_decay` must be a number from 0, not {self.masked_decay!r}.")
+        if self.masked_decay and not self.enabled:
+            raise ValueError("`masked_decay` needs a mask. Remove it, or set enabled=True.")
+
+
+Schedule = Sequence[Phase | Mapping[str, Any]]
+
+BEFORE_FIRST_PHASE = Phase(0, enabled=False)
+
+
+def parse_schedule(schedule: Schedule) -> tuple[Phase, ...]:
+    """Check all that can be checked before the run's length is known."""
+    if not isinstance(schedule, Sequence) or isinstance(schedule, str):
+        raise TypeError(f"`schedule` must be a list of Phase, not {schedule!r}.")
+    phases = tuple(map(_as_phase, schedule))
+    if not any(phase.enabled for phase in phases):
+        raise ValueError("The schedule never turns sparsity on. Add a Phase with enabled=True.")
+    for kind in (int, float):
+        starts = [phase.start for phase in phases if isinstance(phase.start, kind)]
+        if any(early >= late for early, late in pairwise(starts)):
+            raise ValueError(f"Each phase must start after the one before, but got {starts}.")
+    return phases
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """A schedule with every start as a step."""
+
+    phases: tuple[Phase, ...]
+    starts: tuple[int, ...]
+
+    @classmethod
+    def resolve(cls, phases: tuple[Phase, ...], total_steps: int | None) -> "Timeline":
+        starts = tuple(_start_step(phase, total_steps) for phase in phases)
+        if any(early > late for early, late in pairwise(starts)):
+            raise ValueError(
+                f"In a run of {total_steps} optimizer steps the phases would start out of order, "
+                f"at steps {list(starts)}. Give every start in steps, or every start as a share."
+            )
+        end = math.inf if total_steps is None else total_steps
+        stops = (*starts[1:], end)
+        runs = [start < min(stop, end) for start, stop in zip(starts, stops, strict=True)]
+        if not any(phase.enabled and ran for phase, ran in zip(phases, runs, strict=True)):
+            raise ValueError(
+                f"Sparsity would never start: the run has {total_steps} optimizer steps, and the "
+                f"phases start at steps {list(starts)}. Start a sparse phase earlier, or train "
+                "for longer."
+            )
+        if not all(runs):
+            warnings.warn(
+                f"Phase {runs.index(False)} of the schedule will never run: the run has "
+                f"{total_steps} optimizer steps, and the phases start at steps {list(starts)}.",
+                Sparse24Warning,
+                stacklevel=2,
+            )
+        return cls(phases, starts)
+
+    def index_at(self, step: int) -> int:
+        """The phase's place in the schedule, or -1 before the first one."""
+        return bisect_right(self.starts, step) - 1
+
+    def phase_at(self, step: int) -> Phase:
+        index = self.index_at(step)
+        return self.phases[index] if index >= 0 else BEFORE_FIRST_PHASE
+
+    def mask_step(self, step: int) -> int | None:
+        """The step that chose the mask in force at `step`, or None in a dense phase.
+
+        A frozen phase inherits the mask of a sparse phase before it.
+        """
+        phase = self.phase_at(step)
+        if not phase.enabled:
+            return None
+        start = self.starts[self.index_at(step)]
+        if phase.mask_interval is not None:
+            return step - (step - start) % phase.mask_interval
+        inherited = self.mask_step(start - 1)
+        return start if inherited is None else inherited
+
+
+def _as_phase(entry: Phase | Mapping[str, Any]) -> Phase:
+    if isinstance(entry, Phase):
+        return entry
+    if not isinstance(entry, Mapping) or "start" not in entry:
+        raise TypeError(
+            f"A schedule holds Phase objects or mappings with a 'start', not {entry!r}."
+        )
+    for key in entry:
+        check_choice("phase key", key, (field.name for field in fields(Phase)))
+    return Phase(**entry)
+
+
+def _start_step(phase: Phase, total_steps: int | None) -> int:
+    if isinstance(phase.start, int) or phase.start == 0:
+        return int(phase.start)
+    if total_steps is None:
+        raise ValueError(
+            f"A phase starts at {phase.start:.0%} of the run, but the run's length is unknown. "
+            "Set the trainer's max_steps, or give a schedule whose starts are steps."
+        )
+    return math.floor(round(phase.start * total_steps, 6))  # 0.29 * 100 is 28.999...
