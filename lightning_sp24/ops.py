@@ -213,11 +213,10 @@ def _sparsify_operator(
     keep = Rule(rule) if mask is None else mask
     packed = _sparsify(matrix, dtype, keep, backend, rows, columns, Usage.of(token))
     results = [part for part in (packed if mask is None else packed[:2]) if part is not None]
-    # An operator's results may not alias one another, as the dense back ends' orientations do.
-    return [
-        part.clone(memory_format=torch.contiguous_format) if part._is_view() else part
-        for part in results
-    ]
+    # The dense back ends' second orientation is a view, and an operator's results may not alias.
+    if rows and columns and results[0].data_ptr() == results[1].data_ptr():
+        results[1] = results[1].clone(memory_format=torch.contiguous_format)
+    return [part.contiguous() for part in results]
 
 
 @operator(
