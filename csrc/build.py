@@ -15,6 +15,7 @@ from pathlib import Path
 
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 SOURCES = Path(__file__).resolve().parent
 FLAGS = [
@@ -91,6 +92,15 @@ class BuildLibrary(build_ext):
     def build_extensions(self) -> None:
         for extension in self.extensions:
             compile_library(Path(self.get_ext_fullpath(extension.name)), Path(self.build_temp))
+
+
+class BuildPackages(build_py):
+    """Discovery finds the callbacks through a symlink, which sdists and zip archives lose."""
+
+    def finalize_options(self) -> None:
+        discovered = self.distribution.packages or []
+        self.distribution.packages = sorted({*discovered, "lightning_sp24.callbacks"})
+        super().finalize_options()
 
 
 class AnyPythonWheel(bdist_wheel):

@@ -33,8 +33,7 @@ class Converter:
                 state = LayerState(decision.target, rule, gradient, self.backend, device)
                 make_sparse(decision.module, state)
         _disable_fused_evaluation(model)
-        parameters = sum(parameter.numel() for parameter in model.parameters())
-        return Report(tuple(map(_describe, decisions)), parameters)
+        return Report.of(model, map(_describe, decisions))
 
 
 def convert(

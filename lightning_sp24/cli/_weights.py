@@ -1,0 +1,137 @@
+"""Listing the tensors of a checkpoint without reading their values or running its code."""
+
+import functools
+import json
+import pickle
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+# In order of preference. A Trainer's folder holds its optimizer and arguments too.
+_WEIGHT_FILES = (
+    "*.safetensors.index.json",
+    "model.safetensors",
+    "*.bin.index.json",
+    "pytorch_model.bin",
+    "*.safetensors",
+)
+_TORCH_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
+
+
+class StoredTensor(NamedTuple):
+    shape: tuple[int, ...]
+    load: Callable[[], Tensor]
+
+
+def list_tensors(path: Path) -> dict[str, StoredTensor]:
+    """The model's tensors in a file or a model folder, by name."""
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist. Give a local file or model folder.")
+    files = _weight_files(path) if path.is_dir() else _shards(path)
+    tensors: dict[str, StoredTensor] = {}
+    for file in files:
+        found = _list_safetensors(file) if file.suffix == ".safetensors" else _list_torch(file)
+        if repeated := found.keys() & tensors.keys():
+            raise ValueError(f"{path} holds {min(repeated)} in several files. Name one file.")
+        tensors |= found
+    if not tensors:
+        raise ValueError(f"{path} holds no state dict. Save `model.state_dict()`, not the model.")
+    return tensors
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    for pattern in _WEIGHT_FILES:
+        if found := sorted(folder.glob(pattern)):
+            return [shard for file in found for shard in _shards(file)]
+    if any(folder.glob("*.distcp")):
+        raise ValueError(
+            f"{folder} is a distributed checkpoint. Join it first: `python -m "
+            f"torch.distributed.checkpoint.format_utils dcp_to_torch {folder} joined.pt`."
+        )
+    others = sorted(file.name for file in folder.iterdir() if file.suffix in _TORCH_SUFFIXES)
+    advice = f"Name one of its files: {', '.join(others)}." if others else "Is it a model folder?"
+    raise FileNotFoundError(f"{folder} has no safetensors file or pytorch_model.bin. {advice}")
+
+
+def _shards(file: Path) -> list[Path]:
+    """The files that an index names, or else the file itself."""
+    if not file.name.endswith(".index.json"):
+        return [file]
+    try:
+        names = set(json.loads(file.read_bytes())["weight_map"].values())
+        shards = [file.parent / name for name in sorted(names)]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{file} is damaged: it has no readable 'weight_map'.") from error
+    if missing := [shard.name for shard in shards if not shard.is_file()]:
+        raise FileNotFoundError(f"{file} names shards that are missing: {', '.join(missing)}.")
+    return shards
+
+
+def _list_safetensors(file: Path) -> dict[str, StoredTensor]:
+    def load(name: str) -> Tensor:
+        with safe_open(file, "pt") as stored:  # closing it releases the pages that were read
+            return stored.get_tensor(name)
+
+    try:
+        with safe_open(file, "pt") as stored:
+            shapes = {name: stored.get_slice(name).get_shape() for name in stored.offset_keys()}
+    except SafetensorError as error:
+        raise ValueError(f"{file} is damaged, or is not safetensors: {error}") from error
+    return {
+        name: StoredTensor(tuple(shape), functools.partial(load, name))
+        for name, shape in shapes.items()
+    }
+
+
+def _list_torch(file: Path) -> dict[str, StoredTensor]:
+    try:
+        content = _load_without_code(file)
+    except OSError:
+        raise
+    except Exception as error:  # torch has no single error for a file that it cannot parse
+        refused = isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(file)
+        raise ValueError(
+            f"{file} cannot be read without running code from it. If you trust it, load it "
+            "yourself and save its state dict alone."
+            if refused
+            else f"{file} is damaged, or is not a checkpoint that torch can read safely."
+        ) from error
+    if isinstance(content, Mapping) and isinstance(content.get("state_dict"), Mapping):
+        content = content["state_dict"]
+    return {
+        name: StoredTensor(tuple(tensor.shape), tensor.detach) for name, tensor in _walk(content)
+    }
+
+
+class _Ignored:
+    """Stands in for every class that a checkpoint names, such as a hyperparameter's."""
+
+    def __init__(self, *args: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+def _load_without_code(file: Path) -> object:
+    if not zipfile.is_zipfile(file):  # the format from before torch 1.6, which cannot be mapped
+        return torch.load(file, map_location="cpu", weights_only=True)
+    named = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    if any(name.startswith("torch.distributed.") for name in named):
+        raise OSError(f"{file} holds sharded tensors. Save a full state dict, and inspect that.")
+    stand_ins: list[Any] = [(_Ignored, name) for name in named]
+    with torch.serialization.safe_globals(stand_ins):
+        return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+
+
+def _walk(content: object, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(content, Tensor):
+        yield name or "(tensor)", content
+    elif isinstance(content, Mapping) and "param_groups" not in content:  # an optimizer's state
+        for key, value in content.items():
+            yield from _walk(value, f"{name}.{key}" if name else str(key))
