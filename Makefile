@@ -1,0 +1,63 @@
+# Each target first sets up what it needs in a virtual environment, and builds the CUDA library.
+# `make test VENV=` uses the active environment as it is instead. ARGS goes to the main command.
+PYTHON ?= python3
+VENV ?= .venv
+ARGS ?=
+
+python := $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
+needs = $(if $(VENV),$(VENV)/.has-$(1))
+
+.PHONY: help demo test lint format check-wheel sanitize benchmark clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+
+demo: $(call needs,examples) ## Fine-tune a small model into 2:4, on a GPU or a CPU
+	$(python) examples/demo.py $(ARGS)
+
+test: $(call needs,dev) ## Run the tests; those that need a GPU skip without one
+	$(python) -m pytest $(ARGS)
+
+lint: $(call needs,dev) ## Check style, formatting and types
+	$(python) -m ruff check .
+	$(python) -m ruff format --check .
+	$(python) -m mypy
+
+format: $(call needs,dev) ## Format the Python code
+	$(python) -m ruff check --select I --fix .
+	$(python) -m ruff format .
+
+check-wheel: $(call needs,dev) ## Build a wheel, and train with it outside the checkout
+	$(python) tests/check_install.py $(ARGS)
+
+# Without torch's caching allocator each tensor is its own allocation, so overruns can be seen.
+sanitized = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(1) --error-exitcode 1 \
+	--kernel-name kns=sp24 $(python) -m pytest tests/backends/test_kernels.py -m "not heavy" $(ARGS)
+
+sanitize: $(call needs,dev) ## Run the kernel tests under memcheck and racecheck (needs a GPU)
+	@command -v compute-sanitizer >/dev/null || \
+		{ echo "compute-sanitizer is not on the PATH. It comes with the CUDA toolkit." >&2; exit 1; }
+	$(call sanitized,memcheck)
+	$(call sanitized,racecheck)
+
+benchmark: $(call needs,examples) ## Measure speed and memory against dense (needs a GPU)
+	$(python) -m benchmarks $(ARGS)
+
+clean: ## Remove what was built; the environment and runs/ stay
+	rm -rf build dist *.egg-info lightning_sp24/libsp24.so $(call needs,*)
+
+ifneq ($(VENV),)
+$(python):
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name it, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+library_inputs := pyproject.toml $(wildcard csrc/*.cu csrc/*.cuh csrc/*.h csrc/*.py)
+
+$(VENV)/.has-examples: $(library_inputs) | $(python)
+	$(python) -m pip install --editable ".[examples]"
+	touch $@
+
+$(VENV)/.has-dev: $(library_inputs) | $(python)
+	$(python) -m pip install --editable ".[dev]"
+	touch $@ $(VENV)/.has-examples
+endif

@@ -1,0 +1,88 @@
+"""Fine-tune a causal language model with 2:4 sparsity, using PyTorch Lightning."""
+
+from collections.abc import Sequence
+
+import lightning
+import torch
+import transformers
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from language_modeling import (
+    WARMUP_SHARE,
+    Example,
+    has_bf16_gpu,
+    load_task,
+    parse_options,
+    print_outcome,
+)
+from lightning_sp24 import Sparse24Callback
+
+
+class LanguageModel(lightning.LightningModule):
+    """An ordinary LightningModule: it knows nothing about sparsity."""
+
+    def __init__(self, model: nn.Module, learning_rate: float) -> None:
+        super().__init__()
+        self.model = model.train()  # from_pretrained returns it in evaluation mode
+        self.learning_rate = learning_rate
+
+    def training_step(self, batch: Example) -> Tensor:
+        loss = self.model(**batch, use_cache=False).loss
+        self.log("loss", loss, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: Example) -> None:
+        self.log("val_loss", self.model(**batch, use_cache=False).loss)
+
+    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
+        optimizer = torch.optim.AdamW(self.parameters(), self.learning_rate, weight_decay=0.0)
+        steps = self.trainer.max_steps
+        scheduler = transformers.get_scheduler(
+            "linear", optimizer, int(WARMUP_SHARE * steps), steps
+        )
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
+        }
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = parse_options(__doc__, argv)
+    lightning.seed_everything(options.seed, verbose=False)
+    callback = None
+    if not options.dense:
+        callback = Sparse24Callback(recipe=options.recipe, backend=options.backend)
+    task = load_task(options)
+    module = LanguageModel(task.model, options.learning_rate)
+    validation = DataLoader(task.validation, options.batch_size)
+
+    trainer = lightning.Trainer(
+        accelerator="cuda" if torch.cuda.is_available() else "cpu",
+        devices=1,
+        precision="bf16-mixed" if has_bf16_gpu() else "32-true",  # sparse products are 16-bit
+        max_steps=options.steps,
+        gradient_clip_val=1.0,
+        logger=CSVLogger(options.output, name="logs"),
+        log_every_n_steps=max(options.steps // 10, 1),
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        callbacks=[callback] if callback else [],  # the only change that sparsity needs
+    )
+
+    def held_out_loss() -> float:
+        return trainer.validate(module, validation, verbose=False)[0]["val_loss"]
+
+    losses = {"before training": held_out_loss()}
+    trainer.fit(module, DataLoader(task.train, options.batch_size, shuffle=True))
+    losses["after training"] = held_out_loss()
+
+    task.model.save_pretrained(options.output)
+    task.tokenizer.save_pretrained(options.output)
+    print_outcome(callback, losses, options.output)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+from lightning_sp24 import backends, cli
+
+
+def test_help_lists_the_commands(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert "inspect Say which tensors" in text
+    assert "info Show the GPU" in text
+    assert "_weights" not in text
+
+
+def test_info_passes_its_self_check(capsys):
+    assert cli.main(["info"]) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    has_kernels = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+    assert f"back end {'native' if has_kernels else 'reference, no speed-up'}" in text
+    assert "self-check passed" in text
+
+
+@pytest.mark.parametrize("factor", [1.05, torch.nan])
+def test_info_notices_a_wrong_product(factor, capsys, monkeypatch):
+    for backend in backends.BACKENDS.values():
+        monkeypatch.setattr(backend, "matmul", lambda *a, right=backend.matmul: right(*a) * factor)
+    assert cli.main(["info"]) == 1
+    assert "FAILED" in capsys.readouterr().out
