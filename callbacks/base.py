@@ -1,12 +1,22 @@
 """What the two callbacks share: their options, and what they show the user."""
 
+import importlib.util
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
 from torch import nn
 
 from lightning_sp24.nn.report import Report
 from lightning_sp24.nn.selection import Layers, Patterns
+from lightning_sp24.training.checkpoint import SavedRun
 from lightning_sp24.training.controller import Controller
+from lightning_sp24.training.history import History
 from lightning_sp24.training.options import Options
+from lightning_sp24.training.plot import plot_history
 from lightning_sp24.training.schedule import Schedule
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class BaseCallback:
@@ -30,7 +40,9 @@ class BaseCallback:
 
         Args:
             recipe: A named set of defaults. "sparse", the default, ends with a 2:4 model;
-                "speedup" trains sparse, then dense for the last fifth of the run.
+                "speedup" trains sparse, then dense for the last fifth of the run; "keep" trains
+                weights that are already 2:4 under the masks that their zeros give. With no recipe
+                and no schedule, such weights get "keep".
             schedule: A list of `Phase`. Training is dense before the first one starts.
             layers: "auto" (the MLP blocks; with none, as "all"), "mlp", "all" (everything but
                 heads and tied weights), glob patterns, a callable `(name, module) -> bool`, or a
@@ -47,6 +59,7 @@ class BaseCallback:
         )
         self._controller: Controller | None = None
         self._report: Report | None = None
+        self._history = History()
         self.stats = {}
         self.layer_stats = {}
 
@@ -56,24 +69,65 @@ class BaseCallback:
             raise RuntimeError("There is no report until training has started.")
         return self._report
 
-    def _start(self, model: nn.Module, total_steps: int | None, is_main_process: bool) -> None:
-        self._finish(prune=False)  # a run that failed may have left its layers converted
-        self._controller = Controller(self._options, model, total_steps)
-        self._report = self._controller.report
-        self.stats, self.layer_stats = {}, {}
-        if is_main_process:
-            print(self._report, flush=True)
+    def plot(self) -> "Figure":
+        """The phases, flip rate and kept energy over the run and by layer. Needs matplotlib."""
+        return plot_history(self._history)
 
-    def _measure(self) -> dict[str, float]:
-        if self._controller is not None:
-            self.stats, self.layer_stats = self._controller.measure()
+    def _start(
+        self,
+        model: nn.Module,
+        total_steps: int | None,
+        saved: SavedRun | None,
+        world_size: int,
+        is_main_process: bool,
+    ) -> Controller:
+        controller = Controller(
+            self._options, model, total_steps, saved=saved, world_size=world_size
+        )
+        self._controller, self._report = controller, controller.report
+        self.stats, self.layer_stats = {}, {}
+        if saved is None:
+            self._history = History()
+        if is_main_process:
+            print(controller.report, *_remarks(controller), sep="\n", flush=True)
+        return controller
+
+    @property
+    def _running(self) -> Controller | None:
+        controller = self._controller
+        return controller if controller is not None and controller.is_running else None
+
+    def _measure(self, step: int) -> dict[str, float]:
+        if controller := self._running:
+            self.stats, self.layer_stats = controller.measure()
+            self._history.append(step, self.stats, self.layer_stats)
         return self.stats
 
-    def _weights_changed(self) -> None:
-        if self._controller is not None:
-            self._controller.weights_changed()
+    def _send_plot(self, tensorboard_writers: Iterable[Any], step: int) -> None:
+        if self._history and importlib.util.find_spec("matplotlib"):
+            for writer in tensorboard_writers:
+                # Closing would import pyplot, which never knew of this figure.
+                writer.add_figure("sp24/history", self.plot(), step, close=False)
 
-    def _finish(self, prune: bool) -> None:
-        controller, self._controller = self._controller, None
-        if controller is not None:
-            controller.finish(prune)
+    def _weights_changed(self) -> None:
+        if controller := self._running:
+            controller.weights_changed()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A run belongs to its process and its model. Launchers and tuners pickle callbacks.
+        return {**vars(self), "_controller": None}
+
+
+def _remarks(controller: Controller) -> Iterator[str]:
+    layers = controller.layers.values()
+    if fixed := [layer for layer in layers if layer.is_fixed]:
+        rowwise = sum(not layer.state.rule.transposable for layer in fixed)
+        yield (
+            f"{len(fixed)} layers are already 2:4 ({rowwise} of them along rows only), and get the "
+            "'keep' recipe: their masks are read from their zeros and never change."
+        )
+    if any(layer.is_constant for layer in layers):
+        yield (
+            "PEFT's own merge gives weights that are not 2:4. lightning_sp24.merge_lora() keeps "
+            "them 2:4."
+        )

@@ -1,38 +1,47 @@
 """The callback for the HuggingFace Trainer."""
 
-import inspect
 import warnings
 from typing import Any
 
 try:
     from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-    from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 except ModuleNotFoundError as error:
     raise ImportError(
         "Sparse24TrainerCallback needs transformers: run `pip install transformers accelerate`."
     ) from error
 
 from lightning_sp24.callbacks.base import BaseCallback
+from lightning_sp24.callbacks.huggingface_link import TrainerLink
 from lightning_sp24.errors import Sparse24Warning
+from lightning_sp24.training import support
+from lightning_sp24.training.checkpoint import SavedRun
 
 
 class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
     """Trains with 2:4 sparsity: `Trainer(model, args, callbacks=[Sparse24TrainerCallback()])`."""
 
+    _link: TrainerLink | None = None
     _micro_batch = 0
     _measured_step: int | None = None
+    _has_unlogged_stats = False
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         if args.n_gpu > 1:
-            raise RuntimeError(
-                "lightning_sp24 does not support DataParallel, which the Trainer uses when it sees "
-                "several GPUs. Launch with torchrun or accelerate, or set CUDA_VISIBLE_DEVICES=0."
-            )
-        self._move_ahead_of_loggers()
-        self._start(kwargs["model"], state.max_steps, state.is_world_process_zero)
-        self._measured_step = None
+            raise support.unsupported(support.DATA_PARALLEL)
+        link = self._connect()
+        controller = self._start(
+            kwargs["model"],
+            state.max_steps,
+            link.load() if link else None,
+            args.world_size,
+            state.is_world_process_zero,
+        )
+        self._link, self._measured_step, self._has_unlogged_stats = link, None, False
+        if link:
+            controller.wrapped_by(link.trainer.model_wrapped)
+            link.save_with_optimizer(lambda: self._collect(args))
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -47,68 +56,95 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
         self._micro_batch += 1
         self._begin_batch(args, state)
 
+    # Measuring is a collective, so it cannot wait for `on_log`, which one rank may send alone.
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         interval = self._options.log_every_n_steps
-        if interval and state.global_step % interval == 0 and not control.should_log:
+        if not (state.global_step % interval == 0 if interval else control.should_log):
+            return
+        self._measure_once(state)
+        if not control.should_log:
             # Setting `should_log` instead would change how the Trainer averages its loss.
             state.log_history.append({"epoch": state.epoch or 0.0, "step": state.global_step})
-            if handler := _calling_handler():
-                handler.on_log(args, state, control, {"epoch": state.epoch})
-            else:
-                self.on_log(args, state, control, logs={})
+            events = self._link.trainer.callback_handler if self._link else self
+            events.on_log(args, state, control, logs={"epoch": state.epoch})
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if control.should_log and not self._options.log_every_n_steps:
+            self._measure_once(state)
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        logs, step = kwargs["logs"], state.global_step
-        interval = self._options.log_every_n_steps
-        is_due = step % interval == 0 if interval else "loss" in logs
-        is_summary = "train_runtime" in logs
-        if self._controller and (is_due or is_summary) and step != self._measured_step:
-            self._measured_step = step
-            logs.update(self._measure())
+        if "train_runtime" in kwargs["logs"]:  # the run's summary
+            self._measure_once(state)
+        if self._has_unlogged_stats:
+            self._has_unlogged_stats = False
+            kwargs["logs"].update(self.stats)
             state.log_history[-1].update(self.stats)  # it was copied from `logs` before this event
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._finish(prune=True)
+        if controller := self._running:
+            if args.load_best_model_at_end and state.best_model_checkpoint is not None:
+                controller.rewind(int(state.best_model_checkpoint.rpartition("-")[2]))
+            controller.finish(prune=True)
+        if self._link:
+            self._link.stop_saving()
+            self._send_plot(self._link.tensorboard_writers(), state.global_step)
+        self._controller = self._link = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_link": None}
+
+    def _connect(self) -> TrainerLink | None:
+        link = TrainerLink.to_caller()
+        if link is None:
+            warnings.warn(
+                "lightning_sp24 cannot reach the Trainer. Checkpoints will hold the masked model, "
+                "but resuming will not be exact, and statistics will be in `callback.stats` and "
+                "`trainer.state.log_history` only.",
+                Sparse24Warning,
+                stacklevel=2,
+            )
+            return None
+        support.check_engine(link.trainer.model_wrapped)
+        callbacks = link.trainer.callback_handler.callbacks
+        if sum(isinstance(callback, Sparse24TrainerCallback) for callback in callbacks) > 1:
+            raise ValueError("The Trainer has two Sparse24TrainerCallbacks. Pass only one.")
+        link.move_ahead_of_loggers(self)
+        return link
 
     def _begin_batch(self, args: TrainingArguments, state: TrainerState) -> None:
-        if self._controller is not None:
+        if controller := self._running:
             step = state.global_step
             interval = self._options.log_every_n_steps or state.logging_steps
             measured = not self.stats or (interval > 0 and (step + 1) % interval == 0)
             ends_step = self._micro_batch + 1 >= args.gradient_accumulation_steps
-            self._controller.begin_batch(step, ends_step, measured)
+            controller.begin_batch(step, ends_step, measured)
 
-    def _move_ahead_of_loggers(self) -> None:
-        """The Trainer calls its loggers before user callbacks, too early to see our statistics."""
-        handler = _calling_handler()
-        if handler is None:
+    def _measure_once(self, state: TrainerState) -> None:
+        if self._running and state.global_step != self._measured_step:
+            self._measured_step, self._has_unlogged_stats = state.global_step, True
+            self._measure(state.global_step)
+
+    def _collect(self, args: TrainingArguments) -> SavedRun | None:
+        if (controller := self._running) is None:
+            return None
+        adapters_only = bool(getattr(controller.model, "peft_config", None))
+        layers = controller.layers.values()
+        if adapters_only and any(
+            it.is_masked and it.is_constant and not it.is_fixed for it in layers
+        ):
             warnings.warn(
-                "lightning_sp24 cannot reach the Trainer's loggers. Its statistics will be in "
-                "`callback.stats` and `trainer.state.log_history` only.",
+                "This checkpoint holds adapters only, and they were trained on a base model that "
+                "the callback masks. Loaded onto the original base they compute something else: "
+                "save the base model too, or the result of lightning_sp24.merge_lora().",
                 Sparse24Warning,
                 stacklevel=2,
             )
-            return
-        others = [callback for callback in handler.callbacks if callback is not self]
-        if any(isinstance(callback, Sparse24TrainerCallback) for callback in others):
-            raise ValueError("The Trainer has two Sparse24TrainerCallbacks. Pass only one.")
-        place = int(bool(others) and isinstance(others[0], DefaultFlowCallback))
-        # A new list, because the handler is iterating over the old one.
-        handler.callbacks = [*others[:place], self, *others[place:]]
-
-
-def _calling_handler() -> CallbackHandler | None:
-    """Events are given neither the Trainer nor its handler, but the handler is their caller."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "call_event":
-            owner = frame.f_locals.get("self")
-            return owner if isinstance(owner, CallbackHandler) else None
-        frame = frame.f_back
-    return None
+        return controller.save(keep=args.should_save, with_frozen=not adapters_only)

@@ -1,44 +1,118 @@
-"""The callback for PyTorch Lightning."""
+"""The callback for PyTorch Lightning, under either of its package names."""
 
+import importlib
+import importlib.util
 import math
-from typing import Any
-
-try:
-    from lightning.pytorch import Callback, LightningModule, Trainer
-except ModuleNotFoundError as error:
-    raise ImportError("Sparse24Callback needs Lightning: run `pip install lightning`.") from error
+from typing import TYPE_CHECKING, Any
 
 from lightning_sp24.callbacks.base import BaseCallback
+from lightning_sp24.training import replicas, support
+from lightning_sp24.training.checkpoint import SavedRun
+
+_PACKAGES = [
+    importlib.import_module(name)
+    for name in ("lightning.pytorch", "pytorch_lightning")
+    if importlib.util.find_spec(name.partition(".")[0])
+]
+if not _PACKAGES:
+    raise ImportError("Sparse24Callback needs Lightning: run `pip install lightning`.")
+_AVERAGERS = tuple(package.callbacks.WeightAveraging for package in _PACKAGES)
+_TENSORBOARDS = tuple(package.loggers.TensorBoardLogger for package in _PACKAGES)
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+else:
+    # Each package has a Callback class of its own, and checks for that one.
+    Callback = type("Callback", tuple(package.Callback for package in _PACKAGES), {})
+    LightningModule, Trainer = _PACKAGES[0].LightningModule, _PACKAGES[0].Trainer
 
 
 class Sparse24Callback(BaseCallback, Callback):
     """Trains a LightningModule with 2:4 sparsity: `Trainer(callbacks=[Sparse24Callback()])`."""
 
+    _loaded: dict[str, Any] | None = None
+    """The state from a checkpoint, until training starts."""
+    _is_main_process = True
+    _counts_batches = False
     _step_at_batch_start = 0
     _logged_step: int | None = None
+
+    @property
+    def state_key(self) -> str:
+        return "Sparse24Callback"  # in subclasses too, which can then resume each other's runs
+
+    # ---- Training ----
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._is_main_process = trainer.is_global_zero
+        if self._controller is not None and self._controller.model is not pl_module:
+            self._controller = None
+        if stage == "fit":
+            support.check_engine(trainer.strategy)
+            self._move_past_averagers(trainer, after=False)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._move_past_averagers(trainer, after=True)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Any earlier, and asking for the run's length would disturb a resumed data loader.
         steps = trainer.estimated_stepping_batches
-        self._start(
-            pl_module, int(steps) if 0 <= steps < math.inf else None, trainer.is_global_zero
+        # Under manual optimization that is a number of batches, unless `max_steps` caps it, and
+        # `global_step` may advance by any amount in a batch.
+        self._counts_batches = not pl_module.automatic_optimization and (
+            trainer.max_steps == -1 or steps != trainer.max_steps
         )
-        self._logged_step = None
+        continues = trainer.ckpt_path is not None or trainer.fit_loop.total_batch_idx >= 0
+        controller = self._start(
+            pl_module,
+            int(steps) if 0 <= steps < math.inf else None,
+            self._saved_run() if continues else None,
+            trainer.world_size,
+            trainer.is_global_zero,
+        )
+        controller.wrapped_by(trainer.model or pl_module)
+        self._loaded = self._logged_step = None
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if self._controller is not None:
-            step = self._step_at_batch_start = trainer.global_step
-            ends_step = (
-                batch_idx + 1
-            ) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
+        if controller := self._running:
+            step = trainer.fit_loop.total_batch_idx if self._counts_batches else trainer.global_step
+            if step == 0 and controller.has_updated and not pl_module.automatic_optimization:
+                raise RuntimeError(
+                    "The weights were updated but `global_step` is still 0, so neither `max_steps` "
+                    "nor the sparsity schedule would ever be reached. With "
+                    "`use_pl_optimizer=False`, limit the run by `max_epochs` alone."
+                )
+            self._step_at_batch_start = step
+            fills_group = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
             measured = not self.stats or self._log_is_due(trainer, step + 1)
-            self._controller.begin_batch(step, ends_step, measured)
+            controller.begin_batch(step, fills_group or trainer.is_last_batch, measured)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if self._log_is_due(trainer, trainer.global_step):
+        if self._log_is_due(trainer, self._steps_done(trainer)):
             self._log(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._weights_changed()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._logged_step != self._steps_done(trainer):
+            self._log(trainer)
+        if trainer.is_global_zero:
+            boards = [logger for logger in trainer.loggers if isinstance(logger, _TENSORBOARDS)]
+            self._send_plot((board.experiment for board in boards), self._steps_done(trainer))
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if controller := self._running:
+            controller.finish(prune=True, remember=True)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self.on_fit_end(trainer, pl_module)
+
+    # ---- Evaluation ----
 
     # Weight averaging swaps weights in, unseen, after the start hooks and out before the end hooks.
     def on_validation_batch_start(
@@ -51,24 +125,63 @@ class Sparse24Callback(BaseCallback, Callback):
     ) -> None:
         if batch_idx == 0:
             self._weights_changed()
+            after_fit = not self._running and self._controller and _averagers(trainer)
+            if after_fit and (saved := self._saved_run()):
+                replicas.prune_swapped_in_average(pl_module, saved)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._weights_changed()
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._weights_changed()
+    # ---- Checkpoints ----
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._logged_step != trainer.global_step:
-            self._log(trainer)
+    def state_dict(self) -> dict[str, Any]:
+        if self._loaded is not None:
+            return self._loaded
+        saved = self._controller.save(keep=self._is_main_process) if self._controller else None
+        return saved.to_dict() if saved else {}
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._finish(prune=True)
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict
 
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self._finish(prune=True)
+        stored = checkpoint["callbacks"].get(self.state_key)
+        if stored and "averaging_state" in checkpoint:
+            saved = SavedRun.from_dict(stored)
+            saved = replicas.mask_average(pl_module, checkpoint["state_dict"], saved)
+            checkpoint["callbacks"][self.state_key] = saved.to_dict()
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._controller = self._loaded = None  # they belong to the weights that were replaced
+        if (stored := checkpoint["callbacks"].get(self.state_key)) is None:
+            return
+        saved = SavedRun.from_dict(stored)
+        if trainer.state.fn != "fit":
+            replicas.restore_sparse_activations(pl_module, saved, self._options.converter)
+        elif "averaging_state" in checkpoint:
+            replicas.unmask_average(pl_module, checkpoint["state_dict"], saved)
+
+    def _saved_run(self) -> SavedRun | None:
+        """The run that the model's weights come from: a checkpoint's, or the last `fit`."""
+        if self._loaded is not None:
+            return SavedRun.from_dict(self._loaded)
+        return self._controller.save() if self._controller else None
+
+    def _move_past_averagers(self, trainer: Any, after: bool) -> None:
+        """Their weights need unmasking before they load them, and masking after they save them."""
+        if averagers := _averagers(trainer):
+            others = [callback for callback in trainer.callbacks if callback is not self]
+            place = others.index(averagers[-1]) + 1 if after else others.index(averagers[0])
+            # A new list, because the trainer is iterating over the old one.
+            trainer.callbacks = [*others[:place], self, *others[place:]]
+
+    # ---- Logging ----
+
+    def _steps_done(self, trainer: Trainer) -> int:
+        return trainer.fit_loop.total_batch_idx + 1 if self._counts_batches else trainer.global_step
 
     def _log_is_due(self, trainer: Any, step: int) -> bool:
         """Whether going on to `step` passes a multiple of the interval."""
@@ -76,9 +189,13 @@ class Sparse24Callback(BaseCallback, Callback):
         return interval > 0 and step // interval > self._step_at_batch_start // interval
 
     def _log(self, trainer: Trainer) -> None:
-        self._logged_step = trainer.global_step
-        stats = self._measure()
+        step = self._logged_step = self._steps_done(trainer)
+        stats = self._measure(step)
         # `pl_module.log` would hold the values back until the trainer's own next log. Lightning
         # numbers a step's metrics by the steps that came before it.
         for logger in trainer.loggers:
-            logger.log_metrics(stats, step=max(trainer.global_step - 1, 0))
+            logger.log_metrics(stats, step=max(step - 1, 0))
+
+
+def _averagers(trainer: Any) -> list[Callback]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, _AVERAGERS)]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_sp24.errors import check_choice, did_you_mean
-from lightning_sp24.nn import structure
+from lightning_sp24.nn import sharded, structure
 from lightning_sp24.nn.state import Target
 
 Predicate = Callable[[str, nn.Module], bool]
@@ -28,6 +28,11 @@ class Decision:
     target: Target | None
     reason: str = ""
     """Why the layer is skipped, if `target` is None."""
+
+    @property
+    def is_spare(self) -> bool:
+        """Whether the layer could be converted, and was only not asked for."""
+        return self.reason in ("head", "not selected")
 
 
 class Selection:
@@ -46,9 +51,9 @@ class Selection:
         if self.predicate is None and not self.targets:
             raise ValueError("`layers` is empty. Name some layers, or use 'auto', 'mlp' or 'all'.")
 
-    def decide(self, model: nn.Module) -> list[Decision]:
+    def decide(self, model: nn.Module, allow_sharded: bool = False) -> list[Decision]:
         """One decision for each linear layer. Raises if the selection cannot be what was meant."""
-        survey = _Survey(model)
+        survey = _Survey(model, allow_sharded)
         wanted: dict[nn.Module, Target] = {}
         if self.predicate is not None:
             for layer, names in survey.names.items():
@@ -72,7 +77,8 @@ class Selection:
 class _Survey:
     """A model's linear layers, with all the names of each."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, allow_sharded: bool) -> None:
+        self._allow_sharded = allow_sharded
         self.names: dict[nn.Module, list[str]] = defaultdict(list)
         self.module_names: list[str] = []
         for raw_name, module in model.named_modules(remove_duplicate=False):
@@ -124,6 +130,10 @@ class _Survey:
     def obstacle(self, layer: nn.Module) -> str:
         """Why converting the layer would be wrong, whatever the user selects."""
         cls, weight = structure.dense_class(layer), layer._parameters.get("weight")
+        if sharded.is_fsdp_class(type(layer)) and not sharded.is_fsdp_class(cls):
+            return "it was converted before it was sharded"
+        if self._allow_sharded:
+            cls = sharded.unsharded_class(cls)
         if layer in self._bypassed:
             return "MultiheadAttention never calls it"
         if layer in self._adapters:
@@ -134,7 +144,11 @@ class _Survey:
             return "another tool has replaced its forward"
         if weight is None or is_lazy(weight):
             return "its weight is not a plain parameter"
-        if type(weight) not in (nn.Parameter, Tensor) or not weight.is_floating_point():
+        is_shard = self._allow_sharded and sharded.is_dtensor(weight)
+        if (
+            not (is_shard or type(weight) in (nn.Parameter, Tensor))
+            or not weight.is_floating_point()
+        ):
             return f"its weight is a {type(weight).__name__} of {weight.dtype}"
         if self._owners[id(weight)] > 1:
             return "tied weight"

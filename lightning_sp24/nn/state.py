@@ -48,7 +48,13 @@ class LayerState:
         self.drops_cache_in_backward = False
         """Set for a step's last micro-batch, so that memory is freed as the gradients grow."""
         self.ran_eagerly = False
+        self.known_used = False
+        """Whether the layer is known to have run on some rank, perhaps before a checkpoint."""
         self._cache: _Cache | None = None
+
+    @property
+    def is_used(self) -> bool:
+        return self.known_used or self.usage.calls > 0
 
     def pack(self, weight: Tensor, dtype: torch.dtype, backend: str, columns: bool) -> Packed:
         """The packed weight. It may hold the `columns` orientation even if that is not needed."""

@@ -1,182 +1,292 @@
 """One training run's sparsity, driven by a trainer's events.
 
 The phase and the masks change only when a training batch begins. So evaluation always sees the
-model that the last step trained, and never changes the run.
+model that the last step trained, and never changes the run. In a run of several processes, every
+rank has to make the same calls.
 """
 
 import warnings
+import weakref
+from collections.abc import Iterable
+from dataclasses import replace
 
-from torch import Tensor, nn
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_sp24 import backends, ops
+from lightning_sp24 import backends
 from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.gradient_mode import GradientMode
-from lightning_sp24.nn.convert import listing, prune_used_layers
-from lightning_sp24.nn.linear import SparseLayer, make_dense
-from lightning_sp24.training import statistics
+from lightning_sp24.nn import sharded
+from lightning_sp24.nn.convert import listing
+from lightning_sp24.nn.linear import SparseLayer
+from lightning_sp24.nn.state import LayerState
+from lightning_sp24.training import ddp, statistics, support
+from lightning_sp24.training.checkpoint import SavedRun
+from lightning_sp24.training.keep import find_fixed_masks
+from lightning_sp24.training.managed import ManagedLayer
 from lightning_sp24.training.optimizer_hooks import OptimizerHooks
 from lightning_sp24.training.options import Options
+from lightning_sp24.training.recipes import RECIPES
 from lightning_sp24.training.schedule import BEFORE_FIRST_PHASE, Timeline
+from lightning_sp24.training.shards import Ranks, part_of
+
+_UNFINISHED: weakref.WeakSet["Controller"] = weakref.WeakSet()
 
 
 class Controller:
-    def __init__(self, options: Options, model: nn.Module, total_steps: int | None) -> None:
-        """Check everything, then convert the model. It stays dense until `begin_batch`."""
-        self._timeline = Timeline.resolve(options.phases, total_steps)
+    seed: int
+    """The same on every rank, and after resuming."""
+
+    def __init__(
+        self,
+        options: Options,
+        model: nn.Module,
+        total_steps: int | None,
+        *,
+        saved: SavedRun | None = None,
+        world_size: int = 1,
+    ) -> None:
+        """Check everything, then convert the model. A new run is dense until `begin_batch`."""
+        support.check_model(model)
+        _release_abandoned_runs(model)
+        sharded.reshard(model)
         converter = options.converter
-        decisions = converter.selection.decide(model)
-        chosen = {decision.name: decision.module for decision in decisions if decision.target}
-        for module in chosen.values():
-            backends.check_device(converter.backend, next(module.parameters()).device)
+        decisions = converter.selection.decide(model, allow_sharded=True)
+        support.check_sharding(model, {d.name: d.module for d in decisions if d.target})
+        decisions, fixed = find_fixed_masks(options, decisions, saved)
+        chosen = [decision for decision in decisions if decision.target]
+        devices = [part_of(decision.module, decision.module.weight).device for decision in chosen]
+        for device in set(devices):
+            backends.check_device(converter.backend, device)
+        if saved is not None:
+            rules = {
+                d.name: fixed[d.name].rule if d.name in fixed else converter.rule for d in chosen
+            }
+            saved.check_layers(chosen, rules)
+        detected = bool(fixed) and options.recipe != "keep"
+        phases = (
+            RECIPES["keep"].schedule if detected and len(fixed) == len(chosen) else options.phases
+        )
+        self._timeline = Timeline.resolve(phases, total_steps)
+        self._fixed_phase = RECIPES["keep"].schedule[0] if detected else None
 
-        self._was_sparse = {name for name in chosen if isinstance(chosen[name], SparseLayer)}
+        self.model = model
+        was_sparse = {d.name for d in chosen if isinstance(d.module, SparseLayer)}
+        adapted = _peft_bases(model)
         self.report = converter.apply(model, decisions, GradientMode.STE)
-        self._layers = {n: layer for n, layer in chosen.items() if isinstance(layer, SparseLayer)}
-        self._weights = {
-            n: layer for n, layer in self._layers.items() if layer.sp24.target == "weight"
+        self.layers = {
+            d.name: ManagedLayer(
+                d.module, fixed.get(d.name), d.module in adapted, d.name in was_sparse
+            )
+            for d in chosen
+            if isinstance(d.module, SparseLayer)
         }
-        for layer in self._layers.values():
-            layer.sp24.enabled = False
 
+        self._ranks = Ranks(world_size, devices[0])
+        self.seed = self._ranks.first(torch.initial_seed()) if saved is None else saved.seed
+        self._step = self._phase_index = -1
         self._phase = BEFORE_FIRST_PHASE
-        self._phase_index = -1
         self._mask_step: int | None = None
-        self._previous_masks: dict[str, Tensor] = {}
-        self._calls_at_decay: dict[str, int] = {}
+        self._batches = 0
+        self._decayed_at: dict[str, tuple[int, int]] = {}
         self._checked_calls = False
+        self.has_updated = False
+        if saved is not None:
+            self._resume(saved)
+
         self._hooks = OptimizerHooks(self)
+        _UNFINISHED.add(self)
+        # Once nothing reports updates any more, a packed weight could go stale.
+        weakref.finalize(self, _stop_caching, [layer.state for layer in self.layers.values()])
+
+    @property
+    def is_running(self) -> bool:
+        return self in _UNFINISHED
+
+    def wrapped_by(self, wrapper: nn.Module) -> None:
+        """`wrapper` is the module that the trainer calls, which may be the model itself."""
+        if any(phase.gradient == GradientMode.SPARSE for phase in self._timeline.phases):
+            for module in wrapper.modules():
+                if isinstance(module, DistributedDataParallel):
+                    ddp.reduce_kept_halves(module, self.layers.values())
 
     def begin_batch(self, step: int, ends_step: bool, measured: bool) -> None:
         """A micro-batch of optimizer step `step` is about to run.
 
         `ends_step` says that the update follows it, and `measured` that `measure` follows that.
         """
+        self._step, self._batches = step, self._batches + 1
         self._phase_index = self._timeline.index_at(step)
         self._phase = self._timeline.phase_at(step)
-        gradient = GradientMode(self._phase.gradient)
-        for layer in self._layers.values():
-            state = layer.sp24
-            state.enabled, state.gradient = self._phase.enabled, gradient
-            state.usage.follow(layer.weight.device)
-            if state.target == "activation":
-                state.usage.measure_energy = measured and ends_step
-            else:
-                state.holds_mask = True
-                # What no optimizer owns can change at any time, as an averaged teacher does.
-                state.caches = layer.weight.requires_grad
-                state.drops_cache_in_backward = ends_step
-
         mask_step = self._timeline.mask_step(step)
-        if mask_step != self._mask_step:
-            self._mask_step = mask_step
-            self._expire_masks()
+        expires, self._mask_step = mask_step != self._mask_step, mask_step
+        for layer in self.layers.values():
+            was_enabled = layer.state.enabled
+            phase = self._fixed_phase if layer.is_fixed and self._fixed_phase else self._phase
+            layer.begin_batch(phase, ends_step, measured)
+            if expires or was_enabled != phase.enabled:
+                layer.expire_mask()
 
     def weights_changed(self) -> None:
         """Weights may have been written in a way that the layers cannot see."""
-        for layer in self._weights.values():
-            layer.sp24.drop_cache()
+        for layer in self.layers.values():
+            layer.weight_changed()
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if not self._phase.enabled:
-            return
-        owned = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        updated = [name for name, layer in self._layers.items() if id(layer.weight) in owned]
-        self._choose_missing_masks()
-        if not self._checked_calls and any(
-            self._layers[n].weight.grad is not None for n in updated
-        ):
-            self._check_calls()
+        owned = {id(p): p for group in optimizer.param_groups for p in group["params"]}
+        running = {name: layer for name, layer in self.layers.items() if layer.state.enabled}
+        updated = {name: layer for name, layer in running.items() if id(layer.parameter) in owned}
+        # A layer that this step did not call still takes its mask from this step's weights.
+        for layer in running.values():
+            layer.ensure_mask()
+        if running and not self._checked_calls:
+            # Another optimizer's turn can come before the converted layers have had theirs.
+            trained = [layer.parameter for layer in running.values() if layer.parameter.requires_grad]
+            watched = trained or self.model.parameters()
+            if any(id(p) in owned and p.grad is not None for p in watched):
+                self._check_calls(running)
         if self._phase.masked_decay:
+            # Nested optimizers report one step twice. Only a new pass makes a new gradient.
+            passes = self._batches, sum(layer.state.usage.calls for layer in running.values())
             # A fused optimizer unscales fp16 gradients itself, inside its step.
-            self._add_masked_decay(updated, getattr(optimizer, "grad_scale", None))
+            grad_scale = getattr(optimizer, "grad_scale", None)
+            for name, layer in updated.items():
+                if self._decayed_at.get(name) != passes:
+                    self._decayed_at[name] = passes
+                    layer.add_masked_decay(self._phase.masked_decay, grad_scale)
         self.weights_changed()
 
     def after_update(self) -> None:
+        self.has_updated = True
         self.weights_changed()
 
     def measure(self) -> statistics.Statistics:
+        self._agree_on_use()
         running = {
             name: layer
-            for name, layer in self._layers.items()
-            if self._phase.enabled and layer.sp24.usage.calls
+            for name, layer in self.layers.items()
+            if layer.state.enabled and layer.state.is_used
         }
-        overall, by_layer = statistics.measure(
-            running, self._previous_masks, self.report.model_parameters
-        )
+        overall, by_layer = statistics.measure(running, self.report.model_parameters, self._ranks)
         position = {
-            "sp24/enabled": float(self._phase.enabled),
+            "sp24/enabled": float(any(layer.state.enabled for layer in self.layers.values())),
             "sp24/phase": float(self._phase_index),
         }
         return statistics.Statistics(position | overall, by_layer)
 
-    def finish(self, prune: bool) -> None:
-        """Hand the model back with its original classes, pruned if the last phase was sparse."""
+    def save(self, *, keep: bool = True, with_frozen: bool = True) -> SavedRun | None:
+        """What continues this run from its masked weights. It changes nothing.
+
+        A rank that does not `keep` the result only helps to gather it. Without `with_frozen`, the
+        checkpoint holds no frozen weights, as an adapter's does not.
+        """
+        layers = {}
+        for name, layer in self.layers.items():
+            if keep or sharded.is_dtensor(layer.parameter):
+                saved = layer.save(with_frozen or layer.parameter.requires_grad)
+                layers[name] = saved if keep else replace(saved, pruned=None)
+        starts = list(self._timeline.starts)
+        return SavedRun(self.seed, self._step, self._phase_index, starts, layers) if keep else None
+
+    def rewind(self, steps: int) -> None:
+        """The model has been loaded from the checkpoint written after `steps` steps, for good."""
+        sharded.reshard(self.model)
+        enabled = self._timeline.phase_at(steps - 1).enabled
+        if self._phase.enabled and not enabled:
+            _warn(
+                f"The best checkpoint, from step {steps}, was written in a dense phase. The model "
+                "that was loaded from it is not 2:4."
+            )
+        for layer in self.layers.values():
+            if not layer.is_fixed:
+                layer.state.enabled, layer.state.mask = enabled, None
+                layer.ensure_mask()  # which prunes nothing from a weight that was saved masked
+
+    def finish(self, *, prune: bool, remember: bool = False) -> None:
+        """Hand the model back with its original classes, pruned if the last phase was sparse.
+
+        With `remember`, the pruned values move to the CPU, and `save` keeps working. This is no
+        collective, because a failure may have stopped one rank only.
+        """
+        if not self.is_running:
+            return
+        _UNFINISHED.remove(self)
         self._hooks.remove()
-        if prune:
-            prune_used_layers(self._weights, trained=True)
-        for name, layer in self._layers.items():
-            layer.sp24.release()
-            layer.sp24.usage.measure_energy = False
-            # Sparse activations are not a property of the weights, so their layers have to stay.
-            still_needed = layer.sp24.target == "activation" and layer.sp24.enabled
-            if not (still_needed or name in self._was_sparse):
-                make_dense(layer)
+        sharded.reshard(self.model)
+        layers = self.layers.items()
+        unused = [name for name, it in layers if it.state.enabled and not it.state.is_used]
+        never_sparse = not any(it.state.enabled or it.state.is_used for _, it in layers)
+        for layer in self.layers.values():
+            if prune:
+                layer.prune(remember)
+            layer.release()
+        if prune and unused:
+            _warn(f"These layers were never called, so they stay dense: {listing(unused)}.")
+        if prune and never_sparse:
+            _warn(f"The run ended after {self._step + 1} steps, before sparsity started.")
 
-    def _expire_masks(self) -> None:
-        self._previous_masks = {}
-        for name, layer in self._weights.items():
-            state = layer.sp24
-            if self._phase.enabled and state.mask is not None:
-                self._previous_masks[name] = state.mask
-            state.mask = None
-            state.drop_cache()
-            # An eager layer chooses its mask in the pass that packs it. A compiled one could not
-            # keep what it chose.
-            if self._phase.enabled and not state.ran_eagerly:
-                _choose_mask(layer)
-            state.ran_eagerly = False
+    def _resume(self, saved: SavedRun) -> None:
+        self._step, self._phase_index = saved.step, saved.phase
+        self._phase = self._timeline.phase_at(saved.step)
+        self._mask_step = self._timeline.mask_step(saved.step)
+        strangers = [name for name, it in self.layers.items() if not it.load(saved.layers[name])]
+        if strangers:
+            _warn(
+                f"These weights have been replaced since their masks were saved, so they get new "
+                f"ones: {listing(strangers)}."
+            )
+        if saved.starts != list(self._timeline.starts):
+            _warn(
+                f"The run's length or schedule has changed. Its phases started at steps "
+                f"{saved.starts}, and from now on follow {list(self._timeline.starts)}."
+            )
 
-    def _choose_missing_masks(self) -> None:
-        """A layer that this step did not call still takes its mask from this step's weights."""
-        for layer in self._weights.values():
-            if layer.sp24.mask is None:
-                _choose_mask(layer)
+    def _agree_on_use(self) -> None:
+        """With conditional layers, another rank may have made calls that this one has not."""
+        states = [layer.state for layer in self.layers.values()]
+        if not all(state.known_used for state in states):
+            counts = self._ranks.sum([state.is_used for state in states])
+            for state, count in zip(states, counts, strict=True):
+                state.known_used = bool(count)
 
-    def _check_calls(self) -> None:
+    def _check_calls(self, running: dict[str, ManagedLayer]) -> None:
         self._checked_calls = True
+        self._agree_on_use()
         cause = "The model may read their weights directly, as fused kernels do"
-        unused = [name for name, layer in self._layers.items() if not layer.sp24.usage.calls]
-        if len(unused) == len(self._layers):
+        unused = [name for name, layer in running.items() if not layer.state.is_used]
+        if len(unused) == len(running):
             raise RuntimeError(
                 f"No converted layer was called in the first sparse step, so training would stay "
-                f"dense: {listing(self._layers)}. {cause}. Turn that off, or select other layers."
+                f"dense: {listing(unused)}. {cause}. Turn that off, or select other layers."
             )
         if unused:
-            warnings.warn(
+            _warn(
                 f"These converted layers were not called in the first sparse step: "
-                f"{listing(unused)}. {cause}. They stay dense unless they are called later.",
-                Sparse24Warning,
-                stacklevel=2,
+                f"{listing(unused)}. {cause}. They stay dense unless they are called later."
             )
 
-    def _add_masked_decay(self, names: list[str], grad_scale: Tensor | None) -> None:
-        for name in names:
-            layer = self._layers[name]
-            state, grad = layer.sp24, layer.weight.grad
-            # Nested optimizers report one step twice. Only a new forward pass makes a new gradient.
-            is_new = state.usage.calls > self._calls_at_decay.get(name, 0)
-            if state.mask is not None and grad is not None and is_new:
-                self._calls_at_decay[name] = state.usage.calls
-                weight = layer.matrix.detach()
-                ops.add_masked_decay_(
-                    layer.oriented(grad),
-                    weight if grad_scale is None else weight * grad_scale,
-                    state.mask,
-                    self._phase.masked_decay,
-                    state.backend,
-                )
+
+def _release_abandoned_runs(model: nn.Module) -> None:
+    """The HuggingFace Trainer tells no callback when a run fails."""
+    modules = set(model.modules())
+    for run in list(_UNFINISHED):
+        if any(managed.layer in modules for managed in run.layers.values()):
+            run.finish(prune=False)
 
 
-def _choose_mask(layer: SparseLayer) -> None:
-    layer.sp24.mask = ops.select_mask(layer.matrix, layer.sp24.rule, layer.sp24.backend)
+def _peft_bases(model: nn.Module) -> set[nn.Module]:
+    """Every module of a model that PEFT adapts, whether or not it has an adapter of its own."""
+    owners = [module for module in model.modules() if "peft_config" in vars(module)]
+    return {module for owner in owners for module in owner.modules()}
+
+
+def _stop_caching(states: Iterable[LayerState]) -> None:
+    for state in states:
+        state.caches = False
+        state.drop_cache()
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, Sparse24Warning, stacklevel=3)

@@ -29,6 +29,15 @@ class Options:
             )
         defaults = RECIPES[recipe or DEFAULT_RECIPE]
         self.phases = parse_schedule(defaults.schedule if schedule is None else schedule)
+        if recipe == "keep" and (self.phases[0].start or not all(p.enabled for p in self.phases)):
+            raise ValueError(
+                "The 'keep' recipe cannot have a dense phase, which would fill in the zeros. Start "
+                "the schedule at step 0, and leave every phase enabled."
+            )
+        self.recipe, self.pattern = recipe, pattern
+        self.keeps_masks = recipe == "keep" or (recipe is None and schedule is None)
+        """Whether weights that are already 2:4 keep their masks."""
+        self.selects_automatically = layers == "auto"
         self.converter = Converter(
             layers, exclude, defaults.pattern if pattern is None else pattern, backend
         )

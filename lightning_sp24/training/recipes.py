@@ -15,4 +15,5 @@ DEFAULT_RECIPE = "sparse"
 RECIPES = {
     "sparse": Recipe((Phase(0),)),
     "speedup": Recipe((Phase(0), Phase(0.8, enabled=False))),
+    "keep": Recipe((Phase(0, "dense", mask_interval=None),)),
 }

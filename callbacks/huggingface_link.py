@@ -1,0 +1,89 @@
+"""What the HuggingFace Trainer does not offer its callbacks. Every use of its internals is here.
+
+Events are given neither the Trainer nor the folder that it resumed from, and none announces a
+save. `on_save` comes too late: by then the checkpoint looks complete, and older ones are deleted.
+"""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_callback import DefaultFlowCallback
+
+from lightning_sp24.training.checkpoint import SavedRun, damaged
+
+STATE_FILE = "lightning_sp24.pt"
+_MARK = "lightning_sp24"
+_SAVE_OPTIMIZER = "_save_optimizer_and_scheduler"
+
+
+class TrainerLink:
+    def __init__(self, trainer: Trainer, resumed_from: str | None) -> None:
+        self.trainer = trainer
+        self._resumed_from = resumed_from
+
+    @classmethod
+    def to_caller(cls) -> Self | None:
+        """The link to the `Trainer.train` call that is sending the current event."""
+        frame = inspect.currentframe()
+        while frame is not None:
+            if frame.f_code.co_name == "train" and "resume_from_checkpoint" in frame.f_locals:
+                trainer = frame.f_locals.get("self")
+                if isinstance(trainer, Trainer) and hasattr(trainer, _SAVE_OPTIMIZER):
+                    return cls(trainer, frame.f_locals["resume_from_checkpoint"])
+            frame = frame.f_back
+        return None
+
+    def move_ahead_of_loggers(self, callback: TrainerCallback) -> None:
+        """The Trainer calls its loggers before user callbacks, too early to see our statistics."""
+        handler = self.trainer.callback_handler
+        others = [other for other in handler.callbacks if other is not callback]
+        place = int(bool(others) and isinstance(others[0], DefaultFlowCallback))
+        # A new list, because the handler is iterating over the old one.
+        handler.callbacks = [*others[:place], callback, *others[place:]]
+
+    def tensorboard_writers(self) -> list[Any]:
+        callbacks = self.trainer.callback_handler.callbacks
+        return [writer for it in callbacks if (writer := getattr(it, "tb_writer", None))]
+
+    def load(self) -> SavedRun | None:
+        state: Any = self.trainer.state
+        # A run without the callback copies the mark into its own checkpoints, under later steps.
+        mark = state.stateful_callbacks.get(_MARK, {})
+        if self._resumed_from is None or mark.get("step") != state.global_step:
+            return None
+        path = Path(self._resumed_from, STATE_FILE)
+        try:
+            stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except Exception as error:  # a broken file can fail in many ways
+            raise damaged(f"{path} cannot be read ({type(error).__name__})") from error
+        saved = SavedRun.from_dict(stored)
+        if saved.step != mark["began"]:
+            raise damaged(f"{path} was written at another step")
+        return saved
+
+    def save_with_optimizer(self, collect: Callable[[], SavedRun | None]) -> None:
+        """Call `collect` on every rank whenever the optimizer is saved, and write what it gives."""
+        self.stop_saving()  # a run that failed has not
+        trainer: Any = self.trainer
+        save_optimizer = getattr(trainer, _SAVE_OPTIMIZER)
+
+        def save_both(output_dir: str, *args: Any, **kwargs: Any) -> None:
+            save_optimizer(output_dir, *args, **kwargs)
+            if (saved := collect()) is not None:
+                torch.save(saved.to_dict(), Path(output_dir, STATE_FILE))
+                mark = {"step": trainer.state.global_step, "began": saved.step}
+                trainer.state.stateful_callbacks[_MARK] = mark
+
+        vars(save_both)[_MARK] = vars(trainer).get(_SAVE_OPTIMIZER)
+        setattr(trainer, _SAVE_OPTIMIZER, save_both)
+
+    def stop_saving(self) -> None:
+        attributes = vars(self.trainer)
+        if not hasattr(attributes.get(_SAVE_OPTIMIZER), _MARK):
+            return
+        if users_own := getattr(attributes.pop(_SAVE_OPTIMIZER), _MARK):
+            attributes[_SAVE_OPTIMIZER] = users_own

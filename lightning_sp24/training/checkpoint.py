@@ -1,0 +1,159 @@
+"""What is stored beside a masked model so that its run can continue.
+
+The stored form holds only primitives and plain tensors. It is described in docs/checkpoints.md, and
+promised for good: a change needs a new `FORMAT`, and a reader for the old one.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self, get_origin
+
+import torch
+from torch import Tensor
+
+from lightning_sp24 import masks
+from lightning_sp24.nn.convert import listing
+from lightning_sp24.nn.selection import Decision
+from lightning_sp24.nn.structure import features
+from lightning_sp24.rules import Rule
+
+FORMAT = 1
+
+START_AFRESH = (
+    "To start a new run from this checkpoint's masked weights, load them into the model and train "
+    "without resuming."
+)
+
+
+class CheckpointError(ValueError):
+    """The sparsity state of a checkpoint cannot be used. Nothing has been changed."""
+
+
+def damaged(fault: str) -> CheckpointError:
+    return CheckpointError(
+        f"The lightning_sp24 state in this checkpoint is damaged: {fault}. Resume from another "
+        f"checkpoint. {START_AFRESH}"
+    )
+
+
+@dataclass(frozen=True)
+class SavedLayer:
+    target: str
+    out_features: int
+    in_features: int
+    transposable: bool
+    enabled: bool
+    used: bool
+    """Whether the layer has been called. One that has not is saved unmasked."""
+    fixed: bool
+    """Whether the mask was read from the weight's zeros, never to change."""
+    mask: Tensor | None = None
+    previous_mask: Tensor | None = None
+    pruned: Tensor | None = None
+    """The values that the mask hides, or None if they are all zero."""
+    pruned_average: Tensor | None = None
+    """The same, of the weights that a weight-averaging callback keeps."""
+
+    def fault(self) -> str | None:
+        if self.target not in ("weight", "activation"):
+            return f"has the target {self.target!r}"
+        shape = masks.compact_shape(self.out_features, self.in_features)
+        for mask in (self.mask, self.previous_mask):
+            if mask is not None and (mask.dtype != torch.int16 or mask.shape != shape):
+                return f"has a {mask.dtype} mask of shape {tuple(mask.shape)}"
+        hidden = 0
+        if self.mask is not None:
+            both_ways = [self.mask, masks.transpose(self.mask)]
+            if not all(masks.rows_fit(mask).all() for mask in both_ways[: 1 + self.transposable]):
+                return "has a mask that is not 2:4"
+            hidden = self.out_features * self.in_features - int(masks.count(self.mask))
+        for values in (self.pruned, self.pruned_average):
+            if values is not None and not (
+                values.is_floating_point() and values.shape == (hidden,)
+            ):
+                return f"has {values.numel()} {values.dtype} values for {hidden} pruned weights"
+        return None
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    seed: int
+    step: int
+    """The last optimizer step that began, or -1."""
+    phase: int
+    starts: list[int]
+    """The step at which each phase starts."""
+    layers: dict[str, SavedLayer] = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        layers = {name: dict(vars(layer)) for name, layer in self.layers.items()}
+        return {"format": FORMAT, **vars(self), "layers": layers}
+
+    @classmethod
+    def from_dict(cls, stored: object) -> Self:
+        if not isinstance(stored, Mapping) or not isinstance(stored.get("format"), int):
+            raise damaged("it has no format version")
+        if stored["format"] > FORMAT:
+            raise CheckpointError(
+                f"This checkpoint's lightning_sp24 state has format {stored['format']}, and this "
+                f"version reads formats up to {FORMAT}. Upgrade lightning_sp24."
+            )
+        run = cls(**_fields_of(cls, stored, "it"))
+        layers = {}
+        for name, entry in run.layers.items():
+            layers[name] = SavedLayer(**_fields_of(SavedLayer, entry, f"the entry for {name}"))
+            if fault := layers[name].fault():
+                raise damaged(f"the entry for {name} {fault}")
+        return replace(run, layers=layers)
+
+    def check_layers(self, chosen: Iterable[Decision], rules: Mapping[str, Rule]) -> None:
+        """`chosen` are the layers of the run that wants to continue this one."""
+        saved = {
+            name: _describe(it.target, it.in_features, it.out_features, it.transposable)
+            for name, it in self.layers.items()
+        }
+        current = {
+            it.name: _describe(it.target, *features(it.module), rules[it.name].transposable)
+            for it in chosen
+        }
+        differences = [
+            f"{name} (saved: {saved.get(name, 'dense')}; now: {current.get(name, 'dense')})"
+            for name in saved | current
+            if saved.get(name) != current.get(name)
+        ]
+        if differences:
+            raise CheckpointError(
+                f"This checkpoint's lightning_sp24 state is for other layers: "
+                f"{listing(differences, 4)}. Resume with the `layers`, `exclude`, `pattern` and "
+                f"`recipe` that wrote it. {START_AFRESH}"
+            )
+
+
+def pruned_values(matrix: Tensor, mask: Tensor) -> Tensor | None:
+    """The entries that `mask` hides, row by row and on the CPU, or None if they are all zero."""
+    values = matrix[~masks.expand(mask.to(matrix.device), *matrix.shape)]
+    return values.cpu() if values.any() else None
+
+
+def with_pruned_values(matrix: Tensor, mask: Tensor, values: Tensor | None) -> Tensor:
+    """A copy of `matrix` with `values` where `mask` hides it: the inverse of `pruned_values`."""
+    hidden = ~masks.expand(mask.to(matrix.device), *matrix.shape)
+    if values is None:
+        return matrix.masked_fill(hidden, 0)
+    return matrix.masked_scatter(hidden, values.to(matrix))
+
+
+def _describe(target: str | None, in_features: int, out_features: int, transposable: bool) -> str:
+    pattern = "" if target != "weight" else "transposable " if transposable else "rowwise "
+    return f"{in_features} -> {out_features}, {pattern}{target}"
+
+
+def _fields_of(cls: Any, stored: object, subject: str) -> dict[str, Any]:
+    if not isinstance(stored, Mapping):
+        raise damaged(f"{subject} is a {type(stored).__name__}")
+    for wanted in fields(cls):
+        origin = get_origin(wanted.type)
+        expected: Any = origin if origin in (list, dict) else wanted.type
+        if wanted.name not in stored or not isinstance(stored[wanted.name], expected):
+            raise damaged(f"{subject} has no valid {wanted.name!r}")
+    return {wanted.name: stored[wanted.name] for wanted in fields(cls)}

@@ -1,0 +1,72 @@
+"""The "keep" recipe: finding weights that are already 2:4, and reading masks from their zeros."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from lightning_sp24 import masks
+from lightning_sp24.nn.convert import listing
+from lightning_sp24.nn.selection import Decision
+from lightning_sp24.rules import Rule
+from lightning_sp24.training.checkpoint import SavedRun
+from lightning_sp24.training.options import Options
+from lightning_sp24.training.shards import part_of
+
+# A weight with fewer non-zeros was initialised that way, as zeros or the identity, and not pruned.
+_LEAST_DENSITY = 0.25
+
+
+class FixedMask(NamedTuple):
+    mask: Tensor
+    rule: Rule
+
+
+def find_fixed_masks(
+    options: Options, decisions: list[Decision], saved: SavedRun | None
+) -> tuple[list[Decision], dict[str, FixedMask]]:
+    """The decisions, widened to the 2:4 layers that "auto" would let grow dense, and the masks."""
+    if not options.keeps_masks:
+        return decisions, {}
+    fixed: dict[str, FixedMask] = {}
+    not_24, not_transposable = [], []
+    for decision in decisions:
+        name, selected = decision.name, decision.target == "weight"
+        if not (selected or (options.selects_automatically and decision.is_spare)):
+            continue
+        # Any sparse checkpoint is 2:4, so on resuming only the saved run can tell.
+        earlier = saved.layers.get(name) if saved else None
+        required = (selected and options.recipe == "keep") or bool(earlier and earlier.fixed)
+        if saved and not required:
+            continue
+        found = _read_mask(decision.module, 0 if required else _LEAST_DENSITY)
+        if found is None:
+            not_24 += [name] * required
+        elif options.pattern == "transposable" and not found.rule.transposable:
+            not_transposable.append(name)
+        elif options.pattern == "rowwise" or (earlier and not earlier.transposable):
+            fixed[name] = FixedMask(found.mask, Rule.ROWWISE_ABS)
+        else:
+            fixed[name] = found
+
+    if not_24:
+        raise ValueError(
+            f"The 'keep' recipe needs weights that are already 2:4, and these are not: "
+            f"{listing(not_24)}. Leave them out with `exclude`, or use another recipe."
+        )
+    if not_transposable:
+        raise ValueError(
+            f"These weights are 2:4 along rows only, so pattern='transposable' would delete some "
+            f"of what they keep: {listing(not_transposable)}. Remove `pattern`."
+        )
+    widened = [replace(d, target="weight", reason="") if d.name in fixed else d for d in decisions]
+    return widened, fixed
+
+
+def _read_mask(layer: nn.Module, least_density: float) -> FixedMask | None:
+    part = part_of(layer, layer.weight)
+    mask, (rows, cols) = part.nonzeros(), part.shape
+    if not masks.rows_fit(mask).all() or masks.count(mask) < least_density * rows * cols:
+        return None
+    transposable = masks.rows_fit(masks.transpose(mask)).all()
+    return FixedMask(mask, Rule.OPTIMAL if transposable else Rule.ROWWISE_ABS)

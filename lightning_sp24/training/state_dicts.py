@@ -1,0 +1,46 @@
+"""Making `state_dict()` give the masked model.
+
+Every way of saving goes through it, including those that a trainer announces to no callback.
+"""
+
+import warnings
+from typing import Any
+
+from torch import nn
+
+from lightning_sp24 import ops
+from lightning_sp24.errors import Sparse24Warning
+from lightning_sp24.nn.linear import SparseLayer
+from lightning_sp24.training.shards import part_of
+
+
+def mask_state_dict(layer: nn.Module) -> None:
+    if _mask_entry not in layer._state_dict_hooks.values():
+        layer.register_state_dict_post_hook(_mask_entry)
+
+
+def unmask_state_dict(layer: nn.Module) -> None:
+    for key, hook in list(layer._state_dict_hooks.items()):
+        if hook is _mask_entry:
+            del layer._state_dict_hooks[key]
+
+
+def _mask_entry(layer: nn.Module, state_dict: dict[str, Any], prefix: str, _: object) -> None:
+    # A plain function that reads the layer, so that it is right on a copy of the model too.
+    if not (isinstance(layer, SparseLayer) and layer.sp24.enabled and layer.sp24.is_used):
+        return
+    state, key = layer.sp24, f"{prefix}weight"
+    if state.target == "activation":
+        warnings.warn(
+            "This model prunes activations, which saved weights cannot express: loaded the plain "
+            "way, it computes something else. After loading, call lightning_sp24.convert() with "
+            "the same `layers`.",
+            Sparse24Warning,
+            stacklevel=1,
+        )
+    elif not isinstance(state_dict[key], nn.Parameter):  # keep_vars=True asks for the live ones
+        state_dict[key] = state_dict[key].clone()
+        part, mask = part_of(layer, state_dict[key]), state.mask
+        if mask is None:
+            mask = part.mask_by(lambda matrix: ops.select_mask(matrix, state.rule, state.backend))
+        ops.apply_mask_(part.local, part.cut_mask(mask), state.backend)

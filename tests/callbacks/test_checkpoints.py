@@ -1,0 +1,389 @@
+"""Saving, loading and resuming, in both trainers."""
+
+import copy
+import gc
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+
+from lightning_sp24 import Phase, Sparse24Callback, Sparse24TrainerCallback, Sparse24Warning
+from tests import models, oracle
+from tests.callbacks import runs
+from tests.callbacks.runs import SCHEDULE, HuggingFaceRun, LightningRun, logits, small_llama
+
+STEPS = 9
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def unbroken(make_run, device, tmp_path_factory):
+    model, seen = small_llama(), {}
+    run = make_run(
+        model,
+        tmp_path_factory.mktemp("unbroken"),
+        STEPS,
+        device,
+        lambda step: seen.update({step: logits(model)}),
+        schedule=SCHEDULE,
+    )
+    run.logits = seen
+    return run.fit()
+
+
+def fail_at(step, error):
+    def after_step(done):
+        if done == step:
+            raise error
+
+    return after_step
+
+
+def is_24(model):
+    return all(map(oracle.is_24_both_ways, models.mlp_weights(model).values()))
+
+
+@pytest.mark.parametrize(("step", "sparse"), [(1, False), (3, True), (6, True), (8, False)])
+def test_a_plain_load_gives_the_model_that_was_evaluated(unbroken, device, step, sparse):
+    loaded = unbroken.load_plainly(unbroken.checkpoint(step))
+    assert is_24(loaded) == sparse
+    tolerance = 0 if device == "cpu" else 0.02  # the HuggingFace Trainer builds autocast in
+    torch.testing.assert_close(logits(loaded), unbroken.logits[step], rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("step", range(1, STEPS))
+def test_resuming_from_any_step_is_exact(make_run, unbroken, device, step, tmp_path):
+    model = small_llama()
+    torch.manual_seed(123)  # the run's seed has to come from the checkpoint
+    resumed = make_run(model, tmp_path, STEPS, device, schedule=SCHEDULE)
+    resumed.fit(unbroken.checkpoint(step))
+    oracle.assert_same(runs.weights(model), runs.weights(unbroken.model))
+    for later in range(step + 1, STEPS + 1):
+        runs.assert_same_state(*(run.state(run.checkpoint(later)) for run in (resumed, unbroken)))
+    assert resumed.callback.stats == unbroken.callback.stats
+
+
+def test_saving_does_not_change_the_run(make_run, tmp_path):
+    saving = make_run(small_llama(), tmp_path, STEPS, schedule=SCHEDULE).fit()
+    quiet = make_run(small_llama(), tmp_path / "quiet", STEPS, schedule=SCHEDULE)
+    if make_run is LightningRun:
+        quiet.trainer.callbacks.remove(quiet.trainer.checkpoint_callback)
+    else:
+        quiet.trainer.args.save_strategy = "no"
+    quiet.fit()
+    assert not quiet.checkpoint(STEPS).exists()
+    oracle.assert_same(quiet.model.state_dict(), saving.model.state_dict())
+
+
+def test_the_stored_values_are_the_master_weights(make_run, tmp_path):
+    model, live = small_llama(), {}
+    weight = model.model.layers[0].mlp.up_proj.weight
+    run = make_run(model, tmp_path, 2, "cpu", lambda step: live.update({step: weight.data.clone()}))
+    state = run.fit().state(run.checkpoint(2))
+    (entry,) = (it for name, it in state["layers"].items() if name.endswith("up_proj"))
+    kept = oracle.optimal_mask(live[1])
+    bits = (entry["mask"].unsqueeze(-1).int() >> torch.arange(16)) & 1
+    assert torch.equal(oracle.untile(bits.bool(), kept.shape), kept)
+    assert torch.equal(entry["pruned"], live[2][~kept])
+    assert (state["format"], state["step"], state["seed"]) == (1, 1, torch.initial_seed())
+
+
+KILLED = """
+import os, pathlib, signal, sys
+from tests.callbacks import runs
+
+def die(step):
+    if step == 4:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+folder = pathlib.Path(sys.argv[1])
+for name, make_run in runs.RUNS.items():
+    if os.fork() == 0:
+        make_run(runs.small_llama(), folder / name, 9, "cpu", die, schedule=runs.SCHEDULE).fit()
+        os._exit(0)
+    print("status", os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+"""
+WITHOUT_THE_PACKAGE = """
+import sys
+sys.modules["lightning_sp24"] = None
+import torch, transformers
+folder = sys.argv[1]
+model = transformers.LlamaForCausalLM.from_pretrained(f"{folder}/huggingface/checkpoint-3")
+ids = torch.load(f"{folder}/ids.pt")
+outputs = {"huggingface": model(ids).logits}
+checkpoint = torch.load(f"{folder}/lightning/step=3.ckpt", weights_only=True)
+torch.nn.ModuleDict({"model": model}).load_state_dict(checkpoint["state_dict"], strict=True)
+torch.save(outputs | {"lightning": model(ids).logits}, f"{folder}/outputs.pt")
+"""
+
+
+def test_a_killed_run_resumes_exactly_and_loads_without_the_package(tmp_path):
+    def python(script):
+        command = [sys.executable, "-c", script, str(tmp_path)]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    assert python(KILLED).count(f"status {-signal.SIGKILL}") == 2
+    torch.save(runs.probe()["input_ids"], tmp_path / "ids.pt")
+    python(WITHOUT_THE_PACKAGE)
+    for name, make_run in runs.RUNS.items():
+        model, seen = small_llama(), []
+        record = lambda step, model=model, seen=seen: seen.append(logits(model))  # noqa: E731
+        make_run(model, tmp_path / "whole", STEPS, "cpu", record, schedule=SCHEDULE).fit()
+        oracle.assert_same(torch.load(tmp_path / "outputs.pt")[name], seen[2])
+
+        resumed = make_run(small_llama(), tmp_path / name, STEPS, schedule=SCHEDULE)
+        assert not resumed.checkpoint(4).exists()
+        resumed.fit(resumed.checkpoint(3))
+        oracle.assert_same(resumed.model.state_dict(), model.state_dict())
+
+
+def test_a_dense_run_resumes_with_the_callback_added(make_run, tmp_path):
+    dense = make_run(small_llama(), tmp_path / "dense", 2, dense=True).fit()
+    resumed = make_run(small_llama(), tmp_path / "resumed", 4).fit(dense.checkpoint(2))
+    whole = make_run(small_llama(), tmp_path / "whole", 4, schedule=[Phase(2)]).fit()
+    oracle.assert_same(resumed.model.state_dict(), whole.model.state_dict())
+    assert is_24(resumed.load_plainly(resumed.checkpoint(4)))
+
+
+def test_a_sparse_run_resumes_without_the_callback_and_leaves_no_stale_state(make_run, tmp_path):
+    sparse = make_run(small_llama(), tmp_path, 4).fit()
+    dense = make_run(small_llama(), tmp_path / "dense", 3, dense=True).fit(sparse.checkpoint(2))
+    assert not is_24(dense.model)
+    masks = {name: oracle.optimal_mask(w) for name, w in models.mlp_weights(dense.model).items()}
+    again = make_run(small_llama(), tmp_path / "again", 4).fit(dense.checkpoint(3))
+    for name, weight in models.mlp_weights(again.model).items():
+        assert torch.equal(weight != 0, masks[name])
+
+
+def test_resuming_with_another_length_moves_the_shares_and_says_so(make_run, tmp_path):
+    short = make_run(small_llama(), tmp_path, 5, recipe="speedup").fit()
+    longer = make_run(small_llama(), tmp_path / "longer", 10, recipe="speedup")
+    with pytest.warns(Sparse24Warning, match=r"steps \[0, 4\].*\[0, 8\]"):
+        longer.fit(short.checkpoint(3))
+    assert {layer.calls for layer in longer.callback.report().converted} == {5}
+
+
+def first_layer(state):
+    return next(iter(state["layers"].values()))
+
+
+@pytest.mark.parametrize(
+    ("edit", "options", "message"),
+    [
+        (lambda state: state.update(format=2), {}, "format 2.*Upgrade"),
+        (lambda state: state.pop("format"), {}, "damaged: it has no format"),
+        (lambda state: state.update(seed="7"), {}, "damaged: it has no valid 'seed'"),
+        (lambda state: first_layer(state).pop("mask"), {}, "gate_proj has no valid 'mask'"),
+        (lambda state: first_layer(state)["mask"].fill_(-1), {}, "mask that is not 2:4"),
+        (lambda state: first_layer(state).update(mask=torch.ones(3)), {}, "mask of shape"),
+        (lambda state: first_layer(state).update(pruned=torch.ones(3)), {}, "has 3 .* for 1280"),
+        (len, {"exclude": "*.up_proj"}, r"other layers.*up_proj \(saved: 32 -> 80.*now: dense"),
+        (len, {"pattern": "rowwise"}, "other layers.*now: 32 -> 80, rowwise"),
+    ],
+)
+def test_unusable_state_is_refused_and_nothing_is_overwritten(
+    make_run, unbroken, edit, options, message, tmp_path
+):
+    run = make_run(small_llama(), tmp_path, STEPS, schedule=SCHEDULE, **options)
+    source, path = unbroken.checkpoint(3), run.checkpoint(3)
+    (shutil.copytree if source.is_dir() else shutil.copy)(source, path)
+    run.edit_state(path, edit)
+
+    def files():
+        return {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+
+    before = files()
+    with pytest.raises(ValueError, match=message):
+        run.fit(path)
+    assert files() == before
+    assert list(map(type, run.model.modules())) == list(map(type, small_llama().modules()))
+    oracle.assert_same(run.model.state_dict(), run.load_plainly(source).state_dict())
+
+
+def test_a_lost_cut_or_misplaced_state_file_is_refused(tmp_path):
+    run = HuggingFaceRun(small_llama(), tmp_path, 4).fit()
+    files = {step: run.checkpoint(step) / "lightning_sp24.pt" for step in range(1, 5)}
+    files[1].unlink()
+    files[2].write_bytes(files[2].read_bytes()[:1000])
+    shutil.copy(files[4], files[3])
+    for step, message in {1: "cannot be read", 2: "cannot be read", 3: "at another step"}.items():
+        with pytest.raises(ValueError, match=f"damaged.*lightning_sp24.pt.* {message}"):
+            HuggingFaceRun(small_llama(), tmp_path, 6).fit(run.checkpoint(step))
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
+def test_a_failure_leaves_the_model_that_was_being_trained(make_run, error, tmp_path):
+    whole = make_run(small_llama(), tmp_path / "whole", STEPS, schedule=SCHEDULE).fit()
+    run = make_run(small_llama(), tmp_path, STEPS, "cpu", fail_at(3, error), schedule=SCHEDULE)
+    with pytest.raises((error, SystemExit)):
+        run.fit()
+    expected = whole.load_plainly(whole.checkpoint(3))
+    oracle.assert_same(logits(run.model), logits(expected))
+    oracle.assert_same(run.model.state_dict(), expected.state_dict())
+    oracle.assert_same(logits(pickle.loads(pickle.dumps(run.model))), logits(expected))
+    assert pickle.loads(pickle.dumps(run.callback)).stats == run.callback.stats
+
+    # The same model, under a new callback, while the old one is still alive.
+    make_run(run.model, tmp_path, STEPS, schedule=SCHEDULE).fit(run.checkpoint(2))
+    oracle.assert_same(run.model.state_dict(), whole.model.state_dict())
+    assert list(map(type, run.model.modules())) == list(map(type, expected.modules()))
+
+
+def test_an_abandoned_model_never_uses_a_stale_weight(tmp_path):
+    model = small_llama()
+    with pytest.raises(OSError, match="full"):
+        HuggingFaceRun(model, tmp_path, 4, "cpu", fail_at(2, OSError("full"))).fit()
+    logits(model)
+    models.hf_trainer(small_llama(), [], tmp_path).train()  # accelerate lets go of the old run
+    gc.collect()
+    model.model.layers[0].mlp.up_proj.weight.data *= 2
+    oracle.assert_same(logits(model), logits(copy.deepcopy(model)))
+
+
+# ---- Lightning ----
+
+
+def test_a_second_fit_and_a_save_after_fit_continue_exactly(device, tmp_path):
+    options = {"device": device, "schedule": SCHEDULE[:2]}
+    whole = LightningRun(small_llama(), tmp_path, 7, optimizer=torch.optim.SGD, **options).fit()
+    # Without momentum, because a second `fit` makes a new optimizer.
+    run = LightningRun(small_llama(), tmp_path / "b", 6, optimizer=torch.optim.SGD, **options).fit()
+    assert is_24(run.model)
+    run.trainer.save_checkpoint(tmp_path / "after.ckpt")
+    runs.assert_same_state(run.state(tmp_path / "after.ckpt"), run.state(whole.checkpoint(6)))
+
+    run.trainer.fit_loop.epoch_loop.max_steps = 7
+    run.fit()
+    runs.assert_same_state(run.state(run.checkpoint(7)), run.state(whole.checkpoint(7)))
+    oracle.assert_same(run.model.state_dict(), whole.model.state_dict())
+
+
+def test_weights_replaced_between_fits_are_not_overwritten(tmp_path):
+    run = LightningRun(small_llama(), tmp_path, 2, schedule=[Phase(0, mask_interval=None)]).fit()
+    weight = run.model.model.layers[0].mlp.up_proj.weight
+    mask = oracle.optimal_mask(weight.data.normal_())
+    run.trainer.fit_loop.epoch_loop.max_steps = 3
+    with pytest.warns(Sparse24Warning, match=r"replaced.*up_proj\.$"):
+        run.fit()
+    assert torch.equal(weight != 0, mask)
+
+
+def test_a_checkpoint_written_on_ctrl_c_inside_a_step_resumes_exactly(tmp_path):
+    class Interrupted(models.LanguageModule):
+        def on_before_backward(self, loss):
+            if self.global_step == 4:
+                raise KeyboardInterrupt
+
+    def fit(module, *callbacks, **resume):
+        trainer = models.lightning_trainer(
+            [Sparse24Callback(schedule=SCHEDULE), *callbacks],
+            max_steps=STEPS,
+            enable_checkpointing=bool(callbacks),
+            default_root_dir=tmp_path,
+        )
+        trainer.fit(module, runs.same_batch_every_epoch(), **resume)
+        return module.state_dict()
+
+    with pytest.raises(SystemExit):
+        fit(Interrupted(small_llama()), OnExceptionCheckpoint(tmp_path, "stop"))
+    resumed = fit(models.LanguageModule(small_llama()), ckpt_path=tmp_path / "stop.ckpt")
+    oracle.assert_same(resumed, fit(models.LanguageModule(small_llama())))
+
+
+class Evaluated(models.LanguageModule):
+    def test_step(self, batch):
+        self.log("test_loss", self.model(**batch).loss)
+
+    def predict_step(self, batch):
+        return self.model(**batch).loss
+
+
+@pytest.mark.parametrize("activations", [False, True])
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_validate_test_and_predict_from_a_checkpoint(activations, weights_only, tmp_path, recwarn):
+    layers = {"mlp": "weight"} | ({"*.down_proj": "activation"} if activations else {})
+    saver = ModelCheckpoint(tmp_path, monitor="val_loss", save_weights_only=weights_only)
+    data = runs.same_batch_every_epoch()
+    models.lightning_trainer(
+        [Sparse24Callback(layers=layers), saver], max_steps=3, enable_checkpointing=True
+    ).fit(Evaluated(small_llama()), data, data)
+    assert any("prunes activations" in str(it.message) for it in recwarn) == activations
+
+    def evaluate(method):
+        trainer = models.lightning_trainer([Sparse24Callback(layers=layers)])
+        module, path = Evaluated(small_llama()), saver.best_model_path
+        result = getattr(trainer, method)(module, data, ckpt_path=path)[0]
+        return result.item() if method == "predict" else result.popitem()[1]
+
+    (loss,) = {evaluate(method) for method in ("validate", "test", "predict")}
+    assert (loss == saver.best_model_score.item()) != (activations and weights_only)
+
+
+# ---- HuggingFace ----
+
+
+@pytest.mark.parametrize(("best_step", "lowest"), [(1, False), (3, False), (4, True)])
+def test_the_best_model_is_loaded_as_it_was_evaluated(best_step, lowest, tmp_path, recwarn):
+    trainer = models.hf_trainer(
+        small_llama(),
+        [Sparse24TrainerCallback(schedule=[Phase(1)])],
+        tmp_path,
+        max_steps=4,
+        eval_strategy="steps",
+        eval_steps=1,
+        save_strategy="best" if lowest else "steps",
+        save_steps=1,
+        load_best_model_at_end=True,
+        metric_for_best_model="loss" if lowest else "is_best",
+    )
+    trainer.compute_metrics = lambda _: {"is_best": float(trainer.state.global_step == best_step)}
+    trainer.train()
+    losses = {it["step"]: it["eval_loss"] for it in trainer.state.log_history if "eval_loss" in it}
+    assert trainer.evaluate()["eval_loss"] == losses[best_step]
+    assert is_24(trainer.model) == (best_step > 1)
+    assert any("in a dense phase" in str(it.message) for it in recwarn) == (best_step == 1)
+
+    loaded = HuggingFaceRun.load_plainly(trainer.state.best_model_checkpoint)
+    fresh = models.hf_trainer(loaded, [Sparse24TrainerCallback()], tmp_path)
+    assert fresh.evaluate()["eval_loss"] == losses[best_step]
+    assert fresh.predict(fresh.eval_dataset).metrics["test_loss"] == losses[best_step]
+
+
+def test_restoring_callback_states_changes_nothing(tmp_path):
+    whole = HuggingFaceRun(small_llama(), tmp_path, STEPS, schedule=SCHEDULE).fit()
+    resumed = HuggingFaceRun(small_llama(), tmp_path / "resumed", STEPS, schedule=SCHEDULE)
+    resumed.trainer.args.restore_callback_states_from_checkpoint = True
+    resumed.fit(whole.checkpoint(3))
+    oracle.assert_same(resumed.model.state_dict(), whole.model.state_dict())
+    assert resumed.callback.stats == whole.callback.stats
+
+
+def test_model_init_converts_every_model_and_restarts_the_schedule(tmp_path):
+    callback = Sparse24TrainerCallback(schedule=[Phase(2)])
+    template = models.hf_trainer(small_llama(), [], tmp_path, max_steps=4)
+    trainer = type(template)(
+        args=template.args,
+        model_init=lambda: small_llama(),
+        train_dataset=template.train_dataset,
+        callbacks=[callback],
+    )
+    trained = []
+    for _ in range(2):
+        trainer.train()
+        trained.append(trainer.model)
+        assert {layer.calls for layer in callback.report().converted} == {2}
+    assert trained[0] is not trained[1]
+    oracle.assert_same(*(model.state_dict() for model in trained))
+    for name, weight in models.mlp_weights(trained[1]).items():
+        start = models.mlp_weights(small_llama())[name]
+        assert oracle.is_24_both_ways(weight)
+        assert (weight != start)[weight != 0].all()
+    assert "_save_optimizer_and_scheduler" not in vars(trainer)

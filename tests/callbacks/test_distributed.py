@@ -1,0 +1,168 @@
+"""DDP and FSDP2 in two real processes, which play `scenarios.py` once for all of these tests."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+from lightning_sp24 import Sparse24Callback
+from tests import models, oracle
+from tests.callbacks import runs, scenarios
+from tests.callbacks.runs import small_llama
+
+
+class Pair:
+    def __init__(self, root):
+        self.root = root
+        self.ranks = [torch.load(root / f"rank{rank}.pt") for rank in range(2)]
+
+    def values(self, key):
+        for rank in self.ranks:
+            assert "error" not in rank[key], rank[key]["error"]
+        return [rank[key]["value"] for rank in self.ranks]
+
+
+def play(root, device):
+    command = [sys.executable, "-m", scenarios.__name__, str(root), device]
+    shared = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}  # unused: the ranks meet in a file
+    with (root / "log").open("w") as log:
+        processes = [
+            subprocess.Popen(
+                command,
+                cwd=Path(__file__).parents[2],
+                env=os.environ | shared | {"RANK": rank, "GROUP_RANK": rank},
+                stdout=log,
+                stderr=log,
+            )
+            for rank in "01"
+        ]
+        try:
+            codes = [process.wait(timeout=600) for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+    (root / "codes").write_text(str(codes))
+
+
+@pytest.fixture(scope="module")
+def pair(device, tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / f"pair-{device}"
+    with FileLock(f"{root}.lock"):  # one of xdist's workers plays for them all
+        if not root.exists():
+            root.mkdir()
+            play(root, device)
+    assert (root / "codes").read_text() == "[0, 0]", (root / "log").read_text()[-2000:]
+    return Pair(root)
+
+
+def mlp_weights(outcome):
+    found = outcome["weights"].items()
+    return {name: weight for name, weight in found if ".mlp." in name and weight.dim() == 2}
+
+
+@pytest.mark.parametrize("key", scenarios.EQUAL_TO_ONE_PROCESS, ids="-".join)
+def test_two_ranks_agree_and_equal_one_process(pair, device, key, tmp_path):
+    trainer, _, case = key
+    first, second = pair.values(key)
+    oracle.assert_same(first, second)
+    alone = scenarios.FITS[trainer]("single", case, device, tmp_path)
+    if device == "cpu":
+        torch.testing.assert_close(first, alone, rtol=1e-4, atol=1e-5)
+        return
+    # In bf16 the ranks round their gradients apart, which decides a few near ties otherwise.
+    assert first["stats"] == pytest.approx(alone["stats"], abs=5e-3)
+    for name, weight in first["weights"].items():
+        close = torch.isclose(weight, alone["weights"][name], rtol=0.02, atol=2e-3)
+        assert close.float().mean() > 0.97, name
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("trainer", scenarios.FITS)
+def test_a_rowwise_checkpoint_keeps_its_zeros(pair, trainer, engine):
+    start = scenarios.rowwise_llama().state_dict()
+    for name, weight in mlp_weights(pair.values((trainer, engine, "keep"))[0]).items():
+        assert torch.equal(weight == 0, start[name] == 0)
+        assert not torch.equal(weight, start[name])
+
+
+@pytest.mark.parametrize("key", scenarios.RESUMED, ids=str)
+def test_resuming_is_exact(pair, key):
+    for unbroken, resumed in pair.values(key):
+        oracle.assert_same(resumed, unbroken)
+
+
+@pytest.mark.parametrize("key", scenarios.RESUMED, ids=str)
+def test_a_checkpoint_holds_the_masked_model(pair, key, tmp_path):
+    trainer, _, one_file = key
+    folder, merged = scenarios.folder_for(pair.root, *key), tmp_path / "merged.pt"
+    if trainer == "lightning":
+        path = folder / f"step={scenarios.STEPS}.ckpt"
+        if not one_file:
+            dcp_to_torch_save(path, merged)
+        stored = torch.load(path if one_file else merged)["state_dict"]
+        loaded = {name.removeprefix("model."): tensor for name, tensor in stored.items()}
+    elif one_file:
+        path = folder / f"checkpoint-{scenarios.STEPS}"
+        loaded = runs.HuggingFaceRun.load_plainly(path).state_dict()
+    else:
+        dcp_to_torch_save(folder / f"checkpoint-{scenarios.STEPS}" / "pytorch_model_fsdp_0", merged)
+        loaded = torch.load(merged)["model"]
+    unbroken, _ = pair.values(key)[0]
+    oracle.assert_same(dict(loaded), unbroken["weights"])
+    assert all(map(oracle.is_24_both_ways, mlp_weights(unbroken).values()))
+
+
+def test_a_sharded_run_saves_the_same_state_after_fit(pair):
+    folder = scenarios.folder_for(pair.root, "lightning", "fsdp2", True)
+    paths = folder / "after.ckpt", folder / f"step={scenarios.STEPS}.ckpt"
+    runs.assert_same_state(*map(runs.LightningRun.state, paths))
+
+
+def test_ddp_all_reduces_only_the_kept_half_in_sparse_mode(pair):
+    model = small_llama()
+    whole = 4 * model.num_parameters()
+    converted = 4 * sum(weight.numel() for weight in models.mlp_weights(model).values())
+    assert pair.values("traffic") == [[whole] * 3 + [whole - converted // 2] * 2] * 2
+
+
+def test_another_communication_hook_is_kept_with_a_warning(pair):
+    pair.values("with_another_hook")
+    assert "all-reduce whole gradients" in pair.ranks[0]["with_another_hook"]["warnings"]
+
+
+def test_layers_that_only_one_rank_calls_stay_in_step(pair):
+    first, second = pair.values("conditional_layers")
+    oracle.assert_same(first, second)
+    assert all(oracle.is_24_both_ways(w) for w in first["weights"].values() if w.dim() == 2)
+
+
+def test_sharding_keeps_no_copy_of_a_weight_for_backward(pair):
+    one_bit_per_weight = 3 * 128 * 512 // 8
+    for held in pair.values("memory_held_for_backward"):
+        assert held["sparse"] <= held["dense"] + one_bit_per_weight
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        ("fsdp1", "does not support FSDP1"),
+        ("tensor parallelism", "does not support tensor parallelism, which splits model.model"),
+    ],
+)
+def test_other_engines_are_refused_by_name(pair, key, message):
+    for rank in pair.ranks:
+        assert message in rank[key]["error"]
+
+
+@pytest.mark.gpu
+def test_lightnings_fsdp_strategy_is_refused_by_name():
+    trainer = models.lightning_trainer([Sparse24Callback()], "cuda", strategy="fsdp")
+    with pytest.raises(RuntimeError, match="does not support FSDP1"):
+        trainer.callbacks[0].setup(trainer, models.LanguageModule(small_llama()), "fit")

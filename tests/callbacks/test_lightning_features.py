@@ -1,0 +1,406 @@
+"""The Lightning callback with Lightning's other features switched on."""
+
+import copy
+import gc
+import importlib
+import sys
+
+import lightning
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import (
+    EMAWeightAveraging,
+    LearningRateFinder,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.tuner import Tuner
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_sp24 import Phase, Sparse24Callback
+from tests import models, oracle
+
+
+class Steps:
+    """A regression by a small MLP, for a LightningModule of either namespace."""
+
+    def __init__(self, lr: float = 0.1):
+        super().__init__()
+        self.lr = lr
+        torch.manual_seed(0)
+        self.net = models.mlp()
+
+    def training_step(self, batch):
+        return F.mse_loss(self.net(batch), batch)
+
+    def validation_step(self, batch):
+        self.log("val_loss", F.mse_loss(self.net(batch), batch))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.lr)
+
+    def train_dataloader(self):
+        return data()
+
+
+class Regression(Steps, lightning.LightningModule):
+    pass
+
+
+def data(batches=2):
+    rows = torch.randn(8 * batches, 16, generator=torch.Generator().manual_seed(1))
+    return DataLoader(rows, batch_size=8)
+
+
+def fit(module, *others, device="cpu", options=None, **overrides):
+    callback = Sparse24Callback(**options or {})
+    models.lightning_trainer([callback, *others], device, **overrides).fit(module)
+    return callback
+
+
+def is_24(module):
+    matrices = [weight for weight in module.state_dict().values() if weight.dim() == 2]
+    return bool(matrices) and all(map(oracle.is_24_both_ways, matrices))
+
+
+def calls(callback):
+    (count,) = {layer.calls for layer in callback.report().converted}
+    return count
+
+
+DECAY = {"schedule": [Phase(0, masked_decay=0.5)]}
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_masked_decay_is_unscaled_under_a_grad_scaler(device, fused):
+    class Module(Regression):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), self.lr, fused=fused)
+
+    def train(scale):
+        module, scaler = Module(), torch.amp.GradScaler(device, init_scale=scale)
+        plugin = MixedPrecision("16-mixed", device, scaler)
+        callback = fit(module, device=device, options=DECAY, precision=None, plugins=[plugin])
+        return module, callback.stats["sp24/kept_energy"]
+
+    (scaled, energy), (_, expected) = train(1024.0), train(1.0)
+    assert is_24(scaled)
+    assert energy == pytest.approx(expected, abs=1e-3)
+    assert energy > fit(Regression()).stats["sp24/kept_energy"] + 0.04
+
+
+@pytest.mark.parametrize("gradient", ["ste", "sparse"])
+def test_an_fp16_overflow_skips_the_step(device, gradient):
+    module, scaler = Regression(), torch.amp.GradScaler(device, init_scale=2.0**40)
+    options = {"schedule": [Phase(0, gradient, masked_decay=0.5)]}
+    plugins = [MixedPrecision("16-mixed", device, scaler)]
+    fit(module, device=device, options=options, precision=None, plugins=plugins, max_steps=2)
+    start = Regression().net[0].weight
+    oracle.assert_same(module.net[0].weight, start * oracle.optimal_mask(start))
+    assert scaler.get_scale() == 2.0**38
+
+
+class TwoOptimizers(Regression):
+    def __init__(self, wrapped):
+        super().__init__()
+        self.automatic_optimization, self.wrapped = False, wrapped
+
+    def training_step(self, batch):
+        self.manual_backward(super().training_step(batch))
+        for optimizer in self.optimizers(use_pl_optimizer=self.wrapped):
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(self.net[index].parameters(), self.lr) for index in (0, 2)]
+
+
+@pytest.mark.parametrize(
+    ("wrapped", "length"),
+    [
+        (True, {"max_steps": 16}),  # `global_step` counts both optimizers
+        (True, {"max_steps": -1, "max_epochs": 4}),
+        (False, {"max_steps": -1, "max_epochs": 4}),
+    ],
+)
+def test_manual_optimization_with_two_optimizers_equals_one(device, wrapped, length):
+    options = {
+        "schedule": [Phase(0.25, masked_decay=0.5), Phase(0.75, "dense", mask_interval=None)]
+    }
+    manual, automatic = TwoOptimizers(wrapped), Regression()
+    assert calls(fit(manual, device=device, options=options, **length)) == 6
+    fit(automatic, device=device, options=options, max_steps=8)
+    oracle.assert_same(manual.state_dict(), automatic.state_dict())
+
+
+def test_max_steps_that_raw_optimizers_would_never_reach_is_refused():
+    with pytest.raises(RuntimeError, match="use_pl_optimizer=False"):
+        fit(TwoOptimizers(wrapped=False), max_steps=4, max_epochs=10)
+
+
+def test_a_closure_that_runs_many_times_sees_fresh_weights():
+    class Module(Regression):
+        def training_step(self, batch):
+            layer = self.net[0]
+            masked = layer.weight * oracle.optimal_mask(Regression().net[0].weight)
+            torch.testing.assert_close(layer(batch), F.linear(batch, masked, layer.bias))
+            return super().training_step(batch)
+
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.parameters(), max_iter=3)
+
+    assert calls(fit(Module(), max_steps=1, options={"layers": "net.0"})) == 6
+
+
+def test_iterable_data_of_unknown_length():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(data(5))
+
+    class Module(Regression):
+        def train_dataloader(self):
+            return DataLoader(Stream(), batch_size=None)
+
+    module, length = Module(), {"max_steps": -1, "max_epochs": 1, "accumulate_grad_batches": 2}
+    assert calls(fit(module, options={"schedule": [Phase(1)]}, **length)) == 3
+    assert is_24(module)
+    with pytest.raises(ValueError, match="length is unknown"):
+        fit(Module(), options={"recipe": "speedup"}, **length)
+    with pytest.warns(UserWarning, match="ended after 3 steps, before sparsity started"):
+        fit(Module(), options={"schedule": [Phase(9)]}, **length)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_one_layer_in_two_checkpointed_regions(device, reentrant):
+    class Twice(Regression):
+        def region(self, x):
+            return self.net(x)
+
+        def training_step(self, batch):
+            return F.mse_loss(self.region(self.region(batch.requires_grad_())), batch.detach())
+
+    class Checkpointed(Twice):
+        def region(self, x):
+            return checkpoint(self.net, x, use_reentrant=reentrant)
+
+    options = {"schedule": [Phase(1, mask_interval=2, masked_decay=0.5), Phase(4, "sparse")]}
+    modules = Twice(), Checkpointed()
+    plain, recomputed = (fit(it, device=device, options=options).stats for it in modules)
+    torch.testing.assert_close(*(it.state_dict() for it in modules), rtol=0, atol=1e-4)
+    assert recomputed == pytest.approx(plain, abs=1e-4)
+
+
+def test_a_compiled_module_equals_eager_and_compiles_once_per_phase(device):
+    torch.compiler.reset()
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    counter = CompileCounterWithBackend(backend)
+    options = {"schedule": [Phase(2, mask_interval=2, masked_decay=0.5), Phase(8, "sparse")]}
+    eager, compiled = Regression(), Regression()
+    fit(eager, device=device, options=options, max_steps=12)
+    wrapped = torch.compile(compiled, backend=counter, fullgraph=True)
+    assert calls(fit(wrapped, device=device, options=options, max_steps=12)) == 10
+    assert counter.frame_count == 3
+    for name, weight in eager.state_dict().items():
+        close = torch.isclose(compiled.state_dict()[name], weight, atol=1e-3)
+        assert close.float().mean() >= (1 if device == "cpu" else 0.97)
+
+
+def test_layers_built_in_configure_model():
+    class Late(Regression):
+        def __init__(self):
+            super().__init__()
+            self.net = None
+
+        def configure_model(self):
+            self.net = Regression().net
+
+    late, early = Late(), Regression()
+    fit(late), fit(early)
+    assert is_24(late)
+    oracle.assert_same(late.state_dict(), early.state_dict())
+
+
+@pytest.mark.parametrize("listed_first", [True, False])
+def test_weight_averaging_validates_saves_and_resumes_a_24_model(device, listed_first, tmp_path):
+    def train(module, folder, resume=None):
+        callbacks = [Sparse24Callback(), EMAWeightAveraging(decay=0.7)][
+            :: 1 if listed_first else -1
+        ]
+        saver = ModelCheckpoint(folder, "{step}", monitor="val_loss", save_top_k=-1)
+        trainer = models.lightning_trainer([*callbacks, saver], device, enable_checkpointing=True)
+        trainer.fit(module, data(), data(), ckpt_path=resume)
+        return trainer, saver
+
+    def validate(trainer, module):
+        return trainer.validate(module, data(), verbose=False)[0]["val_loss"]
+
+    module = Regression(lr=1.0)
+    trainer, saver = train(module, tmp_path)
+    assert is_24(module)
+    trainer.save_checkpoint(tmp_path / "after.ckpt")
+    last = saver.best_k_models[str(tmp_path / "step=6.ckpt")]
+    exactly = {"rel": 0 if device == "cpu" else 0.01}
+    for path, loss in {**saver.best_k_models, tmp_path / "after.ckpt": last}.items():
+        loaded = Regression.load_from_checkpoint(path, "cpu", weights_only=True)
+        assert is_24(loaded)
+        plain = models.lightning_trainer([], device)
+        assert validate(plain, loaded) == pytest.approx(loss.item(), **exactly)
+
+    resumed = Regression(lr=1.0)
+    train(resumed, tmp_path / "resumed", tmp_path / "step=2.ckpt")
+    oracle.assert_same(resumed.state_dict(), module.state_dict())
+    assert validate(trainer, module) == pytest.approx(last.item(), **exactly)
+
+
+def test_stochastic_weight_averaging_ends_with_the_masked_average(device):
+    seen = []
+
+    class Module(Regression):
+        def on_train_epoch_start(self):
+            seen.append(self.net[0].weight.detach().cpu().clone())
+
+        def on_train_batch_start(self, *_):
+            self.last_mask = oracle.optimal_mask(self.net[0].weight).cpu()
+
+    module, swa = Module(lr=1.0), StochasticWeightAveraging(1.0, 2, 1, device=None)
+    fit(module, swa, device=device, max_steps=-1, max_epochs=4)
+    assert is_24(module)
+    expected = torch.stack(seen[1:]).mean(0) * module.last_mask
+    torch.testing.assert_close(module.net[0].weight.detach(), expected)
+
+
+@pytest.mark.parametrize("as_callback", [False, True])
+def test_the_learning_rate_finder_leaves_the_run_as_it_was(as_callback, tmp_path):
+    module, callback = Regression(), Sparse24Callback(schedule=[Phase(2)])
+    finders = [LearningRateFinder(num_training_steps=20)] if as_callback else []
+    trainer = models.lightning_trainer([callback, *finders], default_root_dir=tmp_path)
+    if not as_callback:
+        Tuner(trainer).lr_find(module, num_training=20)
+    trainer.fit(module)
+    assert module.lr != 0.1
+    expected = Regression(module.lr)
+    assert calls(callback) == calls(fit(expected, options={"schedule": [Phase(2)]}))
+    oracle.assert_same(module.state_dict(), expected.state_dict())
+
+
+CONFIG = """
+trainer:
+  accelerator: cpu
+  max_steps: 8
+  logger: false
+  enable_checkpointing: false
+  callbacks:
+    - class_path: lightning_sp24.Sparse24Callback
+      init_args:
+        layers: %s
+        exclude: [net.2]
+        schedule:
+          - {start: 0, enabled: false}
+          - {start: 1, mask_interval: 2, masked_decay: 6e-5}
+          - {start: 0.75, gradient: 24dense, mask_interval: null}
+"""
+
+
+@pytest.mark.parametrize("layers", ["all", "[net.*]", "{net.*: weight}"])
+def test_lightning_cli_with_yaml(layers, tmp_path, monkeypatch):
+    pytest.importorskip("jsonargparse")
+    monkeypatch.setattr(sys, "argv", ["train"])
+    (tmp_path / "given.yaml").write_text(CONFIG % layers)
+    expected = Regression()
+    schedule = [Phase(1, mask_interval=2, masked_decay=6e-5), Phase(6, "dense", mask_interval=None)]
+    fit(expected, options={"schedule": schedule, "layers": "net.0"}, max_steps=8)
+    # The second run reads the configuration that the first one saved.
+    for name, folder in (("given.yaml", tmp_path), ("config.yaml", tmp_path / "again")):
+        args = ["fit", f"--config={tmp_path / name}", f"--trainer.default_root_dir={folder}"]
+        cli = LightningCLI(Regression, args=args)
+        oracle.assert_same(cli.model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("namespace", ["lightning.pytorch", "pytorch_lightning"])
+def test_both_namespaces(namespace, tmp_path):
+    package = importlib.import_module(namespace)
+    module, expected = type("Module", (Steps, package.LightningModule), {})(), Regression()
+    trainer = package.Trainer(
+        callbacks=Sparse24Callback(), accelerator="cpu", max_steps=6, default_root_dir=tmp_path
+    )
+    trainer.fit(module)
+    fit(expected)
+    oracle.assert_same(module.state_dict(), expected.state_dict())
+    stored = torch.load(trainer.checkpoint_callback.best_model_path, weights_only=True)
+    assert stored["callbacks"]["Sparse24Callback"]["step"] == 5
+
+
+def test_data_parallel_inside_the_module_is_refused():
+    module = Regression()
+    module.net = nn.DataParallel(module.net)
+    with pytest.raises(RuntimeError, match="does not support DataParallel"):
+        fit(module)
+
+
+def test_deepspeed_is_refused():
+    pytest.importorskip("deepspeed")
+    strategy = lightning.pytorch.strategies.DeepSpeedStrategy()
+    trainer = models.lightning_trainer([Sparse24Callback()], strategy=strategy)
+    with pytest.raises(RuntimeError, match="does not support DeepSpeed"):
+        trainer.callbacks[0].setup(trainer, Regression(), "fit")
+
+
+def test_a_copy_made_during_the_run_is_independent_and_saves_masked():
+    copies = []
+
+    class Module(Regression):
+        def on_train_batch_end(self, *_):
+            copies.append(copy.deepcopy(self.net))
+
+    module = Module()
+    fit(module, max_steps=2)
+    oracle.assert_same(copies[-1].state_dict(), module.net.state_dict())
+    assert copies[-1][0].weight.all()
+    assert copies[-1].state_dict(keep_vars=True)["0.weight"] is copies[-1][0].weight
+
+
+@pytest.mark.parametrize("has_matplotlib", [True, False])
+def test_the_plot_reaches_tensorboard(has_matplotlib, tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    if not has_matplotlib:
+        monkeypatch.setitem(sys.modules, "matplotlib", None)
+    callback = fit(Regression(), logger=TensorBoardLogger(tmp_path), log_every_n_steps=2)
+    (events,) = tmp_path.rglob("events.out.*")
+    images = EventAccumulator(str(events)).Reload().Tags()["images"]
+    assert images == ["sp24/history"] * has_matplotlib
+    if has_matplotlib:
+        steps, energies = callback.plot().axes[0].lines[0].get_data()
+        assert list(steps) == [2, 4, 6]
+        assert energies[-1] == callback.stats["sp24/kept_energy"]
+
+
+def live_tensor_bytes():
+    gc.collect()
+    tensors = [it for it in gc.get_objects() if type(it) in (torch.Tensor, nn.Parameter)]
+    return sum(tensor.nbytes for tensor in tensors if tensor.layout == torch.strided)
+
+
+def test_memory_stays_flat_over_a_long_run_and_over_many_fits(device):
+    held = []
+
+    class Module(Regression):
+        def on_train_batch_end(self, *_):
+            if self.global_step in (100, 1000, 1020, 1100):
+                held.append(live_tensor_bytes())
+
+    module, callback = Module(), Sparse24Callback(schedule=[Phase(0, mask_interval=10)])
+    trainer = models.lightning_trainer([callback], device, log_every_n_steps=2)
+    for steps in (1000, *range(1010, 1101, 10)):
+        trainer.fit_loop.epoch_loop.max_steps = steps
+        trainer.fit(module)
+    assert held[1] <= held[0]
+    assert held[3] <= held[2]
+    assert len(callback._history) < 300
