@@ -1,5 +1,6 @@
 """Fine-tune a causal language model with 2:4 sparsity, using PyTorch Lightning."""
 
+import math
 from collections.abc import Sequence
 
 import lightning
@@ -57,6 +58,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         callback = Sparse24Callback(recipe=options.recipe, backend=options.backend)
     task = load_task(options)
     module = LanguageModel(task.model, options.learning_rate)
+    train = DataLoader(task.train, options.batch_size, shuffle=True)
     validation = DataLoader(task.validation, options.batch_size)
 
     trainer = lightning.Trainer(
@@ -64,6 +66,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         devices=1,
         precision="bf16-mixed" if has_bf16_gpu() else "32-true",  # sparse products are 16-bit
         max_steps=options.steps,
+        max_epochs=math.ceil(options.steps / len(train)),  # for the progress bar
         gradient_clip_val=1.0,
         logger=CSVLogger(options.output, name="logs"),
         log_every_n_steps=max(options.steps // 10, 1),
@@ -76,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         return trainer.validate(module, validation, verbose=False)[0]["val_loss"]
 
     losses = {"before training": held_out_loss()}
-    trainer.fit(module, DataLoader(task.train, options.batch_size, shuffle=True))
+    trainer.fit(module, train)
     losses["after training"] = held_out_loss()
 
     task.model.save_pretrained(options.output)

@@ -97,12 +97,17 @@ def print_outcome(callback: Any, losses: Mapping[str, float], folder: Path) -> N
 
 
 def _load_model(name: str, sequence_length: int) -> tuple[Any, Any]:
+    if not Path(name).is_dir() and name.startswith((".", "/", "~")):
+        raise FileNotFoundError(f"{name} is not a folder. Give a model folder or a hub name.")
     # The weights stay in fp32, so that small updates are not rounded away.
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     limit = getattr(model.config, "max_position_embeddings", math.inf)
     if sequence_length > limit:
         raise ValueError(f"{name} takes {limit} tokens at most. Lower --sequence-length.")
-    return model, transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what it makes of missing files
+        raise ValueError(f"{name} has no tokenizer. Save one there with `save_pretrained`.")
+    return model, tokenizer
 
 
 def _to_sequences(texts: list[str], tokenizer: Any, length: int) -> Tensor:

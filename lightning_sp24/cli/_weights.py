@@ -21,6 +21,7 @@ _WEIGHT_FILES = (
     "*.safetensors",
 )
 _TORCH_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
+_SAVE_AGAIN = "If you trust it, load it yourself and save its state dict alone."
 
 
 class StoredTensor(NamedTuple):
@@ -89,18 +90,18 @@ def _list_safetensors(file: Path) -> dict[str, StoredTensor]:
 
 
 def _list_torch(file: Path) -> dict[str, StoredTensor]:
+    if not zipfile.is_zipfile(file):
+        raise ValueError(
+            f"{file} is damaged, is not a checkpoint, or has the format from before torch 1.6, "
+            f"which cannot be read safely. {_SAVE_AGAIN}"
+        )
     try:
         content = _load_without_code(file)
-    except OSError:
-        raise
-    except Exception as error:  # torch has no single error for a file that it cannot parse
-        refused = isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(file)
-        raise ValueError(
-            f"{file} cannot be read without running code from it. If you trust it, load it "
-            "yourself and save its state dict alone."
-            if refused
-            else f"{file} is damaged, or is not a checkpoint that torch can read safely."
-        ) from error
+    except pickle.UnpicklingError as error:
+        message = f"{file} cannot be read without running code from it. {_SAVE_AGAIN}"
+        raise ValueError(message) from error
+    except (RuntimeError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{file} is damaged, or is not a plain checkpoint: {error}") from error
     if isinstance(content, Mapping) and isinstance(content.get("state_dict"), Mapping):
         content = content["state_dict"]
     return {
@@ -119,11 +120,9 @@ class _Ignored:
 
 
 def _load_without_code(file: Path) -> object:
-    if not zipfile.is_zipfile(file):  # the format from before torch 1.6, which cannot be mapped
-        return torch.load(file, map_location="cpu", weights_only=True)
     named = torch.serialization.get_unsafe_globals_in_checkpoint(file)
     if any(name.startswith("torch.distributed.") for name in named):
-        raise OSError(f"{file} holds sharded tensors. Save a full state dict, and inspect that.")
+        raise ValueError(f"{file} holds sharded tensors. Save a full state dict, and inspect that.")
     stand_ins: list[Any] = [(_Ignored, name) for name in named]
     with torch.serialization.safe_globals(stand_ins):
         return torch.load(file, map_location="cpu", weights_only=True, mmap=True)

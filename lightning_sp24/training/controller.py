@@ -143,7 +143,9 @@ class Controller:
             layer.ensure_mask()
         if running and not self._checked_calls:
             # Another optimizer's turn can come before the converted layers have had theirs.
-            trained = [layer.parameter for layer in running.values() if layer.parameter.requires_grad]
+            trained = [
+                layer.parameter for layer in running.values() if layer.parameter.requires_grad
+            ]
             watched = trained or self.model.parameters()
             if any(id(p) in owned and p.grad is not None for p in watched):
                 self._check_calls(running)

@@ -43,7 +43,7 @@ def not_dense(found):
     return {name: pattern for name, pattern in found.items() if pattern != "dense"}
 
 
-@pytest.mark.parametrize("name", ["w.safetensors", "w.pt", "legacy.pt"])
+@pytest.mark.parametrize("name", ["w.safetensors", "w.pt"])
 def test_each_pattern_is_told_apart(name, tmp_path, patterns, monkeypatch):
     monkeypatch.setattr("lightning_sp24.cli.inspect._ENTRIES_AT_ONCE", 200)  # several strips
     w = torch.randn(22, 38)
@@ -64,13 +64,8 @@ def test_each_pattern_is_told_apart(name, tmp_path, patterns, monkeypatch):
         "zeros": (torch.zeros(8, 8), "all zeros"),
         "packed": (torch.zeros(8, 8, dtype=torch.int32), "not examined: torch.int32"),
     }
-    if name == "legacy.pt":
-        del cases["fp8"]  # that format cannot hold it
     tensors = {key: tensor for key, (tensor, _) in cases.items()} | {"vector": torch.zeros(8)}
-    if name.endswith(".pt"):
-        torch.save(tensors, tmp_path / name, _use_new_zipfile_serialization=name != "legacy.pt")
-    else:
-        save_file(tensors, tmp_path / name)
+    (torch.save if name == "w.pt" else save_file)(tensors, tmp_path / name)
     assert patterns(tmp_path / name) == {key: pattern for key, (_, pattern) in cases.items()}
 
 
@@ -149,6 +144,11 @@ def test_a_truncated_file(name, length, tmp_path, error):
     (torch.save if file.suffix == ".pt" else save_file)({"weight": torch.ones(8, 8)}, file)
     file.write_bytes(file.read_bytes()[:length])
     assert f"{file} is damaged" in error(file)
+
+
+def test_the_old_torch_format_is_refused(tmp_path, error):
+    torch.save(torch.ones(4, 4), tmp_path / "w.pt", _use_new_zipfile_serialization=False)
+    assert "before torch 1.6" in error(tmp_path / "w.pt")
 
 
 def test_paths_that_hold_no_weights(tmp_path, error):

@@ -57,14 +57,17 @@ def test_the_backend_switch_reaches_the_callback(script, inputs, tmp_path):
     ("option", "message"),
     [
         ("--data=absent.txt", "absent.txt is missing"),
+        ("--model=./absent", "absent is not a folder"),
+        ("--model=weights-only", "has no tokenizer"),
         ("--sequence-length=100000", "takes 2048 tokens at most"),
         ("--validation=short.txt", "0 validation sequences"),
     ],
-    ids=["missing", "too long", "too little"],
 )
 def test_unusable_input_ends_with_a_message(option, message, inputs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "short.txt").write_text("One line.")
+    config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1, n_positions=2048)
+    transformers.GPT2LMHeadModel(config).save_pretrained("weights-only")
     with pytest.raises(SystemExit, match=message):
         finetune_huggingface.main([*inputs, "--sequence-length=2048", option])
 
