@@ -76,13 +76,14 @@ class BaseCallback:
     def _start(
         self,
         model: nn.Module,
+        wrapper: nn.Module | None,
         total_steps: int | None,
         saved: SavedRun | None,
         world_size: int,
         is_main_process: bool,
-    ) -> Controller:
+    ) -> None:
         controller = Controller(
-            self._options, model, total_steps, saved=saved, world_size=world_size
+            self._options, model, total_steps, wrapper=wrapper, saved=saved, world_size=world_size
         )
         self._controller, self._report = controller, controller.report
         self.stats, self.layer_stats = {}, {}
@@ -90,7 +91,6 @@ class BaseCallback:
             self._history = History()
         if is_main_process:
             print(controller.report, *_remarks(controller), sep="\n", flush=True)
-        return controller
 
     @property
     def _running(self) -> Controller | None:

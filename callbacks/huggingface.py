@@ -13,8 +13,9 @@ except ModuleNotFoundError as error:
 from lightning_sp24.callbacks.base import BaseCallback
 from lightning_sp24.callbacks.huggingface_link import TrainerLink
 from lightning_sp24.errors import Sparse24Warning
-from lightning_sp24.training import support
+from lightning_sp24.nn.sharded import is_fsdp1
 from lightning_sp24.training.checkpoint import SavedRun
+from lightning_sp24.training.support import Unsupported
 
 
 class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
@@ -29,10 +30,13 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         if args.n_gpu > 1:
-            raise support.unsupported(support.DATA_PARALLEL)
+            raise Unsupported.DATA_PARALLEL.error()
+        if is_fsdp1(kwargs["model"]):
+            raise Unsupported.HF_FSDP1.error()
         link = self._connect()
-        controller = self._start(
+        self._start(
             kwargs["model"],
+            link.trainer.model_wrapped if link else None,
             state.max_steps,
             link.load() if link else None,
             args.world_size,
@@ -40,7 +44,6 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
         )
         self._link, self._measured_step, self._has_unlogged_stats = link, None, False
         if link:
-            controller.wrapped_by(link.trainer.model_wrapped)
             link.save_with_optimizer(lambda: self._collect(args))
 
     def on_step_begin(
@@ -112,7 +115,6 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
                 stacklevel=2,
             )
             return None
-        support.check_engine(link.trainer.model_wrapped)
         callbacks = link.trainer.callback_handler.callbacks
         if sum(isinstance(callback, Sparse24TrainerCallback) for callback in callbacks) > 1:
             raise ValueError("The Trainer has two Sparse24TrainerCallbacks. Pass only one.")

@@ -3,9 +3,11 @@
 import importlib
 import importlib.util
 import math
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from lightning_sp24.callbacks.base import BaseCallback
+from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.training import replicas, support
 from lightning_sp24.training.checkpoint import SavedRun
 
@@ -63,14 +65,14 @@ class Sparse24Callback(BaseCallback, Callback):
             trainer.max_steps == -1 or steps != trainer.max_steps
         )
         continues = trainer.ckpt_path is not None or trainer.fit_loop.total_batch_idx >= 0
-        controller = self._start(
+        self._start(
             pl_module,
+            trainer.model,
             int(steps) if 0 <= steps < math.inf else None,
             self._saved_run() if continues else None,
             trainer.world_size,
             trainer.is_global_zero,
         )
-        controller.wrapped_by(trainer.model or pl_module)
         self._loaded = self._logged_step = None
 
     def on_train_batch_start(
@@ -141,7 +143,7 @@ class Sparse24Callback(BaseCallback, Callback):
         return saved.to_dict() if saved else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._loaded = state_dict
+        self._loaded = None if self._running else state_dict
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -155,11 +157,17 @@ class Sparse24Callback(BaseCallback, Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self._controller = self._loaded = None  # they belong to the weights that were replaced
+        controller = self._controller = self._running  # a finished run's weights have been replaced
+        self._loaded = None
         if (stored := checkpoint["callbacks"].get(self.state_key)) is None:
             return
         saved = SavedRun.from_dict(stored)
+        if controller is not None:  # as a learning-rate finder does, to undo its sweep
+            controller.load(saved)
         if trainer.state.fn != "fit":
+            if not any(layer.used for layer in saved.layers.values()):
+                message = "This checkpoint was written before sparsity started, and is not 2:4."
+                warnings.warn(message, Sparse24Warning, stacklevel=2)
             replicas.restore_sparse_activations(pl_module, saved, self._options.converter)
         elif "averaging_state" in checkpoint:
             replicas.unmask_average(pl_module, checkpoint["state_dict"], saved)

@@ -1,4 +1,4 @@
-"""Layers whose weight FSDP2 gathers for each pass and frees in between."""
+"""Layers whose weight FSDP gathers for each pass and frees in between."""
 
 import functools
 import sys
@@ -11,7 +11,7 @@ from lightning_sp24 import backends, ops
 from lightning_sp24.nn.linear import SparseLayer
 
 
-# A model can hold neither type before its module is imported, and importing them is slow.
+# A model can hold none of these types before its module is imported, and that import is slow.
 def is_dtensor(tensor: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
@@ -22,17 +22,14 @@ def is_fsdp_class(cls: type) -> bool:
     return module is not None and issubclass(cls, module.FSDPModule)
 
 
+def is_fsdp1(layer: nn.Module) -> bool:
+    module = sys.modules.get("torch.distributed.fsdp")
+    return module is not None and isinstance(layer, module.FullyShardedDataParallel)
+
+
 def unsharded_class(cls: type[nn.Module]) -> type[nn.Module]:
     """The class that a module had before it was passed to `fully_shard`."""
     return cls.__bases__[-1] if is_fsdp_class(cls) else cls
-
-
-def reshard(model: nn.Module) -> None:
-    """Free the gathered weights that a pass without gradients leaves in place of the shards."""
-    for module in model.modules():
-        if is_fsdp_class(type(module)):
-            sharded: Any = module
-            sharded.reshard()
 
 
 def repack_in_backward(layer: SparseLayer) -> None:

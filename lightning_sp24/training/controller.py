@@ -12,25 +12,21 @@ from dataclasses import replace
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_sp24 import backends
+from lightning_sp24 import masks
 from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.gradient_mode import GradientMode
-from lightning_sp24.nn import sharded
 from lightning_sp24.nn.convert import listing
-from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.nn.state import LayerState
-from lightning_sp24.training import ddp, statistics, support
+from lightning_sp24.training import ddp, masters, statistics
 from lightning_sp24.training.checkpoint import SavedRun
-from lightning_sp24.training.keep import find_fixed_masks
 from lightning_sp24.training.managed import ManagedLayer
 from lightning_sp24.training.optimizer_hooks import OptimizerHooks
 from lightning_sp24.training.options import Options
-from lightning_sp24.training.recipes import RECIPES
+from lightning_sp24.training.plan import Plan
 from lightning_sp24.training.schedule import BEFORE_FIRST_PHASE, Timeline
-from lightning_sp24.training.shards import Ranks, part_of
+from lightning_sp24.training.shards import Ranks
 
 _UNFINISHED: weakref.WeakSet["Controller"] = weakref.WeakSet()
 
@@ -45,46 +41,23 @@ class Controller:
         model: nn.Module,
         total_steps: int | None,
         *,
+        wrapper: nn.Module | None = None,
         saved: SavedRun | None = None,
         world_size: int = 1,
     ) -> None:
-        """Check everything, then convert the model. A new run is dense until `begin_batch`."""
-        support.check_model(model)
+        """Check everything, then convert the model. A new run is dense until `begin_batch`.
+
+        `wrapper` is what the trainer calls in the model's place, such as DDP.
+        """
+        self.model, self._wrapper = model, model if wrapper is None else wrapper
         _release_abandoned_runs(model)
-        sharded.reshard(model)
-        converter = options.converter
-        decisions = converter.selection.decide(model, allow_sharded=True)
-        support.check_sharding(model, {d.name: d.module for d in decisions if d.target})
-        decisions, fixed = find_fixed_masks(options, decisions, saved)
-        chosen = [decision for decision in decisions if decision.target]
-        devices = [part_of(decision.module, decision.module.weight).device for decision in chosen]
-        for device in set(devices):
-            backends.check_device(converter.backend, device)
-        if saved is not None:
-            rules = {
-                d.name: fixed[d.name].rule if d.name in fixed else converter.rule for d in chosen
-            }
-            saved.check_layers(chosen, rules)
-        detected = bool(fixed) and options.recipe != "keep"
-        phases = (
-            RECIPES["keep"].schedule if detected and len(fixed) == len(chosen) else options.phases
-        )
-        self._timeline = Timeline.resolve(phases, total_steps)
-        self._fixed_phase = RECIPES["keep"].schedule[0] if detected else None
+        plan = Plan.make(options, model, self._wrapper, saved)
+        self._timeline = Timeline.resolve(plan.phases, total_steps)
+        self._fixed_phase = plan.fixed_phase
+        self.report, self.layers = plan.carry_out()
 
-        self.model = model
-        was_sparse = {d.name for d in chosen if isinstance(d.module, SparseLayer)}
-        adapted = _peft_bases(model)
-        self.report = converter.apply(model, decisions, GradientMode.STE)
-        self.layers = {
-            d.name: ManagedLayer(
-                d.module, fixed.get(d.name), d.module in adapted, d.name in was_sparse
-            )
-            for d in chosen
-            if isinstance(d.module, SparseLayer)
-        }
-
-        self._ranks = Ranks(world_size, devices[0])
+        device = next(iter(self.layers.values())).part.device
+        self._ranks = Ranks(world_size, device)
         self.seed = self._ranks.first(torch.initial_seed()) if saved is None else saved.seed
         self._step = self._phase_index = -1
         self._phase = BEFORE_FIRST_PHASE
@@ -94,8 +67,10 @@ class Controller:
         self._checked_calls = False
         self.has_updated = False
         if saved is not None:
-            self._resume(saved)
+            self.load(saved)
 
+        if any(phase.gradient == GradientMode.SPARSE for phase in plan.phases):
+            ddp.reduce_kept_halves(self._wrapper, self.layers.values())
         self._hooks = OptimizerHooks(self)
         _UNFINISHED.add(self)
         # Once nothing reports updates any more, a packed weight could go stale.
@@ -104,13 +79,6 @@ class Controller:
     @property
     def is_running(self) -> bool:
         return self in _UNFINISHED
-
-    def wrapped_by(self, wrapper: nn.Module) -> None:
-        """`wrapper` is the module that the trainer calls, which may be the model itself."""
-        if any(phase.gradient == GradientMode.SPARSE for phase in self._timeline.phases):
-            for module in wrapper.modules():
-                if isinstance(module, DistributedDataParallel):
-                    ddp.reduce_kept_halves(module, self.layers.values())
 
     def begin_batch(self, step: int, ends_step: bool, measured: bool) -> None:
         """A micro-batch of optimizer step `step` is about to run.
@@ -135,20 +103,14 @@ class Controller:
             layer.weight_changed()
 
     def before_update(self, optimizer: Optimizer) -> None:
-        owned = {id(p): p for group in optimizer.param_groups for p in group["params"]}
+        owned = {id(p) for group in optimizer.param_groups for p in group["params"]}
         running = {name: layer for name, layer in self.layers.items() if layer.state.enabled}
         updated = {name: layer for name, layer in running.items() if id(layer.parameter) in owned}
         # A layer that this step did not call still takes its mask from this step's weights.
         for layer in running.values():
             layer.ensure_mask()
-        if running and not self._checked_calls:
-            # Another optimizer's turn can come before the converted layers have had theirs.
-            trained = [
-                layer.parameter for layer in running.values() if layer.parameter.requires_grad
-            ]
-            watched = trained or self.model.parameters()
-            if any(id(p) in owned and p.grad is not None for p in watched):
-                self._check_calls(running)
+        if running and not self._checked_calls and self._has_had_its_turn(running, owned):
+            self._check_calls(running)
         if self._phase.masked_decay:
             # Nested optimizers report one step twice. Only a new pass makes a new gradient.
             passes = self._batches, sum(layer.state.usage.calls for layer in running.values())
@@ -186,16 +148,37 @@ class Controller:
         """
         layers = {}
         for name, layer in self.layers.items():
-            if keep or sharded.is_dtensor(layer.parameter):
+            if keep or layer.master.is_gathered:
                 saved = layer.save(with_frozen or layer.parameter.requires_grad)
                 layers[name] = saved if keep else replace(saved, pruned=None)
         starts = list(self._timeline.starts)
         return SavedRun(self.seed, self._step, self._phase_index, starts, layers) if keep else None
 
+    def load(self, saved: SavedRun) -> None:
+        """Continue from `saved`. The model holds the masked weights that were saved with it."""
+        self._step, self._phase_index = saved.step, saved.phase
+        self._phase = self._timeline.phase_at(saved.step)
+        self._mask_step = self._timeline.mask_step(saved.step)
+        strangers = [name for name, it in self.layers.items() if not it.load(saved.layers[name])]
+        if strangers:
+            _warn(
+                f"These weights have been replaced since their masks were saved, so they get new "
+                f"ones: {listing(strangers)}."
+            )
+        if saved.starts != list(self._timeline.starts):
+            _warn(
+                f"The run's length or schedule has changed. Its phases started at steps "
+                f"{saved.starts}, and from now on follow {list(self._timeline.starts)}."
+            )
+
     def rewind(self, steps: int) -> None:
         """The model has been loaded from the checkpoint written after `steps` steps, for good."""
-        sharded.reshard(self.model)
-        enabled = self._timeline.phase_at(steps - 1).enabled
+        masters.reshard(self._wrapper)
+        # The weights have the last word: the checkpoint may be older than this schedule.
+        trained = [it for it in self.layers.values() if it.is_masked and it.parameter.requires_grad]
+        enabled = self._timeline.phase_at(steps - 1).enabled and all(
+            masks.rows_fit(layer.part.nonzeros()).all() for layer in trained
+        )
         if self._phase.enabled and not enabled:
             _warn(
                 f"The best checkpoint, from step {steps}, was written in a dense phase. The model "
@@ -216,7 +199,7 @@ class Controller:
             return
         _UNFINISHED.remove(self)
         self._hooks.remove()
-        sharded.reshard(self.model)
+        masters.reshard(self._wrapper)
         layers = self.layers.items()
         unused = [name for name, it in layers if it.state.enabled and not it.state.is_used]
         never_sparse = not any(it.state.enabled or it.state.is_used for _, it in layers)
@@ -229,22 +212,6 @@ class Controller:
         if prune and never_sparse:
             _warn(f"The run ended after {self._step + 1} steps, before sparsity started.")
 
-    def _resume(self, saved: SavedRun) -> None:
-        self._step, self._phase_index = saved.step, saved.phase
-        self._phase = self._timeline.phase_at(saved.step)
-        self._mask_step = self._timeline.mask_step(saved.step)
-        strangers = [name for name, it in self.layers.items() if not it.load(saved.layers[name])]
-        if strangers:
-            _warn(
-                f"These weights have been replaced since their masks were saved, so they get new "
-                f"ones: {listing(strangers)}."
-            )
-        if saved.starts != list(self._timeline.starts):
-            _warn(
-                f"The run's length or schedule has changed. Its phases started at steps "
-                f"{saved.starts}, and from now on follow {list(self._timeline.starts)}."
-            )
-
     def _agree_on_use(self) -> None:
         """With conditional layers, another rank may have made calls that this one has not."""
         states = [layer.state for layer in self.layers.values()]
@@ -252,6 +219,16 @@ class Controller:
             counts = self._ranks.sum([state.is_used for state in states])
             for state, count in zip(states, counts, strict=True):
                 state.known_used = bool(count)
+
+    def _has_had_its_turn(self, running: dict[str, ManagedLayer], owned: set[int]) -> bool:
+        """Another optimizer can step before the converted layers have been called."""
+        trained = [it.parameter for it in running.values() if it.parameter.requires_grad]
+        # Every rank has to give one answer, and an empty slice never has a gradient.
+        is_sharded = any(layer.master.is_gathered for layer in running.values())
+        return any(
+            id(parameter) in owned and (is_sharded or parameter.grad is not None)
+            for parameter in trained or self.model.parameters()
+        )
 
     def _check_calls(self, running: dict[str, ManagedLayer]) -> None:
         self._checked_calls = True
@@ -276,12 +253,6 @@ def _release_abandoned_runs(model: nn.Module) -> None:
     for run in list(_UNFINISHED):
         if any(managed.layer in modules for managed in run.layers.values()):
             run.finish(prune=False)
-
-
-def _peft_bases(model: nn.Module) -> set[nn.Module]:
-    """Every module of a model that PEFT adapts, whether or not it has an adapter of its own."""
-    owners = [module for module in model.modules() if "peft_config" in vars(module)]
-    return {module for owner in owners for module in owner.modules()}
 
 
 def _stop_caching(states: Iterable[LayerState]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_sp24.errors import Sparse24Warning
@@ -82,7 +82,10 @@ _REDUCERS: weakref.WeakKeyDictionary[DistributedDataParallel, _Reducer] = (
 )
 
 
-def reduce_kept_halves(model: DistributedDataParallel, layers: Iterable[ManagedLayer]) -> None:
+def reduce_kept_halves(wrapper: nn.Module, layers: Iterable[ManagedLayer]) -> None:
+    model = next((it for it in wrapper.modules() if isinstance(it, DistributedDataParallel)), None)
+    if model is None:
+        return
     if model not in _REDUCERS:
         reducer = _Reducer(model.process_group, model.device)
         try:

@@ -1,5 +1,6 @@
 """The "keep" recipe: finding weights that are already 2:4, and reading masks from their zeros."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,8 +11,9 @@ from lightning_sp24.nn.convert import listing
 from lightning_sp24.nn.selection import Decision
 from lightning_sp24.rules import Rule
 from lightning_sp24.training.checkpoint import SavedRun
+from lightning_sp24.training.masters import Master
 from lightning_sp24.training.options import Options
-from lightning_sp24.training.shards import part_of
+from lightning_sp24.training.shards import Part
 
 # A weight with fewer non-zeros was initialised that way, as zeros or the identity, and not pruned.
 _LEAST_DENSITY = 0.25
@@ -23,7 +25,10 @@ class FixedMask(NamedTuple):
 
 
 def find_fixed_masks(
-    options: Options, decisions: list[Decision], saved: SavedRun | None
+    options: Options,
+    decisions: list[Decision],
+    masters: Mapping[nn.Module, Master],
+    saved: SavedRun | None,
 ) -> tuple[list[Decision], dict[str, FixedMask]]:
     """The decisions, widened to the 2:4 layers that "auto" would let grow dense, and the masks."""
     if not options.keeps_masks:
@@ -39,7 +44,7 @@ def find_fixed_masks(
         required = (selected and options.recipe == "keep") or bool(earlier and earlier.fixed)
         if saved and not required:
             continue
-        found = _read_mask(decision.module, 0 if required else _LEAST_DENSITY)
+        found = _read_mask(masters[decision.module].part(), 0 if required else _LEAST_DENSITY)
         if found is None:
             not_24 += [name] * required
         elif options.pattern == "transposable" and not found.rule.transposable:
@@ -63,8 +68,7 @@ def find_fixed_masks(
     return widened, fixed
 
 
-def _read_mask(layer: nn.Module, least_density: float) -> FixedMask | None:
-    part = part_of(layer, layer.weight)
+def _read_mask(part: Part, least_density: float) -> FixedMask | None:
     mask, (rows, cols) = part.nonzeros(), part.shape
     if not masks.rows_fit(mask).all() or masks.count(mask) < least_density * rows * cols:
         return None

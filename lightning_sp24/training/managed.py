@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from lightning_sp24 import ops
@@ -11,23 +10,28 @@ from lightning_sp24.nn import sharded, structure
 from lightning_sp24.nn.linear import SparseLayer, make_dense
 from lightning_sp24.training.checkpoint import SavedLayer, pruned_values, with_pruned_values
 from lightning_sp24.training.keep import FixedMask
+from lightning_sp24.training.masters import Master
 from lightning_sp24.training.schedule import Phase
-from lightning_sp24.training.shards import Part, part_of
+from lightning_sp24.training.shards import Part
 from lightning_sp24.training.state_dicts import mask_state_dict, unmask_state_dict
 
 
 class ManagedLayer:
     def __init__(
-        self, layer: SparseLayer, fixed: FixedMask | None, adapted: bool, was_sparse: bool
+        self,
+        layer: SparseLayer,
+        master: Master,
+        fixed: FixedMask | None,
+        adapted: bool,
+        was_sparse: bool,
     ) -> None:
         """`adapted` marks part of a PEFT base; `was_sparse`, a layer the user converted."""
-        self.layer, self.state = layer, layer.sp24
+        self.layer, self.state, self.master = layer, layer.sp24, master
         self.prunes_weight = self.state.target == "weight"
         self.is_fixed = fixed is not None
         self.previous_mask: Tensor | None = None
         self._adapted, self._was_sparse = adapted, was_sparse
         self._class = type(layer)
-        self._shard = layer.weight if sharded.is_dtensor(layer.weight) else None
         self._device = self.part.device
         self._finished: SavedLayer | None = None
 
@@ -35,19 +39,17 @@ class ManagedLayer:
         self.state.holds_mask = self.prunes_weight
         if fixed is not None:
             self.state.mask, self.state.rule = fixed
-        if self._shard is not None and self.prunes_weight:
+        if self.master.is_gathered and self.prunes_weight:
             sharded.repack_in_backward(layer)
         mask_state_dict(layer)
 
     @property
     def parameter(self) -> Tensor:
-        """What the optimizer updates. FSDP2 puts a gathered copy in its place at times."""
-        weight = self.layer.weight
-        return weight if self._shard is None or sharded.is_dtensor(weight) else self._shard
+        return self.master.parameter
 
     @property
     def part(self) -> Part:
-        return part_of(self.layer, self.parameter)
+        return self.master.part()
 
     @property
     def is_constant(self) -> bool:
@@ -65,7 +67,7 @@ class ManagedLayer:
         state.usage.follow(self._device)
         if not self.prunes_weight:
             state.usage.measure_energy = measured and ends_step
-        elif self._shard is None:
+        elif not self.master.is_gathered:
             state.caches = self.parameter.requires_grad or self.is_constant
             state.drops_cache_in_backward = ends_step and not self.is_constant
 
@@ -79,7 +81,7 @@ class ManagedLayer:
         state.drop_cache()
         # An eager layer chooses its mask in the pass that packs it. A compiled one could not keep
         # what it chose, and a sharded one may see only a rounded copy of its weight.
-        if self._shard is not None or not state.ran_eagerly:
+        if self.master.is_gathered or not state.ran_eagerly:
             self.ensure_mask()
         state.ran_eagerly = False
 
@@ -101,7 +103,7 @@ class ManagedLayer:
         if self.is_masked and mask is not None and grad is not None:
             part = self.part
             ops.add_masked_decay_(
-                part_of(self.layer, grad).local,
+                self.master.part(grad).local,
                 part.local if grad_scale is None else part.local * grad_scale,
                 part.cut_mask(mask),
                 decay,
@@ -113,7 +115,7 @@ class ManagedLayer:
         saved, part = self._finished or self._summary(), self.part
         if saved.mask is None or not with_weight:
             return replace(saved, mask=None, previous_mask=None, pruned=None)
-        if not saved.used or (self._finished and self._shard is None):
+        if not saved.used or (self._finished and not self.master.is_gathered):
             return saved
         local = part.local
         if self._finished:
@@ -124,6 +126,7 @@ class ManagedLayer:
         """A collective. False if the weight is not the one that was saved, and is left as it is."""
         state, part = self.state, self.part
         state.enabled, state.known_used = saved.enabled, saved.used
+        state.drop_cache()
         matches = True
         if saved.mask is not None:
             mask = saved.mask.to(self._device, copy=True)
@@ -164,7 +167,6 @@ class ManagedLayer:
             if not self._was_sparse:
                 make_dense(layer)
 
-    @torch.no_grad()
     def _summary(self) -> SavedLayer:
         state, mask, previous = self.state, self.ensure_mask(), self.previous_mask
         in_features, out_features = structure.features(self.layer)

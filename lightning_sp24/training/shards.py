@@ -1,4 +1,4 @@
-"""The part of a weight that this process holds: all of it, or its FSDP2 shard.
+"""The part of a weight that this process holds: all of it, an FSDP2 shard or an FSDP1 slice.
 
 Matrices are [out, in]. Masks always cover the whole weight, and are the same on every rank.
 """
@@ -89,6 +89,40 @@ class Shard(Part):
         # As bytes, because NCCL has no int16.
         dist.all_gather_into_tensor(whole.view(torch.uint8), padded.view(torch.uint8), self._group)
         return whole[:size].movedim(0, self._dim)
+
+
+class Slice(Part):
+    """A run, perhaps empty, of the flattened weight. `local` is a matrix of one row."""
+
+    def __init__(
+        self,
+        flat: Tensor,
+        shape: tuple[int, int],
+        transposed: bool,
+        start: int,
+        group: dist.ProcessGroup,
+        device: torch.device,
+    ) -> None:
+        super().__init__(flat.unsqueeze(0))
+        self.shape, self.device, self.count = shape, device, group.size()
+        self._transposed, self._group = transposed, group
+        self._span = slice(start, start + len(flat))
+
+    def cut(self, whole: Tensor) -> Tensor:
+        return (whole.t() if self._transposed else whole).flatten()[None, self._span]
+
+    def cut_mask(self, mask: Tensor) -> Tensor:
+        return masks.compress(self.cut(masks.expand(mask, *self.shape))).to(self.local.device)
+
+    def gather(self, local: Tensor) -> Tensor:
+        # A sum, because the ranks' runs can differ in length by as much as the whole weight.
+        stored = local.new_zeros(self.shape[:: -1 if self._transposed else 1], device=self.device)
+        stored.view(-1)[self._span] = local[0]
+        dist.all_reduce(stored, group=self._group)
+        return stored.t() if self._transposed else stored
+
+    def mask_by(self, choose: Callable[[Tensor], Tensor]) -> Tensor:
+        return choose(self.gather(self.local))
 
 
 def part_of(layer: nn.Module, like_weight: Any) -> Part:

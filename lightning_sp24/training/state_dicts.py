@@ -38,7 +38,8 @@ def _mask_entry(layer: nn.Module, state_dict: dict[str, Any], prefix: str, _: ob
             Sparse24Warning,
             stacklevel=1,
         )
-    elif not isinstance(state_dict[key], nn.Parameter):  # keep_vars=True asks for the live ones
+    # keep_vars=True asks for the live parameters, and bypassing FSDP1's wrapper for its slices.
+    elif not isinstance(state_dict[key], nn.Parameter) and state_dict[key].dim() == 2:
         state_dict[key] = state_dict[key].clone()
         part, mask = part_of(layer, state_dict[key]), state.mask
         if mask is None:

@@ -1,5 +1,6 @@
 """Measuring the sparsity of the converted layers. Only steps that log pay for it."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -45,7 +46,7 @@ def measure(layers: Mapping[str, ManagedLayer], model_parameters: int, ranks: Ra
     tallies = {}
     for name, pair in counts.items():
         kept, flipped = pair.tolist()
-        entries = layers[name].parameter.numel()
+        entries = math.prod(layers[name].part.shape)
         tallies[name] = Tally(entries, entries - kept, flipped, *energies.pop(name))
     total = Tally(*map(sum, zip(*tallies.values(), strict=True)))
     by_layer = {name: tally.ratios() for name, tally in tallies.items()}

@@ -1,58 +1,67 @@
 """Refusing, by name and before the first step, the set-ups in which a run would go wrong."""
 
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
 from torch import nn
 
 from lightning_sp24.nn.convert import listing
-from lightning_sp24.nn.sharded import is_dtensor, is_fsdp_class
+from lightning_sp24.nn.sharded import is_dtensor, is_fsdp1, is_fsdp_class
+from lightning_sp24.nn.structure import adapted_layer
 
 _USE_FSDP2 = (
     "Use DDP, or shard with FSDP2: ModelParallelStrategy and `fully_shard` in Lightning, "
     "`fsdp=True` in the HuggingFace Trainer."
 )
-_REMEDIES = {
-    "DataParallel": (
+
+
+class Unsupported(Enum):
+    DATA_PARALLEL = (
+        "DataParallel",
         "The HuggingFace Trainer uses it when it sees several GPUs. Launch DDP with torchrun or "
-        "accelerate, or set CUDA_VISIBLE_DEVICES=0."
-    ),
-    "DeepSpeed": _USE_FSDP2,
-    "FSDP1 (FSDPStrategy, FullyShardedDataParallel)": _USE_FSDP2,
-    "a model spread out by device_map": f"Load it onto one device. {_USE_FSDP2}",
-    "tensor parallelism": _USE_FSDP2,
-}
-DATA_PARALLEL, DEEPSPEED, FSDP1, DEVICE_MAP, TENSOR_PARALLELISM = _REMEDIES
+        "accelerate, or set CUDA_VISIBLE_DEVICES=0.",
+    )
+    DEEPSPEED = "DeepSpeed", _USE_FSDP2
+    DEVICE_MAP = "a model spread out by device_map", f"Load it onto one device. {_USE_FSDP2}"
+    DORA = (
+        "DoRA on a base that is not 2:4 already",
+        "It normalises by the unmasked weight. Use plain LoRA, or prune the base first.",
+    )
+    FLAT_FSDP1 = "FSDP1 with use_orig_params=False", "Set it to True, as FSDPStrategy does."
+    HF_FSDP1 = "FSDP1 in the HuggingFace Trainer", "Set `version` to 2 in `fsdp_config`."
+    TENSOR_PARALLELISM = "tensor parallelism", _USE_FSDP2
+
+    def error(self, detail: str = "") -> RuntimeError:
+        setup, remedy = self.value
+        return RuntimeError(f"lightning_sp24 does not support {setup}{detail}. {remedy}")
+
 
 # By name, so that nothing has to be imported in order to be refused.
 _CLASSES = {
-    "DataParallel": DATA_PARALLEL,
-    "DeepSpeedEngine": DEEPSPEED,
-    "DeepSpeedStrategy": DEEPSPEED,
-    "FSDPStrategy": FSDP1,
-    "FullyShardedDataParallel": FSDP1,
+    "DataParallel": Unsupported.DATA_PARALLEL,
+    "DeepSpeedEngine": Unsupported.DEEPSPEED,
+    "DeepSpeedStrategy": Unsupported.DEEPSPEED,
 }
-
-
-def unsupported(setup: str, detail: str = "") -> RuntimeError:
-    return RuntimeError(f"lightning_sp24 does not support {setup}{detail}. {_REMEDIES[setup]}")
 
 
 def check_engine(engine: object) -> None:
     """`engine` is a strategy, or a module that may be wrapping the model."""
     for cls in type(engine).__mro__:
         if cls.__name__ in _CLASSES:
-            raise unsupported(_CLASSES[cls.__name__])
+            raise _CLASSES[cls.__name__].error()
 
 
-def check_model(model: nn.Module) -> None:
-    for module in model.modules():
+def check_model(wrapper: nn.Module) -> None:
+    for module in wrapper.modules():
         check_engine(module)
         attributes = vars(module)
+        if is_fsdp1(module) and not module._use_orig_params:
+            raise Unsupported.FLAT_FSDP1.error()
         if "_hf_hook" in attributes or len(set(attributes.get("hf_device_map", {}).values())) > 1:
-            raise unsupported(DEVICE_MAP)
+            raise Unsupported.DEVICE_MAP.error()
         if (attributes.get("_tp_size") or 1) > 1:
-            raise unsupported(TENSOR_PARALLELISM)
+            raise Unsupported.TENSOR_PARALLELISM.error()
 
 
 def check_sharding(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
@@ -69,7 +78,18 @@ def check_sharding(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
         if is_dtensor(layer.weight) and not (layer in gathered and _is_sharded_once(layer.weight))
     ]
     if split:
-        raise unsupported(TENSOR_PARALLELISM, f", which splits {listing(split)}")
+        raise Unsupported.TENSOR_PARALLELISM.error(f", which splits {listing(split)}")
+
+
+def check_adapters(model: nn.Module, pruned: set[nn.Module]) -> None:
+    for module in model.modules():
+        uses_dora = vars(module).get("use_dora")
+        if (
+            isinstance(uses_dora, dict)
+            and any(uses_dora.values())
+            and adapted_layer(module) in pruned
+        ):
+            raise Unsupported.DORA.error()
 
 
 def _is_sharded_once(weight: Any) -> bool:

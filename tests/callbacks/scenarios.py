@@ -1,7 +1,7 @@
 """Runs of two real processes over gloo, and the runs of one process that they must equal.
 
-`python -m tests.callbacks.scenarios FOLDER DEVICE` is one rank. It plays every scenario, because
-starting up takes longer than all of them, and leaves what it saw in FOLDER.
+`python -m tests.callbacks.scenarios FOLDER DEVICE SHARE SHARES` is one rank. It plays many
+scenarios, because starting up takes longer than any of them, and leaves what it saw in FOLDER.
 """
 
 import contextlib
@@ -21,11 +21,12 @@ from accelerate import DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, PartialState
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader
@@ -71,14 +72,14 @@ def optimizer_for(case):
 def whole(tensor):
     """Over all_gather_object, because gloo lacks DTensor's own collectives on a GPU."""
     if not isinstance(tensor, DTensor):
-        return tensor.detach().cpu()
+        return tensor.detach().cpu().clone()
     parts = [None] * dist.get_world_size()
     dist.all_gather_object(parts, tensor.to_local().detach().cpu())
     return torch.cat(parts, tensor.placements[-1].dim)
 
 
 def outcome(model, callback):
-    named = {name.replace("_orig_mod.", ""): p for name, p in model.named_parameters()}
+    named = {name.replace("_fsdp_wrapped_module.", ""): p for name, p in model.named_parameters()}
     return {"weights": {name: whole(p) for name, p in named.items()}, "stats": callback.stats}
 
 
@@ -128,11 +129,32 @@ SHARDINGS = {
 }
 
 
+def place(device):
+    return torch.device("cuda:0" if device == "cuda" else device)
+
+
+class FsdpOnAnyDevice(FSDPStrategy):
+    """Lightning refuses its own class on a CPU, and gives FSDP only a device's index."""
+
+    def _setup_model(self, model):
+        if self.root_device.type == "cuda":
+            return super()._setup_model(model)
+        return FullyShardedDataParallel(model, device_id=self.root_device, **self.kwargs)
+
+
 def lightning_trainer(engine, device, callbacks, one_file=False, **overrides):
     if engine == "single":
         return models.lightning_trainer(callbacks, device, **overrides)
     if engine == "ddp":
         strategy = DDPStrategy(process_group_backend="gloo", find_unused_parameters=True)
+    elif engine.startswith("fsdp1"):
+        strategy = FsdpOnAnyDevice(
+            process_group_backend="gloo",
+            auto_wrap_policy=lambda module, recurse, **_: (
+                recurse or ("MLP" in type(module).__name__ and engine != "fsdp1 root")
+            ),
+            state_dict_type="full" if one_file else "sharded",
+        )
     else:
         strategy = ModelParallelStrategy(2, 1, not one_file, process_group_backend="gloo")
     # As two nodes, so that both ranks can share one GPU.
@@ -152,12 +174,16 @@ def fit_lightning(engine, case, device, folder=None, resume=None, one_file=False
         max_steps=STEPS,
         enable_checkpointing=bool(folder),
         num_sanity_val_steps=1,
+        use_distributed_sampler=False,  # which would shuffle a resumed epoch differently
     )
     module = Module(make_model(), optimizer_for(case), shard or SHARDINGS.get(engine))
-    data = DataLoader(models.token_examples(8), batch_size=8 // trainer.world_size)
+    data = DataLoader(models.token_examples(8)[trainer.global_rank :: trainer.world_size], 8)
     trainer.fit(module, data, data, ckpt_path=resume)
     if folder:
         trainer.save_checkpoint(folder / "after.ckpt")
+    if engine.startswith("fsdp1"):
+        with FullyShardedDataParallel.summon_full_params(trainer.model, writeback=False):
+            return outcome(module.model, callback)
     return outcome(module.model, callback)
 
 
@@ -283,20 +309,39 @@ def memory_held_for_backward(device):
     return held
 
 
+def failure_inside_the_forward_pass(engine, device):
+    def fail(*_):
+        if module.global_step == 2:
+            raise OSError
+
+    module, callback = Module(small_llama(), sgd, SHARDINGS.get(engine)), Sparse24Callback()
+    module.model.model.layers[0].mlp.down_proj.register_forward_hook(fail)
+    trainer = lightning_trainer(engine, device, [callback])
+    with contextlib.suppress(OSError):
+        trainer.fit(module, models.loader())
+    return trainer.global_step, outcome(module.model, callback)
+
+
 def split_tensors(model, mesh):
     plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel()}
     parallelize_module(model.model.layers[0].mlp, mesh, plan | {"down_proj": RowwiseParallel()})
 
 
-def with_fsdp1(device):
-    module = models.LanguageModule(small_llama())
-    place = torch.device(device, 0) if device == "cuda" else torch.device(device)
-    module.model = FullyShardedDataParallel(module.model, device_id=place, use_orig_params=True)
-    models.lightning_trainer([Sparse24Callback()], device).fit(module, models.loader())
+def with_flat_parameters(device):
+    trainer = lightning_trainer("fsdp1", device, [Sparse24Callback()])
+    trainer.strategy.kwargs["use_orig_params"] = False
+    trainer.fit(models.LanguageModule(small_llama(), sgd), models.loader())
+
+
+def with_fsdp1_in_huggingface(root, device):
+    wrapped = FullyShardedDataParallel(small_llama(), device_id=place(device))
+    args = transformers.TrainingArguments(str(root), use_cpu=True)
+    Sparse24TrainerCallback().on_train_begin(args, None, None, model=wrapped)
 
 
 EQUAL_TO_ONE_PROCESS = [
-    *(("lightning", engine, case) for engine in ("ddp", "fsdp2") for case in CASES),
+    *(("lightning", engine, case) for engine in ("ddp", "fsdp2", "fsdp1") for case in CASES),
+    ("lightning", "fsdp1 root", "llama"),
     *(("lightning", engine, "llama") for engine in SHARDINGS if engine != "fsdp2"),
     *(("huggingface", engine, case) for engine in ("ddp", "fsdp2") for case in ("llama", "keep")),
 ]
@@ -304,7 +349,7 @@ RESUMED = [
     (trainer, engine, one_file)
     for trainer in ("lightning", "huggingface")
     for engine, one_file in (("ddp", True), ("fsdp2", True), ("fsdp2", False))
-]
+] + [("lightning", "fsdp1", True), ("lightning", "fsdp1", False)]
 FITS = {"lightning": fit_lightning, "huggingface": fit_huggingface}
 
 
@@ -328,22 +373,31 @@ def scenarios(root, device):
         yield key, stop_and_resume, (root, device, *key)
     for play in (traffic, with_another_hook, conditional_layers, memory_held_for_backward):
         yield play.__name__, play, (device,)
-    yield "fsdp1", with_fsdp1, (device,)
+    yield "failure", failure_inside_the_forward_pass, ("fsdp2", device)
+    yield "flat parameters", with_flat_parameters, (device,)
+    yield "fsdp1 in huggingface", with_fsdp1_in_huggingface, (root, device)
     split = ("fsdp2", "llama", device, None, None, False, split_tensors)
     yield "tensor parallelism", fit_lightning, split
 
 
-def main(root, device):
+def main(root, device, share=0, shares=1):
     rank = int(os.environ["RANK"])
     dist.init_process_group(
-        "gloo", f"file://{root}/store", datetime.timedelta(seconds=60), world_size=2, rank=rank
+        "gloo",
+        f"file://{root}/store{share}",
+        datetime.timedelta(seconds=60),
+        world_size=2,
+        rank=rank,
     )
     gc.freeze()  # as in conftest.py
+    if device == "cpu":
+        # Here FSDP1's offloading would free the very tensor that it has not had to copy.
+        FlatParamHandle.to_cpu = lambda handle: contextlib.nullcontext()
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # torch.load refuses the default, "cpu:0"
     results = {}
     # Lightning first: accelerate keeps state for the whole process.
-    for key, play, arguments in sorted(
-        scenarios(root, device), key=lambda s: "huggingface" in s[0]
-    ):
+    ordered = sorted(scenarios(root, device), key=lambda scenario: "huggingface" in scenario[0])
+    for key, play, arguments in ordered[share::shares]:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", Sparse24Warning)
             try:
@@ -351,9 +405,9 @@ def main(root, device):
             except Exception:
                 results[key] = {"error": traceback.format_exc()}
         results[key]["warnings"] = " ".join(str(it.message) for it in caught)
-        torch.save(results, root / f"rank{rank}.pt")
+        torch.save(results, root / f"rank{rank}-{share}.pt")
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:]))

@@ -327,6 +327,12 @@ def test_validate_test_and_predict_from_a_checkpoint(activations, weights_only, 
     assert (loss == saver.best_model_score.item()) != (activations and weights_only)
 
 
+def test_evaluating_a_checkpoint_from_the_dense_warm_up_says_so(tmp_path):
+    run = LightningRun(small_llama(), tmp_path, 2, schedule=SCHEDULE[:1]).fit()
+    with pytest.warns(Sparse24Warning, match="before sparsity started, and is not 2:4"):
+        run.trainer.validate(run.module, models.loader(), run.checkpoint(1))
+
+
 # ---- HuggingFace ----
 
 
@@ -355,6 +361,20 @@ def test_the_best_model_is_loaded_as_it_was_evaluated(best_step, lowest, tmp_pat
     fresh = models.hf_trainer(loaded, [Sparse24TrainerCallback()], tmp_path)
     assert fresh.evaluate()["eval_loss"] == losses[best_step]
     assert fresh.predict(fresh.eval_dataset).metrics["test_loss"] == losses[best_step]
+
+
+def test_a_best_model_from_before_the_callback_was_added_is_not_pruned(tmp_path):
+    def train(callbacks, steps, resume=None):
+        each_step = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps"}
+        worst = {"metric_for_best_model": "loss", "greater_is_better": True}
+        options = {"save_steps": 1, "load_best_model_at_end": True, **each_step, **worst}
+        trainer = models.hf_trainer(small_llama(), callbacks, tmp_path, max_steps=steps, **options)
+        trainer.train(resume)
+        return trainer.model.state_dict()
+
+    best = train([], 2)
+    with pytest.warns(Sparse24Warning, match="from step 1, was written in a dense phase"):
+        oracle.assert_same(train([Sparse24TrainerCallback()], 4, resume=True), best)
 
 
 def test_restoring_callback_states_changes_nothing(tmp_path):

@@ -1,5 +1,7 @@
-"""DDP and FSDP2 in two real processes, which play `scenarios.py` once for all of these tests."""
+"""DDP and FSDP in two real processes, which play `scenarios.py` once for all of these tests."""
 
+import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -10,7 +12,6 @@ import torch
 from filelock import FileLock
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from lightning_sp24 import Sparse24Callback
 from tests import models, oracle
 from tests.callbacks import runs, scenarios
 from tests.callbacks.runs import small_llama
@@ -18,36 +19,38 @@ from tests.callbacks.runs import small_llama
 
 class Pair:
     def __init__(self, root):
-        self.root = root
-        self.ranks = [torch.load(root / f"rank{rank}.pt") for rank in range(2)]
+        self.root, self.ranks = root, [{}, {}]
+        for rank, results in enumerate(self.ranks):
+            for path in root.glob(f"rank{rank}-*.pt"):
+                results.update(torch.load(path))
 
     def values(self, key):
         for rank in self.ranks:
+            assert key in rank, f"A process died. See the logs in {self.root}."
             assert "error" not in rank[key], rank[key]["error"]
         return [rank[key]["value"] for rank in self.ranks]
 
 
 def play(root, device):
-    command = [sys.executable, "-m", scenarios.__name__, str(root), device]
+    pairs = min(max(len(os.sched_getaffinity(0)) // 4, 1), 4) if sys.platform == "linux" else 1
+    command = [sys.executable, "-X", "faulthandler", "-m", scenarios.__name__, str(root), device]
     shared = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}  # unused: the ranks meet in a file
-    with (root / "log").open("w") as log:
-        processes = [
-            subprocess.Popen(
-                command,
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for share, rank in itertools.product(range(pairs), "01"):
+            log = stack.enter_context((root / f"rank{rank}-{share}.log").open("w"))
+            process = subprocess.Popen(
+                [*command, str(share), str(pairs)],
                 cwd=Path(__file__).parents[2],
                 env=os.environ | shared | {"RANK": rank, "GROUP_RANK": rank},
                 stdout=log,
                 stderr=log,
             )
-            for rank in "01"
-        ]
-        try:
-            codes = [process.wait(timeout=600) for process in processes]
-        finally:
-            for process in processes:
-                process.kill()
-    (root / "codes").write_text(str(codes))
+            stack.callback(process.kill)
+            processes.append(process)
+        for process in processes:
+            process.wait(timeout=600)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +61,6 @@ def pair(device, tmp_path_factory):
         if not root.exists():
             root.mkdir()
             play(root, device)
-    assert (root / "codes").read_text() == "[0, 0]", (root / "log").read_text()[-2000:]
     return Pair(root)
 
 
@@ -100,13 +102,14 @@ def test_resuming_is_exact(pair, key):
 
 @pytest.mark.parametrize("key", scenarios.RESUMED, ids=str)
 def test_a_checkpoint_holds_the_masked_model(pair, key, tmp_path):
-    trainer, _, one_file = key
+    trainer, engine, one_file = key
     folder, merged = scenarios.folder_for(pair.root, *key), tmp_path / "merged.pt"
     if trainer == "lightning":
         path = folder / f"step={scenarios.STEPS}.ckpt"
         if not one_file:
             dcp_to_torch_save(path, merged)
-        stored = torch.load(path if one_file else merged)["state_dict"]
+        entry = "model" if engine == "fsdp1" and not one_file else "state_dict"
+        stored = torch.load(path if one_file else merged)[entry]
         loaded = {name.removeprefix("model."): tensor for name, tensor in stored.items()}
     elif one_file:
         path = folder / f"checkpoint-{scenarios.STEPS}"
@@ -119,8 +122,9 @@ def test_a_checkpoint_holds_the_masked_model(pair, key, tmp_path):
     assert all(map(oracle.is_24_both_ways, mlp_weights(unbroken).values()))
 
 
-def test_a_sharded_run_saves_the_same_state_after_fit(pair):
-    folder = scenarios.folder_for(pair.root, "lightning", "fsdp2", True)
+@pytest.mark.parametrize("engine", ["fsdp1", "fsdp2"])
+def test_a_sharded_run_saves_the_same_state_after_fit(pair, engine):
+    folder = scenarios.folder_for(pair.root, "lightning", engine, True)
     paths = folder / "after.ckpt", folder / f"step={scenarios.STEPS}.ckpt"
     runs.assert_same_state(*map(runs.LightningRun.state, paths))
 
@@ -143,6 +147,12 @@ def test_layers_that_only_one_rank_calls_stay_in_step(pair):
     assert all(oracle.is_24_both_ways(w) for w in first["weights"].values() if w.dim() == 2)
 
 
+def test_a_failure_under_fsdp2_leaves_a_24_model(pair):
+    for steps, outcome in pair.values("failure"):
+        assert steps == 2
+        assert [oracle.is_24_both_ways(w) for w in mlp_weights(outcome).values()] == [True] * 3
+
+
 def test_sharding_keeps_no_copy_of_a_weight_for_backward(pair):
     one_bit_per_weight = 3 * 128 * 512 // 8
     for held in pair.values("memory_held_for_backward"):
@@ -152,17 +162,11 @@ def test_sharding_keeps_no_copy_of_a_weight_for_backward(pair):
 @pytest.mark.parametrize(
     ("key", "message"),
     [
-        ("fsdp1", "does not support FSDP1"),
+        ("flat parameters", "does not support FSDP1 with use_orig_params=False"),
+        ("fsdp1 in huggingface", "does not support FSDP1 in the HuggingFace Trainer"),
         ("tensor parallelism", "does not support tensor parallelism, which splits model.model"),
     ],
 )
 def test_other_engines_are_refused_by_name(pair, key, message):
     for rank in pair.ranks:
         assert message in rank[key]["error"]
-
-
-@pytest.mark.gpu
-def test_lightnings_fsdp_strategy_is_refused_by_name():
-    trainer = models.lightning_trainer([Sparse24Callback()], "cuda", strategy="fsdp")
-    with pytest.raises(RuntimeError, match="does not support FSDP1"):
-        trainer.callbacks[0].setup(trainer, models.LanguageModule(small_llama()), "fit")

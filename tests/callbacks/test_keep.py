@@ -146,6 +146,16 @@ def test_lora_resumes_exactly(make_run, make_base, tmp_path, recwarn):
         assert not any(torch.is_tensor(value) for entry in entries for value in entry.values())
 
 
+def test_dora_needs_a_base_that_is_24(tmp_path):
+    with pytest.raises(RuntimeError, match="does not support DoRA"):
+        HuggingFaceRun(with_lora(small_llama(), use_dora=True), tmp_path, 2).fit()
+    sparse, dense = (
+        HuggingFaceRun(with_lora(pruned_llama(), use_dora=True), tmp_path, 2, dense=flag).fit()
+        for flag in (False, True)
+    )
+    torch.testing.assert_close(logits(sparse.model), logits(dense.model))
+
+
 def test_peft_merge_after_a_run_keeps_the_outputs_and_was_announced(tmp_path, capsys):
     model = HuggingFaceRun(with_lora(pruned_llama()), tmp_path, 3).fit().model
     before = logits(model)

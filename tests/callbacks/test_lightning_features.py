@@ -291,6 +291,26 @@ def test_the_learning_rate_finder_leaves_the_run_as_it_was(as_callback, tmp_path
     oracle.assert_same(module.state_dict(), expected.state_dict())
 
 
+def test_a_learning_rate_sweep_in_the_middle_of_a_run_loses_no_pruned_weight(tmp_path):
+    around = []
+
+    class Midway(LearningRateFinder):
+        def on_fit_start(self, *_):
+            pass
+
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 1 and not around:
+                around.append(module.net[0].weight.detach().clone())
+                self.lr_find(trainer, module)
+                around.append(module.net[0].weight.detach().clone())
+
+    module = Regression()
+    fit(module, Midway(num_training_steps=5, update_attr=False), default_root_dir=tmp_path)
+    oracle.assert_same(*around)
+    assert is_24(module)
+    assert type(module.net[0]) is nn.Linear
+
+
 CONFIG = """
 trainer:
   accelerator: cpu
