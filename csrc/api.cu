@@ -51,6 +51,10 @@ const char* sp24_sparsify(const Sp24SparsifyArgs* args) {
   return sp24::on_device(sp24::sparsify, *args);
 }
 
+const char* sp24_prepare(const Sp24PrepareArgs* args) {
+  return sp24::on_device(sp24::prepare, *args);
+}
+
 const char* sp24_apply_mask(const Sp24ApplyMaskArgs* args) {
   return sp24::on_device(sp24::apply_mask, *args);
 }

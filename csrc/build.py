@@ -22,6 +22,7 @@ FLAGS = [
     "-std=c++20",
     "-O3",
     "-lineinfo",
+    "--compress-mode=size",
     "-Xcompiler=-fPIC,-fvisibility=hidden",
     "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage",
 ]

@@ -3,6 +3,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 #include <cuda_runtime.h>
 
 #include <type_traits>
@@ -13,6 +14,8 @@ namespace sp24 {
 
 using bf16 = __nv_bfloat16;
 using fp16 = __half;
+using e4m3 = __nv_fp8_e4m3;
+using e5m2 = __nv_fp8_e5m2;
 
 // Null on success, else a static message.
 using Status = const char*;
@@ -46,11 +49,14 @@ Status with_type(Sp24Dtype dtype, Body body) {
   return dtype == SP24_FP32 ? body(float{}) : with_16bit_type(dtype, body);
 }
 
-// Rounds two floats to T and joins them, `low` at the lower address.
+// Rounds two floats to T and joins them, `low` at the lower address. FP8 saturates.
 template <class T>
 __device__ inline uint32_t round_pair(float low, float high) {
   uint32_t pair;
-  if constexpr (std::is_same_v<T, bf16>) {
+  if constexpr (sizeof(T) == 1) {
+    constexpr auto kKind = std::is_same_v<T, e4m3> ? __NV_E4M3 : __NV_E5M2;
+    pair = __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, kKind);
+  } else if constexpr (std::is_same_v<T, bf16>) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -69,6 +75,8 @@ __device__ inline float2 widen_pair(uint32_t pair) {
 
 // The launchers behind the C interface. The device is current when they are called.
 Status sparsify(const Sp24SparsifyArgs& args);
+Status prune(const Sp24SparsifyArgs& args);
+Status prepare(const Sp24PrepareArgs& args);
 Status apply_mask(const Sp24ApplyMaskArgs& args);
 Status unpack(const Sp24UnpackArgs& args);
 Status gemm_sm80(const Sp24GemmArgs& args);

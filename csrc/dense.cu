@@ -27,32 +27,43 @@ __global__ void __launch_bounds__(kPatchThreads)
   store_patch(values, out, at);
 }
 
-// Moves bits only, so one kernel serves bf16 and fp16.
+// Moves bits only, so `Bits` is an unsigned integer of the element's size.
+template <class Bits>
 __global__ void __launch_bounds__(kPatchThreads)
-    sp24_unpack_kernel(BlockGrid grid, const uint8_t* packed, uint16_t* out) {
-  const PatchPosition at(grid);
-  const uint8_t* block = packed + int64_t{blockIdx.x} * kBlockBytes;
-  const auto* metadata = reinterpret_cast<const uint32_t*>(block + kValueBytes);
-  const bool vectors = at.whole() && grid.cols % 8 == 0;
+    sp24_unpack_kernel(BlockGrid grid, const uint8_t* packed, Bits* out) {
+  using F = Format<sizeof(Bits)>;
+  using Group = std::conditional_t<sizeof(Bits) == 2, uint64_t, uint32_t>;
+  struct alignas(4 * sizeof(Bits)) Stored {
+    Bits values[4];
+  };
+  struct alignas(2 * sizeof(Group)) Line {
+    Group groups[2];
+  };
+  constexpr int kBits = 8 * sizeof(Bits);
 
+  const PatchPosition at(grid);
+  const uint8_t* block = packed + int64_t{blockIdx.x} * F::kBlockBytes;
+  const auto* metadata = reinterpret_cast<const uint32_t*>(block + F::kValueBytes);
 #pragma unroll
   for (int r = 0; r < 4; ++r) {
     if (r >= at.height) break;
     const int row = 4 * at.tile_row + r;
-    const uint2 pairs = *reinterpret_cast<const uint2*>(block + value_offset(row, at.tile_col));
-    const uint32_t nibbles =
-        metadata[metadata_word(row, at.tile_col)] >> metadata_shift(row, at.tile_col);
-    const auto expand = [](uint32_t pair, uint32_t nibble) {
-      return uint64_t{pair & 0xffff} << 16 * (nibble & 3) | uint64_t{pair >> 16}
-                                                                << 16 * (nibble >> 2 & 3);
-    };
-    const ulonglong2 line = {expand(pairs.x, nibbles), expand(pairs.y, nibbles >> 4)};
+    const auto stored = *reinterpret_cast<const Stored*>(block + F::value_offset(row, at.tile_col));
+    const uint32_t positions =
+        metadata[F::metadata_word(row, at.tile_col)] >> F::metadata_shift(row, at.tile_col);
+    Line line = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      line.groups[i / 2] |= Group{stored.values[i]} << kBits * (positions >> 2 * i & 3);
+    }
 
-    uint16_t* target = out + (at.row + r) * grid.cols + at.col;
-    if (vectors) {
-      *reinterpret_cast<ulonglong2*>(target) = line;
+    Bits* target = out + (at.row + r) * grid.cols + at.col;
+    if (at.whole() && grid.cols % 8 == 0) {
+      *reinterpret_cast<Line*>(target) = line;
     } else {
-      for (int c = 0; c < at.width; ++c) target[c] = (c < 4 ? line.x : line.y) >> 16 * (c % 4);
+      for (int c = 0; c < at.width; ++c) {
+        target[c] = (c < 4 ? line.groups[0] : line.groups[1]) >> kBits * (c % 4);
+      }
     }
   }
 }
@@ -70,8 +81,13 @@ Status apply_mask(const Sp24ApplyMaskArgs& args) {
 }
 
 Status unpack(const Sp24UnpackArgs& args) {
-  return BlockGrid(args.rows, args.cols)
-      .launch(sp24_unpack_kernel, args.queue, static_cast<const uint8_t*>(args.packed), args.out);
+  const auto launch = [&](auto bits) {
+    using Bits = decltype(bits);
+    return BlockGrid(args.rows, args.cols, Format<sizeof(Bits)>::kBlocksPerStage)
+        .launch(sp24_unpack_kernel<Bits>, args.queue, static_cast<const uint8_t*>(args.packed),
+                static_cast<Bits*>(args.out));
+  };
+  return args.element_bytes == 1 ? launch(uint8_t{}) : launch(uint16_t{});
 }
 
 }  // namespace sp24

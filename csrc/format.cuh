@@ -3,16 +3,17 @@
 // Mask: one 16-bit word per 4x4 tile, tiles in row-major order. Bit 4r + c is set where entry
 // (r, c) is kept. Entries past the edge of the matrix are never set.
 //
-// Packed matrix: 64x64 blocks in row-major order, zero-padded at the edges. A block is one bulk
-// copy for the GEMM, and lies in the order in which the sparse tensor-core instructions read it:
+// Packed matrix: 64x64 blocks in row-major order, zero-padded at the edges. The GEMM fetches them
+// with plain bulk copies, and each lies in the order in which the sparse instructions read it:
 //
-//   values    A group (four neighbours in a row) stores two 16-bit values in one word. Eight rows
-//             of four groups form a 128-byte core, which is what ldmatrix loads. The block has
-//             8 x 4 cores in row-major order.
+//   values    A group (four neighbours in a row) stores its two values side by side. Eight rows of
+//             16 bytes form a core, which is what ldmatrix loads. Cores are in row-major order.
 //   metadata  A nibble per group holds the positions of its two values, the lower in the low bits.
-//             Word 32w + 4g + q covers core column q of rows 16w + g (low half) and 16w + g + 8,
-//             so thread t of a warpgroup needs word t and nothing else.
+//             Thread t = 32w + 4g + q of a warpgroup needs word t and nothing else. With 16-bit
+//             values that word covers groups 4q onward of rows 16w + g (low half) and 16w + g + 8.
+//             With FP8 it covers groups 8 (q / 2) onward of row 16w + g + 8 (q % 2).
 //
+// An FP8 matrix is padded to an even number of blocks both ways, as the GEMM takes two at a time.
 // A group that keeps fewer than two entries stores zeros in the spare slots.
 #pragma once
 
@@ -22,24 +23,32 @@ namespace sp24 {
 
 constexpr int kBlock = 64;
 constexpr int kCoreBytes = 128;
-constexpr int kCoreRowBytes = 4 * kCoreBytes;
-constexpr int kValueBytes = 8 * kCoreRowBytes;
-constexpr int kMetadataBytes = 512;
-constexpr int kBlockBytes = kValueBytes + kMetadataBytes;
 
-// Byte offset of a group's two values in a block whose cores lie at the given strides.
-template <int kCoreStride = kCoreBytes, int kCoreRowStride = kCoreRowBytes>
-__device__ constexpr int value_offset(int row, int group) {
-  return row / 8 * kCoreRowStride + group / 4 * kCoreStride + row % 8 * 16 + group % 4 * 4;
-}
+template <int kElementBytes>
+struct Format {
+  static constexpr int kGroupsPerCore = 8 / kElementBytes;
+  static constexpr int kCores = 16 / kGroupsPerCore;  // across a block
+  static constexpr int kValueBytes = 8 * kCores * kCoreBytes;
+  static constexpr int kBlockBytes = kValueBytes + 512;
+  static constexpr int kBlocksPerStage = 2 / kElementBytes;  // along 128 bytes of a dense line
 
-__device__ constexpr int metadata_word(int row, int group) {
-  return row / 16 * 32 + row % 8 * 4 + group / 4;
-}
+  // Byte offset of a group's two values in a block whose cores lie at the given strides.
+  __device__ static constexpr int value_offset(unsigned row, unsigned group,
+                                               int core_stride = kCoreBytes,
+                                               int core_row_stride = kCores * kCoreBytes) {
+    return row / 8 * core_row_stride + group / kGroupsPerCore * core_stride + row % 8 * 16 +
+           group % kGroupsPerCore * 2 * kElementBytes;
+  }
 
-__device__ constexpr int metadata_shift(int row, int group) {
-  return row / 8 % 2 * 16 + group % 4 * 4;
-}
+  __device__ static constexpr int metadata_word(unsigned row, unsigned group) {
+    const int q = kElementBytes == 2 ? group / 4 : group / 8 * 2 + row / 8 % 2;
+    return row / 16 * 32 + row % 8 * 4 + q;
+  }
+
+  __device__ static constexpr int metadata_shift(unsigned row, unsigned group) {
+    return kElementBytes == 2 ? row / 8 % 2 * 16 + group % 4 * 4 : group % 8 * 4;
+  }
+};
 
 __device__ constexpr uint32_t transpose_tile_mask(uint32_t mask) {
   uint32_t swap = (mask ^ (mask >> 3)) & 0x0a0a;

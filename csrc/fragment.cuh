@@ -30,35 +30,40 @@ __device__ inline uint32_t computed_once(uint32_t value) {
 }
 
 // Where in a block a lane finds rows 16 * slab onward.
+template <class F>
 struct FragmentOffsets {
   uint32_t values, metadata;
 
   __device__ FragmentOffsets(int slab, int lane)
-      : values(computed_once(value_offset(16 * slab + lane % 16, lane / 16 * 4))),
-        metadata(computed_once(kValueBytes + 4 * (32 * slab + lane))) {}
+      : values(
+            computed_once(F::value_offset(16 * slab + lane % 16, lane / 16 * F::kGroupsPerCore))),
+        metadata(computed_once(F::kValueBytes + 4 * (32 * slab + lane))) {}
 };
 
-// A warp's share of the sparse operand: 16 rows by 32 columns.
+// A warp's share of one instruction's sparse operand: 16 rows, half a stage deep.
 struct SparseFragment {
   uint32_t values[4];
   uint32_t metadata;
 
-  // Loads columns 32 * half onward of a block, `slabs` times 16 rows below `at`.
-  __device__ void load(uint32_t block, FragmentOffsets at, int half, int slabs = 0) {
-    load_matrices(values, block + at.values + value_offset(16 * slabs, 8 * half));
+  // Loads one half of the stage that starts at `blocks`, `slabs` times 16 rows below `at`.
+  template <class F>
+  __device__ void load(uint32_t blocks, FragmentOffsets<F> at, int half, int slabs = 0) {
+    const uint32_t block = blocks + (F::kBlocksPerStage == 2 ? half * F::kBlockBytes : 0);
+    const int group = F::kBlocksPerStage == 2 ? 0 : 8 * half;
+    load_matrices(values, block + at.values + F::value_offset(16 * slabs, group));
     asm volatile("ld.shared.u32 %0, [%1];"
                  : "=r"(metadata)
-                 : "r"(block + at.metadata + 4 * metadata_word(16 * slabs, 0))
+                 : "r"(block + at.metadata + 4 * F::metadata_word(16 * slabs, 0))
                  : "memory");
   }
 };
 
-// The bias may be fp32 whatever T is, which spares autocast a cast.
-template <class T>
-__device__ inline float load_bias(const void* bias, bool is_fp32, int index, int size) {
+// The bias has a dtype of its own, which spares autocast a cast.
+__device__ inline float load_bias(const void* bias, Sp24Dtype dtype, int index, int size) {
   if (index >= size) return 0.0f;
-  return is_fp32 ? static_cast<const float*>(bias)[index]
-                 : float(static_cast<const T*>(bias)[index]);
+  if (dtype == SP24_FP32) return static_cast<const float*>(bias)[index];
+  const uint32_t bits = static_cast<const uint16_t*>(bias)[index];
+  return dtype == SP24_BF16 ? widen_pair<bf16>(bits).x : widen_pair<fp16>(bits).x;
 }
 
 }  // namespace sp24

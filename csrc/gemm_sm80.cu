@@ -10,6 +10,7 @@
 namespace sp24 {
 namespace {
 
+constexpr int kBlockBytes = Format<2>::kBlockBytes;
 constexpr int kThreads = 128;
 constexpr int kTile = 2 * kBlock;
 constexpr int kStages = 3;
@@ -160,9 +161,9 @@ class TileProduct {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int j = 4 * side + i;
-      const int offset = kDenseTransposed
-                             ? panel_offset(lane(), j) + panel_offset(32 * half, 0)
-                             : panel_offset(lane() % 8, 4 * half + lane() / 8) + panel_offset(8 * j, 0);
+      const int offset = kDenseTransposed ? panel_offset(lane(), j) + panel_offset(32 * half, 0)
+                                          : panel_offset(lane() % 8, 4 * half + lane() / 8) +
+                                                panel_offset(8 * j, 0);
       load_matrices<kDenseTransposed>(fragments[i], panel + offset);
     }
   }
@@ -189,7 +190,7 @@ class TileProduct {
       const int row = kTranspose ? in_n : in_m, col = kTranspose ? in_m : in_n;
       float value = sums_[slab][j][e];
       if (args_.bias) {
-        value += load_bias<T>(args_.bias, args_.bias_dtype == SP24_FP32, first_col + col, cols);
+        value += load_bias(args_.bias, args_.bias_dtype, first_col + col, cols);
       }
       reinterpret_cast<T*>(panel + panel_offset(row, col / 8))[col % 8] = T(value);
     }
@@ -206,7 +207,7 @@ class TileProduct {
   const Sp24GemmArgs& args_;
   uint8_t* const memory_;
   const int k_blocks_ = ceil_div(args_.k, kBlock);
-  const FragmentOffsets offsets_{0, lane()};
+  const FragmentOffsets<Format<2>> offsets_{0, lane()};
   int first_m_, first_n_;
   float sums_[4][8][4] = {};
 };
@@ -223,7 +224,8 @@ __global__ void __launch_bounds__(kThreads)
 Status gemm_sm80(const Sp24GemmArgs& args) {
   const int64_t tiles = ceil_div(args.m, kTile) * ceil_div(args.n, kTile);
   if (tiles > INT_MAX) return "the product is too large";
-  return with_16bit_type(args.dtype, [&](auto type) {
+  if (args.out_dtype != args.dense_dtype) return "FP8 and fp32 results need a Hopper GPU";
+  return with_16bit_type(args.dense_dtype, [&](auto type) {
     using T = decltype(type);
     const auto kernel =
         args.dense_transposed ? sp24_gemm_sm80_kernel<T, true> : sp24_gemm_sm80_kernel<T, false>;

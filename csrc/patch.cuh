@@ -21,7 +21,7 @@ struct Strided {
   int64_t row_stride, col_stride;
   Access access = Access::kScalar;
 
-  explicit Strided(const Sp24Matrix& matrix)
+  __host__ __device__ explicit Strided(const Sp24Matrix& matrix)
       : data(static_cast<T*>(matrix.data)),
         row_stride(matrix.row_stride),
         col_stride(matrix.col_stride) {
@@ -35,15 +35,16 @@ struct BlockGrid {
   int64_t rows, cols;
   uint32_t row_blocks, col_blocks;
 
-  BlockGrid(int64_t rows, int64_t cols)
+  // The counts of blocks are rounded up to multiples of `step`.
+  BlockGrid(int64_t rows, int64_t cols, int step = 1)
       : rows(rows),
         cols(cols),
-        row_blocks(ceil_div(rows, kBlock)),
-        col_blocks(ceil_div(cols, kBlock)) {}
+        row_blocks(ceil_div(rows, step * kBlock) * step),
+        col_blocks(ceil_div(cols, step * kBlock) * step) {}
 
   template <class... Params, class... Args>
   Status launch(void (*kernel)(BlockGrid, Params...), const Sp24Queue& queue, Args... args) const {
-    const int64_t blocks = ceil_div(rows, kBlock) * ceil_div(cols, kBlock);
+    const int64_t blocks = int64_t{row_blocks} * col_blocks;
     if (blocks == 0) return nullptr;
     if (blocks > INT_MAX) return "the matrix is too large";
     kernel<<<blocks, kPatchThreads, 0, static_cast<cudaStream_t>(queue.stream)>>>(*this, args...);
@@ -54,7 +55,7 @@ struct BlockGrid {
 // Where this thread's patch lies.
 struct PatchPosition {
   uint32_t row_block, col_block;
-  int tile_row, tile_col;  // of the left tile, within the block
+  unsigned tile_row, tile_col;  // of the left tile, within the block
   int64_t row, col;
   int height, width;  // the part inside the matrix
   int64_t mask_index;
@@ -71,6 +72,10 @@ struct PatchPosition {
     mask_index = (row >> 2) * ((grid.cols + 3) >> 2) + (col >> 2);
   }
 
+  __device__ int64_t transposed_block(const BlockGrid& grid) const {
+    return int64_t{col_block} * grid.row_blocks + row_block;
+  }
+
   __device__ bool whole() const { return height == 4 && width == 8; }
   __device__ bool has_tile(int tile) const { return height > 0 && width > 4 * tile; }
 
@@ -83,6 +88,11 @@ struct PatchPosition {
 };
 
 __device__ inline float& entry(Patch& patch, int r, int c) { return patch[c / 4][4 * r + c % 4]; }
+
+__device__ inline void shift_left(Patch& patch) {
+#pragma unroll
+  for (int i = 0; i < 28; ++i) entry(patch, i / 7, i % 7) = entry(patch, i / 7, i % 7 + 1);
+}
 
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
@@ -134,15 +144,22 @@ __device__ inline void load_patch(Patch& patch, const Strided<T>& matrix, const 
     }
   } else {
 #pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      const int r = i / 8, c = i % 8;
-      entry(patch, r, c) = r < at.height && c < at.width
-                               ? float(origin[r * matrix.row_stride + c * matrix.col_stride])
-                               : padding;
+    for (int i = 0; i < 32; ++i) patch[i / 16][i % 16] = padding;
+    // Columns pass through the patch one by one. Unrolled, their 32 addresses would set the
+    // register count of the whole kernel.
+#pragma unroll 1
+    for (int c = 0; c < 8; ++c, origin += matrix.col_stride) {
+      shift_left(patch);
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        const bool inside = r < at.height && c < at.width;
+        entry(patch, r, 7) = inside ? float(origin[r * matrix.row_stride]) : padding;
+      }
     }
   }
 }
 
+// May overwrite `patch`.
 template <class T>
 __device__ inline void store_patch(Patch& patch, const Strided<T>& matrix,
                                    const PatchPosition& at) {
@@ -160,13 +177,35 @@ __device__ inline void store_patch(Patch& patch, const Strided<T>& matrix,
           Vector<T, 4>::of([&](int r) { return entry(patch, r, c); });
     }
   } else {
+#pragma unroll 1
+    for (int c = 0; c < at.width; ++c, origin += matrix.col_stride) {
 #pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      const int r = i / 8, c = i % 8;
-      if (r < at.height && c < at.width) {
-        origin[r * matrix.row_stride + c * matrix.col_stride] = T(entry(patch, r, c));
+      for (int r = 0; r < 4; ++r) {
+        if (r < at.height) origin[r * matrix.row_stride] = T(entry(patch, r, 0));
       }
+      shift_left(patch);
     }
+  }
+}
+
+// A tile in FP8, one word for each row.
+template <class T>
+__device__ inline void quantize_tile(const Tile& tile, float multiplier, uint32_t* rows) {
+  const auto pair = [&](int i) {
+    return round_pair<T>(tile[i] * multiplier, tile[i + 1] * multiplier);
+  };
+#pragma unroll
+  for (int r = 0; r < 4; ++r) rows[r] = pair(4 * r) | pair(4 * r + 2) << 16;
+}
+
+__device__ inline void transpose_bytes(const uint32_t* rows, uint32_t* columns) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const uint32_t interleave = half ? 0x7362 : 0x5140;
+    const uint32_t upper = __byte_perm(rows[0], rows[1], interleave);
+    const uint32_t lower = __byte_perm(rows[2], rows[3], interleave);
+    columns[2 * half] = __byte_perm(upper, lower, 0x5410);
+    columns[2 * half + 1] = __byte_perm(upper, lower, 0x7632);
   }
 }
 

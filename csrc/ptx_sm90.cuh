@@ -90,35 +90,29 @@ __device__ inline void barrier_arrive_at(uint32_t barrier, uint32_t rank) {
       : "memory");
 }
 
-// ---- The copy engine. A multicast writes to, and signals, every CTA in `ranks`. ----
+// ---- The copy engine ----
 
 __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-template <bool kMulticast>
-__device__ inline void load_bytes(uint32_t target, const void* source, int bytes, uint32_t barrier,
-                                  uint16_t ranks) {
-#define SP24_COPY "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-  if constexpr (kMulticast) {
-    asm volatile(SP24_COPY ".multicast::cluster [%0], [%1], %2, [%3], %4;" ::"r"(target),
-                 "l"(source), "r"(bytes), "r"(barrier), "h"(ranks)
-                 : "memory");
-  } else {
-    asm volatile(SP24_COPY " [%0], [%1], %2, [%3];" ::"r"(target), "l"(source), "r"(bytes),
-                 "r"(barrier)
-                 : "memory");
-  }
-#undef SP24_COPY
+__device__ inline void load_bytes(uint32_t target, const void* source, int bytes,
+                                  uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(target),
+      "l"(source), "r"(bytes), "r"(barrier)
+      : "memory");
 }
 
-template <bool kMulticast>
+// Writes to, and signals, all kCluster CTAs.
+template <int kCluster>
 __device__ inline void load_box(uint32_t target, const CUtensorMap& map, int col, int row,
-                                uint32_t barrier, uint16_t ranks) {
+                                uint32_t barrier) {
 #define SP24_COPY "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-  if constexpr (kMulticast) {
+  if constexpr (kCluster > 1) {
     asm volatile(SP24_COPY ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
-                 "l"(&map), "r"(col), "r"(row), "r"(barrier), "h"(ranks)
+                 "l"(&map), "r"(col), "r"(row), "r"(barrier), "h"(uint16_t{(1 << kCluster) - 1})
                  : "memory");
   } else {
     asm volatile(SP24_COPY " [%0], [%1, {%2, %3}], [%4];" ::"r"(target), "l"(&map), "r"(col),
@@ -136,10 +130,9 @@ __device__ inline void store_box(const CUtensorMap& map, int col, int row, uint3
       : "memory");
 }
 
-// Waits until all but this thread's latest `kPending` stores have read their source.
-template <int kPending>
+// Waits until this thread's stores have read their source.
 __device__ inline void wait_for_stores() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // Orders this thread's shared-memory accesses before later ones by the copy engine.
@@ -148,7 +141,7 @@ __device__ inline void fence_for_copy_engine() {
 }
 
 template <bool kTranspose>
-__device__ inline void store_matrices(uint32_t address, const uint32_t (&m)[4]) {
+__device__ inline void store_matrices(uint32_t address, const uint32_t* m) {
 #define SP24_STORE(MODIFIER)                                         \
   asm volatile("stmatrix.sync.aligned.m8n8.x4" MODIFIER              \
                ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), \
@@ -206,30 +199,34 @@ __device__ inline void pin(float (&accumulator)[kCount]) {
 #define SP24_REGS256 SP24_REGS192 \
   ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
   ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define SP24_WGMMA(TYPE, N, INPUTS, ACCUMULATE, TRANSPOSE, ...)                               \
-  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, " ACCUMULATE ", 0;\n"                        \
-               "wgmma.mma_async.sp.sync.aligned.m64n" #N "k32.f32." TYPE "." TYPE             \
-               " {" SP24_REGS##N "}, " INPUTS ", p, 1, 1, " TRANSPOSE ";\n}"                  \
-               : __VA_ARGS__                                                                  \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(metadata), "n"(kHalf), \
-                 "r"(int{accumulate}), "n"(int{kTransposed}))
-#define SP24_WGMMA_WIDTH(N, ...)                                             \
-  if constexpr (kN == N && std::is_same_v<T, bf16>) SP24_WGMMA("bf16", N, __VA_ARGS__); \
-  if constexpr (kN == N && std::is_same_v<T, fp16>) SP24_WGMMA("f16", N, __VA_ARGS__)
+#define SP24_WGMMA(SHAPE_AND_TYPES, TAIL, N, INPUTS, ACCUMULATE, ...)                         \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, " ACCUMULATE ", 0;\n"                          \
+               "wgmma.mma_async.sp.sync.aligned.m64n" #N SHAPE_AND_TYPES                        \
+               " {" SP24_REGS##N "}, " INPUTS ", p, 1, 1" TAIL ";\n}"                           \
+               : __VA_ARGS__                                                                    \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(metadata),             \
+                 "n"(sizeof(A) == 2 ? kHalf : 0), "r"(int{accumulate}), "n"(int{kTransposed}))
+#define SP24_WGMMA_WIDTH(N, TRANSPOSE, ...)                                                     \
+  if constexpr (kN != N) {}                                                                     \
+  else if constexpr (std::is_same_v<A, bf16>) SP24_WGMMA("k32.f32.bf16.bf16", TRANSPOSE, N, __VA_ARGS__); \
+  else if constexpr (std::is_same_v<A, fp16>) SP24_WGMMA("k32.f32.f16.f16", TRANSPOSE, N, __VA_ARGS__);   \
+  else if constexpr (std::is_same_v<A, e5m2>) SP24_WGMMA("k64.f32.e5m2.e4m3", "", N, __VA_ARGS__);        \
+  else if constexpr (std::is_same_v<B, e5m2>) SP24_WGMMA("k64.f32.e4m3.e5m2", "", N, __VA_ARGS__);        \
+  else SP24_WGMMA("k64.f32.e4m3.e4m3", "", N, __VA_ARGS__)
 
-// d[64, kN] (+)= a[64, 32] b[kN, 32]^T, asynchronously. A metadata word covers 64 columns, and
-// kHalf says which 32 of them `a` holds.
-template <class T, int kN, int kHalf, bool kTransposed>
+// d[64, kN] (+)= a b^T, asynchronously, over 64 bytes of each line of b. A 16-bit metadata word
+// covers two such instructions, and kHalf says which this is.
+template <class A, class B, int kN, int kHalf, bool kTransposed>
 __device__ inline void wgmma_sparse(float (&d)[kN / 2], const uint32_t (&a)[4], uint32_t metadata,
                                     uint64_t b, bool accumulate) {
   static_assert(kN % 64 == 0 && kN <= 256);
-  SP24_WGMMA_WIDTH(64, "{%32,%33,%34,%35}, %36, %37, %38", "%39", "%40",
+  SP24_WGMMA_WIDTH(64, ", %40", "{%32,%33,%34,%35}, %36, %37, %38", "%39",
                    SP24_ACC32(0));
-  SP24_WGMMA_WIDTH(128, "{%64,%65,%66,%67}, %68, %69, %70", "%71", "%72",
+  SP24_WGMMA_WIDTH(128, ", %72", "{%64,%65,%66,%67}, %68, %69, %70", "%71",
                    SP24_ACC32(0), SP24_ACC32(32));
-  SP24_WGMMA_WIDTH(192, "{%96,%97,%98,%99}, %100, %101, %102", "%103", "%104",
+  SP24_WGMMA_WIDTH(192, ", %104", "{%96,%97,%98,%99}, %100, %101, %102", "%103",
                    SP24_ACC32(0), SP24_ACC32(32), SP24_ACC32(64));
-  SP24_WGMMA_WIDTH(256, "{%128,%129,%130,%131}, %132, %133, %134", "%135", "%136",
+  SP24_WGMMA_WIDTH(256, ", %136", "{%128,%129,%130,%131}, %132, %133, %134", "%135",
                    SP24_ACC32(0), SP24_ACC32(32), SP24_ACC32(64), SP24_ACC32(96));
 }
 // clang-format on

@@ -3,6 +3,8 @@
 // order.
 #pragma once
 
+#include <math_constants.h>
+
 #include <cfloat>
 
 #include "patch.cuh"
@@ -221,6 +223,9 @@ __host__ __device__ constexpr bool ranks_by_sign(Sp24Rule rule) {
   return rule == SP24_ROWWISE_SIGNED || rule == SP24_GREEDY_SIGNED || rule == SP24_CAUSAL;
 }
 
+// What lies past the edge of the matrix must rank last.
+__device__ constexpr float padding_for(Sp24Rule rule) { return ranks_by_sign(rule) ? -FLT_MAX : 0; }
+
 template <class Source, Sp24Rule kRule>
 __device__ inline uint32_t select_entries(const Tile& tile, float largest) {
   if constexpr (kRule == SP24_OPTIMAL) {
@@ -231,6 +236,38 @@ __device__ inline uint32_t select_entries(const Tile& tile, float largest) {
     if constexpr (kRule == SP24_GREEDY_ABS || kRule == SP24_GREEDY_SIGNED) return ranking.greedy();
     return ranking.rowwise();
   }
+}
+
+// The mask of tile `t` of this thread's patch: read from `masks`, or chosen and written there.
+template <class Source, Sp24Rule kRule>
+__device__ inline uint32_t decide_tile(const Tile& tile, int t, float largest,
+                                       const PatchPosition& at, uint16_t* masks) {
+  if constexpr (kRule == SP24_GIVEN_MASK) {
+    return at.has_tile(t) ? masks[at.mask_index + t] : 0;
+  } else {
+    const uint32_t mask = select_entries<Source, kRule>(tile, largest) & at.inside(t);
+    if (at.has_tile(t)) masks[at.mask_index + t] = mask;
+    return mask;
+  }
+}
+
+// Zeroes the pruned entries, and keeps an overflow visible: a tile that
+// would lose all of its non-finite entries keeps NaNs instead.
+__device__ inline void clean_tile(Tile& tile, uint32_t mask, float largest) {
+  if (!is_finite(largest) && !(mask & mask_where(tile, [](float x) { return !is_finite(x); }))) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) tile[i] = CUDART_NAN_F;
+  }
+#pragma unroll
+  for (int i = 0; i < 16; ++i) tile[i] = mask >> i & 1 ? tile[i] : 0.0f;
+}
+
+// Calls `body` with `rule` as a compile-time constant.
+template <Sp24Rule kLast, class Body>
+Status with_rule(Sp24Rule rule, Body body) {
+  if (rule == kLast) return body(std::integral_constant<Sp24Rule, kLast>{});
+  if constexpr (kLast > SP24_GIVEN_MASK) return with_rule<Sp24Rule(kLast - 1)>(rule, body);
+  return "the selection rule is not available for this dtype";
 }
 
 }  // namespace sp24

@@ -5,7 +5,13 @@ from typing import Self
 
 from lightning_sp24.errors import check_choice
 
-_OTHER_SPELLINGS = {"24dense": "dense", "24sparse": "sparse"}
+_SPELLINGS = {
+    "ste": "ste",
+    "dense": "dense",
+    "sparse": "sparse",
+    "24dense": "dense",
+    "24sparse": "sparse",
+}
 
 
 class GradientMode(StrEnum):
@@ -20,5 +26,5 @@ class GradientMode(StrEnum):
 
     @classmethod
     def parse(cls, value: str) -> Self:
-        check_choice("gradient", value, [*(mode.value for mode in cls), *_OTHER_SPELLINGS])
-        return cls(_OTHER_SPELLINGS.get(value, value))
+        check_choice("gradient", value, _SPELLINGS)
+        return cls(_SPELLINGS[value])

@@ -33,3 +33,15 @@ def _seed():
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _untuned(monkeypatch):
+    """Tuning cuSPARSELt for every random shape would take minutes. It has tests of its own."""
+    monkeypatch.setenv("LIGHTNING_SP24_TUNE", "0")
+
+
+@pytest.fixture(autouse=True)
+def _sparse_at_any_size(monkeypatch):
+    """Otherwise "auto" would keep the tests' small layers away from the kernels."""
+    monkeypatch.setattr("lightning_sp24.backends.FEWEST_OUTPUTS", 0)

@@ -4,18 +4,25 @@ import functools
 import warnings
 
 import torch
+from torch import Tensor
 
 from lightning_sp24.backends import library
 from lightning_sp24.backends.base import Backend
+from lightning_sp24.backends.cusparselt import CusparseLtBackend
 from lightning_sp24.backends.dense import MaskedDenseBackend
-from lightning_sp24.backends.native import DTYPE_CODES, NativeBackend
+from lightning_sp24.backends.native import SOURCE_DTYPES, NativeBackend, is_hopper
 from lightning_sp24.backends.reference import ReferenceBackend
 from lightning_sp24.errors import Sparse24Warning, check_choice
 
 BACKENDS: dict[str, Backend] = {
-    backend.name: backend for backend in (NativeBackend(), MaskedDenseBackend(), ReferenceBackend())
+    backend.name: backend
+    for backend in (NativeBackend(), CusparseLtBackend(), MaskedDenseBackend(), ReferenceBackend())
 }
-_CHOICES = ("auto", "native", "cutlass", "reference")
+_CHOICES = ("auto", "native", "cutlass", "cusparselt", "reference")
+
+# Below this many outputs in a layer's narrower product, too few tiles exist to fill an H100, and
+# cuBLAS is as fast or faster. A fixed number, so that no result depends on a timing.
+FEWEST_OUTPUTS = 3 << 19
 
 
 def parse(backend: str) -> str:
@@ -26,23 +33,47 @@ def parse(backend: str) -> str:
 
 @torch.compiler.assume_constant_result
 def for_products(
-    requested: str, device: torch.device, source: torch.dtype, compute: torch.dtype
+    requested: str,
+    device: torch.device,
+    source: torch.dtype,
+    compute: torch.dtype,
+    fp8: bool = False,
 ) -> str:
-    """The back end that packs a `source` matrix and multiplies it in `compute`."""
-    return _for_products(requested, device, source, compute)
+    """The back end that packs a `source` matrix and multiplies it in `compute`, or in FP8."""
+    return _for_products(requested, device, source, compute, fp8)
+
+
+def for_layer(
+    requested: str, matrix: Tensor, compute: torch.dtype, outputs: int, fp8: bool = False
+) -> str:
+    """`for_products`, but "auto" stays on dense kernels for a layer with too few `outputs`."""
+    backend = for_products(requested, matrix.device, matrix.dtype, compute, fp8)
+    if requested == "auto" and backend == "native" and outputs < FEWEST_OUTPUTS:
+        return _too_small()
+    return backend
 
 
 @torch.compiler.assume_constant_result
 def for_masks(requested: str, device: torch.device, dtype: torch.dtype) -> str:
     """The back end that chooses and applies masks, which our kernels can do in fp32 too."""
-    if requested == "reference" or dtype not in DTYPE_CODES or device_obstacle(device):
+    if requested == "reference" or dtype not in SOURCE_DTYPES or device_obstacle(device):
         return "reference"
     return "native"
 
 
-def check_device(requested: str, device: torch.device) -> None:
+def check_device(requested: str, device: torch.device, fp8: bool = False) -> None:
     """Raise now what the first product would, as far as the device alone decides it."""
-    if requested != "reference" and (obstacle := device_obstacle(device)) and requested != "auto":
+    if requested == "reference":
+        return
+    obstacle = device_obstacle(device)
+    if fp8 and device.type == "cuda" and (obstacle or not is_hopper(device)):
+        raise RuntimeError(
+            f"2:4 FP8 needs a Hopper GPU, not the {torch.cuda.get_device_name(device)}. "
+            "Leave FP8 off, or emulate it, slowly, with backend='reference'."
+        )
+    if requested == "cusparselt" and not (obstacle or torch.backends.cusparselt.is_available()):
+        obstacle = "this build of torch has no cuSPARSELt"
+    if obstacle and requested != "auto":
         raise _cannot_run(requested, obstacle)
 
 
@@ -59,14 +90,15 @@ def device_obstacle(device: torch.device) -> str | None:
     return None
 
 
-@functools.cache  # which also makes each warning appear once
+@functools.cache
 def _for_products(
-    requested: str, device: torch.device, source: torch.dtype, compute: torch.dtype
+    requested: str, device: torch.device, source: torch.dtype, compute: torch.dtype, fp8: bool
 ) -> str:
+    check_device(requested, device, fp8)
     if requested == "reference":
         return requested
     obstacle = device_obstacle(device)
-    if not obstacle and (compute.itemsize != 2 or source not in DTYPE_CODES):
+    if not obstacle and (compute.itemsize != 2 or source not in SOURCE_DTYPES):
         obstacle = (
             f"sparse tensor cores need bf16 or fp16, and the tensors are {source} "
             "(use autocast or the trainer's mixed precision)"
@@ -75,14 +107,29 @@ def _for_products(
         return "native" if requested == "auto" else requested
     if requested != "auto":
         raise _cannot_run(requested, obstacle)
-    fallback = "dense" if for_masks(requested, device, source) == "native" else "reference"
+    has_kernels = for_masks(requested, device, source) == "native"
+    return _fall_back("dense" if has_kernels else "reference", obstacle)
+
+
+@torch.compiler.assume_constant_result
+def _too_small() -> str:
+    return _fall_back(
+        "dense",
+        "for some layers or batches sparse kernels would be slower, as tokens x the layer's "
+        f"narrower side is under {FEWEST_OUTPUTS:,} (the report shows which; backend='native' "
+        "forces them)",
+    )
+
+
+@functools.cache  # so that each reason is given once
+def _fall_back(backend: str, reason: str) -> str:
     warnings.warn(
-        f"lightning_sp24 is using its {fallback} back end, which gives the 2:4 results but no "
-        f"speed-up: {obstacle}.",
+        f"lightning_sp24 is using its {backend} back end, which gives the 2:4 results but no "
+        f"speed-up: {reason}.",
         Sparse24Warning,
         stacklevel=2,
     )
-    return fallback
+    return backend
 
 
 def _cannot_run(requested: str, obstacle: str) -> RuntimeError:

@@ -1,5 +1,6 @@
 """What a back end provides."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -7,17 +8,41 @@ from torch import Tensor
 
 from lightning_sp24.rules import Rule
 
+FP8_LINE = 16
+"""Dense FP8 operands have their lines zero-padded to a multiple of this."""
+
 
 class Packed(NamedTuple):
     """A pruned matrix in one back end's own storage.
 
     `rows` serves products that sum along the matrix's rows, and `columns` is the same for its
-    transpose. Either is None if it was not asked for.
+    transpose. Either is None if it was not asked for. FP8 values are to be multiplied by `scale`.
     """
 
     rows: Tensor | None
     columns: Tensor | None
     mask: Tensor
+    scale: Tensor | None = None
+
+
+class Forms(NamedTuple):
+    """Which forms of a matrix `prepare` should write."""
+
+    cast: bool = False
+    cast_t: bool = False
+    estimate: bool = False
+    column_sums: bool = False
+
+
+class Prepared(NamedTuple):
+    cast: Tensor | None
+    """The matrix in FP8, with padded lines."""
+    cast_t: Tensor | None
+    """Its transpose, likewise."""
+    estimate: Tensor | None
+    """The packed, unbiased 1:2 estimate of its transpose."""
+    column_sums: Tensor | None
+    """In fp32."""
 
 
 class Backend(Protocol):
@@ -26,12 +51,23 @@ class Backend(Protocol):
     name: str
 
     def sparsify(
-        self, matrix: Tensor, dtype: torch.dtype, keep: Rule | Tensor, rows: bool, columns: bool
+        self,
+        matrix: Tensor,
+        dtype: torch.dtype,
+        keep: Rule | Tensor,
+        rows: bool,
+        columns: bool,
+        scale: Tensor | None = None,
     ) -> Packed:
         """Prune by a rule or under a compact mask, cast to `dtype`, and pack.
 
-        `columns` needs a mask that is 2:4 along columns.
+        `columns` needs a mask that is 2:4 along columns. FP8 values are divided by `scale`.
         """
+
+    def prepare(
+        self, matrix: Tensor, dtype: torch.dtype, scale: Tensor | None, forms: Forms
+    ) -> Prepared:
+        """The forms in which an activation or a gradient enters the products."""
 
     def empty_storage(self, like: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
         """Uninitialised storage for one orientation, on the device of `like`."""
@@ -39,10 +75,40 @@ class Backend(Protocol):
     def unpack(self, storage: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
         """One orientation of a packed matrix as a new, contiguous dense tensor."""
 
+    def map_values(
+        self,
+        function: Callable[..., Tensor],
+        storages: Sequence[Tensor],
+        shape: tuple[int, int],
+        dtype: torch.dtype,
+    ) -> Tensor:
+        """Apply a point-wise function that keeps zero at zero to storages with one mask."""
+
     def matmul(
-        self, storage: Tensor, rows: int, dense: Tensor, bias: Tensor | None, sparse_first: bool
+        self,
+        storage: Tensor,
+        rows: int,
+        dense: Tensor,
+        bias: Tensor | None,
+        sparse_first: bool,
+        out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """With S the packed matrix: `S @ dense.T` if `sparse_first`, else `dense @ S.T`.
 
-        The result is contiguous, and the bias is added along its last axis.
+        The result is contiguous, in the operands' dtype or in fp32. The bias is added along its
+        last axis.
         """
+
+    def scaled_matmul(
+        self,
+        storage: Tensor,
+        sparse_dtype: torch.dtype,
+        rows: int,
+        dense: Tensor,
+        scales: tuple[Tensor, Tensor],
+        bias: Tensor | None,
+        sparse_first: bool,
+        out_dtype: torch.dtype,
+        fast_accum: bool,
+    ) -> Tensor:
+        """`matmul` for FP8 operands. Both scales multiply the product, before the bias."""

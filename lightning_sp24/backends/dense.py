@@ -11,15 +11,19 @@ from lightning_sp24.rules import Rule
 
 class MaskedDenseBackend(ReferenceBackend):
     name = "dense"
-    _native = native.NativeBackend()
 
     def sparsify(
-        self, matrix: Tensor, dtype: torch.dtype, keep: Rule | Tensor, rows: bool, columns: bool
+        self,
+        matrix: Tensor,
+        dtype: torch.dtype,
+        keep: Rule | Tensor,
+        rows: bool,
+        columns: bool,
+        scale: Tensor | None = None,
     ) -> Packed:
-        if not (rows or columns) or dtype.itemsize != 2:
-            mask = self._native.sparsify(matrix, dtype, keep, rows=False, columns=False).mask
-            return super().sparsify(matrix, dtype, mask, rows, columns)
-        storage, _, mask = self._native.sparsify(matrix, dtype, keep, rows=True, columns=False)
-        assert storage is not None
-        masked = self._native.unpack(storage, matrix.shape[0], matrix.shape[1], dtype)
+        if not (rows or columns) or dtype not in native.SOURCE_DTYPES:
+            mask = native.sparsify_into(matrix, matrix.dtype, keep, None, None, None)
+            return super().sparsify(matrix, dtype, mask, rows, columns, scale)
+        masked = matrix.new_empty(matrix.shape, dtype=dtype)
+        mask = native.sparsify_into(matrix, dtype, keep, None, None, masked)
         return Packed(masked if rows else None, masked.t() if columns else None, mask)

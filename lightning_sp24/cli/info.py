@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
         rows.append(("GPU", _describe(device)))
         try:
             obstacle = backends.device_obstacle(device)
-            backend, error = _self_check(device, "reference" if obstacle else "auto")
+            backend, error = _self_check(device, "reference" if obstacle else "native")
         except RuntimeError as failure:
             passed, detail = False, str(failure)
         else:

@@ -10,6 +10,7 @@ from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.nn import structure
 from lightning_sp24.nn.linear import SparseLayer, keep_forward_called, make_dense, make_sparse
+from lightning_sp24.nn.products import Products
 from lightning_sp24.nn.report import LayerReport, Report
 from lightning_sp24.nn.selection import Decision, Layers, Patterns, Selection
 from lightning_sp24.nn.state import LayerState
@@ -19,10 +20,20 @@ from lightning_sp24.rules import Rule, rule_for_pattern
 class Converter:
     """The layer options that `convert` and the callbacks share, checked."""
 
-    def __init__(self, layers: Layers, exclude: Patterns, pattern: str, backend: str) -> None:
+    def __init__(
+        self,
+        layers: Layers,
+        exclude: Patterns,
+        pattern: str,
+        backend: str,
+        weight_grad: str = "exact",
+        fp8: bool = False,
+    ) -> None:
         self.selection = Selection(layers, exclude)
         self.rule = rule_for_pattern(pattern)
         self.backend = backends.parse(backend)
+        self.products = Products(weight_grad, fp8)
+        self.products.check(self.backend, "activation" in self.selection.targets.values())
 
     def apply(self, model: nn.Module, decisions: list[Decision], gradient: GradientMode) -> Report:
         for decision in decisions:
@@ -31,7 +42,7 @@ class Converter:
                 rule = self.rule if decision.target == "weight" else Rule.ROWWISE_ABS
                 device = next(decision.module.parameters()).device
                 state = LayerState(decision.target, rule, gradient, self.backend, device)
-                make_sparse(decision.module, state)
+                make_sparse(decision.module, state).use_products(self.products)
         _disable_fused_evaluation(model)
         return Report.of(model, map(_describe, decisions))
 
@@ -43,6 +54,8 @@ def convert(
     exclude: Patterns = None,
     pattern: str = "transposable",
     gradient: str = "ste",
+    weight_grad: str = "exact",
+    fp8: bool = False,
     backend: str = "auto",
 ) -> Report:
     """Make the selected layers 2:4 in place, and return the table of what was done.
@@ -57,9 +70,11 @@ def convert(
         exclude: Glob patterns of layers to leave dense.
         pattern: "transposable" or "rowwise", for weights.
         gradient: "ste", "dense" or "sparse".
+        weight_grad: "exact", or "mvue" for an unbiased estimate on sparse tensor cores.
+        fp8: Multiply in FP8. It needs a Hopper GPU.
         backend: "auto", or one to force.
     """
-    converter = Converter(layers, exclude, pattern, backend)
+    converter = Converter(layers, exclude, pattern, backend, weight_grad, fp8)
     mode = GradientMode.parse(gradient)
     return converter.apply(model, converter.selection.decide(model), mode)
 

@@ -1,15 +1,29 @@
 """The layers' autograd functions. Each owns its three products and calls the operators directly."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_sp24 import ops
-from lightning_sp24.backends.base import Packed
+from lightning_sp24.backends.base import Forms, Packed
 
 _Gradients = tuple[Tensor | None, ...]
+
+# Forward values need the precision of e4m3, and gradients the range of e5m2.
+FP8_FORWARD = torch.float8_e4m3fn
+FP8_BACKWARD = torch.float8_e5m2
+
+
+class Call(NamedTuple):
+    """How one call of a layer is to run."""
+
+    backend: str
+    dtype: torch.dtype
+    masks_gradient: bool
+    estimates: bool = False
+    after_backward: Callable[[], None] | None = None
 
 
 class WeightSparseLinear(torch.autograd.Function):
@@ -17,44 +31,99 @@ class WeightSparseLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        packed: Packed,
-        backend: str,
-        mask_gradient: bool,
-        after_backward: Callable[[], None] | None,
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, packed: Packed, call: Call
     ) -> Tensor:
         assert packed.rows is not None
-        ctx.transposable = packed.columns is not None
-        for_input_grad = packed.rows if packed.columns is None else packed.columns
         ctx.save_for_backward(
             x if weight.requires_grad else None,
-            for_input_grad if x.requires_grad else None,
-            packed.mask if mask_gradient else None,
+            _other_orientation(ctx, packed) if x.requires_grad else None,
+            packed.mask if call.masks_gradient else None,
         )
-        _remember_layer(ctx, weight, bias, backend)
-        ctx.after_backward = after_backward
-        return ops.matmul(packed.rows, weight.shape[0], x, bias, False, backend)
+        _remember_layer(ctx, weight, bias, call)
+        return ops.matmul(packed.rows, weight.shape[0], x, bias, False, call.backend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> _Gradients:
         _refuse_second_derivative()
         x, storage, mask = ctx.saved_tensors
-        out_features, in_features = ctx.weight_shape
+        call, (out_features, in_features) = ctx.call, ctx.weight_shape
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        grad_x = grad_weight = grad_bias = None
+        if needs_x and ctx.transposable:
+            grad_x = ops.matmul(storage, in_features, grad, None, False, call.backend)
+        elif needs_x:
+            grad_x = grad @ ops.unpack(storage, out_features, in_features, grad.dtype, call.backend)
+
+        if needs_weight and call.estimates:
+            forms = Forms(estimate=True, column_sums=needs_bias)
+            _, _, estimate, grad_bias = ops.prepare(grad, grad.dtype, None, forms, call.backend)
+            assert estimate is not None
+            grad_weight = ops.matmul(
+                estimate, out_features, x.t(), None, ctx.row_major, call.backend, ctx.product_dtype
+            )
+        elif needs_weight:
+            grad_weight = _dense_weight_gradient(ctx, grad, x)
+        return _finish_backward(ctx, grad, grad_x, grad_weight, grad_bias, mask)
+
+
+class Fp8SparseLinear(torch.autograd.Function):
+    """`WeightSparseLinear` with all three products in FP8, and the input saved in FP8."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, packed: Packed, call: Call
+    ) -> Tensor:
+        assert packed.rows is not None
+        assert packed.scale is not None
+        x_scale = ops.fp8_scale(x, FP8_FORWARD)
+        forms = Forms(cast=True, cast_t=ctx.needs_input_grad[1])
+        x_cast, x_cast_t, _, _ = ops.prepare(x, FP8_FORWARD, x_scale, forms, call.backend)
+        assert x_cast is not None
+        ctx.save_for_backward(
+            x_cast_t,
+            x_scale,
+            _other_orientation(ctx, packed) if x.requires_grad else None,
+            packed.scale,
+            packed.mask if call.masks_gradient else None,
+        )
+        _remember_layer(ctx, weight, bias, call)
+        operands = packed.rows, FP8_FORWARD, weight.shape[0], x_cast, (packed.scale, x_scale)
+        return ops.scaled_matmul(*operands, bias, False, call.backend, call.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> _Gradients:
+        _refuse_second_derivative()
+        x_t, x_scale, storage, weight_scale, mask = ctx.saved_tensors
+        call, (out_features, in_features) = ctx.call, ctx.weight_shape
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        forms = Forms(
+            cast=needs_x and ctx.transposable,
+            cast_t=needs_weight and not call.estimates,
+            estimate=needs_weight and call.estimates,
+            column_sums=needs_bias,
+        )
+        # An entry of the estimate is the sum of two magnitudes.
+        scale = ops.fp8_scale(grad, FP8_BACKWARD, headroom=2)
+        cast, cast_t, estimate, grad_bias = ops.prepare(
+            grad, FP8_BACKWARD, scale, forms, call.backend
+        )
+
         grad_x = grad_weight = None
-        if ctx.needs_input_grad[0] and ctx.transposable:
-            grad_x = ops.matmul(storage, in_features, grad, None, False, ctx.backend)
-        elif ctx.needs_input_grad[0]:
-            grad_x = grad @ ops.unpack(storage, out_features, in_features, grad.dtype, ctx.backend)
-        if ctx.needs_input_grad[1]:
-            grad_weight = _weight_gradient(ctx, grad, x)
-            if mask is not None:
-                grad_weight = ops.apply_mask(grad_weight, mask, ctx.backend)
-        if ctx.after_backward is not None:
-            ctx.after_backward()
-        return grad_x, grad_weight, _bias_gradient(ctx, grad), None, None, None, None
+        if cast is not None:
+            operands = storage, FP8_FORWARD, in_features, cast, (weight_scale, scale)
+            grad_x = ops.scaled_matmul(*operands, None, False, call.backend, grad.dtype)
+        elif needs_x:
+            weight = ops.unpack(storage, out_features, in_features, FP8_FORWARD, call.backend)
+            grad_x = grad @ (weight.float() * weight_scale).to(grad.dtype)
+
+        if estimate is not None:
+            operands = estimate, FP8_BACKWARD, out_features, x_t, (scale, x_scale)
+            grad_weight = ops.scaled_matmul(
+                *operands, None, ctx.row_major, call.backend, ctx.product_dtype
+            )
+        elif cast_t is not None:
+            grad_weight = _dense_fp8_weight_gradient(ctx, (cast_t, scale), (x_t, x_scale))
+        return _finish_backward(ctx, grad, grad_x, grad_weight, grad_bias, mask)
 
 
 class ActivationSparseLinear(torch.autograd.Function):
@@ -62,65 +131,91 @@ class ActivationSparseLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        packed: Packed,
-        backend: str,
-        mask_gradient: bool,
-        dtype: torch.dtype,
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, packed: Packed, call: Call
     ) -> Tensor:
         assert packed.rows is not None
-        cast_weight = weight.to(dtype)
-        ctx.transposable = packed.columns is not None
-        for_weight_grad = packed.rows if packed.columns is None else packed.columns
+        cast_weight = weight.to(call.dtype)
         ctx.save_for_backward(
             cast_weight if x.requires_grad else None,
-            for_weight_grad if weight.requires_grad else None,
-            packed.mask if mask_gradient else None,
+            _other_orientation(ctx, packed) if weight.requires_grad else None,
+            packed.mask if call.masks_gradient else None,
         )
-        _remember_layer(ctx, weight, bias, backend)
-        return ops.matmul(packed.rows, x.shape[0], cast_weight, bias, True, backend)
+        _remember_layer(ctx, weight, bias, call)
+        return ops.matmul(packed.rows, x.shape[0], cast_weight, bias, True, call.backend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> _Gradients:
         _refuse_second_derivative()
         weight, storage, mask = ctx.saved_tensors
-        in_features = ctx.weight_shape[1]
+        backend, in_features = ctx.call.backend, ctx.weight_shape[1]
         grad_x = grad_weight = None
         if ctx.needs_input_grad[0]:
             grad_x = grad @ weight
             if mask is not None:
-                grad_x = ops.apply_mask(grad_x, mask, ctx.backend)
+                grad_x = ops.apply_mask(grad_x, mask, backend)
         if ctx.needs_input_grad[1] and ctx.transposable:
-            grad_weight = ops.matmul(storage, in_features, grad.t(), None, False, ctx.backend)
+            grad_weight = ops.matmul(
+                storage, in_features, grad.t(), None, not ctx.row_major, backend, ctx.product_dtype
+            )
         elif ctx.needs_input_grad[1]:
-            x = ops.unpack(storage, grad.shape[0], in_features, grad.dtype, ctx.backend)
-            grad_weight = _weight_gradient(ctx, grad, x)
-        return grad_x, grad_weight, _bias_gradient(ctx, grad), None, None, None, None
+            x = ops.unpack(storage, grad.shape[0], in_features, grad.dtype, backend)
+            grad_weight = _dense_weight_gradient(ctx, grad, x)
+        return _finish_backward(ctx, grad, grad_x, grad_weight, None, None)
 
 
-def _remember_layer(ctx: Any, weight: Tensor, bias: Tensor | None, backend: str) -> None:
-    ctx.backend = backend
+def _other_orientation(ctx: Any, packed: Packed) -> Tensor | None:
+    """What backward needs. A row-wise mask has no second orientation, and is unpacked there."""
+    ctx.transposable = packed.columns is not None
+    return packed.rows if packed.columns is None else packed.columns
+
+
+def _remember_layer(ctx: Any, weight: Tensor, bias: Tensor | None, call: Call) -> None:
+    # The weight's gradient is computed in its own layout and dtype, so autograd need not copy it.
+    ctx.call = call
     ctx.weight_shape = tuple(weight.shape)
-    ctx.weight_dtype = weight.dtype
-    ctx.weight_is_row_major = weight.stride(1) == 1
+    ctx.row_major = weight.stride(1) == 1
+    ctx.product_dtype = torch.float32 if weight.dtype == torch.float32 else call.dtype
     ctx.bias_dtype = None if bias is None else bias.dtype
 
 
-def _weight_gradient(ctx: Any, grad: Tensor, x: Tensor) -> Tensor:
-    """`grad.T @ x` in the weight's own layout and dtype, so that autograd need not copy it."""
-    left, right = (grad.t(), x) if ctx.weight_is_row_major else (x.t(), grad)
-    if grad.is_cuda and grad.dtype.itemsize == 2 and ctx.weight_dtype == torch.float32:
-        product = torch.mm(left, right, out_dtype=torch.float32)
-    else:
-        product = torch.mm(left, right).to(ctx.weight_dtype)
-    return product if ctx.weight_is_row_major else product.t()
+def _dense_weight_gradient(ctx: Any, grad: Tensor, x: Tensor) -> Tensor:
+    left, right = (grad.t(), x) if ctx.row_major else (x.t(), grad)
+    if grad.is_cuda and grad.dtype != ctx.product_dtype:
+        return torch.mm(left, right, out_dtype=ctx.product_dtype)
+    return torch.mm(left, right)
 
 
-def _bias_gradient(ctx: Any, grad: Tensor) -> Tensor | None:
-    return grad.sum(0, dtype=ctx.bias_dtype) if ctx.needs_input_grad[2] else None
+def _dense_fp8_weight_gradient(
+    ctx: Any, grad_t: tuple[Tensor, Tensor], x_t: tuple[Tensor, Tensor]
+) -> Tensor:
+    (left, left_scale), (right, right_scale) = (grad_t, x_t) if ctx.row_major else (x_t, grad_t)
+    if ctx.call.backend == "native" and right.shape[0] % 16 == 0 and right.shape[1] > 0:
+        return torch._scaled_mm(
+            left, right.t(), left_scale, right_scale, out_dtype=ctx.product_dtype
+        )
+    scales = left_scale, right_scale
+    return ops.scaled_matmul(
+        left, left.dtype, left.shape[0], right, scales, None, True, "reference", ctx.product_dtype
+    )
+
+
+def _finish_backward(
+    ctx: Any,
+    grad: Tensor,
+    grad_x: Tensor | None,
+    grad_weight: Tensor | None,
+    grad_bias: Tensor | None,
+    weight_mask: Tensor | None,
+) -> _Gradients:
+    if grad_weight is not None and not ctx.row_major:
+        grad_weight = grad_weight.t()
+    if grad_weight is not None and weight_mask is not None:
+        grad_weight = ops.apply_mask(grad_weight, weight_mask, ctx.call.backend)
+    if grad_bias is None and ctx.needs_input_grad[2]:
+        grad_bias = grad.sum(0, dtype=ctx.bias_dtype)
+    if ctx.call.after_backward is not None:
+        ctx.call.after_backward()
+    return grad_x, grad_weight, grad_bias, None, None
 
 
 def _refuse_second_derivative() -> None:

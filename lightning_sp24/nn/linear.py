@@ -10,8 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_sp24 import backends, ops
+from lightning_sp24.backends import noise
 from lightning_sp24.gradient_mode import GradientMode
-from lightning_sp24.nn.functions import ActivationSparseLinear, WeightSparseLinear
+from lightning_sp24.nn.functions import (
+    FP8_FORWARD,
+    ActivationSparseLinear,
+    Call,
+    Fp8SparseLinear,
+    WeightSparseLinear,
+)
+from lightning_sp24.nn.products import Products
 from lightning_sp24.nn.state import LayerState, Target
 from lightning_sp24.rules import rule_for_algo, rule_for_pattern
 
@@ -49,30 +57,33 @@ class SparseLayer(nn.Module):
 
     def _sparse_weight(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
         state = self.sp24
-        backend = backends.for_products(state.backend, weight.device, weight.dtype, dtype)
+        products = state.products
+        outputs = x.shape[0] * min(weight.shape)
+        backend = backends.for_layer(state.backend, weight, dtype, outputs, products.fp8)
+        # Dense kernels would gain nothing from an estimate or from rounding to FP8.
+        fp8, estimates = (
+            (False, False) if backend == "dense" else (products.fp8, products.estimates)
+        )
         # Reentrant checkpointing runs without gradients first, then again with them.
         expects_backward = x.requires_grad or (state.caches and self.training)
-        packed = state.pack(weight, dtype, backend, state.rule.transposable and expects_backward)
+        columns = state.rule.transposable and expects_backward
+        packed = state.pack(weight, FP8_FORWARD if fp8 else dtype, backend, columns)
+
         drops_cache = ops.is_eager(weight) and state.drops_cache_in_backward
-        return WeightSparseLinear.apply(
-            x.to(dtype),
-            weight,
-            self.bias,
-            packed,
-            backend,
-            state.gradient is not GradientMode.STE,
-            state.drop_cache if drops_cache else None,
+        masks_gradient = state.gradient is not GradientMode.STE
+        call = Call(
+            backend, dtype, masks_gradient, estimates, state.drop_cache if drops_cache else None
         )
+        function = Fp8SparseLinear if fp8 else WeightSparseLinear
+        return function.apply(x.to(dtype), weight, self.bias, packed, call)
 
     def _sparse_activation(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
         state = self.sp24
-        backend = backends.for_products(state.backend, x.device, x.dtype, dtype)
+        backend = backends.for_layer(state.backend, x, dtype, x.shape[0] * weight.shape[0])
         columns = state.rule.transposable and weight.requires_grad and torch.is_grad_enabled()
         packed = ops.sparsify(x, dtype, state.rule, backend, columns=columns, usage=state.usage)
-        mask_gradient = state.gradient is not GradientMode.STE
-        return ActivationSparseLinear.apply(
-            x, weight, self.bias, packed, backend, mask_gradient, dtype
-        )
+        call = Call(backend, dtype, masks_gradient=state.gradient is not GradientMode.STE)
+        return ActivationSparseLinear.apply(x, weight, self.bias, packed, call)
 
     def _forward_nested(self, input: Tensor) -> Tensor:
         """nn.TransformerEncoder nests a padded batch when it evaluates."""
@@ -111,7 +122,14 @@ class SparseLayer(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
         self.sp24.follow(self.weight.device)
+        if self.sp24.products.estimates:
+            noise.key(self.weight.device)  # now, as it must not be created inside a CUDA graph
         return self
+
+    def use_products(self, products: Products) -> None:
+        self.sp24.products = products
+        if products.estimates:
+            noise.restart(self.weight.device)
 
 
 class _SparseLinear(SparseLayer, nn.Linear):
@@ -128,6 +146,7 @@ class _SparseLinear(SparseLayer, nn.Linear):
         layer = cls(linear.in_features, linear.out_features, device="meta", **options)
         layer.weight, layer.bias = linear.weight, linear.bias
         layer.sp24.follow(linear.weight.device)
+        layer.use_products(layer.sp24.products)
         return layer.train(linear.training)
 
 
@@ -138,6 +157,9 @@ class Sparse24Linear(_SparseLinear):
         pattern: "transposable" puts the forward pass and the input gradient on sparse tensor
             cores. "rowwise" keeps more of the weight, and speeds up the forward pass only.
         gradient: "ste" gives the weight its whole gradient; "dense" and "sparse" mask it.
+        weight_grad: "mvue" puts the weight gradient on sparse tensor cores too, from an unbiased
+            estimate of the output gradient.
+        fp8: Multiply in FP8. It needs a Hopper GPU.
         backend: "auto", or one to force.
     """
 
@@ -151,11 +173,16 @@ class Sparse24Linear(_SparseLinear):
         *,
         pattern: str = "transposable",
         gradient: str = "ste",
+        weight_grad: str = "exact",
+        fp8: bool = False,
         backend: str = "auto",
     ) -> None:
         options = rule_for_pattern(pattern), GradientMode.parse(gradient), backends.parse(backend)
+        products = Products(weight_grad, fp8)
+        products.check(backend)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.sp24 = LayerState("weight", *options, self.weight.device)
+        self.use_products(products)
 
 
 class Sparse24ActivationLinear(_SparseLinear):

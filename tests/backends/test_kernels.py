@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from lightning_sp24 import Sparse24Linear, masks, ops
-from lightning_sp24.backends import library
+from lightning_sp24.backends import library, noise
+from lightning_sp24.backends.base import Forms
 from lightning_sp24.backends.native import NativeBackend
 from lightning_sp24.rules import Rule
 from tests import oracle
@@ -15,10 +16,12 @@ from tests.strategies import HALF_DTYPES, LAYOUTS, lay_out
 
 pytestmark = pytest.mark.gpu
 
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+
 
 def gemm_kernels():
-    on_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
-    return range(library.load().sp24_gemm_kernel_count() if on_hopper else 1)
+    return range(library.load().sp24_gemm_kernel_count() if ON_HOPPER else 1)
 
 
 def small_integers(*shape, dtype=torch.bfloat16):
@@ -55,6 +58,63 @@ def test_a_cta_that_computes_several_tiles(kernel):
     oracle.assert_same(result, (dense.float() @ masked.float().t()).bfloat16())
 
 
+@pytest.mark.parametrize("kernel", gemm_kernels()[1:])
+@pytest.mark.parametrize(
+    "dtypes", [*((d, d) for d in HALF_DTYPES), (E4M3, E4M3), (E4M3, E5M2)], ids=str
+)
+@pytest.mark.parametrize("shape", [(30, 10, 7), (130, 4200, 264)], ids=str)
+def test_fp8_operands_and_split_fp32_sums(kernel, dtypes, shape):
+    (rows, depth, count), (sparse_dtype, dense_dtype) = shape, dtypes
+    _, masked = pack(small_integers(rows, depth).sign())
+    storage = ops.sparsify(masked.to(sparse_dtype), sparse_dtype, Rule.ROWWISE_ABS, "native").rows
+    dense = small_integers(count, depth).sign()
+    product, backend = masked.double() @ dense.double().t(), NativeBackend(kernel)
+    scales = torch.tensor(4.0, device="cuda"), torch.tensor(0.25, device="cuda")
+    for sparse_first, exact in ((True, product), (False, product.t())):
+        bias = small_integers(exact.shape[1])
+        operands = rows, dense.to(dense_dtype)
+        if sparse_dtype != E4M3:
+            result = backend.matmul(storage, *operands, bias, sparse_first, torch.float32)
+            oracle.assert_same(result, (exact + bias).float())
+            continue
+        for dtype, fast in ((torch.float32, True), (torch.float16, True), (torch.bfloat16, False)):
+            options = bias, sparse_first, dtype, fast
+            result = backend.scaled_matmul(storage, E4M3, *operands, scales, *options)
+            oracle.assert_same(result, (exact + bias).to(dtype))
+
+
+@pytest.mark.parametrize("kernel", gemm_kernels()[1:])
+def test_an_fp8_estimate_as_the_sparse_operand(kernel):
+    one, grad, x = torch.ones((), device="cuda"), small_integers(300, 70), small_integers(300, 50)
+    estimate = ops.prepare(grad, E5M2, one, Forms(estimate=True), "native").estimate
+    x_t = ops.prepare(x, E4M3, one, Forms(cast_t=True), "native").cast_t
+    options = (one, one), None, True, torch.float32, True
+    result = NativeBackend(kernel).scaled_matmul(estimate, E5M2, 70, x_t, *options)
+    oracle.assert_same(result, ops.unpack(estimate, 70, 300, E5M2, "native").float() @ x.float())
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (139, 76), (256, 192)], ids=str)
+@pytest.mark.parametrize("layout", ["contiguous", "transposed", "offset"])
+@pytest.mark.parametrize("source_dtype", HALF_DTYPES)
+def test_prepare_and_fp8_packing_equal_the_reference(shape, layout, source_dtype):
+    matrix = lay_out(torch.randn(shape, device="cuda", dtype=source_dtype), layout)
+    for dtype in (source_dtype, E4M3, E5M2):
+        is_fp8, results = dtype != source_dtype, []
+        scale = ops.fp8_scale(matrix, dtype, headroom=2) if is_fp8 else None
+        for backend in ("native", "reference"):
+            noise.seek(matrix.device, 7, 0)
+            prepared = ops.prepare(matrix, dtype, scale, Forms(is_fp8, is_fp8, True, True), backend)
+            forms = [ops.unpack(prepared.estimate, *shape[::-1], dtype, backend)]
+            if is_fp8:
+                packed = ops.sparsify(matrix.float(), E4M3, Rule.OPTIMAL, backend, columns=True)
+                forms += [prepared.cast, prepared.cast_t]
+                forms.append(ops.unpack(packed.rows, *shape, E4M3, backend))
+                forms.append(ops.unpack(packed.columns, *shape[::-1], E4M3, backend))
+            results.append([form.float() for form in forms])
+            torch.testing.assert_close(prepared.column_sums, matrix.double().sum(0).float())
+        oracle.assert_same(*results)
+
+
 @pytest.mark.parametrize("rule", Rule, ids=lambda rule: rule.name)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_sparsify_kernel_at_a_ragged_edge(rule, layout):
@@ -67,6 +127,7 @@ def test_every_sparsify_kernel_at_a_ragged_edge(rule, layout):
         assert torch.equal(repacked.rows, packed.rows)
         unpacked = ops.unpack(packed.rows, 76, 139, torch.bfloat16, "native")
         oracle.assert_same(unpacked.cpu(), expected.rows)
+        oracle.assert_same(ops.sparsify(source, torch.bfloat16, rule, "dense").rows, unpacked)
         oracle.assert_same(ops.apply_mask(source, packed.mask, "native").bfloat16(), unpacked)
 
 

@@ -31,6 +31,7 @@ def run(module, model, x):
     "options",
     [
         {},
+        {"fp8": True},
         {"pattern": "rowwise", "gradient": "dense"},
         {"layers": {"0": "weight", "2": "activation"}},
     ],
@@ -40,7 +41,7 @@ def test_dynamic_token_counts_equal_eager(device, options):
     model, report = sparse_mlp(device, **options)
     counter = CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
-    for tokens in (17, 64, 197):
+    for tokens in (129, 192, 397):
         x = torch.randn(2, tokens, 40, device=device)
         torch.testing.assert_close(run(compiled, model, x), run(model, model, x))
     assert counter.frame_count == 1

@@ -163,6 +163,7 @@ def test_a_forced_back_end_that_cannot_run_raises(device, backend):
 
 def test_auto_says_once_that_it_is_not_sparse(device):
     backends._for_products.cache_clear()
+    backends._fall_back.cache_clear()
     layer, x = Sparse24Linear(16, 8, device=device), torch.randn(2, 16, device=device)
     with pytest.warns(Sparse24Warning, match="no speed-up") as caught:
         results = layer(x), layer(x)
@@ -181,3 +182,18 @@ def test_forward_and_input_gradient_run_our_gemm():
     names = [event.name for event in profile.events()]
     assert sum("sp24_gemm" in name for name in names) == 2
     assert sum("sp24_sparsify" in name for name in names) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"fp8": True, "weight_grad": "mvue"}], ids=str)
+def test_auto_keeps_small_products_on_dense_kernels(monkeypatch, options):
+    monkeypatch.undo()
+    backends._fall_back.cache_clear()
+    layer = nn.Linear(512, 1024, device="cuda")
+    (row,) = convert(layer, **options)
+    with pytest.warns(Sparse24Warning, match="would be slower"):
+        check_against_oracle(layer, torch.randn(64, 512, device="cuda"), torch.bfloat16)
+    assert row.backend == "dense"
+    with torch.autocast("cuda"):
+        layer(torch.randn(4096, 512, device="cuda"))
+    assert row.backend == "native"

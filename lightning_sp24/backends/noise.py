@@ -1,0 +1,57 @@
+"""The random stream of the unbiased weight-gradient estimate. It is separate from torch's own.
+
+Each device has a 64-bit key, which every draw reads and then advances on the device itself. So a
+replayed CUDA graph draws afresh, and nothing waits for the host.
+"""
+
+import hashlib
+
+import torch
+import torch.distributed
+from torch import Tensor
+
+_KEYS: dict[torch.device, Tensor] = {}
+_WORD = 0xFFFFFFFF
+
+
+def seek(device: torch.device, seed: int, step: int) -> None:
+    """Start the stream of one optimizer step. It differs between ranks."""
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    rank = torch.distributed.get_rank() if distributed else 0
+    digest = hashlib.blake2b(f"{seed} {rank} {step}".encode(), digest_size=8).digest()
+    if device not in _KEYS:
+        with torch.inference_mode(False):
+            _KEYS[device] = torch.empty((), dtype=torch.int64, device=device)
+    _KEYS[device].fill_(int.from_bytes(digest) >> 2)
+
+
+def restart(device: torch.device) -> None:
+    """Start again from torch's seed, on this device and on every one used so far."""
+    for known in {device, *_KEYS}:
+        seek(known, torch.initial_seed(), 0)
+
+
+def key(device: torch.device) -> Tensor:
+    if device not in _KEYS:
+        seek(device, torch.initial_seed(), 0)
+    return _KEYS[device]
+
+
+def advance(device: torch.device) -> None:
+    _KEYS[device].add_(1)
+
+
+def draw(device: torch.device, count: int) -> Tensor:
+    """`count` words of 32 bits: the same that `Noise` in `csrc/prepare.cu` gives."""
+    low, high = key(device) & _WORD, key(device) >> 32
+    advance(device)
+    inner = _scramble(low ^ _scramble(high))
+    outer = _scramble(inner + high)
+    return _scramble(_scramble(torch.arange(count, device=device) + inner) ^ outer)
+
+
+def _scramble(x: Tensor) -> Tensor:
+    x = x & _WORD
+    x = (x ^ x >> 16) * 0x7FEB352D & _WORD
+    x = (x ^ x >> 15) * 0x846CA68B & _WORD
+    return x ^ x >> 16

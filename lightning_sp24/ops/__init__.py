@@ -1,0 +1,28 @@
+"""The operations on packed matrices, for eager code and for tracers.
+
+Each is a registered operator, so that torch.compile, fake tensors and dispatch modes see it. Plain
+eager calls skip the dispatcher, which costs more than the launch. None is differentiable: the
+autograd functions above them own the gradients.
+"""
+
+from lightning_sp24.ops.masking import add_masked_decay_, apply_mask, apply_mask_, energy
+from lightning_sp24.ops.packing import map_values, select_mask, sparsify, unpack
+from lightning_sp24.ops.products import autocast_dtype, fp8_scale, matmul, prepare, scaled_matmul
+from lightning_sp24.ops.registry import is_eager
+
+__all__ = [
+    "add_masked_decay_",
+    "apply_mask",
+    "apply_mask_",
+    "autocast_dtype",
+    "energy",
+    "fp8_scale",
+    "is_eager",
+    "map_values",
+    "matmul",
+    "prepare",
+    "scaled_matmul",
+    "select_mask",
+    "sparsify",
+    "unpack",
+]

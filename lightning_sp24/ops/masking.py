@@ -1,0 +1,77 @@
+"""Applying a compact mask to a dense matrix."""
+
+import torch
+from torch import Tensor
+
+from lightning_sp24 import backends, masks
+from lightning_sp24.backends import native, reference
+from lightning_sp24.ops.registry import is_eager, operator
+
+
+def apply_mask(
+    source: Tensor, mask: Tensor, backend: str, factors: tuple[float, float] | None = None
+) -> Tensor:
+    """`source * M`, or with `factors` for the kept and the pruned entries in place of 1 and 0.
+
+    A pruned infinity or NaN gives NaN.
+    """
+    run = _apply_mask if is_eager(source) else torch.ops.lightning_sp24.apply_mask
+    # Not as default arguments, which torch.compile would make dynamic.
+    return run(source, mask, backend, *(factors or (1.0, 0.0)))
+
+
+@torch.no_grad()
+def apply_mask_(target: Tensor, mask: Tensor, backend: str) -> None:
+    """Zero the pruned entries in place. Eager only."""
+    _write_masked(target, target, mask, backend)
+
+
+@torch.no_grad()
+def add_masked_decay_(
+    grad: Tensor, weight: Tensor, mask: Tensor, decay: float, backend: str
+) -> None:
+    """`grad += decay * (1 - M) * weight`. Eager only."""
+    _write_masked(grad, grad, mask, backend, pruned=1.0, weight=weight.to(grad.dtype), decay=decay)
+
+
+@torch.no_grad()
+def energy(matrix: Tensor, mask: Tensor, backend: str) -> Tensor:
+    """The squared norms of the kept entries and of all entries, as a tensor of two."""
+    parts = apply_mask(matrix, mask, backend), matrix
+    exact = torch.promote_types(matrix.dtype, torch.float32)
+    # Row by row, because one long fp32 sum loses digits on the CPU.
+    by_row = torch.stack([torch.linalg.vector_norm(part, dim=1, dtype=exact) for part in parts])
+    return by_row.square().sum(1)
+
+
+def check_mask(mask: Tensor, matrix: Tensor) -> None:
+    if mask.device != matrix.device or mask.shape != masks.compact_shape(*matrix.shape):
+        raise ValueError(
+            f"A mask of {tuple(mask.shape)} 4x4 tiles on {mask.device} does not fit a "
+            f"{tuple(matrix.shape)} matrix on {matrix.device}."
+        )
+
+
+def _write_masked(
+    out: Tensor,
+    source: Tensor,
+    mask: Tensor,
+    backend: str,
+    kept: float = 1.0,
+    pruned: float = 0.0,
+    weight: Tensor | None = None,
+    decay: float = 0.0,
+) -> None:
+    check_mask(mask, source)
+    on_gpu = backends.for_masks(backend, source.device, source.dtype) == "native"
+    (native if on_gpu else reference).apply_mask(source, mask, kept, pruned, weight, decay, out)
+
+
+@operator(
+    "apply_mask(Tensor source, Tensor mask, str backend, float kept, float pruned) -> Tensor",
+    lambda source, mask, backend, kept, pruned: torch.empty_like(source),
+)
+def _apply_mask(source: Tensor, mask: Tensor, backend: str, kept: float, pruned: float) -> Tensor:
+    out = torch.empty_like(source)
+    _write_masked(out, source, mask, backend, kept, pruned)
+    return out
