@@ -7,6 +7,7 @@ from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.nn.convert import convert, restore, set_sparsity
 from lightning_sp24.nn.linear import Sparse24ActivationLinear, Sparse24Linear
+from lightning_sp24.tensor import Sparse24Tensor, sparsify24, sparsify24_like, sparsify24_ste
 from lightning_sp24.training.schedule import Phase
 
 if TYPE_CHECKING:
@@ -21,10 +22,14 @@ __all__ = [
     "Phase",
     "Sparse24ActivationLinear",
     "Sparse24Linear",
+    "Sparse24Tensor",
     "Sparse24Warning",
     "convert",
     "restore",
     "set_sparsity",
+    "sparsify24",
+    "sparsify24_like",
+    "sparsify24_ste",
 ]
 
 
