@@ -1,0 +1,108 @@
+"""Whole compiled training steps under each setting, packing and optimizer included."""
+
+import functools
+import gc
+import importlib.util
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from benchmarks.models import Workload, adamw
+from benchmarks.table import Table
+from lightning_sp24 import convert
+
+WARM_UP, TIMED = 4, 8
+KERNEL_KINDS = {  # by the first fragment found in a kernel's name
+    "sparse GEMM": ("sp24_gemm",),
+    "sparsify": ("sp24_sparsify",),
+    "prepare": ("sp24_prepare",),
+    "attention": ("flash", "fmha", "sdpa"),
+    "dense GEMM": ("nvjet", "gemm"),
+    "optimizer": ("multi_tensor",),
+    "other": ("",),
+}
+
+
+def _torchao_float8(model: nn.Module) -> None:
+    float8 = importlib.import_module("torchao.float8")
+    for block in blocks(model):
+        float8.convert_to_float8_training(block)
+
+
+SETTINGS: dict[str, Callable[[nn.Module], object]] = {
+    "dense": lambda model: None,
+    "default": convert,
+    "all + mvue": functools.partial(convert, layers="all", weight_grad="mvue"),
+    "all + mvue + fp8": functools.partial(convert, layers="all", weight_grad="mvue", fp8=True),
+}
+if importlib.util.find_spec("torchao"):
+    SETTINGS["torchao float8"] = _torchao_float8
+
+
+def blocks(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def training_step(workload: Workload, setting: str) -> Callable[[], None]:
+    torch.compiler.reset()
+    model, batch = workload.build(), workload.batch()
+    SETTINGS[setting](model)
+    for block in blocks(model):
+        block.compile()
+    optimizer = adamw(model)
+
+    def step() -> None:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def run(models: dict[str, Workload]) -> Iterator[Table]:
+    speed = Table("Compiled step, over dense bf16 compiled")
+    memory = Table("Its peak memory, % of dense")
+    profile = Table("Its GPU time by kind of kernel, ms")
+    for name, workload in models.items():
+        results = {setting: _measure(workload, setting) for setting in SETTINGS}
+        profile.rows |= {f"{name}, {setting}": kinds for setting, (*_, kinds) in results.items()}
+        seconds, peak, _ = results.pop("dense")
+        speed.rows[name] = {"dense ms": seconds * 1e3}
+        memory.rows[name] = {"dense GiB": peak / 2**30}
+        for setting, (own_seconds, own_peak, _) in results.items():
+            speed.rows[name][f"{setting} x"] = seconds / own_seconds
+            memory.rows[name][setting] = 100 * own_peak / peak
+    yield from (speed, memory, profile)
+
+
+def _measure(workload: Workload, setting: str) -> tuple[float, int, dict[str, float]]:
+    gc.collect()
+    step = training_step(workload, setting)
+    for _ in range(WARM_UP):
+        step()
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    start = time.perf_counter()
+    for _ in range(TIMED):
+        step()
+    torch.cuda.synchronize()
+    seconds = (time.perf_counter() - start) / TIMED
+    return seconds, torch.cuda.max_memory_allocated(), _time_by_kind(step)
+
+
+def _time_by_kind(step: Callable[[], None]) -> dict[str, float]:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        step()
+        torch.cuda.synchronize()
+    microseconds: Counter[str] = Counter()
+    for event in profiler.key_averages():
+        name = "" if event.key.startswith("triton") else event.key
+        kind = next(k for k, parts in KERNEL_KINDS.items() if any(part in name for part in parts))
+        microseconds[kind] += event.self_device_time_total
+    return {kind: microseconds[kind] / 1e3 for kind in KERNEL_KINDS}
