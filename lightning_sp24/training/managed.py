@@ -61,6 +61,11 @@ class ManagedLayer:
         """A layer that never ran may have its weight read directly, and is left whole."""
         return self.prunes_weight and self.state.enabled and self.state.is_used
 
+    @property
+    def _was_taken_away(self) -> bool:
+        """A run that failed unnoticed is still here when the user calls `restore` or `convert`."""
+        return getattr(self.layer, "sp24", None) is not self.state
+
     def begin_batch(self, phase: Phase, ends_step: bool, measured: bool) -> None:
         state = self.state
         state.enabled, state.gradient = phase.enabled, GradientMode(phase.gradient)
@@ -100,7 +105,7 @@ class ManagedLayer:
 
     def add_masked_decay(self, decay: float, grad_scale: Tensor | None) -> None:
         mask, grad = self.state.mask, self.parameter.grad
-        if self.is_masked and mask is not None and grad is not None:
+        if self.is_masked and mask is not None and grad is not None and not self._was_taken_away:
             part = self.part
             ops.add_masked_decay_(
                 self.master.part(grad).local,
@@ -160,6 +165,8 @@ class ManagedLayer:
         state.release()
         state.usage.measure_energy = False
         self.previous_mask = None
+        if self._was_taken_away:
+            return
         layer.__class__ = self._class
         # Sparse activations are not a property of the weights, so their layers have to stay.
         if self.prunes_weight or not state.enabled:

@@ -7,8 +7,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_sp24 import Phase, Sparse24Callback, Sparse24TrainerCallback
-from tests import models
+from tests import models, oracle
 
+STEPS = 9
 SCHEDULE = [
     Phase(1, mask_interval=3, masked_decay=0.05),
     Phase(5, "sparse", mask_interval=None),
@@ -34,6 +35,10 @@ def logits(model):
 
 def weights(model):
     return {name: tensor.cpu().clone() for name, tensor in model.state_dict().items()}
+
+
+def is_24(model):
+    return all(map(oracle.is_24_both_ways, models.mlp_weights(model).values()))
 
 
 def same_batch_every_epoch():

@@ -11,14 +11,24 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
-from lightning_sp24 import Phase, Sparse24Callback, Sparse24TrainerCallback, Sparse24Warning
+from lightning_sp24 import (
+    Phase,
+    Sparse24Warning,
+    restore,
+)
 from tests import models, oracle
 from tests.callbacks import runs
-from tests.callbacks.runs import SCHEDULE, HuggingFaceRun, LightningRun, logits, small_llama
+from tests.callbacks.runs import (
+    SCHEDULE,
+    STEPS,
+    HuggingFaceRun,
+    LightningRun,
+    is_24,
+    logits,
+    small_llama,
+)
 
-STEPS = 9
 ROOT = Path(__file__).parents[2]
 
 
@@ -43,10 +53,6 @@ def fail_at(step, error):
             raise error
 
     return after_step
-
-
-def is_24(model):
-    return all(map(oracle.is_24_both_ways, models.mlp_weights(model).values()))
 
 
 @pytest.mark.parametrize(("step", "sparse"), [(1, False), (3, True), (6, True), (8, False)])
@@ -91,6 +97,11 @@ def test_the_stored_values_are_the_master_weights(make_run, tmp_path):
     bits = (entry["mask"].unsqueeze(-1).int() >> torch.arange(16)) & 1
     assert torch.equal(oracle.untile(bits.bool(), kept.shape), kept)
     assert torch.equal(entry["pruned"], live[2][~kept])
+    assert list(state) == ["format", "seed", "step", "phase", "starts", "layers"]
+    assert " ".join(entry) == (
+        "target out_features in_features transposable enabled used fixed mask previous_mask "
+        "pruned pruned_average"
+    )
     assert (state["format"], state["step"], state["seed"]) == (1, 1, torch.initial_seed())
 
 
@@ -248,162 +259,12 @@ def test_an_abandoned_model_never_uses_a_stale_weight(tmp_path):
     oracle.assert_same(logits(model), logits(copy.deepcopy(model)))
 
 
-# ---- Lightning ----
-
-
-def test_a_second_fit_and_a_save_after_fit_continue_exactly(device, tmp_path):
-    options = {"device": device, "schedule": SCHEDULE[:2]}
-    whole = LightningRun(small_llama(), tmp_path, 7, optimizer=torch.optim.SGD, **options).fit()
-    # Without momentum, because a second `fit` makes a new optimizer.
-    run = LightningRun(small_llama(), tmp_path / "b", 6, optimizer=torch.optim.SGD, **options).fit()
-    assert is_24(run.model)
-    run.trainer.save_checkpoint(tmp_path / "after.ckpt")
-    runs.assert_same_state(run.state(tmp_path / "after.ckpt"), run.state(whole.checkpoint(6)))
-
-    run.trainer.fit_loop.epoch_loop.max_steps = 7
-    run.fit()
-    runs.assert_same_state(run.state(run.checkpoint(7)), run.state(whole.checkpoint(7)))
-    oracle.assert_same(run.model.state_dict(), whole.model.state_dict())
-
-
-def test_weights_replaced_between_fits_are_not_overwritten(tmp_path):
-    run = LightningRun(small_llama(), tmp_path, 2, schedule=[Phase(0, mask_interval=None)]).fit()
-    weight = run.model.model.layers[0].mlp.up_proj.weight
-    mask = oracle.optimal_mask(weight.data.normal_())
-    run.trainer.fit_loop.epoch_loop.max_steps = 3
-    with pytest.warns(Sparse24Warning, match=r"replaced.*up_proj\.$"):
+def test_an_abandoned_model_can_be_restored_and_trained_again(tmp_path):
+    run = HuggingFaceRun(small_llama(), tmp_path, 4, "cpu", fail_at(2, KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
         run.fit()
-    assert torch.equal(weight != 0, mask)
-
-
-def test_a_checkpoint_written_on_ctrl_c_inside_a_step_resumes_exactly(tmp_path):
-    class Interrupted(models.LanguageModule):
-        def on_before_backward(self, loss):
-            if self.global_step == 4:
-                raise KeyboardInterrupt
-
-    def fit(module, *callbacks, **resume):
-        trainer = models.lightning_trainer(
-            [Sparse24Callback(schedule=SCHEDULE), *callbacks],
-            max_steps=STEPS,
-            enable_checkpointing=bool(callbacks),
-            default_root_dir=tmp_path,
-        )
-        trainer.fit(module, runs.same_batch_every_epoch(), **resume)
-        return module.state_dict()
-
-    with pytest.raises(SystemExit):
-        fit(Interrupted(small_llama()), OnExceptionCheckpoint(tmp_path, "stop"))
-    resumed = fit(models.LanguageModule(small_llama()), ckpt_path=tmp_path / "stop.ckpt")
-    oracle.assert_same(resumed, fit(models.LanguageModule(small_llama())))
-
-
-class Evaluated(models.LanguageModule):
-    def test_step(self, batch):
-        self.log("test_loss", self.model(**batch).loss)
-
-    def predict_step(self, batch):
-        return self.model(**batch).loss
-
-
-@pytest.mark.parametrize("activations", [False, True])
-@pytest.mark.parametrize("weights_only", [False, True])
-def test_validate_test_and_predict_from_a_checkpoint(activations, weights_only, tmp_path, recwarn):
-    layers = {"mlp": "weight"} | ({"*.down_proj": "activation"} if activations else {})
-    saver = ModelCheckpoint(tmp_path, monitor="val_loss", save_weights_only=weights_only)
-    data = runs.same_batch_every_epoch()
-    models.lightning_trainer(
-        [Sparse24Callback(layers=layers), saver], max_steps=3, enable_checkpointing=True
-    ).fit(Evaluated(small_llama()), data, data)
-    assert any("prunes activations" in str(it.message) for it in recwarn) == activations
-
-    def evaluate(method):
-        trainer = models.lightning_trainer([Sparse24Callback(layers=layers)])
-        module, path = Evaluated(small_llama()), saver.best_model_path
-        result = getattr(trainer, method)(module, data, ckpt_path=path)[0]
-        return result.item() if method == "predict" else result.popitem()[1]
-
-    (loss,) = {evaluate(method) for method in ("validate", "test", "predict")}
-    assert (loss == saver.best_model_score.item()) != (activations and weights_only)
-
-
-def test_evaluating_a_checkpoint_from_the_dense_warm_up_says_so(tmp_path):
-    run = LightningRun(small_llama(), tmp_path, 2, schedule=SCHEDULE[:1]).fit()
-    with pytest.warns(Sparse24Warning, match="before sparsity started, and is not 2:4"):
-        run.trainer.validate(run.module, models.loader(), run.checkpoint(1))
-
-
-# ---- HuggingFace ----
-
-
-@pytest.mark.parametrize(("best_step", "lowest"), [(1, False), (3, False), (4, True)])
-def test_the_best_model_is_loaded_as_it_was_evaluated(best_step, lowest, tmp_path, recwarn):
-    trainer = models.hf_trainer(
-        small_llama(),
-        [Sparse24TrainerCallback(schedule=[Phase(1)])],
-        tmp_path,
-        max_steps=4,
-        eval_strategy="steps",
-        eval_steps=1,
-        save_strategy="best" if lowest else "steps",
-        save_steps=1,
-        load_best_model_at_end=True,
-        metric_for_best_model="loss" if lowest else "is_best",
-    )
-    trainer.compute_metrics = lambda _: {"is_best": float(trainer.state.global_step == best_step)}
-    trainer.train()
-    losses = {it["step"]: it["eval_loss"] for it in trainer.state.log_history if "eval_loss" in it}
-    assert trainer.evaluate()["eval_loss"] == losses[best_step]
-    assert is_24(trainer.model) == (best_step > 1)
-    assert any("in a dense phase" in str(it.message) for it in recwarn) == (best_step == 1)
-
-    loaded = HuggingFaceRun.load_plainly(trainer.state.best_model_checkpoint)
-    fresh = models.hf_trainer(loaded, [Sparse24TrainerCallback()], tmp_path)
-    assert fresh.evaluate()["eval_loss"] == losses[best_step]
-    assert fresh.predict(fresh.eval_dataset).metrics["test_loss"] == losses[best_step]
-
-
-def test_a_best_model_from_before_the_callback_was_added_is_not_pruned(tmp_path):
-    def train(callbacks, steps, resume=None):
-        each_step = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps"}
-        worst = {"metric_for_best_model": "loss", "greater_is_better": True}
-        options = {"save_steps": 1, "load_best_model_at_end": True, **each_step, **worst}
-        trainer = models.hf_trainer(small_llama(), callbacks, tmp_path, max_steps=steps, **options)
-        trainer.train(resume)
-        return trainer.model.state_dict()
-
-    best = train([], 2)
-    with pytest.warns(Sparse24Warning, match="from step 1, was written in a dense phase"):
-        oracle.assert_same(train([Sparse24TrainerCallback()], 4, resume=True), best)
-
-
-def test_restoring_callback_states_changes_nothing(tmp_path):
-    whole = HuggingFaceRun(small_llama(), tmp_path, STEPS, schedule=SCHEDULE).fit()
-    resumed = HuggingFaceRun(small_llama(), tmp_path / "resumed", STEPS, schedule=SCHEDULE)
-    resumed.trainer.args.restore_callback_states_from_checkpoint = True
-    resumed.fit(whole.checkpoint(3))
-    oracle.assert_same(resumed.model.state_dict(), whole.model.state_dict())
-    assert resumed.callback.stats == whole.callback.stats
-
-
-def test_model_init_converts_every_model_and_restarts_the_schedule(tmp_path):
-    callback = Sparse24TrainerCallback(schedule=[Phase(2)])
-    template = models.hf_trainer(small_llama(), [], tmp_path, max_steps=4)
-    trainer = type(template)(
-        args=template.args,
-        model_init=lambda: small_llama(),
-        train_dataset=template.train_dataset,
-        callbacks=[callback],
-    )
-    trained = []
-    for _ in range(2):
-        trainer.train()
-        trained.append(trainer.model)
-        assert {layer.calls for layer in callback.report().converted} == {2}
-    assert trained[0] is not trained[1]
-    oracle.assert_same(*(model.state_dict() for model in trained))
-    for name, weight in models.mlp_weights(trained[1]).items():
-        start = models.mlp_weights(small_llama())[name]
-        assert oracle.is_24_both_ways(weight)
-        assert (weight != start)[weight != 0].all()
-    assert "_save_optimizer_and_scheduler" not in vars(trainer)
+    assert restore(run.model) == 3
+    zeros = run.model.model.layers[0].mlp.up_proj.weight == 0
+    HuggingFaceRun(run.model, tmp_path / "again", 2).fit()
+    assert is_24(run.model)
+    assert torch.equal(run.model.model.layers[0].mlp.up_proj.weight == 0, zeros)

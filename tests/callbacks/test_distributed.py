@@ -13,7 +13,7 @@ from filelock import FileLock
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from tests import models, oracle
-from tests.callbacks import runs, scenarios
+from tests.callbacks import engines, runs, scenarios
 from tests.callbacks.runs import small_llama
 
 
@@ -88,7 +88,7 @@ def test_two_ranks_agree_and_equal_one_process(pair, device, key, tmp_path):
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
 @pytest.mark.parametrize("trainer", scenarios.FITS)
 def test_a_rowwise_checkpoint_keeps_its_zeros(pair, trainer, engine):
-    start = scenarios.rowwise_llama().state_dict()
+    start = engines.rowwise_llama().state_dict()
     for name, weight in mlp_weights(pair.values((trainer, engine, "keep"))[0]).items():
         assert torch.equal(weight == 0, start[name] == 0)
         assert not torch.equal(weight, start[name])
@@ -105,17 +105,17 @@ def test_a_checkpoint_holds_the_masked_model(pair, key, tmp_path):
     trainer, engine, one_file = key
     folder, merged = scenarios.folder_for(pair.root, *key), tmp_path / "merged.pt"
     if trainer == "lightning":
-        path = folder / f"step={scenarios.STEPS}.ckpt"
+        path = folder / f"step={engines.STEPS}.ckpt"
         if not one_file:
             dcp_to_torch_save(path, merged)
         entry = "model" if engine == "fsdp1" and not one_file else "state_dict"
         stored = torch.load(path if one_file else merged)[entry]
         loaded = {name.removeprefix("model."): tensor for name, tensor in stored.items()}
     elif one_file:
-        path = folder / f"checkpoint-{scenarios.STEPS}"
+        path = folder / f"checkpoint-{engines.STEPS}"
         loaded = runs.HuggingFaceRun.load_plainly(path).state_dict()
     else:
-        dcp_to_torch_save(folder / f"checkpoint-{scenarios.STEPS}" / "pytorch_model_fsdp_0", merged)
+        dcp_to_torch_save(folder / f"checkpoint-{engines.STEPS}" / "pytorch_model_fsdp_0", merged)
         loaded = torch.load(merged)["model"]
     unbroken, _ = pair.values(key)[0]
     oracle.assert_same(dict(loaded), unbroken["weights"])
@@ -125,7 +125,7 @@ def test_a_checkpoint_holds_the_masked_model(pair, key, tmp_path):
 @pytest.mark.parametrize("engine", ["fsdp1", "fsdp2"])
 def test_a_sharded_run_saves_the_same_state_after_fit(pair, engine):
     folder = scenarios.folder_for(pair.root, "lightning", engine, True)
-    paths = folder / "after.ckpt", folder / f"step={scenarios.STEPS}.ckpt"
+    paths = folder / "after.ckpt", folder / f"step={engines.STEPS}.ckpt"
     runs.assert_same_state(*map(runs.LightningRun.state, paths))
 
 
@@ -133,7 +133,9 @@ def test_ddp_all_reduces_only_the_kept_half_in_sparse_mode(pair):
     model = small_llama()
     whole = 4 * model.num_parameters()
     converted = 4 * sum(weight.numel() for weight in models.mlp_weights(model).values())
-    assert pair.values("traffic") == [[whole] * 3 + [whole - converted // 2] * 2] * 2
+    by_step = [whole] * 3 + [whole - converted // 2] * 2
+    assert pair.values("traffic") == [by_step] * 2
+    assert pair.values("traffic in huggingface") == [sum(by_step)] * 2
 
 
 def test_another_communication_hook_is_kept_with_a_warning(pair):
