@@ -191,7 +191,11 @@ def fit_huggingface(engine, case, device, folder, resume=None, one_file=True, **
         **overrides,
     )
     trainer = transformers.Trainer(
-        template.model, template.args, train_dataset=template.train_dataset, callbacks=[callback]
+        template.model,
+        template.args,
+        train_dataset=template.train_dataset,
+        eval_dataset=template.eval_dataset,
+        callbacks=[callback],
     )
     trainer.optimizer = optimizer_for(case)(trainer.model.parameters())
     if engine == "fsdp2" and device == "cpu":

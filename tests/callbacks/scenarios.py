@@ -73,6 +73,12 @@ def traffic(device):
     return by_step
 
 
+def best_model_under_fsdp2(root, device):
+    evaluating = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    earliest = {"metric_for_best_model": "loss", "greater_is_better": True}
+    return fit_huggingface("fsdp2", "llama", device, root / "best", **evaluating, **earliest)
+
+
 def traffic_in_huggingface(root, device):
     with all_reduced_bytes() as sizes:
         fit_huggingface("ddp", "llama", device, root / "traffic")
@@ -200,6 +206,7 @@ def scenarios(root, device):
     for play in (traffic, with_another_hook, conditional_layers, memory_held_for_backward):
         yield play.__name__, play, (device,)
     yield "traffic in huggingface", traffic_in_huggingface, (root, device)
+    yield "best model in huggingface", best_model_under_fsdp2, (root, device)
     yield "failure", failure_inside_the_forward_pass, ("fsdp2", device)
     yield "flat parameters", with_flat_parameters, (device,)
     yield "fsdp1 in huggingface", with_fsdp1_in_huggingface, (root, device)

@@ -75,6 +75,14 @@ def test_resuming_from_any_step_is_exact(make_run, unbroken, device, step, tmp_p
     assert resumed.callback.stats == unbroken.callback.stats
 
 
+def test_bf16_weights_resume_exactly(make_run, tmp_path):
+    whole = make_run(small_llama().bfloat16(), tmp_path, STEPS, schedule=SCHEDULE).fit()
+    resumed = make_run(small_llama().bfloat16(), tmp_path / "resumed", STEPS, schedule=SCHEDULE)
+    oracle.assert_same(
+        resumed.fit(whole.checkpoint(3)).model.state_dict(), whole.model.state_dict()
+    )
+
+
 def test_saving_does_not_change_the_run(make_run, tmp_path):
     saving = make_run(small_llama(), tmp_path, STEPS, schedule=SCHEDULE).fit()
     quiet = make_run(small_llama(), tmp_path / "quiet", STEPS, schedule=SCHEDULE)

@@ -129,6 +129,13 @@ def test_a_sharded_run_saves_the_same_state_after_fit(pair, engine):
     runs.assert_same_state(*map(runs.LightningRun.state, paths))
 
 
+def test_the_best_model_is_loaded_under_fsdp2(pair):
+    best = runs.HuggingFaceRun.load_plainly(pair.root / "best" / "checkpoint-2")
+    for outcome in pair.values("best model in huggingface"):
+        oracle.assert_same(outcome["weights"], dict(best.state_dict()))
+        assert all(map(oracle.is_24_both_ways, mlp_weights(outcome).values()))
+
+
 def test_ddp_all_reduces_only_the_kept_half_in_sparse_mode(pair):
     model = small_llama()
     whole = 4 * model.num_parameters()

@@ -1,6 +1,8 @@
 """Saving and loading in the ways that only the HuggingFace Trainer has."""
 
 import pytest
+from transformers import TrainerCallback
+from transformers.trainer_jit_checkpoint import CheckpointManager
 
 from lightning_sp24 import (
     Phase,
@@ -56,6 +58,23 @@ def test_a_best_model_from_before_the_callback_was_added_is_not_pruned(tmp_path)
     best = train([], 2)
     with pytest.warns(Sparse24Warning, match="from step 1, was written in a dense phase"):
         oracle.assert_same(train([Sparse24TrainerCallback()], 4, resume=True), best)
+
+
+@pytest.mark.parametrize("event", ["on_step_begin", "on_pre_optimizer_step", "on_step_end"])
+def test_a_just_in_time_checkpoint_resumes_exactly(event, tmp_path):
+    """The Trainer writes one from inside an event after SIGTERM, and sends no `on_save`."""
+
+    def save_at_step_4(self, args, state, control, **_):
+        if state.global_step == 4:
+            CheckpointManager(whole.trainer).execute_jit_checkpoint()
+
+    whole = HuggingFaceRun(small_llama(), tmp_path, STEPS, schedule=SCHEDULE)
+    whole.trainer.args.save_strategy = "no"
+    whole.trainer.add_callback(type("Saver", (TrainerCallback,), {event: save_at_step_4}))
+    whole.fit()
+    resumed = HuggingFaceRun(small_llama(), tmp_path / "resumed", STEPS, schedule=SCHEDULE)
+    resumed.fit(whole.checkpoint(4))
+    oracle.assert_same(resumed.model.state_dict(), whole.model.state_dict())
 
 
 def test_restoring_callback_states_changes_nothing(tmp_path):
