@@ -48,7 +48,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "The benchmarks need a Hopper GPU with 80 GB, and no GPU was found.\n")
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)  # the trainers' start-up messages
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     device = torch.cuda.get_device_name()

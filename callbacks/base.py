@@ -33,6 +33,8 @@ class BaseCallback:
         layers: Layers = "auto",
         exclude: Patterns = None,
         pattern: str | None = None,
+        weight_grad: str = "exact",
+        fp8: bool = False,
         backend: str = "auto",
         log_every_n_steps: int | None = None,
     ) -> None:
@@ -50,12 +52,15 @@ class BaseCallback:
             exclude: Glob patterns of layers to leave dense.
             pattern: "transposable" speeds up the forward pass and the input gradient. "rowwise"
                 keeps more of each weight, and speeds up the forward pass only.
+            weight_grad: "exact", or "mvue" to put the weight gradient on sparse tensor cores too,
+                from an unbiased estimate of the output gradient.
+            fp8: Multiply in FP8. It needs a Hopper GPU.
             backend: "auto", or one to force.
             log_every_n_steps: Optimizer steps between statistics. Defaults to the trainer's own.
         """
         super().__init__()
         self._options = Options(
-            recipe, schedule, layers, exclude, pattern, backend, log_every_n_steps
+            recipe, schedule, layers, exclude, pattern, weight_grad, fp8, backend, log_every_n_steps
         )
         self._controller: Controller | None = None
         self._report: Report | None = None

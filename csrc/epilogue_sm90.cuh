@@ -1,7 +1,4 @@
 // The Hopper GEMM's way from a consumer's accumulators to the result.
-//
-// A 16-bit result is rounded into spare registers at once, and leaves one 64x64 panel at a time
-// while the tensor cores work on the next tile. Shared memory is too full to hold it instead.
 #pragma once
 
 #include "fragment.cuh"
@@ -21,9 +18,8 @@ class Epilogue {
                       int consumer)
       : args_(args), out_map_(out_map), panel_(panel), consumer_(consumer) {}
 
-  // Takes over the sums of the 64 x kN outputs at (m, n).
-  __device__ void accept(Sums<C>& sums, int split, int m, int n) {
-    send_all_panels();
+  // Writes the 64 x kN outputs at (m, n).
+  __device__ void write(Sums<C>& sums, int split, int m, int n) {
     m_ = m;
     n_ = n;
     if constexpr (C::kFp8) {
@@ -33,45 +29,28 @@ class Epilogue {
     }
     if (args_.bias && split == 0) add_bias(sums);
 
+    const auto store_as = [&](auto type) {
+      using Out = decltype(type);
+      args_.out_transposed ? store<Out, true>(sums) : store<Out, false>(sums);
+    };
     if (args_.out_dtype == SP24_FP32) {
       store_fp32(sums, split);
     } else if constexpr (C::kFp8) {
-      args_.out_dtype == SP24_BF16 ? hold<bf16>(sums) : hold<fp16>(sums);
+      args_.out_dtype == SP24_BF16 ? store_as(bf16{}) : store_as(fp16{});
     } else {
-      hold<typename C::Dense>(sums);
-    }
-  }
-
-  __device__ void send_a_panel() {
-    if (next_panel_ == kPanels) return;
-    if (is_leader()) wait_for_stores();
-    warpgroup_sync(consumer_);
-    args_.out_transposed ? fill_panel<true>() : fill_panel<false>();
-    fence_for_copy_engine();
-    warpgroup_sync(consumer_);
-    const int n = n_ + next_panel_++ * kBlock;
-    if (is_leader()) {
-      store_box(out_map_, args_.out_transposed ? m_ : n, args_.out_transposed ? n : m_, panel_);
+      store_as(typename C::Dense{});
     }
   }
 
   // Shared memory must outlive the stores that read it.
-  __device__ void finish() {
-    send_all_panels();
+  __device__ static void finish() {
     if (is_leader()) wait_for_stores();
   }
 
  private:
-  static constexpr int kPanels = C::kN / kBlock;
-
   __device__ static bool is_leader() { return threadIdx.x % 128 == 0; }
   __device__ static int warp() { return threadIdx.x / 32 % 4; }
   __device__ static int lane() { return threadIdx.x % 32; }
-
-  __device__ void send_all_panels() {
-#pragma unroll 1
-    while (next_panel_ < kPanels) send_a_panel();
-  }
 
   __device__ void add_bias(Sums<C>& sums) const {
     if (args_.out_transposed) {
@@ -122,27 +101,36 @@ class Epilogue {
     }
   }
 
-  template <class Out>
-  __device__ void hold(const Sums<C>& sums) {
+  // One 64x64 panel at a time. Spreading the panels over the next tile's main loop is slower, and
+  // so is a second panel at the price of a stage.
+  template <class Out, bool kTranspose>
+  __device__ void store(const Sums<C>& sums) const {
 #pragma unroll
-    for (int i = 0; i < C::kN / 4; ++i) held_[i] = round_pair<Out>(sums[2 * i], sums[2 * i + 1]);
-    next_panel_ = 0;
+    for (int panel = 0; panel < C::kN / kBlock; ++panel) {
+      if (is_leader()) wait_for_stores();
+      warpgroup_sync(consumer_);
+      fill_panel<Out, kTranspose>(sums + 32 * panel);
+      fence_for_copy_engine();
+      warpgroup_sync(consumer_);
+      const int n = n_ + panel * kBlock;
+      if (is_leader()) store_box(out_map_, kTranspose ? m_ : n, kTranspose ? n : m_, panel_);
+    }
   }
 
-  template <bool kTranspose>
-  __device__ void fill_panel() const {
+  template <class Out, bool kTranspose>
+  __device__ void fill_panel(const float* sums) const {
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      if (panel != next_panel_) continue;  // registers cannot be indexed at run time
+    for (int step = 0; step < 4; ++step) {
+      uint32_t pairs[4];
 #pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        // The 8x8 matrix that this lane addresses, in units of eight rows and columns.
-        const int m_eighth = 2 * warp() + lane() / 8 % 2, n_eighth = 2 * step + lane() / 16;
-        const int line = 8 * (kTranspose ? n_eighth : m_eighth) + lane() % 8;
-        const int chunk = (kTranspose ? m_eighth : n_eighth) ^ lane() % 8;
-        store_matrices<kTranspose>(panel_ + line * kLineBytes + chunk * 16,
-                                   held_ + 16 * panel + 4 * step);
+      for (int i = 0; i < 4; ++i) {
+        pairs[i] = round_pair<Out>(sums[8 * step + 2 * i], sums[8 * step + 2 * i + 1]);
       }
+      // The 8x8 matrix that this lane addresses, in units of eight rows and columns.
+      const int m_eighth = 2 * warp() + lane() / 8 % 2, n_eighth = 2 * step + lane() / 16;
+      const int line = 8 * (kTranspose ? n_eighth : m_eighth) + lane() % 8;
+      const int chunk = (kTranspose ? m_eighth : n_eighth) ^ lane() % 8;
+      store_matrices<kTranspose>(panel_ + line * kLineBytes + chunk * 16, pairs);
     }
   }
 
@@ -150,8 +138,7 @@ class Epilogue {
   const CUtensorMap& out_map_;
   const uint32_t panel_;
   const int consumer_;
-  int m_ = 0, n_ = 0, next_panel_ = kPanels;
-  uint32_t held_[C::kN / 4];
+  int m_ = 0, n_ = 0;
 };
 
 }  // namespace sp24::sm90

@@ -60,7 +60,7 @@ class Consumer {
       } else {
         multiply(sums, tile.end_step - tile.first_step);
       }
-      epilogue_.accept(sums, tile.split, (tile.first_block + index_) * kBlock, tile.first_n);
+      epilogue_.write(sums, tile.split, (tile.first_block + index_) * kBlock, tile.first_n);
     }
     epilogue_.finish();
   }
@@ -79,8 +79,6 @@ class Consumer {
       wgmma_wait<1>();
       if (step > 0) release(previous);
       issue<1>(sums, second, true);
-      // The two consumers take turns where the tile is deep enough.
-      if (steps < 8 || step % 2 == index_) epilogue_.send_a_panel();
       wgmma_wait<1>();
       previous = ring_.stage;
     }
@@ -117,9 +115,9 @@ class Consumer {
   // Every CTA of the cluster may write to this stage, so each must learn that it is free.
   __device__ void release(int stage) {
     static_assert(C::kCluster <= 2);
-    __syncwarp();  // one lane speaks for the reads of all
+    // Each lane vouches for its own reads, which only this CTA's copies overwrite.
+    barrier_arrive(shared_.empty(stage));
     if (lane() == 0) {
-      barrier_arrive(shared_.empty(stage));
       if constexpr (C::kCluster == 2) barrier_arrive_at(shared_.empty(stage), cluster_rank() ^ 1);
     }
   }
@@ -147,7 +145,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (p.args.out_dtype != SP24_FP32) prefetch_map(out_map);
     for (int stage = 0; stage < C::kStages; ++stage) {
       barrier_init(shared.full(stage), 1);
-      barrier_init(shared.empty(stage), 4 * kConsumers * C::kCluster);
+      barrier_init(shared.empty(stage), 4 * kConsumers * (31 + C::kCluster));
     }
     publish_barriers();
   }
@@ -157,11 +155,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   let_next_kernel_start();
 
   if (warpgroup == kConsumers) {
-    shrink_registers<C::kProducerRegisters>();
+    shrink_registers<kProducerRegisters>();
     if (warp % 4 == 0 && elect_one_lane()) produce(p, dense_map, shared);
     __syncwarp();
   } else {
-    grow_registers<C::kConsumerRegisters>();
+    grow_registers<kConsumerRegisters>();
     Consumer<C>(p, out_map, shared, warpgroup).run();
   }
   // A CTA must outlive the arrivals that its neighbours send to it.

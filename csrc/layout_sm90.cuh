@@ -11,6 +11,7 @@ constexpr int kLineBytes = 128;                   // the span of the swizzle, an
 constexpr int kPanelBytes = kBlock * kLineBytes;  // 64 lines
 constexpr int kConsumers = 2;                     // warpgroups, with 64 sparse rows each
 constexpr int kM = kConsumers * kBlock;
+constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
 constexpr int kThreads = (kConsumers + 1) * 128;
 
 // A CTA computes kM x kN outputs. The CTAs of a cluster lie along m, and each loads a part of their
@@ -18,8 +19,6 @@ constexpr int kThreads = (kConsumers + 1) * 128;
 template <int kN_, int kCluster_>
 struct Shape {
   static constexpr int kN = kN_, kCluster = kCluster_;
-  static constexpr int kConsumerRegisters = kN == 256 ? 240 : 232;
-  static constexpr int kProducerRegisters = 504 - kConsumers * kConsumerRegisters;
 };
 
 template <class S, class Sparse_, class Dense_, bool kDenseTransposed_ = false,

@@ -141,7 +141,7 @@ __device__ inline void fence_for_copy_engine() {
 }
 
 template <bool kTranspose>
-__device__ inline void store_matrices(uint32_t address, const uint32_t* m) {
+__device__ inline void store_matrices(uint32_t address, const uint32_t (&m)[4]) {
 #define SP24_STORE(MODIFIER)                                         \
   asm volatile("stmatrix.sync.aligned.m8n8.x4" MODIFIER              \
                ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), \

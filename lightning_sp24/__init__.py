@@ -7,6 +7,7 @@ from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.nn.convert import convert, restore, set_sparsity
 from lightning_sp24.nn.linear import Sparse24ActivationLinear, Sparse24Linear
+from lightning_sp24.nn.lora import merge_lora
 from lightning_sp24.tensor import Sparse24Tensor, sparsify24, sparsify24_like, sparsify24_ste
 from lightning_sp24.training.schedule import Phase
 
@@ -25,6 +26,7 @@ __all__ = [
     "Sparse24Tensor",
     "Sparse24Warning",
     "convert",
+    "merge_lora",
     "restore",
     "set_sparsity",
     "sparsify24",

@@ -10,6 +10,7 @@ from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.nn import structure
 from lightning_sp24.nn.linear import SparseLayer, keep_forward_called, make_dense, make_sparse
+from lightning_sp24.nn.merge_guard import guard_merges, unguard_merges
 from lightning_sp24.nn.products import Products
 from lightning_sp24.nn.report import LayerReport, Report
 from lightning_sp24.nn.selection import Decision, Layers, Patterns, Selection
@@ -44,6 +45,7 @@ class Converter:
                 state = LayerState(decision.target, rule, gradient, self.backend, device)
                 make_sparse(decision.module, state).use_products(self.products)
         _disable_fused_evaluation(model)
+        guard_merges(model)
         return Report.of(model, map(_describe, decisions))
 
 
@@ -100,6 +102,7 @@ def restore(model: nn.Module, masked: bool = True) -> int:
         prune_used_layers(layers)
     for layer in layers.values():
         make_dense(layer)
+    unguard_merges(model)
     return len(layers)
 
 

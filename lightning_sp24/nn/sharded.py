@@ -47,7 +47,7 @@ class _Repacking(SparseLayer):
         if not (x.requires_grad and torch.is_grad_enabled()):
             return output
         state = self.sp24
-        backend = backends.for_products(state.backend, weight.device, weight.dtype, dtype)
+        backend = backends.for_layer(state.backend, weight, dtype, x.shape[0] * min(weight.shape))
         return _InputGradient.apply(
             output, x, weight.detach(), state.mask, state.rule.transposable, backend
         )

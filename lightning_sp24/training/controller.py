@@ -15,9 +15,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_sp24 import masks
+from lightning_sp24.backends import noise
 from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.nn.convert import listing
+from lightning_sp24.nn.merge_guard import unguard_merges
 from lightning_sp24.nn.state import LayerState
 from lightning_sp24.training import ddp, masters, statistics
 from lightning_sp24.training.checkpoint import SavedRun
@@ -58,6 +60,8 @@ class Controller:
 
         device = next(iter(self.layers.values())).part.device
         self._ranks = Ranks(world_size, device)
+        estimating = (it for it in self.layers.values() if it.state.products.estimates)
+        self._noisy_devices = {layer.part.device for layer in estimating}
         self.seed = self._ranks.first(torch.initial_seed()) if saved is None else saved.seed
         self._step = self._phase_index = -1
         self._phase = BEFORE_FIRST_PHASE
@@ -85,6 +89,9 @@ class Controller:
 
         `ends_step` says that the update follows it, and `measured` that `measure` follows that.
         """
+        if step != self._step:
+            for device in self._noisy_devices:
+                noise.seek(device, self.seed, step)
         self._step, self._batches = step, self._batches + 1
         self._phase_index = self._timeline.index_at(step)
         self._phase = self._timeline.phase_at(step)
@@ -207,6 +214,7 @@ class Controller:
             if prune:
                 layer.prune(remember)
             layer.release()
+        unguard_merges(self.model)
         if prune and unused:
             _warn(f"These layers were never called, so they stay dense: {listing(unused)}.")
         if prune and never_sparse:

@@ -17,6 +17,8 @@ class Options:
         layers: Layers,
         exclude: Patterns,
         pattern: str | None,
+        weight_grad: str,
+        fp8: bool,
         backend: str,
         log_every_n_steps: int | None,
     ) -> None:
@@ -39,6 +41,11 @@ class Options:
         """Whether weights that are already 2:4 keep their masks."""
         self.selects_automatically = layers == "auto"
         self.converter = Converter(
-            layers, exclude, defaults.pattern if pattern is None else pattern, backend
+            layers,
+            exclude,
+            defaults.pattern if pattern is None else pattern,
+            backend,
+            weight_grad,
+            fp8,
         )
         self.log_every_n_steps = log_every_n_steps

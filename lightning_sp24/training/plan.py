@@ -46,7 +46,7 @@ class Plan:
         pruned = {it.module for it in chosen if it.target == "weight" and it.name not in fixed}
         support.check_adapters(model, pruned)
         for device in {masters[decision.module].part().device for decision in chosen}:
-            backends.check_device(converter.backend, device)
+            backends.check_device(converter.backend, device, converter.products.fp8)
         if saved is not None:
             rules = {name: mask.rule for name, mask in fixed.items()}
             saved.check_layers(chosen, dict.fromkeys(eligible, converter.rule) | rules)

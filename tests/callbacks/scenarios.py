@@ -24,7 +24,9 @@ from torch.distributed.fsdp._flat_param import FlatParamHandle
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader
 
+import lightning_sp24.backends
 from lightning_sp24 import Sparse24Callback, Sparse24TrainerCallback, Sparse24Warning
+from lightning_sp24.backends import noise
 from tests import models
 from tests.callbacks.engines import (
     CASES,
@@ -105,6 +107,20 @@ class OneExpertPerRank(lightning.LightningModule):
 
     def configure_optimizers(self):
         return sgd(self.parameters())
+
+
+def estimate_noise(device):
+    """The keys that this rank's weight-gradient estimates start from, step by step."""
+    keys = []
+
+    class Watcher(lightning.Callback):
+        def on_before_backward(self, trainer, module, loss):
+            keys.append(noise.key(loss.device).item())
+
+    callbacks = [Sparse24Callback(weight_grad="mvue"), Watcher()]
+    trainer = lightning_trainer("ddp", device, callbacks, max_steps=3)
+    trainer.fit(models.LanguageModule(small_llama()), models.loader())
+    return keys
 
 
 def conditional_layers(device):
@@ -203,7 +219,13 @@ def scenarios(root, device):
         yield key, FITS[trainer], (engine, case, device, folder)
     for key in RESUMED:
         yield key, stop_and_resume, (root, device, *key)
-    for play in (traffic, with_another_hook, conditional_layers, memory_held_for_backward):
+    for play in (
+        traffic,
+        with_another_hook,
+        estimate_noise,
+        conditional_layers,
+        memory_held_for_backward,
+    ):
         yield play.__name__, play, (device,)
     yield "traffic in huggingface", traffic_in_huggingface, (root, device)
     yield "best model in huggingface", best_model_under_fsdp2, (root, device)
@@ -216,8 +238,16 @@ def scenarios(root, device):
 
 def main(root, device, share=0, shares=1):
     rank = int(os.environ["RANK"])
+    backend = "gloo"
+    if device == "cuda":
+        lightning_sp24.backends.FEWEST_OUTPUTS = 0  # as in conftest.py
+    if device == "cuda" and os.environ.get("NCCL"):
+        # NCCL lets two ranks share one GPU only if it takes them for two hosts.
+        os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo"}
+        os.environ |= {"NCCL_NET": "Socket", "NCCL_RAS_ENABLE": "0"}
+        backend = "cpu:gloo,cuda:nccl"
     dist.init_process_group(
-        "gloo",
+        backend,
         f"file://{root}/store{share}",
         datetime.timedelta(seconds=60),
         world_size=2,

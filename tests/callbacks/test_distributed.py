@@ -179,3 +179,8 @@ def test_sharding_keeps_no_copy_of_a_weight_for_backward(pair):
 def test_other_engines_are_refused_by_name(pair, key, message):
     for rank in pair.ranks:
         assert message in rank[key]["error"]
+
+
+def test_the_estimates_noise_differs_between_ranks_and_steps(pair):
+    first, second = pair.values("estimate_noise")
+    assert len({*first, *second}) == 6

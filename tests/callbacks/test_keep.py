@@ -5,8 +5,7 @@ import copy
 import pytest
 import torch
 
-from lightning_sp24 import Phase, Sparse24Warning, convert, ops
-from lightning_sp24.nn.lora import merge_lora
+from lightning_sp24 import Phase, Sparse24Warning, convert, merge_lora, ops, restore
 from tests import models, oracle
 from tests.callbacks import runs
 from tests.callbacks.runs import HuggingFaceRun, logits, small_llama
@@ -202,3 +201,21 @@ def test_merge_lora_refuses_before_changing_anything():
     dense.merge_adapter()
     with pytest.raises(ValueError, match="merged already"):
         merge_lora(dense)
+
+
+@pytest.mark.parametrize("convert_first", [True, False])
+def test_pefts_own_merge_is_refused_until_the_layers_are_restored(convert_first):
+    base = small_llama()
+    if convert_first:
+        convert(base)
+    model = with_lora(base, init_lora_weights=False)
+    if not convert_first:
+        convert(model)
+    before = logits(model)
+    with pytest.raises(RuntimeError, match="merge_lora"):
+        model.base_model.model.model.layers[0].mlp.up_proj.merge()
+    with pytest.raises(RuntimeError, match="merge_lora"):
+        copy.deepcopy(model).merge_and_unload()
+    restore(model)
+    assert not any("merge" in vars(module) for module in model.modules())
+    torch.testing.assert_close(logits(model.merge_and_unload()), before)
