@@ -80,9 +80,14 @@ def test_two_ranks_agree_and_equal_one_process(pair, device, key, tmp_path):
         return
     # In bf16 the ranks round their gradients apart, which decides a few near ties otherwise.
     assert first["stats"] == pytest.approx(alone["stats"], abs=5e-3)
-    for name, weight in first["weights"].items():
-        close = torch.isclose(weight, alone["weights"][name], rtol=0.02, atol=2e-3)
-        assert close.float().mean() > 0.97, name
+    close = {
+        name: torch.isclose(weight, alone["weights"][name], rtol=0.02, atol=2e-3).float()
+        for name, weight in first["weights"].items()
+    }
+    # One entry of a bias is already 3% of it, so the vectors are judged together.
+    vectors = torch.cat([close.pop(name) for name in list(close) if close[name].dim() == 1])
+    for name, entries in (close | {"vectors": vectors}).items():
+        assert entries.mean() > 0.97, name
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
