@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from lightning_sp24 import backends
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -41,7 +43,8 @@ def _untuned(monkeypatch):
     monkeypatch.setenv("LIGHTNING_SP24_TUNE", "0")
 
 
-@pytest.fixture(autouse=True)
-def _sparse_at_any_size(monkeypatch):
-    """Otherwise "auto" would keep the tests' small layers away from the kernels."""
-    monkeypatch.setattr("lightning_sp24.backends.FEWEST_OUTPUTS", 0)
+@pytest.fixture(scope="session", autouse=True)
+def sparse_at_any_size():
+    """Otherwise "auto" would keep small layers from the kernels. Gives the real limit."""
+    limit, backends.FEWEST_OUTPUTS = backends.FEWEST_OUTPUTS, 0
+    return limit

@@ -1,4 +1,4 @@
-"""Runs of two real processes over gloo, and the runs of one process that they must equal.
+"""Runs of two real processes, and the runs of one process that they must equal.
 
 `python -m tests.callbacks.scenarios FOLDER DEVICE SHARE SHARES` is one rank. It plays many
 scenarios, because starting up takes longer than any of them, and leaves what it saw in FOLDER.
@@ -241,7 +241,6 @@ def main(root, device, share=0, shares=1):
     backend = "gloo"
     if device == "cuda":
         lightning_sp24.backends.FEWEST_OUTPUTS = 0  # as in conftest.py
-    if device == "cuda" and os.environ.get("NCCL"):
         # NCCL lets two ranks share one GPU only if it takes them for two hosts.
         os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo"}
         os.environ |= {"NCCL_NET": "Socket", "NCCL_RAS_ENABLE": "0"}

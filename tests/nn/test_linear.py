@@ -186,8 +186,8 @@ def test_forward_and_input_gradient_run_our_gemm():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"fp8": True, "weight_grad": "mvue"}], ids=str)
-def test_auto_keeps_small_products_on_dense_kernels(monkeypatch, options):
-    monkeypatch.undo()
+def test_auto_keeps_small_products_on_dense_kernels(monkeypatch, sparse_at_any_size, options):
+    monkeypatch.setattr(backends, "FEWEST_OUTPUTS", sparse_at_any_size)
     backends._fall_back.cache_clear()
     layer = nn.Linear(512, 1024, device="cuda")
     (row,) = convert(layer, **options)
