@@ -2,10 +2,11 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from torch import nn
 
-from lightning_sp24 import backends
+from lightning_sp24 import backends, masks
 from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.nn import structure
@@ -78,7 +79,15 @@ def convert(
     """
     converter = Converter(layers, exclude, pattern, backend, weight_grad, fp8)
     mode = GradientMode.parse(gradient)
-    return converter.apply(model, converter.selection.decide(model), mode)
+    decisions = converter.selection.decide(model)
+    if converter.rule.transposable and (rowwise := [d.name for d in decisions if _is_rowwise(d)]):
+        warnings.warn(
+            "These weights are already 2:4 along rows, and a transposable mask drops about a fifth "
+            f"of what is left of them: {listing(rowwise)}. Pass pattern='rowwise' to keep it.",
+            Sparse24Warning,
+            stacklevel=2,
+        )
+    return converter.apply(model, decisions, mode)
 
 
 def set_sparsity(model: nn.Module, enabled: bool) -> int:
@@ -134,6 +143,17 @@ def listing(names: Iterable[str], limit: int = 8) -> str:
     names = list(names)
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
+
+
+def _is_rowwise(decision: Decision) -> bool:
+    """Whether a weight looks 2:4 along its rows only, judged by a corner of it."""
+    weight: Any = decision.module.weight
+    if decision.target != "weight" or weight.is_meta:
+        return False
+    corner = (weight if isinstance(decision.module, nn.Linear) else weight.t())[:64, :64]
+    present = masks.compress(corner.detach().cpu() != 0)
+    is_24 = corner.shape[1] > 2 and masks.rows_fit(present).all()
+    return bool(is_24 and not masks.rows_fit(masks.transpose(present)).all())
 
 
 def _describe(decision: Decision) -> LayerReport:

@@ -22,6 +22,7 @@ from lightning_sp24.nn.functions import (
 from lightning_sp24.nn.products import Products
 from lightning_sp24.nn.state import LayerState, Target
 from lightning_sp24.rules import rule_for_algo, rule_for_pattern
+from lightning_sp24.tensor import Sparse24Tensor
 
 
 class SparseLayer(nn.Module):
@@ -135,6 +136,10 @@ class SparseLayer(nn.Module):
 class _SparseLinear(SparseLayer, nn.Linear):
     dense_class = nn.Linear
 
+    def _start(self, state: LayerState) -> None:
+        self.sp24 = state
+        self.register_forward_pre_hook(keep_forward_called)
+
     @classmethod
     def from_dense(cls, linear: nn.Linear, **options: Any) -> Self:
         """A new layer that shares `linear`'s parameters. `options` are the constructor's."""
@@ -143,6 +148,12 @@ class _SparseLinear(SparseLayer, nn.Linear):
                 f"from_dense takes a plain nn.Linear, and would discard the behaviour of a "
                 f"{type(linear).__name__}. Use convert() for the other layers that it supports."
             )
+        if inherited := sorted(options.keys() & {"bias", "device", "dtype"}):
+            raise TypeError(
+                f"from_dense shares the layer's parameters, so it takes no {inherited}."
+            )
+        if any(hooks for name, hooks in vars(linear).items() if name.endswith("_hooks")):
+            raise ValueError("A new layer would lose this one's hooks. convert(layer) keeps them.")
         layer = cls(linear.in_features, linear.out_features, device="meta", **options)
         layer.weight, layer.bias = linear.weight, linear.bias
         layer.sp24.follow(linear.weight.device)
@@ -181,7 +192,7 @@ class Sparse24Linear(_SparseLinear):
         products = Products(weight_grad, fp8)
         products.check(backend)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.sp24 = LayerState("weight", *options, self.weight.device)
+        self._start(LayerState("weight", *options, self.weight.device))
         self.use_products(products)
 
 
@@ -210,19 +221,25 @@ class Sparse24ActivationLinear(_SparseLinear):
     ) -> None:
         options = rule_for_algo(algo), GradientMode.parse(gradient), backends.parse(backend)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.sp24 = LayerState("activation", *options, self.weight.device)
+        self._start(LayerState("activation", *options, self.weight.device))
 
 
 def make_sparse(module: nn.Module, state: LayerState) -> SparseLayer:
     """Change a layer's class in place, which keeps its parameters, hooks and every reference."""
-    dense_class: type = module.dense_class if isinstance(module, SparseLayer) else type(module)
-    module.__class__ = _sparse_class(dense_class, state.target)
+    if not isinstance(module, SparseLayer):
+        module.__class__ = _sparse_class(type(module), state.target)  # type: ignore[arg-type]
+    elif not _is_users_subclass(module):
+        module.__class__ = _sparse_class(module.dense_class, state.target)  # type: ignore[arg-type]
     assert isinstance(module, SparseLayer)
     module.sp24 = state
     return module
 
 
 def make_dense(layer: SparseLayer) -> nn.Module:
+    """A user's subclass has no dense class to go back to, so it is only switched off."""
+    if _is_users_subclass(layer):
+        layer.sp24.enabled = False
+        return layer
     del layer.sp24
     module: nn.Module = layer
     module.__class__ = layer.dense_class
@@ -230,6 +247,10 @@ def make_dense(layer: SparseLayer) -> nn.Module:
         if hook is keep_forward_called:
             del module._forward_pre_hooks[key]
     return module
+
+
+def _is_users_subclass(layer: SparseLayer) -> bool:
+    return not type(layer).__module__.startswith("lightning_sp24.")
 
 
 def keep_forward_called(module: nn.Module, args: tuple[object, ...]) -> None:
@@ -258,6 +279,11 @@ def _blank_layer(dense_class: type, target: Target) -> SparseLayer:
 
 def _check_call(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
     """The dtype of the product. The kernels take raw pointers, so nothing else would check this."""
+    if isinstance(x, Sparse24Tensor):
+        raise TypeError(
+            "A 2:4 layer takes a dense input, as tensor cores take only one sparse operand. Call "
+            ".to_dense() on it, or give it to an ordinary nn.Linear."
+        )
     if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
         raise RuntimeError(
             f"A layer with {weight.shape[1]} input features got an input of shape {tuple(x.shape)}."

@@ -40,6 +40,10 @@ class Selection:
 
     def __init__(self, layers: Layers, exclude: Patterns) -> None:
         self.exclude = _as_patterns("exclude", () if exclude is None else exclude)
+        if isinstance(layers, type):
+            raise TypeError(
+                f"`layers` takes no class. Use `lambda name, m: isinstance(m, {layers.__name__})`."
+            )
         self.predicate = layers if callable(layers) else None
         self.targets: dict[str, Target] = {}
         if isinstance(layers, Mapping):
@@ -57,7 +61,13 @@ class Selection:
         wanted: dict[nn.Module, Target] = {}
         if self.predicate is not None:
             for layer, names in survey.names.items():
-                if any(self.predicate(name, layer) for name in names):
+                answers: list[object] = [self.predicate(name, layer) for name in names]
+                if "activation" in answers:
+                    raise TypeError(
+                        "A `layers` callable answers True or False. For sparse activations, pass "
+                        "a mapping such as {'*.fc2': 'activation'}."
+                    )
+                if any(answers):
                     wanted[layer] = "weight"
         for pattern, target in self.targets.items():  # so a later entry overrides an earlier one
             wanted.update(dict.fromkeys(survey.chosen_by(pattern), target))

@@ -19,6 +19,9 @@ def _matmul(input: Tensor, other: Tensor) -> Tensor:
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if input.dim() > 2 and weight.dim() == 2:
+        if bias is not None and bias.dim() > 1:
+            product = _linear(input, weight)
+            return product + bias.to(product.dtype).expand_as(product)
         return F.linear(input.flatten(0, -2), weight, bias).view(*input.shape[:-1], weight.shape[0])
     return F.linear(input, weight, bias)
 

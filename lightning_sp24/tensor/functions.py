@@ -89,6 +89,7 @@ def _follow(x: Tensor, pattern: Tensor, gradient: str, backend: str, out_dense: 
             f"{pattern.device}."
         )
     requested = pattern.format.requested if backend == "auto" else backends.parse(backend)
+    backends.check_device(requested, x.device)
     plan = _Plan(
         pattern.packed_columns is not None,
         pattern.format.transposed,
@@ -160,7 +161,7 @@ def _takes_packed_gradient(x: Tensor) -> bool:
     cannot return a packed one: there, a product has to take it first.
     """
     if ops.is_eager(x):
-        return not x.is_leaf
+        return not (x if x._base is None else x._base).is_leaf
     node = x.grad_fn
     while node is not None and node.name().startswith(_KEEP_PACKED):
         node = node.next_functions[0][0]

@@ -14,6 +14,7 @@ from lightning_sp24.tensor import batching
 
 FP8 = torch.float8_e4m3fn
 _SAVED_FORMAT = 1
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 _HANDLERS: dict[object, Callable[..., Any]] = {}
@@ -175,6 +176,8 @@ class Sparse24Tensor(Tensor):
         cls, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func == _SET_DATA:
+            raise NotImplementedError("A Sparse24Tensor's .data cannot be set. Make a new tensor.")
         with torch._C.DisableTorchFunctionSubclass():
             return (func if "out" in kwargs else batching.FOLDED.get(func, func))(*args, **kwargs)
 

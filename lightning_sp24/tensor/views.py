@@ -1,5 +1,6 @@
 """Views and copies of a Sparse24Tensor."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -27,9 +28,11 @@ def _view(
 ) -> Sparse24Tensor:
     tensor: Sparse24Tensor = args[0]
     layout = tensor.format._replace(transposed=tensor.format.transposed != flip)
-    view = Sparse24Tensor(
-        shape, tensor.packed_rows, tensor.packed_columns, tensor.compact_mask, layout
-    )
+    parts = tensor.packed_rows, tensor.packed_columns, tensor.compact_mask
+    # A view is an inference tensor only if its base is one, whatever the mode.
+    differs = torch.is_inference_mode_enabled() != tensor.is_inference()
+    with torch.inference_mode(tensor.is_inference()) if differs else contextlib.nullcontext():
+        view = Sparse24Tensor(shape, *parts, layout)
     return return_and_correct_aliasing(func, args, {}, view)
 
 

@@ -103,6 +103,8 @@ def test_without_an_mlp_auto_takes_all_but_the_head():
         ({"exclude": ["lm_haed"]}, "Did you mean 'lm_head'"),
         ({"exclude": ["*.mlp"]}, "leaves no layer.*excluded"),
         ({"layers": []}, "is empty"),
+        ({"layers": nn.Linear}, "takes no class"),
+        ({"layers": lambda name, layer: "activation"}, "pass a mapping"),
         ({"layers": [3]}, "glob patterns"),
         ({"layers": {"mlp": "weights"}}, "Did you mean 'weight'"),
         ({"pattern": "row"}, "'rowwise'"),
@@ -175,3 +177,32 @@ def test_the_report_groups_layers_and_stays_current():
     assert "model.layers.*.mlp.up_proj 2 32 -> 80 2:4 weight reference 2" in rows
     assert "lm_head 1 32 -> 64 skipped: head - -" in rows
     assert report.coverage == 6 * 32 * 80 / model.num_parameters()
+
+
+def test_a_users_subclass_keeps_its_forward():
+    class Doubled(Sparse24Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model, x = nn.Sequential(Doubled(8, 8)), torch.randn(3, 8)
+    expected = model(x)
+    for change in (convert, restore):
+        change(model)
+        assert torch.equal(model(x), expected)
+    assert oracle.is_24_both_ways(model[0].weight)
+
+
+def test_layers_placed_by_hand_are_sparse_in_a_fused_evaluation_too():
+    block, x = nn.TransformerEncoderLayer(16, 2, 48, 0.0, batch_first=True), torch.randn(2, 5, 16)
+    block.linear1 = Sparse24Linear.from_dense(block.linear1)
+    trained = block(x)
+    with torch.no_grad():
+        torch.testing.assert_close(block.eval()(x), trained)
+
+
+def test_a_rowwise_checkpoint_is_not_made_transposable_silently():
+    model = models.mlp()
+    convert(model, pattern="rowwise")
+    restore(model)
+    with pytest.warns(Sparse24Warning, match=r"0, 2\. Pass pattern='rowwise'"):
+        convert(model)

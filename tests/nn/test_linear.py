@@ -8,7 +8,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
-from lightning_sp24 import GradientMode, Sparse24Linear, Sparse24Warning, backends, convert
+from lightning_sp24 import (
+    GradientMode,
+    Sparse24Linear,
+    Sparse24Warning,
+    backends,
+    convert,
+    sparsify24,
+)
 from tests import oracle
 from tests.strategies import HALF_DTYPES
 
@@ -197,3 +204,17 @@ def test_auto_keeps_small_products_on_dense_kernels(monkeypatch, sparse_at_any_s
     with torch.autocast("cuda"):
         layer(torch.randn(4096, 512, device="cuda"))
     assert row.backend == "native"
+
+
+def test_from_dense_refuses_what_it_would_lose():
+    linear = nn.Linear(8, 8)
+    with pytest.raises(TypeError, match="dtype"):
+        Sparse24Linear.from_dense(linear, dtype=torch.float16)
+    linear.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="hooks"):
+        Sparse24Linear.from_dense(linear)
+
+
+def test_a_sparse_input_is_refused():
+    with pytest.raises(TypeError, match="only one sparse operand"):
+        Sparse24Linear(8, 8)(sparsify24(torch.randn(8, 8)))

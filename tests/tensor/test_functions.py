@@ -102,6 +102,10 @@ def test_autocast_packs_in_its_dtype(place):
         (lambda: sparsify24(torch.zeros(8, 8), "optimum"), "Did you mean 'optimal'"),
         (lambda: sparsify24(torch.zeros(8, 8), gradient="none"), "'ste'"),
         (lambda: sparsify24(torch.zeros(8, 8), backend="cusparselt"), "cannot run"),
+        (
+            lambda: sparsify24_like(x := torch.zeros(8, 8), sparsify24(x), "ste", "native", True),
+            "cannot run",
+        ),
         (lambda: sparsify24_like(torch.zeros(8, 8), torch.zeros(8, 8)), "must be a Sparse24Tensor"),
         (lambda: sparsify24_like(torch.zeros(8, 4), sparsify24(torch.zeros(4, 8))), r"\(4, 8\)"),
     ],
@@ -260,3 +264,9 @@ def test_a_packed_gradient_crosses_a_graph_break(where):
     inputs = leaf(8, 8, device="cpu"), leaf(8, 8, device="cpu")
     compiled = torch.compile(function, backend="aot_eager")
     assert_near(*(torch.autograd.grad(run(*inputs), inputs) for run in (compiled, function)))
+
+
+def test_a_view_of_a_leaf_gets_an_ordinary_gradient():
+    weight = leaf(8, 8, device="cpu")
+    (grad,) = torch.autograd.grad(sparsify24(weight.t()).to_dense().sum(), weight)
+    assert type(grad) is torch.Tensor

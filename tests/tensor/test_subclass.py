@@ -269,3 +269,26 @@ def test_masks_equal_torchs_on_tie_free_input(algo):
     expected = torch._sparse_semi_structured_apply_dense(x, thread_masks)
     assert torch.equal(sparsify24(x, algo).to_dense(), expected)
     assert torch.equal(sparsify24_like(x, sparsify24(x, algo), out_dense=True), expected)
+
+
+def test_a_tensor_packed_once_serves_under_inference_mode():
+    sparse, batch = sparsify24(torch.randn(8, 8)), torch.randn(2, 8, 3)
+    expected = sparse.to_dense() @ batch
+    with torch.inference_mode():
+        torch.testing.assert_close(sparse.detach().view(8, 8) @ batch, expected)
+
+
+def test_a_scalar_tensor_is_not_rounded_before_it_multiplies():
+    sparse, factor = sparsify24((torch.randn(4, 4) * 1e4).half()), torch.tensor(1e-8)
+    oracle.assert_same((sparse * factor).to_dense(), sparse.to_dense() * factor)
+    assert (sparse * factor).to_dense().any()
+
+
+def test_linear_takes_a_bias_with_more_axes():
+    sparse, x, bias = sparsify24(torch.randn(8, 8)), torch.randn(2, 3, 8), torch.randn(3, 8)
+    torch.testing.assert_close(F.linear(x, sparse, bias), x @ sparse.to_dense().t() + bias)
+
+
+def test_data_cannot_be_replaced():
+    with pytest.raises(NotImplementedError, match="data"):
+        sparsify24(torch.randn(4, 4)).data = sparsify24(torch.randn(4, 4))
