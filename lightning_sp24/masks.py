@@ -73,3 +73,8 @@ def count(mask: Tensor) -> Tensor:
 def rows_fit(mask: Tensor) -> Tensor:
     """For each tile, whether every row keeps two entries at most."""
     return (_row_counts(mask) + 0x1111) & 0x4444 == 0
+
+
+def columns_fit(mask: Tensor) -> Tensor:
+    """The same for every column."""
+    return rows_fit(transpose(mask)).t()

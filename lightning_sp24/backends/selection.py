@@ -130,5 +130,5 @@ def _optimal(tiles: Tensor) -> Tensor:
 
     # Some tiles with under eight non-zeros are 2:4 both ways, yet fit none of the 90 patterns.
     present = masks.compress_tiles(tiles.bool())
-    already = masks.rows_fit(present) & masks.rows_fit(masks.transpose(present)).t()
+    already = masks.rows_fit(present) & masks.columns_fit(present)
     return present.where(already & (present & ~pattern).bool(), pattern)

@@ -28,8 +28,8 @@ class Converter:
         exclude: Patterns,
         pattern: str,
         backend: str,
-        weight_grad: str = "exact",
-        fp8: bool = False,
+        weight_grad: str,
+        fp8: bool,
     ) -> None:
         self.selection = Selection(layers, exclude)
         self.rule = rule_for_pattern(pattern)
@@ -108,7 +108,7 @@ def restore(model: nn.Module, masked: bool = True) -> int:
     """
     layers = sparse_layers(model)
     if masked:
-        prune_used_layers(layers)
+        _prune_used_layers(layers)
     for layer in layers.values():
         make_dense(layer)
     unguard_merges(model)
@@ -123,14 +123,14 @@ def sparse_layers(model: nn.Module) -> dict[str, SparseLayer]:
     }
 
 
-def prune_used_layers(layers: Mapping[str, SparseLayer], trained: bool = False) -> None:
+def _prune_used_layers(layers: Mapping[str, SparseLayer]) -> None:
     """A layer that never ran may have its weight read directly, and pruning it would do harm.
 
-    Unless the model was `trained`, no calls at all only mean that it has not been run.
+    No calls at all only mean that the model has not been run.
     """
     enabled = {name: layer for name, layer in layers.items() if layer.sp24.enabled}
     unused = [name for name, layer in enabled.items() if not layer.sp24.usage.calls]
-    if len(unused) == len(enabled) and not trained:
+    if len(unused) == len(enabled):
         unused = []
     for name in enabled.keys() - unused:
         enabled[name].prune_()
@@ -153,7 +153,7 @@ def _is_rowwise(decision: Decision) -> bool:
     corner = (weight if isinstance(decision.module, nn.Linear) else weight.t())[:64, :64]
     present = masks.compress(corner.detach().cpu() != 0)
     is_24 = corner.shape[1] > 2 and masks.rows_fit(present).all()
-    return bool(is_24 and not masks.rows_fit(masks.transpose(present)).all())
+    return bool(is_24 and not masks.columns_fit(present).all())
 
 
 def _describe(decision: Decision) -> LayerReport:

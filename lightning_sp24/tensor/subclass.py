@@ -118,7 +118,7 @@ class Sparse24Tensor(Tensor):
                 "torch cannot unpack a SparseSemiStructuredTensor that holds NaN or infinity. "
                 "Call sparsify24 on the dense tensor that it was made from."
             )
-        transposable = bool(masks.rows_fit(masks.transpose(mask)).all())
+        transposable = bool(masks.columns_fit(mask).all())
         return pack(dense, dense.dtype, mask, transposable, backends.parse(backend))
 
     def __repr__(self) -> str:  # type: ignore[override]

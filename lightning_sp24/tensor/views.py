@@ -38,10 +38,6 @@ def _view(
 
 # Autograd detaches or clones a gradient to store it in `.grad`, which is where it must turn dense.
 @implements(aten.detach.default, gradients=False)
-def _detach(func: Any, tensor: Sparse24Tensor) -> Tensor:
-    return _view(func, (tensor,), tensor.shape)
-
-
 @implements(aten.alias.default)
 def _alias(func: Any, tensor: Sparse24Tensor) -> Tensor:
     return _view(func, (tensor,), tensor.shape)

@@ -72,5 +72,5 @@ def _read_mask(part: Part, least_density: float) -> FixedMask | None:
     mask, (rows, cols) = part.nonzeros(), part.shape
     if not masks.rows_fit(mask).all() or masks.count(mask) < least_density * rows * cols:
         return None
-    transposable = masks.rows_fit(masks.transpose(mask)).all()
+    transposable = masks.columns_fit(mask).all()
     return FixedMask(mask, Rule.OPTIMAL if transposable else Rule.ROWWISE_ABS)
