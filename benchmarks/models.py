@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 Batch = dict[str, Tensor]
 
@@ -73,6 +74,10 @@ HOST_BOUND = {
         _text(32, 64, classify=True),
     )
 }
+
+
+def blocks(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def adamw(model: nn.Module) -> torch.optim.Optimizer:

@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from benchmarks.models import Workload, adamw
+from benchmarks.models import Workload, adamw, blocks
 from benchmarks.table import Table
 from lightning_sp24 import convert
 
@@ -41,10 +40,6 @@ SETTINGS: dict[str, Callable[[nn.Module], object]] = {
 }
 if importlib.util.find_spec("torchao"):
     SETTINGS["torchao float8"] = _torchao_float8
-
-
-def blocks(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def training_step(workload: Workload, setting: str) -> Callable[[], None]:

@@ -1,0 +1,1 @@
+"""What each recipe costs in accuracy, measured through the real callback."""

@@ -1,0 +1,41 @@
+"""Trains each setting of one study from several seeds, and prints and writes the scores."""
+
+import argparse
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.recipes import pretraining
+from benchmarks.recipes.runs import Study, compare, summarise
+
+STUDIES: dict[str, Callable[..., Study]] = {
+    "pretraining": pretraining.study,
+    "fast-settings": functools.partial(pretraining.study, settings=pretraining.FAST_SETTINGS),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.recipes", description=__doc__)
+    parser.add_argument("study", choices=STUDIES)
+    parser.add_argument("train", type=Path, help="the data to train and to validate on")
+    parser.add_argument("held_out", type=Path, help="the data to report on")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--workers", type=int, default=4, help="runs that share the GPU")
+    parser.add_argument("--out", type=Path, default=Path("runs/recipes"), help="a folder")
+    arguments = parser.parse_args()
+    for path in (arguments.train, arguments.held_out):
+        if not path.is_file():
+            parser.error(f"{path} is not a file")
+    if min(arguments.seeds, arguments.workers) < 1:
+        parser.error("--seeds and --workers must be 1 or more")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+
+    study = STUDIES[arguments.study](arguments.train, arguments.held_out)
+    scores = compare(study, arguments.seeds, arguments.workers)
+    (arguments.out / f"{arguments.study}.json").write_text(json.dumps(scores, indent=1))
+    print(summarise(study.title, scores).format(digits=3))
+
+
+if __name__ == "__main__":
+    main()
