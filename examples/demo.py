@@ -11,12 +11,12 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import huggingface_hub
-import tokenizers
 import transformers
 
-from finetune_huggingface import make_trainer
-from language_modeling import load_task, parse_options, positive_int, print_outcome
+from common import load_pretrained, make_parser, parse_options, positive_int, print_outcome
+from language_modeling import make_task, make_trainer, read_corpus
 from lightning_sp24 import Sparse24TrainerCallback, convert, restore
+from pretrain import make_llama, train_tokenizer
 
 PRETRAINED = "EleutherAI/pythia-14m"
 SEQUENCE_LENGTH = 128
@@ -43,26 +43,6 @@ def download_pretrained() -> str | None:
         return None
 
 
-def write_untrained(folder: Path, text: Path) -> str:
-    """A small Llama with random weights, and a tokenizer fitted to the text."""
-    encoder = tokenizers.ByteLevelBPETokenizer()
-    encoder.train(str(text), vocab_size=1024, show_progress=False)
-    tokenizer = tokenizers.Tokenizer.from_str(encoder.to_str())
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    config = transformers.LlamaConfig(
-        vocab_size=encoder.get_vocab_size(),
-        hidden_size=128,
-        intermediate_size=384,
-        num_hidden_layers=4,
-        num_attention_heads=4,
-        bos_token_id=None,
-        eos_token_id=None,
-    )
-    transformers.set_seed(0)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    return str(folder)
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--offline", action="store_true", help="train from scratch")
@@ -76,23 +56,31 @@ def main(argv: Sequence[str] | None = None) -> None:
     write_documentation(text)
     pretrained = None if args.offline else download_pretrained()
     print(f"Fine-tuning {PRETRAINED}." if pretrained else "Training a small model from scratch.")
-    settings = {
-        "model": pretrained or write_untrained(args.output / "untrained", text),
-        "data": text,
-        "output": args.output / "model",
-        "steps": args.steps,
-        "sequence-length": SEQUENCE_LENGTH,
-        "learning-rate": 5e-4 if pretrained else 3e-3,
-    }
-    options = parse_options(None, [f"--{name}={value}" for name, value in settings.items()])
-    task = load_task(options)
-    callback = Sparse24TrainerCallback()
-    trainer = make_trainer(task, options, callback)
+    settings = make_parser(
+        None,
+        ["sparse"],
+        model=pretrained,
+        output=args.output / "model",
+        steps=args.steps,
+        sequence_length=SEQUENCE_LENGTH,
+        learning_rate=5e-4 if pretrained else 3e-3,
+    )
+    options = parse_options(settings, [f"--data={text}"])
+    corpus = read_corpus(options)
+    if pretrained:
+        model, tokenizer = load_pretrained(transformers.AutoModelForCausalLM, options)
+    else:
+        tokenizer = train_tokenizer(corpus.train, vocabulary=1024)
+        model = make_llama(len(tokenizer), width=128, layers=3)
+    callback = Sparse24TrainerCallback(recipe=options.recipe)
+    trainer = make_trainer(
+        make_task(model, tokenizer, corpus, SEQUENCE_LENGTH), options, [callback]
+    )
 
     losses = {"dense, before training": trainer.evaluate()["eval_loss"]}
-    convert(task.model)  # only to show what pruning alone does: the callback converts by itself
-    losses["2:4, before training"] = trainer.evaluate()["eval_loss"]
-    restore(task.model, masked=False)
+    convert(model)  # only to show what pruning alone does: the callback converts by itself
+    losses["2:4 by magnitude, before training"] = trainer.evaluate()["eval_loss"]
+    restore(model, masked=False)
     trainer.train()
     losses["2:4, after training"] = trainer.evaluate()["eval_loss"]
 

@@ -1,4 +1,4 @@
-"""Fine-tune a causal language model with 2:4 sparsity, using PyTorch Lightning."""
+"""Fine-tune a causal language model into 2:4, using PyTorch Lightning."""
 
 import math
 from collections.abc import Sequence
@@ -11,14 +11,15 @@ from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from language_modeling import (
+from common import (
+    PRETRAINED_RECIPES,
     WARMUP_SHARE,
-    Example,
     has_bf16_gpu,
-    load_task,
+    make_parser,
     parse_options,
     print_outcome,
 )
+from language_modeling import Example, load_task
 from lightning_sp24 import Sparse24Callback
 
 
@@ -51,16 +52,15 @@ class LanguageModel(lightning.LightningModule):
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    options = parse_options(__doc__, argv)
-    lightning.seed_everything(options.seed, verbose=False)
-    callback = None
-    if not options.dense:
-        callback = Sparse24Callback(recipe=options.recipe, backend=options.backend)
+    parser = make_parser(__doc__, PRETRAINED_RECIPES)
+    parser.add_argument("--model", required=True, help="a hub name or a local folder")
+    options = parse_options(parser, argv)
     task = load_task(options)
     module = LanguageModel(task.model, options.learning_rate)
     train = DataLoader(task.train, options.batch_size, shuffle=True)
     validation = DataLoader(task.validation, options.batch_size)
 
+    callback = Sparse24Callback(recipe=options.recipe, backend=options.backend)
     trainer = lightning.Trainer(
         accelerator="cuda" if torch.cuda.is_available() else "cpu",
         devices=1,
@@ -72,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         log_every_n_steps=max(options.steps // 10, 1),
         enable_checkpointing=False,
         enable_model_summary=False,
-        callbacks=[callback] if callback else [],  # the only change that sparsity needs
+        callbacks=[] if options.dense else [callback],  # the only change that sparsity needs
     )
 
     def held_out_loss() -> float:
