@@ -58,7 +58,7 @@ def check(folder, requirement):
 
     shutil.copytree(ROOT / "examples", folder / "examples")
     run(python, "examples/demo.py", "--offline", "--steps=3", "--output=demo", cwd=folder)
-    task = "--model=demo/untrained", "--data=demo/python-docs.txt", "--sequence-length=32"
+    task = "--model=demo/model", "--data=demo/python-docs.txt", "--sequence-length=32"
     run(python, "examples/finetune_lightning.py", *task, "--steps=3", cwd=folder)
 
 
