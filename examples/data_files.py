@@ -28,6 +28,7 @@ _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _DELIMITERS = ",;\t|"
 _MOST_ROWS_ABOVE_HEADER = 20
 _FENCED = re.compile(r"(\s*)(```+|~~~+)[^\n]*(\n.*\n)[ \t]*\2\s*", re.DOTALL)
+_STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _FORMATTED_NUMBER = re.compile(r"-?\d+(\.\d+|(\.\d+)?[eE][+-]\d\d?)")
 
 
@@ -85,8 +86,8 @@ def _numbered_rows(path: Path, columns: Sequence[str]) -> list[NumberedRow]:
 
 
 def _label(cell: str) -> str:
-    """Spreadsheets and data frames write the class 1 as 1.0 or 1.00E+00 too."""
-    label = " ".join(unicodedata.normalize("NFKC", cell).split())
+    """One spelling for each class: spreadsheets curl quotes, and write 1 as 1.0 or 1.00E+00."""
+    label = " ".join(unicodedata.normalize("NFKC", cell).translate(_STRAIGHT_QUOTES).split())
     if _FORMATTED_NUMBER.fullmatch(label) and (number := Decimal(label)) == int(number):
         return str(int(number))
     return label

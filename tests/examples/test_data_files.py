@@ -101,6 +101,11 @@ def test_errors_name_the_cause(name, content, message, tmp_path):
         read_texts(write(tmp_path, name, content))
 
 
+def test_curly_quotes_stay_in_texts_but_make_no_new_class(tmp_path):
+    file = write(tmp_path, "a.csv", "text,label\ncan\u2019t,can\u2019t pay\n")
+    assert read_labelled(file) == [("can\u2019t", "can't pay")]
+
+
 def test_a_fence_inside_a_cell_is_text(tmp_path):
     code = "```\nx = 1\n```"
     assert read_texts(write(tmp_path, "a.csv", f'text\n"{code}"\n')) == [code]
