@@ -42,16 +42,18 @@ class BaseCallback:
 
         Args:
             recipe: A named set of defaults. "sparse", the default, ends with a 2:4 model;
-                "speedup" trains sparse, then dense for the last fifth of the run; "keep" trains
-                weights that are already 2:4 under the masks that their zeros give. With no recipe
-                and no schedule, such weights get "keep".
+                "speedup" trains sparse, then dense for the last fifth of the run; "prune"
+                fine-tunes a pretrained model into 2:4, calibrated on the run's own batches; "keep"
+                trains weights that are already 2:4 under the masks that their zeros give. Such
+                weights also get "keep" under "prune", and with no recipe and no schedule.
             schedule: A list of `Phase`. Training is dense before the first one starts.
             layers: "auto" (the MLP blocks; with none, as "all"), "mlp", "all" (everything but
                 heads and tied weights), glob patterns, a callable `(name, module) -> bool`, or a
                 mapping from any of those strings to "weight" or "activation".
             exclude: Glob patterns of layers to leave dense.
             pattern: "transposable" speeds up the forward pass and the input gradient. "rowwise"
-                keeps more of each weight, and speeds up the forward pass only.
+                keeps more of each weight, and speeds up the forward pass only; it is the default
+                of "prune".
             weight_grad: "exact", or "mvue" to put the weight gradient on sparse tensor cores too,
                 from an unbiased estimate of the output gradient.
             fp8: Multiply in FP8. It needs a Hopper GPU.
@@ -131,6 +133,8 @@ def _remarks(controller: Controller) -> Iterator[str]:
             f"{len(fixed)} layers are already 2:4 ({rowwise} of them along rows only), and get the "
             "'keep' recipe: their masks are read from their zeros and never change."
         )
+    if (step := controller.pruning_step) is not None:
+        yield f"Training is dense until step {step}, then pruned by the last batches' inputs."
     if any(layer.is_constant for layer in layers):
         yield (
             "PEFT's own merge gives weights that are not 2:4. lightning_sp24.merge_lora() keeps "

@@ -63,6 +63,8 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        if controller := self._running:
+            controller.end_batch(ends_step=True)
         interval = self._options.log_every_n_steps
         if not (state.global_step % interval == 0 if interval else control.should_log):
             return

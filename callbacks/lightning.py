@@ -36,6 +36,7 @@ class Sparse24Callback(BaseCallback, Callback):
     """The state from a checkpoint, until training starts."""
     _is_main_process = True
     _counts_batches = False
+    _ends_step = True
     _step_at_batch_start = 0
     _logged_step: int | None = None
 
@@ -89,9 +90,12 @@ class Sparse24Callback(BaseCallback, Callback):
             self._step_at_batch_start = step
             fills_group = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
             measured = not self.stats or self._log_is_due(trainer, step + 1)
-            controller.begin_batch(step, fills_group or trainer.is_last_batch, measured)
+            self._ends_step = fills_group or trainer.is_last_batch
+            controller.begin_batch(step, self._ends_step, measured)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if controller := self._running:
+            controller.end_batch(self._ends_step)
         if self._log_is_due(trainer, self._steps_done(trainer)):
             self._log(trainer)
 

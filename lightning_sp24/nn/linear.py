@@ -45,7 +45,8 @@ class SparseLayer(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         weight = self.matrix
         if not self.sp24.enabled:
-            return F.linear(input, weight, self.bias)
+            output, observer = F.linear(input, weight, self.bias), self.sp24.observer
+            return output if observer is None else observer(input, output)
         if input.is_nested:
             return self._forward_nested(input)
 

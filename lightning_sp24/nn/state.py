@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_sp24 import ops
 from lightning_sp24.backends.base import Packed
 from lightning_sp24.gradient_mode import GradientMode
+from lightning_sp24.nn.observer import Observer
 from lightning_sp24.nn.products import Products
 from lightning_sp24.rules import Rule
 from lightning_sp24.usage import Usage
@@ -50,6 +51,8 @@ class LayerState:
         self.ran_eagerly = False
         self.known_used = False
         """Whether the layer is known to have run on some rank, perhaps before a checkpoint."""
+        self.observer: Observer | None = None
+        """Is shown the inputs while the layer runs dense."""
         self._cache: _Cache | None = None
 
     @property
@@ -100,7 +103,8 @@ class LayerState:
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy computes the same function, but no controller will tell it when its weight changes.
-        return {**self.__dict__, "_cache": None, "caches": False, "holds_mask": False}
+        alone = {"_cache": None, "caches": False, "holds_mask": False, "observer": None}
+        return self.__dict__ | alone
 
 
 def _is_reusable(weight: Tensor) -> bool:

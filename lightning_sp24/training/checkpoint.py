@@ -16,8 +16,10 @@ from lightning_sp24.nn.convert import listing
 from lightning_sp24.nn.selection import Decision
 from lightning_sp24.nn.structure import features
 from lightning_sp24.rules import Rule
+from lightning_sp24.training.reconstruction import gram_shape
 
-FORMAT = 1
+FORMAT = 2
+_NEW_IN_FORMAT_2 = ("calibration", "input_norms", "kept")
 
 START_AFRESH = (
     "To start a new run from this checkpoint's masked weights, load them into the model and train "
@@ -53,6 +55,10 @@ class SavedLayer:
     """The values that the mask hides, or None if they are all zero."""
     pruned_average: Tensor | None = None
     """The same, of the weights that a weight-averaging callback keeps."""
+    input_norms: Tensor | None = None
+    """What calibration found, by which every later mask weighs the columns."""
+    kept: Tensor | None = None
+    """The values that the mask keeps, if calibration changed a weight that is not being saved."""
 
     def fault(self) -> str | None:
         if self.target not in ("weight", "activation"):
@@ -72,7 +78,34 @@ class SavedLayer:
                 values.is_floating_point() and values.shape == (hidden,)
             ):
                 return f"has {values.numel()} {values.dtype} values for {hidden} pruned weights"
+        kept = self.out_features * self.in_features - hidden
+        if self.kept is not None and (self.mask is None or self.kept.shape != (kept,)):
+            return f"has {self.kept.numel()} values for {kept} kept weights"
+        norms = self.input_norms
+        if norms is not None and not (norms.shape == (self.in_features,) and (norms > 0).all()):
+            return "has no positive norm for each input"
         return None
+
+
+@dataclass(frozen=True)
+class SavedCalibration:
+    """What has been collected by a run that has yet to prune."""
+
+    steps: int
+    widest: int | None
+    sources: dict[str, str]
+    grams: dict[str, Tensor]
+
+    def fits(self, layers: Mapping[str, SavedLayer]) -> bool:
+        if not set(self.sources.values()) == self.grams.keys() <= layers.keys():
+            return False
+        return all(
+            isinstance(gram, Tensor)
+            and gram.dtype == torch.float32
+            and self.widest
+            and gram.shape == gram_shape(layers[name].in_features, self.widest)
+            for name, gram in self.grams.items()
+        )
 
 
 @dataclass(frozen=True)
@@ -84,10 +117,12 @@ class SavedRun:
     starts: list[int]
     """The step at which each phase starts."""
     layers: dict[str, SavedLayer] = field(repr=False)
+    calibration: SavedCalibration | None = field(default=None, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         layers = {name: dict(vars(layer)) for name, layer in self.layers.items()}
-        return {"format": FORMAT, **vars(self), "layers": layers}
+        calibration = self.calibration and dict(vars(self.calibration))
+        return {"format": FORMAT, **vars(self), "layers": layers, "calibration": calibration}
 
     @classmethod
     def from_dict(cls, stored: object) -> Self:
@@ -98,12 +133,19 @@ class SavedRun:
                 f"This checkpoint's lightning_sp24 state has format {stored['format']}, and this "
                 f"version reads formats up to {FORMAT}. Upgrade lightning_sp24."
             )
-        run = cls(**_fields_of(cls, stored, "it"))
+        absent = dict.fromkeys(_NEW_IN_FORMAT_2 if stored["format"] == 1 else ())
+        calibration = stored.get("calibration")
+        if calibration is not None:
+            calibration = _read(SavedCalibration, calibration, "its calibration", {})
+            stored = {**stored, "calibration": calibration}
+        run = _read(cls, stored, "it", absent)
         layers = {}
         for name, entry in run.layers.items():
-            layers[name] = SavedLayer(**_fields_of(SavedLayer, entry, f"the entry for {name}"))
+            layers[name] = _read(SavedLayer, entry, f"the entry for {name}", absent)
             if fault := layers[name].fault():
                 raise damaged(f"the entry for {name} {fault}")
+        if calibration is not None and not calibration.fits(layers):
+            raise damaged("its calibration does not fit its layers")
         return replace(run, layers=layers)
 
     def check_layers(self, chosen: Iterable[Decision], rules: Mapping[str, Rule]) -> None:
@@ -148,12 +190,13 @@ def _describe(target: str | None, in_features: int, out_features: int, transposa
     return f"{in_features} -> {out_features}, {pattern}{target}"
 
 
-def _fields_of(cls: Any, stored: object, subject: str) -> dict[str, Any]:
+def _read(cls: Any, stored: object, subject: str, defaults: Mapping[str, None]) -> Any:
     if not isinstance(stored, Mapping):
         raise damaged(f"{subject} is a {type(stored).__name__}")
+    stored = {**defaults, **stored}
     for wanted in fields(cls):
         origin = get_origin(wanted.type)
         expected: Any = origin if origin in (list, dict) else wanted.type
         if wanted.name not in stored or not isinstance(stored[wanted.name], expected):
             raise damaged(f"{subject} has no valid {wanted.name!r}")
-    return {wanted.name: stored[wanted.name] for wanted in fields(cls)}
+    return cls(**{wanted.name: stored[wanted.name] for wanted in fields(cls)})

@@ -22,12 +22,14 @@ from lightning_sp24.nn.convert import listing
 from lightning_sp24.nn.merge_guard import unguard_merges
 from lightning_sp24.nn.state import LayerState
 from lightning_sp24.training import ddp, masters, statistics
-from lightning_sp24.training.checkpoint import SavedRun
+from lightning_sp24.training.calibration import Calibration
+from lightning_sp24.training.checkpoint import SavedCalibration, SavedRun
 from lightning_sp24.training.managed import ManagedLayer
 from lightning_sp24.training.optimizer_hooks import OptimizerHooks
 from lightning_sp24.training.options import Options
 from lightning_sp24.training.plan import Plan
 from lightning_sp24.training.schedule import BEFORE_FIRST_PHASE, Timeline
+from lightning_sp24.training.settling import FlipWatch
 from lightning_sp24.training.shards import Ranks
 
 _UNFINISHED: weakref.WeakSet["Controller"] = weakref.WeakSet()
@@ -54,7 +56,8 @@ class Controller:
         self.model, self._wrapper = model, model if wrapper is None else wrapper
         _release_abandoned_runs(model)
         plan = Plan.make(options, model, self._wrapper, saved)
-        self._timeline = Timeline.resolve(plan.phases, total_steps)
+        phases = plan.phases(total_steps)
+        self._timeline, self._total_steps = Timeline.resolve(phases, total_steps), total_steps
         self._fixed_phase = plan.fixed_phase
         self.report, self.layers = plan.carry_out()
 
@@ -70,10 +73,16 @@ class Controller:
         self._decayed_at: dict[str, tuple[int, int]] = {}
         self._checked_calls = False
         self.has_updated = False
-        if saved is not None:
+        self._flips = FlipWatch()
+        self._calibrates = options.calibrates
+        self._calibration: Calibration | None = None
+        self._last_calibration: SavedCalibration | None = None
+        if saved is None:
+            self._start_calibration(None)
+        else:
             self.load(saved)
 
-        if any(phase.gradient == GradientMode.SPARSE for phase in plan.phases):
+        if any(phase.gradient == GradientMode.SPARSE for phase in phases):
             ddp.reduce_kept_halves(self._wrapper, self.layers.values())
         self._hooks = OptimizerHooks(self)
         _UNFINISHED.add(self)
@@ -84,6 +93,11 @@ class Controller:
     def is_running(self) -> bool:
         return self in _UNFINISHED
 
+    @property
+    def pruning_step(self) -> int | None:
+        """The step at which a calibration that is under way expects to prune."""
+        return self._calibration.expected_end(self._step + 1) if self._calibration else None
+
     def begin_batch(self, step: int, ends_step: bool, measured: bool) -> None:
         """A micro-batch of optimizer step `step` is about to run.
 
@@ -93,16 +107,26 @@ class Controller:
             for device in self._noisy_devices:
                 noise.seek(device, self.seed, step)
         self._step, self._batches = step, self._batches + 1
-        self._phase_index = self._timeline.index_at(step)
-        self._phase = self._timeline.phase_at(step)
-        mask_step = self._timeline.mask_step(step)
-        expires, self._mask_step = mask_step != self._mask_step, mask_step
+        if self._calibration and self._calibration.expected_end(step) == step:
+            masters.reshard(self._wrapper)
+            self._calibration.prune()
+            self._calibration = None
+        elif self._calibration:
+            self._calibration.begin_batch(step)
+        last_mask_step = self._mask_step
+        self._enter(step)
+        expires = self._mask_step != last_mask_step
         for layer in self.layers.values():
             was_enabled = layer.state.enabled
             phase = self._fixed_phase if layer.is_fixed and self._fixed_phase else self._phase
             layer.begin_batch(phase, ends_step, measured)
             if expires or was_enabled != phase.enabled:
                 layer.expire_mask()
+
+    def end_batch(self, ends_step: bool) -> None:
+        """What calls the model from now on is not training it."""
+        if self._calibration:
+            self._calibration.end_batch(ends_step)
 
     def weights_changed(self) -> None:
         """Weights may have been written in a way that the layers cannot see."""
@@ -131,6 +155,8 @@ class Controller:
 
     def after_update(self) -> None:
         self.has_updated = True
+        if self._calibration:
+            self._calibration.after_update()
         self.weights_changed()
 
     def measure(self) -> statistics.Statistics:
@@ -141,6 +167,8 @@ class Controller:
             if layer.state.enabled and layer.state.is_used
         }
         overall, by_layer = statistics.measure(running, self.report.model_parameters, self._ranks)
+        if self._mask_step is not None:
+            self._flips.see(self._mask_step, self._phase.mask_interval, overall["sp24/flip_rate"])
         position = {
             "sp24/enabled": float(any(layer.state.enabled for layer in self.layers.values())),
             "sp24/phase": float(self._phase_index),
@@ -157,15 +185,18 @@ class Controller:
         for name, layer in self.layers.items():
             if keep or layer.master.is_gathered:
                 saved = layer.save(with_frozen or layer.parameter.requires_grad)
-                layers[name] = saved if keep else replace(saved, pruned=None)
+                layers[name] = saved if keep else replace(saved, pruned=None, kept=None)
+        if not keep:
+            return None
+        calibration = self._calibration.save() if self._calibration else self._last_calibration
         starts = list(self._timeline.starts)
-        return SavedRun(self.seed, self._step, self._phase_index, starts, layers) if keep else None
+        return SavedRun(self.seed, self._step, self._phase_index, starts, layers, calibration)
 
     def load(self, saved: SavedRun) -> None:
         """Continue from `saved`. The model holds the masked weights that were saved with it."""
+        self._start_calibration(saved)
+        self._enter(saved.step)
         self._step, self._phase_index = saved.step, saved.phase
-        self._phase = self._timeline.phase_at(saved.step)
-        self._mask_step = self._timeline.mask_step(saved.step)
         strangers = [name for name, it in self.layers.items() if not it.load(saved.layers[name])]
         if strangers:
             _warn(
@@ -206,6 +237,9 @@ class Controller:
             return
         _UNFINISHED.remove(self)
         self._hooks.remove()
+        if self._calibration and remember:
+            self._last_calibration = self._calibration.save()
+        self._stop_calibration()
         masters.reshard(self._wrapper)
         layers = self.layers.items()
         unused = [name for name, it in layers if it.state.enabled and not it.state.is_used]
@@ -219,6 +253,29 @@ class Controller:
             _warn(f"These layers were never called, so they stay dense: {listing(unused)}.")
         if prune and never_sparse:
             _warn(f"The run ended after {self._step + 1} steps, before sparsity started.")
+
+    def _enter(self, step: int) -> None:
+        timeline = self._timeline
+        if self._calibration:  # which holds sparsity back until it has seen enough
+            step = min(step, timeline.first_sparse_step - 1)
+        self._phase_index, self._phase = timeline.index_at(step), timeline.phase_at(step)
+        self._mask_step = timeline.mask_step(step)
+
+    def _start_calibration(self, saved: SavedRun | None) -> None:
+        self._stop_calibration()
+        layers = {n: it for n, it in self.layers.items() if it.prunes_weight and not it.is_fixed}
+        has_pruned = saved is not None and any(saved.layers[name].used for name in layers)
+        if self._calibrates and layers and not has_pruned:
+            self._calibration = Calibration(
+                self.model, layers, self._ranks, self._timeline.first_sparse_step, self._total_steps
+            )
+            if saved is not None and saved.calibration is not None:
+                self._calibration.load(saved.calibration)
+
+    def _stop_calibration(self) -> None:
+        if self._calibration:
+            self._calibration.stop()
+            self._calibration = None
 
     def _agree_on_use(self) -> None:
         """With conditional layers, another rank may have made calls that this one has not."""

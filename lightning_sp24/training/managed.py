@@ -30,6 +30,7 @@ class ManagedLayer:
         self.prunes_weight = self.state.target == "weight"
         self.is_fixed = fixed is not None
         self.previous_mask: Tensor | None = None
+        self.input_norms: Tensor | None = None
         self._adapted, self._was_sparse = adapted, was_sparse
         self._class = type(layer)
         self._device = self.part.device
@@ -85,8 +86,9 @@ class ManagedLayer:
         state.mask = None
         state.drop_cache()
         # An eager layer chooses its mask in the pass that packs it. A compiled one could not keep
-        # what it chose, and a sharded one may see only a rounded copy of its weight.
-        if self.master.is_gathered or not state.ran_eagerly:
+        # what it chose, a sharded one may see only a rounded copy of its weight, and that pass
+        # knows nothing of calibration.
+        if self.master.is_gathered or not state.ran_eagerly or self.input_norms is not None:
             self.ensure_mask()
         state.ran_eagerly = False
 
@@ -96,8 +98,15 @@ class ManagedLayer:
         if not (self.prunes_weight and state.enabled):
             return None
         if state.mask is None:
-            state.mask = self.part.mask_by(lambda m: ops.select_mask(m, state.rule, state.backend))
+            part = self.part if self.input_norms is None else self.part.scaled(self.input_norms)
+            state.mask = part.mask_by(lambda m: ops.select_mask(m, state.rule, state.backend))
         return state.mask
+
+    def adopt(self, pruned: Tensor, input_norms: Tensor) -> None:
+        """Take a whole weight that calibration has pruned. Its zeros give the next mask."""
+        part = self.part
+        part.local.copy_(part.cut(pruned))
+        self.input_norms, self.state.known_used = input_norms, True
 
     def weight_changed(self) -> None:
         if not self.is_constant:
@@ -118,6 +127,8 @@ class ManagedLayer:
     def save(self, with_weight: bool) -> SavedLayer:
         """A collective. Without `with_weight`, the checkpoint leaves this layer's weight out."""
         saved, part = self._finished or self._summary(), self.part
+        if saved.mask is not None and not with_weight and self.input_norms is not None:
+            return replace(saved, kept=pruned_values(part.gather(part.local), ~saved.mask))
         if saved.mask is None or not with_weight:
             return replace(saved, mask=None, previous_mask=None, pruned=None)
         if not saved.used or (self._finished and not self.master.is_gathered):
@@ -132,9 +143,14 @@ class ManagedLayer:
         state, part = self.state, self.part
         state.enabled, state.known_used = saved.enabled, saved.used
         state.drop_cache()
+        norms = saved.input_norms
+        self.input_norms = None if norms is None else norms.to(self._device, copy=True)
         matches = True
         if saved.mask is not None:
             mask = saved.mask.to(self._device, copy=True)
+            if saved.kept is not None:
+                zeros = part.local.new_zeros(part.shape)
+                part.local.copy_(part.cut(with_pruned_values(zeros, ~mask, saved.kept)))
             if saved.used and (part.nonzeros() & ~mask).any():
                 hidden = pruned_values(part.gather(part.local), mask)
                 assert hidden is not None
@@ -187,4 +203,5 @@ class ManagedLayer:
             fixed=self.is_fixed,
             mask=None if mask is None else mask.cpu(),
             previous_mask=None if previous is None else previous.cpu(),
+            input_norms=None if self.input_norms is None else self.input_norms.cpu(),
         )

@@ -4,7 +4,7 @@ from lightning_sp24.errors import check_choice, is_positive_int
 from lightning_sp24.nn.convert import Converter
 from lightning_sp24.nn.selection import Layers, Patterns
 from lightning_sp24.training.recipes import DEFAULT_RECIPE, RECIPES
-from lightning_sp24.training.schedule import Schedule, parse_schedule
+from lightning_sp24.training.schedule import Phase, Schedule, parse_schedule
 
 
 class Options:
@@ -30,15 +30,16 @@ class Options:
                 f"interval, not {log_every_n_steps!r}."
             )
         defaults = RECIPES[recipe or DEFAULT_RECIPE]
-        self.phases = parse_schedule(defaults.schedule if schedule is None else schedule)
-        if recipe == "keep" and (self.phases[0].start or not all(p.enabled for p in self.phases)):
+        self._schedule = phases = None if schedule is None else parse_schedule(schedule)
+        if recipe == "keep" and phases and (phases[0].start or not all(p.enabled for p in phases)):
             raise ValueError(
                 "The 'keep' recipe cannot have a dense phase, which would fill in the zeros. Start "
                 "the schedule at step 0, and leave every phase enabled."
             )
         self.recipe, self.pattern = recipe, pattern
-        self.keeps_masks = recipe == "keep" or (recipe is None and schedule is None)
+        self.keeps_masks = recipe in ("keep", "prune") or (recipe is None and schedule is None)
         """Whether weights that are already 2:4 keep their masks."""
+        self.calibrates = defaults.calibrates
         self.selects_automatically = layers == "auto"
         self.converter = Converter(
             layers,
@@ -49,3 +50,6 @@ class Options:
             fp8,
         )
         self.log_every_n_steps = log_every_n_steps
+
+    def phases(self, total_steps: int | None) -> tuple[Phase, ...]:
+        return self._schedule or RECIPES[self.recipe or DEFAULT_RECIPE].phases(total_steps)

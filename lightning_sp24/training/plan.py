@@ -55,12 +55,13 @@ class Plan:
     @property
     def fixed_phase(self) -> Phase | None:
         """The phase of layers that were found to be 2:4, whatever the others' schedule."""
-        return None if self.options.recipe == "keep" else RECIPES["keep"].schedule[0]
+        return None if self.options.recipe == "keep" else RECIPES["keep"].phases(None)[0]
 
-    @property
-    def phases(self) -> tuple[Phase, ...]:
+    def phases(self, total_steps: int | None) -> tuple[Phase, ...]:
         all_fixed = all(it.name in self.fixed for it in self.decisions if it.target)
-        return (self.fixed_phase,) if all_fixed and self.fixed_phase else self.options.phases
+        if all_fixed and self.fixed_phase:
+            return (self.fixed_phase,)
+        return self.options.phases(total_steps)
 
     def carry_out(self) -> tuple[Report, dict[str, ManagedLayer]]:
         was_sparse = {it.name for it in self.decisions if isinstance(it.module, SparseLayer)}

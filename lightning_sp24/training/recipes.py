@@ -1,19 +1,72 @@
-"""Named sets of defaults."""
+"""Named sets of defaults, which scale with the length of the run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from lightning_sp24.training.schedule import Phase
+from lightning_sp24.training.schedule import Phase, step_at
+
+CALIBRATION_STEPS = 8
+CALIBRATION_TOKENS_PER_STEP = 16_384
+"""For each layer and rank. It bounds what calibration adds to a step with a large batch."""
+
+ASSUMED_STEPS = 10_000
+"""What a run of unknown length takes its mask interval and masked decay from."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    schedule: tuple[Phase, ...]
+    """Four stretches: dense, a moving mask, a frozen mask, and dense again.
+
+    The last three start at shares of the run, and one that gets no step is left out. A run of
+    unknown length is sparse from the start, and stays in its first sparse stretch.
+    """
+
+    sparse_from: float = 0.0
+    frozen_from: float | None = None
+    dense_from: float | None = None
+    mask_interval: Callable[[int], int] = lambda total_steps: 1
+    masked_decay: Callable[[int], float] = lambda total_steps: 0.0
     pattern: str = "transposable"
+    calibrates: bool = False
+    """Whether the first mask comes from the inputs of the steps before it."""
+
+    def phases(self, total_steps: int | None) -> tuple[Phase, ...]:
+        if total_steps is None and self.dense_from is not None:
+            raise ValueError(
+                f"This recipe turns dense at {self.dense_from:.0%} of the run, but the run's "
+                "length is unknown. Set the trainer's max_steps, or give a schedule whose starts "
+                "are steps."
+            )
+        steps = ASSUMED_STEPS if total_steps is None else max(total_steps, 1)
+        sparse = 0 if total_steps is None else step_at(self.sparse_from, steps)
+        dense = steps if self.dense_from is None else step_at(self.dense_from, steps)
+        dense = max(dense, sparse + 1)
+        frozen = dense
+        if self.frozen_from is not None and self.frozen_from <= self.sparse_from:
+            frozen = sparse
+        elif self.frozen_from is not None and total_steps is not None:
+            frozen = min(step_at(self.frozen_from, steps), dense)
+
+        interval, decay = self.mask_interval(steps), self.masked_decay(steps)
+        stretches = (
+            (Phase(sparse, mask_interval=interval, masked_decay=decay), frozen),
+            (Phase(frozen, "dense", mask_interval=None), dense),
+            (Phase(dense, enabled=False), steps),
+        )
+        return tuple(phase for phase, end in stretches if phase.start < end)
+
+
+def calibration_steps(total_steps: int | None) -> int:
+    """A short run keeps most of its steps for recovering."""
+    if total_steps is None:
+        return CALIBRATION_STEPS
+    return min(CALIBRATION_STEPS, max(total_steps // 4, 1))
 
 
 DEFAULT_RECIPE = "sparse"
 RECIPES = {
-    "sparse": Recipe((Phase(0),)),
-    "speedup": Recipe((Phase(0), Phase(0.8, enabled=False))),
-    "keep": Recipe((Phase(0, "dense", mask_interval=None),)),
+    "sparse": Recipe(),
+    "speedup": Recipe(dense_from=0.8),
+    "prune": Recipe(sparse_from=0.2, frozen_from=0.2, pattern="rowwise", calibrates=True),
+    "keep": Recipe(frozen_from=0.0),
 }

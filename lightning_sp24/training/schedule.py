@@ -110,6 +110,10 @@ class Timeline:
             )
         return cls(phases, starts)
 
+    @property
+    def first_sparse_step(self) -> int:
+        return next(start for start in self.starts if self.phase_at(start).enabled)
+
     def index_at(self, step: int) -> int:
         """The phase's place in the schedule, or -1 before the first one."""
         return bisect_right(self.starts, step) - 1
@@ -133,6 +137,10 @@ class Timeline:
         return start if inherited is None else inherited
 
 
+def step_at(share: float, total_steps: int) -> int:
+    return math.floor(round(share * total_steps, 6))  # 0.29 * 100 is 28.999...
+
+
 def _as_phase(entry: Phase | Mapping[str, Any]) -> Phase:
     if isinstance(entry, Phase):
         return entry
@@ -153,4 +161,4 @@ def _start_step(phase: Phase, total_steps: int | None) -> int:
             f"A phase starts at {phase.start:.0%} of the run, but the run's length is unknown. "
             "Set the trainer's max_steps, or give a schedule whose starts are steps."
         )
-    return math.floor(round(phase.start * total_steps, 6))  # 0.29 * 100 is 28.999...
+    return step_at(phase.start, total_steps)

@@ -3,6 +3,7 @@
 Matrices are [out, in]. Masks always cover the whole weight, and are the same on every rank.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,12 @@ class Part:
     def mask_by(self, choose: Callable[[Tensor], Tensor]) -> Tensor:
         """The whole weight's mask under a rule that looks at one tile at a time. A collective."""
         return choose(self.local)
+
+    def scaled(self, columns: Tensor) -> "Part":
+        """This part, in a new tensor, of the weight with each column multiplied by a factor."""
+        part = copy.copy(self)
+        part.local = self.local * self.cut(columns.expand(self.shape)).to(self.local.device)
+        return part
 
     def nonzeros(self) -> Tensor:
         """The whole weight's non-zero entries as a compact mask. A collective."""
@@ -138,6 +145,7 @@ class Ranks:
 
     def __init__(self, count: int, device: torch.device) -> None:
         self.count = count
+        self.index = dist.get_rank() if count > 1 else 0
         self._device = device
 
     def sum(self, values: list[Any]) -> list[Any]:
@@ -147,6 +155,18 @@ class Ranks:
         totals = torch.tensor(values, dtype=torch.float64, device=self._device)
         dist.all_reduce(totals)
         return totals.tolist()
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if self.count > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, value: Any) -> list[Any]:
+        """What each rank passed."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values
 
     def first(self, value: int) -> int:
         """The value that rank 0 passed."""

@@ -105,12 +105,12 @@ def test_the_stored_values_are_the_master_weights(make_run, tmp_path):
     bits = (entry["mask"].unsqueeze(-1).int() >> torch.arange(16)) & 1
     assert torch.equal(oracle.untile(bits.bool(), kept.shape), kept)
     assert torch.equal(entry["pruned"], live[2][~kept])
-    assert list(state) == ["format", "seed", "step", "phase", "starts", "layers"]
+    assert list(state) == ["format", "seed", "step", "phase", "starts", "layers", "calibration"]
     assert " ".join(entry) == (
         "target out_features in_features transposable enabled used fixed mask previous_mask "
-        "pruned pruned_average"
+        "pruned pruned_average input_norms kept"
     )
-    assert (state["format"], state["step"], state["seed"]) == (1, 1, torch.initial_seed())
+    assert (state["format"], state["step"], state["seed"]) == (2, 1, torch.initial_seed())
 
 
 KILLED = """
@@ -197,7 +197,7 @@ def first_layer(state):
 @pytest.mark.parametrize(
     ("edit", "options", "message"),
     [
-        (lambda state: state.update(format=2), {}, "format 2.*Upgrade"),
+        (lambda state: state.update(format=3), {}, "format 3.*Upgrade"),
         (lambda state: state.pop("format"), {}, "damaged: it has no format"),
         (lambda state: state.update(seed="7"), {}, "damaged: it has no valid 'seed'"),
         (lambda state: first_layer(state).pop("mask"), {}, "gate_proj has no valid 'mask'"),

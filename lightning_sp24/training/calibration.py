@@ -1,0 +1,225 @@
+"""The "prune" recipe: watching the inputs of the last dense steps, then pruning by them."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from lightning_sp24.errors import Sparse24Warning
+from lightning_sp24.nn.convert import listing
+from lightning_sp24.nn.observer import Observer
+from lightning_sp24.rules import Rule
+from lightning_sp24.training import recipes, reconstruction
+from lightning_sp24.training.checkpoint import SavedCalibration
+from lightning_sp24.training.managed import ManagedLayer
+from lightning_sp24.training.padding import Padding
+from lightning_sp24.training.shards import Ranks
+
+_SHARE_OF_GPU = 1 / 8
+_BYTES_ON_CPU = 4 << 30
+_NARROWEST_BLOCK = 64
+
+
+class Calibration:
+    """Between steps, rank 0 holds the sums over all ranks. So saving needs no collective."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: Mapping[str, ManagedLayer],
+        ranks: Ranks,
+        first_sparse_step: int,
+        total_steps: int | None,
+    ) -> None:
+        self._layers, self._ranks = layers, ranks
+        self._features = {name: layer.part.shape[1] for name, layer in layers.items()}
+        self._device = next(iter(layers.values())).part.device
+        self._first_sparse_step = first_sparse_step
+        self._last_step = math.inf if total_steps is None else total_steps - 1
+        self._wanted_steps = recipes.calibration_steps(total_steps)
+
+        self._steps = 0
+        self._widest: int | None = None
+        self._sources: dict[str, str] = {}
+        """For each layer that has been seen, the one under which its input is collected."""
+        self._grams: dict[str, Tensor] = {}
+        self._is_collecting = False
+        self._tokens_left: dict[str, int] = {}
+        self._newest: tuple[str, Tensor] | None = None
+
+        # From the start, or a compiled model would be compiled once more when collecting begins.
+        observers: dict[nn.Module, Observer] = {}
+        for name, it in layers.items():
+            observer = Observer(functools.partial(self._see, name), self._device)
+            observers[it.layer] = it.state.observer = observer
+        self._padding = Padding(model, observers)
+
+    def expected_end(self, step: int) -> int:
+        """The step at which to prune, as seen from the start of `step`."""
+        complete = min(step + self._wanted_steps - self._steps, self._last_step)
+        return int(max(complete, self._first_sparse_step, step))
+
+    def begin_batch(self, step: int) -> None:
+        self._padding.forget()
+        self._newest = None
+        self._is_collecting = step >= self._first_sparse_step - self._wanted_steps
+        if self._is_collecting and self._widest is None:
+            self._widest = self._widest_that_fits()
+
+    def after_update(self) -> None:
+        """What calls these layers before the batch ends is not training them."""
+        self._tokens_left = dict.fromkeys(self._tokens_left, 0)
+
+    def end_batch(self, ends_step: bool) -> None:
+        was_collecting, self._is_collecting = self._is_collecting, False
+        if was_collecting and ends_step:
+            self._steps += 1
+            self._tokens_left = {}
+            self._sum_on_first_rank()
+
+    def prune(self) -> None:
+        """Prune every layer that has been seen, and stop observing. A collective."""
+        self._sum_on_first_rank()
+        unseen = dict.fromkeys(self._layers)
+        for source in sorted(self._grams):
+            gram, features = self._ranks.sum_(self._grams.pop(source)), self._features[source]
+            norms = reconstruction.input_norms(gram, features)
+            if not norms.isfinite().all():  # no real token, or only zeros
+                continue
+            prune_rows = reconstruction.pruner(gram, features)
+            for name in [name for name in unseen if self._sources.get(name) == source]:
+                del unseen[name]
+                layer = self._layers[name]
+                layer.adopt(self._prune_together(layer, prune_rows), norms)
+        self.stop()
+        if unseen:
+            _warn(
+                f"These layers saw no input in the {self._steps} steps of calibration, so they are "
+                f"pruned by magnitude, which loses more accuracy: {listing(unseen)}. Train for "
+                "longer, or leave them out with `exclude`."
+            )
+
+    def stop(self) -> None:
+        self._is_collecting, self._grams = False, {}
+        self._padding.remove()
+        for layer in self._layers.values():
+            layer.state.observer = None
+
+    def save(self) -> SavedCalibration:
+        grams = {name: gram.to("cpu", copy=True) for name, gram in self._grams.items()}
+        return SavedCalibration(self._steps, self._widest, dict(self._sources), grams)
+
+    def load(self, saved: SavedCalibration) -> None:
+        self._steps, self._widest, self._sources = saved.steps, saved.widest, dict(saved.sources)
+        if self._ranks.index == 0:
+            self._grams = {name: it.to(self._device, copy=True) for name, it in saved.grams.items()}
+
+    def _see(self, name: str, input: Tensor, real_tokens: Tensor | None) -> None:
+        # A call inside the backward pass is activation checkpointing, repeating one that was seen.
+        if not self._is_collecting or torch._C._current_graph_task_id() != -1:
+            return
+        wanted = self._tokens_left.get(name, recipes.CALIBRATION_TOKENS_PER_STEP)
+        if wanted <= 0 or self._sources.get(name, name) != name or input.numel() == 0:
+            return
+        with torch.autocast(input.device.type, enabled=False):
+            rows = _real_rows(input, real_tokens, wanted)
+            self._tokens_left[name] = wanted - len(rows)
+            if name not in self._sources:
+                self._sources[name] = self._find_source(name, rows)
+            if self._sources[name] == name:
+                reconstruction.add_to_gram_(self._gram(name), rows)
+
+    def _find_source(self, name: str, rows: Tensor) -> str:
+        """Layers with one input are called in a row. Under a compiler, only values can show it."""
+        energies = rows.square().sum(0)
+        if self._newest is not None and self._newest[1].equal(energies) and energies.any():
+            return self._newest[0]
+        self._newest = name, energies
+        return name
+
+    def _gram(self, name: str) -> Tensor:
+        if name not in self._grams:
+            assert self._widest is not None
+            shape = reconstruction.gram_shape(self._features[name], self._widest)
+            with torch.inference_mode(False):
+                self._grams[name] = torch.zeros(shape, dtype=torch.float32, device=self._device)
+        return self._grams[name]
+
+    def _sum_on_first_rank(self) -> None:
+        if self._ranks.count == 1:
+            return
+        # With conditional layers, the ranks have seen different ones. The lowest rank decides.
+        agreed: dict[str, str] = {}
+        for sources in self._ranks.gather(self._sources):
+            for name, source in sources.items():
+                agreed.setdefault(name, agreed.get(source, source))
+        self._sources = agreed
+        self._grams = {name: self._gram(name) for name in sorted(set(agreed.values()))}
+        for gram in self._grams.values():
+            self._ranks.sum_(gram)
+            if self._ranks.index > 0:
+                gram.zero_()
+
+    def _prune_together(
+        self, layer: ManagedLayer, prune_rows: Callable[[Tensor, Rule, str], Tensor]
+    ) -> Tensor:
+        """Each rank solves its own rows, which divides the work and leaves nothing to differ on."""
+        part, state = layer.part, layer.state
+        weight = part.gather(part.local)
+        height = 4 * -(-len(weight) // (4 * self._ranks.count))
+        own = slice(height * self._ranks.index, height * (self._ranks.index + 1))
+        pruned = torch.zeros(weight.shape, dtype=weight.dtype, device=self._device)
+        if len(weight[own]):
+            pruned[own] = prune_rows(weight[own], state.rule, state.backend)
+        return self._ranks.sum_(pruned)
+
+    def _widest_that_fits(self) -> int:
+        budget = min(self._ranks.gather(_memory_budget(self._device)))
+        features = self._features.values()
+        whole = widest = max(_NARROWEST_BLOCK, 1 << (max(features) - 1).bit_length())
+        while widest > 1 and _bytes(features, widest) > budget:
+            widest = widest // 2 if widest > _NARROWEST_BLOCK else 1
+        if widest < whole:
+            instead = (
+                f"Errors are compensated within blocks of up to {widest} inputs only"
+                if widest > 1
+                else "Masks follow Wanda's score, and errors are not compensated"
+            )
+            _warn(
+                f"The 'prune' recipe has {budget / 2**30:.1f} GiB for calibration, and whole Gram "
+                f"matrices would take {_bytes(features, whole) / 2**30:.1f} GiB. {instead}, which "
+                "loses more accuracy. Fewer `layers` need less."
+            )
+        return widest
+
+
+def _real_rows(input: Tensor, real_tokens: Tensor | None, limit: int) -> Tensor:
+    """Up to `limit` tokens in fp32, with zeros for padding and for those that have overflowed."""
+    if input.is_nested:
+        input, real_tokens = torch.cat(input.unbind()), None
+    rows = input.reshape(-1, input.shape[-1])[:limit].float()
+    counts = torch.linalg.vector_norm(rows, dim=1).isfinite()
+    # Some models flatten their tokens. An input of any other shape does not hold them in order.
+    if real_tokens is not None and input.shape[:-1] in (real_tokens.shape, (real_tokens.numel(),)):
+        counts &= real_tokens.flatten()[:limit].to(rows.device)
+    return rows.where(counts.unsqueeze(1), 0)
+
+
+def _bytes(features: Iterable[int], widest: int) -> int:
+    return sum(4 * math.prod(reconstruction.gram_shape(count, widest)) for count in features)
+
+
+def _memory_budget(device: torch.device) -> int:
+    """A fixed share, so that runs repeat, unless training has been seen to leave less than that."""
+    if device.type != "cuda":
+        return _BYTES_ON_CPU
+    free, total = torch.cuda.mem_get_info(device)
+    spare = free + torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)
+    return int(max(min(total * _SHARE_OF_GPU, spare / 2), 0))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, Sparse24Warning, stacklevel=3)
