@@ -23,6 +23,11 @@ enum Sp24Rule : int64_t {
   SP24_CAUSAL,
 };
 
+enum Sp24Kernel : int64_t {
+  SP24_ANY_KERNEL = -1,        // chosen by device and shape
+  SP24_STREAMING_KERNEL = -2,  // Hopper's for few tokens: 16-bit D S^T only, from rows of D
+};
+
 struct Sp24Queue {
   int64_t device;
   void* stream;
@@ -97,8 +102,8 @@ struct Sp24GemmArgs {
   const float *sparse_scale, *dense_scale;  // FP8 only: both multiply the product
   int64_t promote;  // FP8 only: move the tensor cores' short sums to fp32 every 128 terms
   int64_t splits;   // an fp32 `out` holds this many partial sums, one matrix after another
-  // -1 chooses by device and shape. 0 is the mma.sp kernel; the others, up to
-  // sp24_gemm_kernel_count(), are Hopper's.
+  // An Sp24Kernel, or 0 for the mma.sp kernel, or one of Hopper's tiled kernels, which follow it up
+  // to sp24_gemm_kernel_count().
   int64_t kernel;
 };
 

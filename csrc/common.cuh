@@ -82,5 +82,7 @@ Status unpack(const Sp24UnpackArgs& args);
 Status gemm_sm80(const Sp24GemmArgs& args);
 Status gemm_sm90(const Sp24GemmArgs& args);
 int gemm_sm90_kernel_count();
+Status gemm_stream_sm90(const Sp24GemmArgs& args, int multiprocessors);
+bool streaming_is_faster(const Sp24GemmArgs& args, int multiprocessors);
 
 }  // namespace sp24

@@ -105,6 +105,10 @@ __device__ inline void load_bytes(uint32_t target, const void* source, int bytes
       : "memory");
 }
 
+__device__ inline void prefetch_to_l2(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+}
+
 // Writes to, and signals, all kCluster CTAs.
 template <int kCluster>
 __device__ inline void load_box(uint32_t target, const CUtensorMap& map, int col, int row,
@@ -180,15 +184,17 @@ __device__ inline void wgmma_wait() {
 template <int kCount>
 __device__ inline void pin(float (&accumulator)[kCount]) {
 #pragma unroll
-  for (float& value : accumulator) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(accumulator[i])::"memory");
 }
 
 // clang-format off
-#define SP24_ACC8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
-                     "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define SP24_ACC4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define SP24_ACC8(i) SP24_ACC4(i), SP24_ACC4(i + 4)
 #define SP24_ACC32(i) SP24_ACC8(i), SP24_ACC8(i + 8), SP24_ACC8(i + 16), SP24_ACC8(i + 24)
-#define SP24_REGS64 \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15" \
+#define SP24_REGS8 "%0,%1,%2,%3"
+#define SP24_REGS16 SP24_REGS8 ",%4,%5,%6,%7"
+#define SP24_REGS32 SP24_REGS16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define SP24_REGS64 SP24_REGS32 \
   ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define SP24_REGS128 SP24_REGS64 \
   ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
@@ -219,7 +225,13 @@ __device__ inline void pin(float (&accumulator)[kCount]) {
 template <class A, class B, int kN, int kHalf, bool kTransposed>
 __device__ inline void wgmma_sparse(float (&d)[kN / 2], const uint32_t (&a)[4], uint32_t metadata,
                                     uint64_t b, bool accumulate) {
-  static_assert(kN % 64 == 0 && kN <= 256);
+  static_assert(kN == 8 || kN == 16 || kN == 32 || (kN % 64 == 0 && kN <= 256));
+  SP24_WGMMA_WIDTH(8, ", %12", "{%4,%5,%6,%7}, %8, %9, %10", "%11",
+                   SP24_ACC4(0));
+  SP24_WGMMA_WIDTH(16, ", %16", "{%8,%9,%10,%11}, %12, %13, %14", "%15",
+                   SP24_ACC8(0));
+  SP24_WGMMA_WIDTH(32, ", %24", "{%16,%17,%18,%19}, %20, %21, %22", "%23",
+                   SP24_ACC8(0), SP24_ACC8(8));
   SP24_WGMMA_WIDTH(64, ", %40", "{%32,%33,%34,%35}, %36, %37, %38", "%39",
                    SP24_ACC32(0));
   SP24_WGMMA_WIDTH(128, ", %72", "{%64,%65,%66,%67}, %68, %69, %70", "%71",
