@@ -8,12 +8,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import kernels, steps, trainers
+from benchmarks import inference, kernels, steps, trainers
 from benchmarks.models import MODELS, Workload
 from benchmarks.table import Table
 
 SECTIONS: dict[str, Callable[[dict[str, Workload]], Iterator[Table]]] = {
     "kernels": lambda models: kernels.run(),
+    "inference": lambda models: inference.run(),
     "trainers": trainers.run,
     "steps": steps.run,
 }

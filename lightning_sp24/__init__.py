@@ -6,6 +6,7 @@ from lightning_sp24 import callbacks
 from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.nn.convert import convert, restore, set_sparsity
+from lightning_sp24.nn.inference import pack_for_inference
 from lightning_sp24.nn.linear import Sparse24ActivationLinear, Sparse24Linear
 from lightning_sp24.nn.lora import merge_lora
 from lightning_sp24.tensor import Sparse24Tensor, sparsify24, sparsify24_like, sparsify24_ste
@@ -27,6 +28,7 @@ __all__ = [
     "Sparse24Warning",
     "convert",
     "merge_lora",
+    "pack_for_inference",
     "restore",
     "set_sparsity",
     "sparsify24",

@@ -12,6 +12,7 @@ from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.nn import structure
 from lightning_sp24.nn.linear import SparseLayer, keep_forward_called, make_dense, make_sparse
 from lightning_sp24.nn.merge_guard import guard_merges, unguard_merges
+from lightning_sp24.nn.packed import PackedLayer, make_unpacked
 from lightning_sp24.nn.products import Products
 from lightning_sp24.nn.report import LayerReport, Report
 from lightning_sp24.nn.selection import Decision, Layers, Patterns, Selection
@@ -101,7 +102,7 @@ def set_sparsity(model: nn.Module, enabled: bool) -> int:
 
 
 def restore(model: nn.Module, masked: bool = True) -> int:
-    """Give every converted layer its original class back, and return how many there were.
+    """Give every converted or packed layer its original class back, and return how many.
 
     With `masked`, pruned weights become zeros, so the model computes what it did. A layer that is
     switched off has no pruned weights.
@@ -112,7 +113,10 @@ def restore(model: nn.Module, masked: bool = True) -> int:
     for layer in layers.values():
         make_dense(layer)
     unguard_merges(model)
-    return len(layers)
+    packed = [module for module in model.modules() if isinstance(module, PackedLayer)]
+    for module in packed:
+        make_unpacked(module)
+    return len(layers) + len(packed)
 
 
 def sparse_layers(model: nn.Module) -> dict[str, SparseLayer]:

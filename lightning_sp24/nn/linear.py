@@ -48,7 +48,7 @@ class SparseLayer(nn.Module):
             output, observer = F.linear(input, weight, self.bias), self.sp24.observer
             return output if observer is None else observer(input, output)
         if input.is_nested:
-            return self._forward_nested(input)
+            return forward_nested(self.forward, input)
 
         dtype = _check_call(input, weight, self.bias)
         product = self._sparse_weight if self.sp24.target == "weight" else self._sparse_activation
@@ -86,17 +86,6 @@ class SparseLayer(nn.Module):
         packed = ops.sparsify(x, dtype, state.rule, backend, columns=columns, usage=state.usage)
         call = Call(backend, dtype, masks_gradient=state.gradient is not GradientMode.STE)
         return ActivationSparseLinear.apply(x, weight, self.bias, packed, call)
-
-    def _forward_nested(self, input: Tensor) -> Tensor:
-        """nn.TransformerEncoder nests a padded batch when it evaluates."""
-        if input.layout == torch.jagged:
-            jagged: Any = input
-            return torch.nested.nested_tensor_from_jagged(
-                self.forward(jagged.values()), jagged.offsets(), jagged.lengths()
-            )
-        parts = input.unbind()
-        joined = self.forward(torch.cat(parts))
-        return torch.nested.as_nested_tensor(list(joined.split([len(part) for part in parts])))
 
     @torch.no_grad()
     def prune_(self) -> None:
@@ -225,11 +214,23 @@ class Sparse24ActivationLinear(_SparseLinear):
         self._start(LayerState("activation", *options, self.weight.device))
 
 
+def forward_nested(forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    """nn.TransformerEncoder nests a padded batch when it evaluates."""
+    if input.layout == torch.jagged:
+        jagged: Any = input
+        return torch.nested.nested_tensor_from_jagged(
+            forward(jagged.values()), jagged.offsets(), jagged.lengths()
+        )
+    parts = input.unbind()
+    joined = forward(torch.cat(parts))
+    return torch.nested.as_nested_tensor(list(joined.split([len(part) for part in parts])))
+
+
 def make_sparse(module: nn.Module, state: LayerState) -> SparseLayer:
     """Change a layer's class in place, which keeps its parameters, hooks and every reference."""
     if not isinstance(module, SparseLayer):
         module.__class__ = _sparse_class(type(module), state.target)  # type: ignore[arg-type]
-    elif not _is_users_subclass(module):
+    elif not is_users_subclass(module):
         module.__class__ = _sparse_class(module.dense_class, state.target)  # type: ignore[arg-type]
     assert isinstance(module, SparseLayer)
     module.sp24 = state
@@ -238,19 +239,17 @@ def make_sparse(module: nn.Module, state: LayerState) -> SparseLayer:
 
 def make_dense(layer: SparseLayer) -> nn.Module:
     """A user's subclass has no dense class to go back to, so it is only switched off."""
-    if _is_users_subclass(layer):
+    if is_users_subclass(layer):
         layer.sp24.enabled = False
         return layer
     del layer.sp24
     module: nn.Module = layer
     module.__class__ = layer.dense_class
-    for key, hook in list(module._forward_pre_hooks.items()):
-        if hook is keep_forward_called:
-            del module._forward_pre_hooks[key]
+    allow_fused_evaluation(module)
     return module
 
 
-def _is_users_subclass(layer: SparseLayer) -> bool:
+def is_users_subclass(layer: SparseLayer) -> bool:
     return not type(layer).__module__.startswith("lightning_sp24.")
 
 
@@ -258,6 +257,12 @@ def keep_forward_called(module: nn.Module, args: tuple[object, ...]) -> None:
     """A pre-hook whose presence turns off nn.TransformerEncoderLayer's fused evaluation path,
     which reads the dense weights directly.
     """
+
+
+def allow_fused_evaluation(module: nn.Module) -> None:
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if hook is keep_forward_called:
+            del module._forward_pre_hooks[key]
 
 
 @functools.cache

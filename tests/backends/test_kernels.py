@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_sp24 import Sparse24Linear, masks, ops
-from lightning_sp24.backends import library, noise
+from lightning_sp24.backends import blocks, library, noise
 from lightning_sp24.backends.base import Forms
 from lightning_sp24.backends.native import NativeBackend
 from lightning_sp24.rules import Rule
@@ -18,6 +18,8 @@ pytestmark = pytest.mark.gpu
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+STREAMING = -2  # SP24_STREAMING_KERNEL
+needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
 
 
 def gemm_kernels():
@@ -48,6 +50,49 @@ def test_every_gemm_configuration(kernel, dtype, shape):
             operand = lay_out(dense, layout)
             result = NativeBackend(kernel).matmul(packed.rows, rows, operand, bias, sparse_first)
             oracle.assert_same(result.cpu(), (exact + bias.cpu()).to(dtype))
+
+
+@needs_hopper
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize("count", [1, 13, 32, 50, 197])  # one for each tile
+def test_the_streaming_gemm(dtype, count):
+    # Whole, split 2 and 4 ways, and split 8 ways, unevenly, with every ring coming round again.
+    for rows, depth in ((10, 30), (130, 520), (64, 1024), (70, 4740)):
+        packed, masked = pack(small_integers(rows, depth, dtype=dtype))
+        dense = lay_out(small_integers(count, depth, dtype=dtype), "padded")
+        bias = small_integers(rows, dtype=dtype) if rows != 64 else None
+        exact = dense.double() @ masked.double().t() + (0 if bias is None else bias)
+        result = NativeBackend(STREAMING).matmul(packed.rows, rows, dense, bias, False)
+        oracle.assert_same(result, exact.to(dtype))
+
+
+@needs_hopper
+def test_the_streaming_gemm_refuses_other_layouts():
+    packed, _ = pack(small_integers(64, 64))
+    with pytest.raises(RuntimeError, match="computes only"):
+        NativeBackend(STREAMING).matmul(packed.rows, 64, small_integers(8, 64), None, True)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("count", [1, 16, 32, 64, 128, 256])
+@pytest.mark.parametrize("shape", [(1024, 4096), (4096, 14336), (40000, 1024)], ids=str)
+def test_few_tokens_give_the_same_bits_every_time(count, shape):
+    packed, masked = pack(torch.randn(shape, device="cuda", dtype=torch.bfloat16))
+    dense = torch.randn(count, shape[1], device="cuda", dtype=torch.bfloat16)
+    results = [ops.matmul(packed.rows, shape[0], dense, None, False, "native") for _ in range(30)]
+    assert all(torch.equal(result, results[0]) for result in results)
+    exact = dense.float() @ masked.float().t()
+    torch.testing.assert_close(results[0].float(), exact, rtol=2**-8, atol=0.05)
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (139, 76), (128, 192)], ids=str)
+def test_plain_torch_reads_and_writes_the_kernels_storage(shape):
+    packed, masked = pack(small_integers(*shape))
+    oracle.assert_same(blocks.unpack(packed.rows.cpu(), *shape, masked.dtype), masked.cpu())
+    storage, dense = blocks.pack(masked.cpu()).cuda(), small_integers(5, shape[1])
+    oracle.assert_same(ops.unpack(storage, *shape, masked.dtype, "native"), masked)
+    result = ops.matmul(storage, shape[0], dense, None, False, "native")
+    oracle.assert_same(result, (dense.float() @ masked.float().t()).bfloat16())
 
 
 @pytest.mark.parametrize("kernel", gemm_kernels())
@@ -146,10 +191,11 @@ def test_the_same_product_200_times(kernel, shape):
 
 
 @pytest.mark.heavy
-def test_back_to_back_products_wait_for_each_other():
+@pytest.mark.parametrize("count", [4096, 64, 3])
+def test_back_to_back_products_wait_for_each_other(count):
     shuffle = torch.eye(2048, device="cuda", dtype=torch.bfloat16).roll(1, 0)
     packed, _ = pack(shuffle)
-    start = result = torch.randn(4096, 2048, device="cuda", dtype=torch.bfloat16)
+    start = result = torch.randn(count, 2048, device="cuda", dtype=torch.bfloat16)
     for _ in range(50):
         result = ops.matmul(packed.rows, 2048, result, None, False, "native")
     assert torch.equal(result, start.roll(50, 1))

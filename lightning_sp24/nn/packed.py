@@ -1,0 +1,281 @@
+"""The layer that holds only the packed form of a 2:4 weight."""
+
+import copy
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_sp24 import backends, ops
+from lightning_sp24.backends import blocks
+from lightning_sp24.errors import Sparse24Warning
+from lightning_sp24.nn.linear import allow_fused_evaluation, forward_nested
+from lightning_sp24.ops.registry import operator
+from lightning_sp24.rules import Rule
+
+DTYPES = (torch.bfloat16, torch.float16)
+
+
+class PackedLayer(nn.Module):
+    """Mixed in ahead of a dense layer's class, in place of its weight.
+
+    The layout of `packed` is private to the kernels, so whatever is saved holds the dense weight.
+    """
+
+    dense_class: ClassVar[type[nn.Module]]
+    packed: Tensor
+    bias: nn.Parameter | None
+    matrix_shape: tuple[int, int]
+    """Outputs and inputs."""
+    weight_dtype: torch.dtype
+    weight_requires_grad: bool
+    """For the weight that unpacking gives back."""
+
+    @property
+    def weight(self) -> Tensor:
+        """For code that asks for its dtype, device or shape."""
+        if torch.compiler.is_compiling():  # which drops the unpacking unless values are used
+            return self._oriented(self._matrix())
+        shape = self.matrix_shape if isinstance(self, nn.Linear) else self.matrix_shape[::-1]
+        return _AbsentWeight(shape, self.weight_dtype, self.packed.device)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_nested:
+            return forward_nested(self.forward, input)
+        # Decoding waits for the host, and nn.Module's own look-up costs a microsecond each time.
+        packed: Any = self._buffers["packed"]
+        bias, dtype = self._parameters["bias"], self.weight_dtype
+        (rows, cols), shape, device = self.matrix_shape, input.shape, packed.device
+        if not shape or shape[-1] != cols:
+            raise RuntimeError(
+                f"A layer with {cols} input features got an input of shape {tuple(shape)}."
+            )
+        if input.device != device:
+            raise RuntimeError(f"The input is on {input.device}, but the weight is on {device}.")
+        if bias is not None and (bias.shape != (rows,) or bias.device != device):
+            raise RuntimeError(
+                f"A {tuple(bias.shape)} bias on {bias.device} does not fit a layer with {rows} "
+                f"outputs on {device}."
+            )
+        if (wanted := ops.autocast_dtype(input)) != dtype:
+            raise RuntimeError(
+                f"The weight is packed in {dtype}, but the input, or autocast, asks for {wanted}. "
+                "Give them and the model one 16-bit dtype."
+            )
+
+        x = (input if input.dtype == dtype else input.to(dtype)).reshape(-1, cols)
+        needs_grad = x.requires_grad or (bias is not None and bias.requires_grad)
+        product = _Product.apply if needs_grad and torch.is_grad_enabled() else _product
+        return product(x, packed, rows, bias).view(*shape[:-1], rows)
+
+    def extra_repr(self) -> str:
+        return ", ".join(filter(None, (super().extra_repr(), f"2:4 packed, {self.weight_dtype}")))
+
+    def _matrix(self) -> Tensor:
+        return _unpack(self.packed, *self.matrix_shape, self.weight_dtype)
+
+    def _oriented(self, like_weight: Tensor) -> Tensor:
+        """Turns a tensor from the dense class's orientation to [out, in], and back."""
+        return like_weight if isinstance(self, nn.Linear) else like_weight.t()
+
+    def dense_weight(self) -> Tensor:
+        return self._oriented(self._matrix()).contiguous()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        packed = self.packed
+        target = fn(packed.new_empty(0, dtype=self.weight_dtype))
+        if target.dtype not in DTYPES:
+            warnings.warn(
+                f"Only bf16 and fp16 can be packed, so the cast to {target.dtype} has made the "
+                "packed layers dense again.",
+                Sparse24Warning,
+                stacklevel=1,  # one place, so that Python shows it once
+            )
+            make_unpacked(self)
+            return self._apply(fn, recurse)
+        if target.dtype != self.weight_dtype:
+            packed = _pack(self._matrix().to(target.dtype))
+            self.packed, self.weight_dtype = packed, target.dtype
+        super()._apply(fn, recurse)
+        if self.packed.dtype != packed.dtype:  # Module.type() casts even bytes
+            self.packed = packed.to(target.device)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        # On the CPU, because the dense weights together may not fit where the packed ones do.
+        weight = self.dense_weight()
+        destination[prefix + "weight"] = weight if weight.is_meta else weight.cpu()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        key, others = prefix + "weight", dict(state_dict)
+        weight, shape = others.pop(key, None), tuple(self.weight.shape)
+        if weight is None:
+            missing_keys.append(key)
+        elif weight.shape != shape:
+            error_msgs.append(f"{key} has shape {tuple(weight.shape)}, but the layer has {shape}.")
+        else:
+            assigns = local_metadata.get("assign_to_params_buffers", False)
+            device = weight.device if assigns else self.packed.device
+            matrix = self._oriented(weight.detach()).to(device, self.weight_dtype)
+            if not (matrix.is_meta or is_24(matrix)):
+                error_msgs.append(
+                    f"{key} is not 2:4, and its layer is packed. Call restore(model) first."
+                )
+            elif assigns:
+                self.packed = _pack(matrix)
+            else:
+                self.packed.copy_(_pack(matrix))  # in place, for captured CUDA graphs
+        super()._load_from_state_dict(
+            others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        state = self.__getstate__()
+        state["_buffers"] = self._buffers | {"packed": self._matrix()}
+        # pickle cannot find a generated class by name.
+        return _blank_layer, (self.dense_class,), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.packed = _pack(self.packed)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedLayer":
+        """The default would hold every dense weight until the whole model is copied."""
+        clone = memo[id(self)] = _blank_layer(self.dense_class)
+        vars(clone).update(copy.deepcopy(self.__getstate__(), memo))
+        return clone
+
+
+def is_24(matrix: Tensor) -> bool:
+    """Whether every four neighbours in a row hold two non-zeros at most."""
+    present = F.pad(matrix != 0, (0, -matrix.shape[1] % 4)).unflatten(1, (-1, 4))
+    return bool((present.sum(-1, dtype=torch.uint8) <= 2).all())
+
+
+def make_packed(layer: Any) -> PackedLayer:
+    """Change a dense layer's class in place, which keeps its bias, hooks and every reference."""
+    weight = layer.weight
+    matrix = weight if isinstance(layer, nn.Linear) else weight.t()
+    layer.register_buffer("packed", _pack(matrix.detach()), persistent=False)
+    layer.matrix_shape = tuple(matrix.shape)
+    layer.weight_dtype, layer.weight_requires_grad = weight.dtype, weight.requires_grad
+    del layer.weight
+    layer.__class__ = _packed_class(type(layer))  # type: ignore[arg-type]
+    return layer
+
+
+def make_unpacked(layer: PackedLayer) -> None:
+    with torch.inference_mode(False):  # so that the weight can be trained
+        weight = nn.Parameter(layer.dense_weight(), layer.weight_requires_grad)
+    del layer.packed, layer.matrix_shape, layer.weight_dtype, layer.weight_requires_grad
+    module: nn.Module = layer
+    module.__class__ = layer.dense_class
+    # The weight comes first, as an optimizer's saved state goes by position.
+    module._parameters = {"weight": weight, **module._parameters}
+    allow_fused_evaluation(module)
+
+
+@functools.cache
+def _packed_class(dense_class: type) -> type[PackedLayer]:
+    members = {"dense_class": dense_class, "__repr__": nn.Module.__repr__}
+    return type(f"Packed{dense_class.__name__}", (PackedLayer, dense_class), members)
+
+
+def _blank_layer(dense_class: type) -> PackedLayer:
+    return object.__new__(_packed_class(dense_class))
+
+
+class _AbsentWeight(Tensor):
+    """Has a dtype, a device and a shape. Values would be slow to read, and writes to them lost."""
+
+    def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Self:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+        raise RuntimeError(
+            f"A packed layer has no dense weight for {func} to use. Call restore(model) first, or "
+            "leave the layer out with pack_for_inference(model, exclude=...)."
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<packed 2:4 weight: {tuple(self.shape)}, {self.dtype}, {self.device}>"
+
+
+class _Product(torch.autograd.Function):
+    """The weight is frozen. The input's gradient is exact, and runs on dense kernels."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(packed)
+        ctx.matrix = rows, x.shape[1], x.dtype
+        return _product(x, packed, rows, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        for_input, _, _, for_bias = ctx.needs_input_grad
+        grad_x = grad @ _unpack(ctx.saved_tensors[0], *ctx.matrix) if for_input else None
+        return grad_x, None, None, grad.sum(0) if for_bias else None
+
+
+def _product(x: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Tensor:
+    if _has_kernels(x.device):
+        return ops.matmul(packed, rows, x, bias, False, "native")
+    return ops.matmul(_unpack(packed, rows, x.shape[1], x.dtype), rows, x, bias, False, "reference")
+
+
+@torch.compiler.assume_constant_result
+def _has_kernels(device: torch.device) -> bool:
+    obstacle = backends.device_obstacle(device)
+    if obstacle:
+        _warn_of_unpacking(obstacle)
+    return not obstacle
+
+
+@functools.cache  # so that each reason is given once
+def _warn_of_unpacking(obstacle: str) -> None:
+    warnings.warn(
+        f"Packed layers give the same results and save memory here, but no speed-up: {obstacle}. "
+        "They unpack their weight at every call, which is slower than dense; restore(model) "
+        "makes them dense again.",
+        Sparse24Warning,
+        stacklevel=2,
+    )
+
+
+def _pack(matrix: Tensor) -> Tensor:
+    with torch.inference_mode(False):  # so that it can be loaded into, and saved for backward
+        if backends.device_obstacle(matrix.device):
+            return blocks.pack(matrix)
+        packed = ops.sparsify(matrix, matrix.dtype, Rule.ROWWISE_ABS, "native").rows
+    assert packed is not None
+    return packed
+
+
+def _unpack(packed: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
+    run = _unpack_blocks if ops.is_eager(packed) else torch.ops.lightning_sp24.unpack_blocks
+    return run(packed, rows, cols, dtype)
+
+
+@operator(
+    "unpack_blocks(Tensor packed, SymInt rows, SymInt cols, ScalarType dtype) -> Tensor",
+    lambda packed, rows, cols, dtype: packed.new_empty((rows, cols), dtype=dtype),
+)
+def _unpack_blocks(packed: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
+    if backends.device_obstacle(packed.device):
+        return blocks.unpack(packed, rows, cols, dtype)
+    return backends.BACKENDS["native"].unpack(packed, rows, cols, dtype)
