@@ -181,6 +181,28 @@ class NativeBackend:
         return out
 
 
+def linear(input: Tensor, storage: Tensor, rows: int, bias: Tensor | None) -> Tensor | None:
+    """`input @ S.T + bias` over any leading axes, in the least host time: it makes no views.
+
+    None if the input or the result would need a copy, which `matmul` can make.
+    """
+    *leading, depth = input.shape
+    address, count, code = input.data_ptr(), input.numel() // depth, _CODES[input.dtype]
+    is_dense = input.is_contiguous() and (bias is None or bias.is_contiguous())
+    if not (is_dense and count) or address % 16 or depth % 8 or rows % 8:
+        return None
+    out = input.new_empty((*leading, rows))
+    operands = storage.data_ptr(), address, depth, False
+    result = out.data_ptr(), rows, True
+    added = (0, 0) if bias is None else (bias.data_ptr(), _CODES[bias.dtype])
+    options = 0, 0, False, 1, -1  # no FP8 scales, no promotion, one sum, any kernel
+    args = library.GEMM_ARGS.pack(
+        *_queue(input), rows, count, depth, code, code, code, *operands, *result, *added, *options
+    )
+    _check(library.load().sp24_gemm(args), "GEMM")
+    return out
+
+
 def sparsify_into(
     matrix: Tensor,
     dtype: torch.dtype,

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_sp24 import backends, ops
-from lightning_sp24.backends import blocks
+from lightning_sp24 import backends, masks, ops
+from lightning_sp24.backends import blocks, native
 from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.nn.linear import allow_fused_evaluation, forward_nested
 from lightning_sp24.ops.registry import operator
@@ -67,10 +66,16 @@ class PackedLayer(nn.Module):
                 "Give them and the model one 16-bit dtype."
             )
 
-        x = (input if input.dtype == dtype else input.to(dtype)).reshape(-1, cols)
-        needs_grad = x.requires_grad or (bias is not None and bias.requires_grad)
-        product = _Product.apply if needs_grad and torch.is_grad_enabled() else _product
-        return product(x, packed, rows, bias).view(*shape[:-1], rows)
+        x = input if input.dtype == dtype else input.to(dtype)
+        needs_grad = torch.is_grad_enabled() and (
+            x.requires_grad or (bias is not None and bias.requires_grad)
+        )
+        if not needs_grad and ops.is_eager(x) and _has_kernels(device):
+            result = native.linear(x, packed, rows, bias)
+            if result is not None:
+                return result
+        product = _Product.apply if needs_grad else _product
+        return product(x.reshape(-1, cols), packed, rows, bias).view(*shape[:-1], rows)
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, (super().extra_repr(), f"2:4 packed, {self.weight_dtype}")))
@@ -162,8 +167,7 @@ class PackedLayer(nn.Module):
 
 def is_24(matrix: Tensor) -> bool:
     """Whether every four neighbours in a row hold two non-zeros at most."""
-    present = F.pad(matrix != 0, (0, -matrix.shape[1] % 4)).unflatten(1, (-1, 4))
-    return bool((present.sum(-1, dtype=torch.uint8) <= 2).all())
+    return bool(masks.rows_fit(masks.compress(matrix != 0)).all())
 
 
 def make_packed(layer: Any) -> PackedLayer:

@@ -104,6 +104,7 @@ def test_outputs_and_gradients(device, dtype, sizes):
         assert_close(result, expected)
         with torch.inference_mode():
             assert torch.equal(layer(x), result)
+            assert torch.equal(layer(torch.stack((x, x), -1)[..., 0]), result)
         upstream = torch.randn_like(result)
         ours = torch.autograd.grad(result, (x, layer.bias), upstream)
         theirs = torch.autograd.grad(expected, (x, dense.bias), upstream.double())
