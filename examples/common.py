@@ -11,7 +11,7 @@ import torch
 import transformers
 
 WARMUP_SHARE = 0.1
-PRETRAINED_RECIPES = ("sparse", "speedup", "keep")
+PRETRAINED_RECIPES = ("prune", "sparse", "speedup", "keep")
 
 
 def make_parser(

@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"Fine-tuning {PRETRAINED}." if pretrained else "Training a small model from scratch.")
     settings = make_parser(
         None,
-        ["sparse"],
+        ["prune" if pretrained else "sparse"],
         model=pretrained,
         output=args.output / "model",
         steps=args.steps,
