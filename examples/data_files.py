@@ -139,9 +139,10 @@ def _parse_table(content: str, columns: Sequence[str]) -> list[NumberedRow]:
     if failures:
         raise failures[0]
     first_line = content.strip().partition("\n")[0][:200]
+    wanted = " and ".join(f"the column {column!r}" for column in columns)
     raise DataError(
-        f"no header row has the column {' beside '.join(map(repr, columns))}. The file starts with "
-        f"{first_line!r}. Add a header, or ask for another column."
+        f"no header row has {wanted}. The file starts with {first_line!r}. Add a header, or ask "
+        "for another column."
     )
 
 

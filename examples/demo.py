@@ -9,17 +9,20 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import huggingface_hub
+import torch
 import transformers
 
 from common import load_pretrained, make_parser, parse_options, positive_int, print_outcome
 from language_modeling import make_task, make_trainer, read_corpus
-from lightning_sp24 import Sparse24TrainerCallback, convert, restore
+from lightning_sp24 import Sparse24TrainerCallback, convert, pack_for_inference, restore
 from pretrain import make_llama, train_tokenizer
 
 PRETRAINED = "EleutherAI/pythia-14m"
 SEQUENCE_LENGTH = 128
+PROMPT = "The return value is"
 
 
 def write_documentation(file: Path) -> None:
@@ -41,6 +44,16 @@ def download_pretrained() -> str | None:
     except Exception as error:  # each kind of network failure has its own class
         print(f"{PRETRAINED} could not be downloaded ({type(error).__name__}).")
         return None
+
+
+def generate_packed(folder: Path, device: torch.device) -> None:
+    """The saved model is an ordinary one. Packing drops its zeros from memory."""
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    print(f"\n{pack_for_inference(model)}\n")
+    prompt = tokenizer(PROMPT, return_tensors="pt", return_token_type_ids=False).to(device)
+    (tokens,) = model.to(device).generate(**prompt, max_new_tokens=24, no_repeat_ngram_size=2)
+    print(f"The packed model writes: {tokenizer.decode(tokens)!a}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -72,13 +85,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     else:
         tokenizer = train_tokenizer(corpus.train, vocabulary=1024)
         model = make_llama(len(tokenizer), width=128, layers=3)
+    task = make_task(model, tokenizer, corpus, SEQUENCE_LENGTH)
     callback = Sparse24TrainerCallback(recipe=options.recipe)
-    trainer = make_trainer(
-        make_task(model, tokenizer, corpus, SEQUENCE_LENGTH), options, [callback]
-    )
+    trainer = make_trainer(task, options, [callback])
 
     losses = {"dense, before training": trainer.evaluate()["eval_loss"]}
-    convert(model)  # only to show what pruning alone does: the callback converts by itself
+    convert(model, pattern="rowwise")  # for comparison only: the callback converts by itself
     losses["2:4 by magnitude, before training"] = trainer.evaluate()["eval_loss"]
     restore(model, masked=False)
     trainer.train()
@@ -86,6 +98,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     trainer.save_model()
     print_outcome(callback, losses, options.output)
+    generate_packed(options.output, trainer.args.device)
     print("A model this small shows how it works, not a speed-up. For that, see `make benchmark`.")
 
 

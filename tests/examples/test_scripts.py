@@ -166,8 +166,11 @@ def test_the_demo_prunes_a_pretrained_model(tmp_path, capsys, monkeypatch):
     folder = samples.write_language_model(tmp_path / "pretrained")
     monkeypatch.setattr(demo, "download_pretrained", lambda: str(folder))
     demo.main(["--steps=4", f"--output={tmp_path}"])
-    dense, _, trained = held_out_scores(capsys.readouterr().out)
+    output = capsys.readouterr().out
+    dense, _, trained = held_out_scores(output)
     assert trained < dense
+    assert "3 of 8 linear layers are packed" in output
+    assert re.search(rf"writes: .{demo.PROMPT}..", output)
     assert saved_patterns(tmp_path / "model") == {True}
 
 
