@@ -6,13 +6,15 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.recipes import pretraining
+from benchmarks.recipes import classification, finetuning, pretraining
 from benchmarks.recipes.runs import Study, compare, summarise
 
 STUDIES: dict[str, Callable[..., Study]] = {
     "pretraining": pretraining.study,
     "fast-settings": functools.partial(pretraining.study, settings=pretraining.FAST_SETTINGS),
 }
+PRETRAINED_STUDIES = {"classification": classification.study, "finetuning": finetuning.study}
+STUDIES |= PRETRAINED_STUDIES
 
 
 def main() -> None:
@@ -20,6 +22,7 @@ def main() -> None:
     parser.add_argument("study", choices=STUDIES)
     parser.add_argument("train", type=Path, help="the data to train and to validate on")
     parser.add_argument("held_out", type=Path, help="the data to report on")
+    parser.add_argument("--model", help="a name or folder, for a study that fine-tunes one")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--workers", type=int, default=4, help="runs that share the GPU")
     parser.add_argument("--out", type=Path, default=Path("runs/recipes"), help="a folder")
@@ -29,9 +32,12 @@ def main() -> None:
             parser.error(f"{path} is not a file")
     if min(arguments.seeds, arguments.workers) < 1:
         parser.error("--seeds and --workers must be 1 or more")
+    if arguments.model and arguments.study not in PRETRAINED_STUDIES:
+        parser.error(f"{arguments.study} trains from scratch, so it takes no --model")
     arguments.out.mkdir(parents=True, exist_ok=True)
 
-    study = STUDIES[arguments.study](arguments.train, arguments.held_out)
+    model = {"model": arguments.model} if arguments.model else {}
+    study = STUDIES[arguments.study](arguments.train, arguments.held_out, **model)
     scores = compare(study, arguments.seeds, arguments.workers)
     (arguments.out / f"{arguments.study}.json").write_text(json.dumps(scores, indent=1))
     print(summarise(study.title, scores).format(digits=3))

@@ -1,0 +1,18 @@
+"""The settings that both studies of fine-tuning compare."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from benchmarks.recipes.runs import Setting
+from lightning_sp24 import Phase
+
+OPTIONS: dict[str, Mapping[str, Any] | None] = {
+    "dense": None,
+    "fixed magnitude": {"schedule": [Phase(0, "dense", mask_interval=None)], "pattern": "rowwise"},
+    "prune": {"recipe": "prune"},
+}
+
+
+def setting(name: str, learning_rate: float, layers: str, **overrides: Any) -> Setting:
+    options = OPTIONS[name]
+    return Setting(learning_rate, options and {**options, "layers": layers, **overrides})
