@@ -44,6 +44,7 @@ CASES = {
     "gpt2": (seeded_gpt2, {"schedule": SCHEDULE, "pattern": "rowwise"}),
     "activations": (small_llama, {"layers": {"mlp": "weight", "*.down_proj": "activation"}}),
     "keep": (rowwise_llama, {}),
+    "prune": (seeded_gpt2, {"recipe": "prune", "schedule": [Phase(2, mask_interval=2)]}),
 }
 
 

@@ -11,6 +11,7 @@ import os
 import sys
 import traceback
 import warnings
+from functools import partial
 from pathlib import Path
 
 import lightning
@@ -123,8 +124,8 @@ def estimate_noise(device):
     return keys
 
 
-def conditional_layers(device):
-    module, callback = OneExpertPerRank(), Sparse24Callback(schedule=SCHEDULE)
+def conditional_layers(device, **options):
+    module, callback = OneExpertPerRank(), Sparse24Callback(schedule=SCHEDULE, **options)
     data = DataLoader(torch.randn(64, 16), batch_size=4)
     lightning_trainer("ddp", device, [callback]).fit(module, data)
     return outcome(module, callback)
@@ -192,6 +193,7 @@ EQUAL_TO_ONE_PROCESS = [
     ("lightning", "fsdp1 root", "llama"),
     *(("lightning", engine, "llama") for engine in SHARDINGS if engine != "fsdp2"),
     *(("huggingface", engine, case) for engine in ("ddp", "fsdp2") for case in ("llama", "keep")),
+    ("huggingface", "fsdp2", "prune"),
 ]
 RESUMED = [
     (trainer, engine, one_file)
@@ -212,6 +214,12 @@ def stop_and_resume(root, device, trainer, engine, one_file):
     return unbroken, fit(engine, "llama", device, folder / "again", checkpoint, one_file=one_file)
 
 
+def resume_in_calibration(root, device):
+    folder = root / "calibration"
+    unbroken = fit_lightning("ddp", "prune", device, folder)
+    return unbroken, fit_lightning("ddp", "prune", device, None, folder / "step=2.ckpt")
+
+
 def scenarios(root, device):
     for key in EQUAL_TO_ONE_PROCESS:
         trainer, engine, case = key
@@ -227,6 +235,8 @@ def scenarios(root, device):
         memory_held_for_backward,
     ):
         yield play.__name__, play, (device,)
+    yield "calibration", resume_in_calibration, (root, device)
+    yield "conditional calibration", partial(conditional_layers, recipe="prune"), (device,)
     yield "traffic in huggingface", traffic_in_huggingface, (root, device)
     yield "best model in huggingface", best_model_under_fsdp2, (root, device)
     yield "failure", failure_inside_the_forward_pass, ("fsdp2", device)

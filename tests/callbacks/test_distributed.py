@@ -99,7 +99,7 @@ def test_a_rowwise_checkpoint_keeps_its_zeros(pair, trainer, engine):
         assert not torch.equal(weight, start[name])
 
 
-@pytest.mark.parametrize("key", scenarios.RESUMED, ids=str)
+@pytest.mark.parametrize("key", [*scenarios.RESUMED, "calibration"], ids=str)
 def test_resuming_is_exact(pair, key):
     for unbroken, resumed in pair.values(key):
         oracle.assert_same(resumed, unbroken)
@@ -153,6 +153,13 @@ def test_ddp_all_reduces_only_the_kept_half_in_sparse_mode(pair):
 def test_another_communication_hook_is_kept_with_a_warning(pair):
     pair.values("with_another_hook")
     assert "all-reduce whole gradients" in pair.ranks[0]["with_another_hook"]["warnings"]
+
+
+def test_layers_that_only_one_rank_calls_are_calibrated(pair):
+    first, second = pair.values("conditional calibration")
+    oracle.assert_same(first, second)
+    assert all((w == 0).float().mean() == 0.5 for w in first["weights"].values() if w.dim() == 2)
+    assert "by magnitude" not in pair.ranks[0]["conditional calibration"]["warnings"]
 
 
 def test_layers_that_only_one_rank_calls_stay_in_step(pair):
