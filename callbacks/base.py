@@ -134,7 +134,7 @@ def _remarks(controller: Controller) -> Iterator[str]:
             "'keep' recipe: their masks are read from their zeros and never change."
         )
     if (step := controller.pruning_step) is not None:
-        yield f"Training is dense until step {step}, then pruned by the last batches' inputs."
+        yield f"Training is dense until step {step}, whose mask is calibrated on the steps before."
     if any(layer.is_constant for layer in layers):
         yield (
             "PEFT's own merge gives weights that are not 2:4. lightning_sp24.merge_lora() keeps "

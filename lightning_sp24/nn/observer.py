@@ -1,41 +1,63 @@
-"""Showing a dense layer's inputs to Python code, from inside compiled graphs too."""
+"""Showing a dense layer's inputs and output gradients to Python, from compiled graphs too."""
 
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 _BY_TOKEN: weakref.WeakValueDictionary[int, "Observer"] = weakref.WeakValueDictionary()
 
+See = Callable[[Tensor, Tensor | None], None]
+"""Takes a tensor and which of its tokens are real."""
+
 
 class Observer:
-    """Calls `see(input, real_tokens)`. A graph finds it by a token, as it does a `Usage`."""
+    """A graph finds it by a token, as it does a `Usage`."""
 
-    def __init__(self, see: Callable[[Tensor, Tensor | None], None], device: torch.device) -> None:
-        self.see = see
+    def __init__(self, see_input: See, see_gradient: See, device: torch.device) -> None:
+        self.see_input, self.see_gradient = see_input, see_gradient
         self.real_tokens: Tensor | None = None
         """False for padding. Whoever knows of it sets this before the layer is called."""
+        self.is_wanted = False
+        """Eager calls skip the work until it is. A graph stays the same throughout."""
         self.token = torch.zeros(1, dtype=torch.uint8, device=device)
         _BY_TOKEN[id(self.token)] = self
 
     def __call__(self, input: Tensor, output: Tensor) -> Tensor:
-        """Gives `output` back."""
-        if not torch.compiler.is_compiling():
-            self.see(input.detach(), self.real_tokens)
+        """Gives the values of `output` back."""
+        if not (torch.compiler.is_compiling() or self.is_wanted):
             return output
-        # The compiler would remove an operator whose result is not used.
-        return output + _observe(input.detach(), self.real_tokens, self.token).to(output.dtype)
+        if input.is_nested:
+            self.see_input(torch.cat(input.detach().unbind()), None)
+            return output
+        return _Observed.apply(output, input.detach(), self.real_tokens, self.token)
+
+
+class _Observed(torch.autograd.Function):
+    """Adds the operator's zero to each result, or a compiler would remove the operator."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, output: Tensor, input: Tensor, real_tokens: Tensor | None, token: Tensor
+    ) -> Tensor:
+        ctx.token = token  # not saved as a tensor, which offloading would replace by a copy
+        return output + _observe(input, real_tokens, token, False).to(output.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad + _observe(grad.detach(), None, ctx.token, True), None, None, None
 
 
 @torch.library.custom_op(
     "lightning_sp24::observe", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
-def _observe(input: Tensor, real_tokens: Tensor | None, token: Tensor) -> Tensor:
+def _observe(seen: Tensor, real_tokens: Tensor | None, token: Tensor, is_gradient: bool) -> Tensor:
     observer = _BY_TOKEN.get(id(token))
     if observer is not None and observer.token is token:
-        observer.see(input, real_tokens)
-    return input.new_zeros(())
+        (observer.see_gradient if is_gradient else observer.see_input)(seen, real_tokens)
+    return seen.new_zeros(())
 
 
-_observe.register_fake(lambda input, real_tokens, token: input.new_zeros(()))
+_observe.register_fake(lambda seen, *_: seen.new_zeros(()))

@@ -52,7 +52,7 @@ class LayerState:
         self.known_used = False
         """Whether the layer is known to have run on some rank, perhaps before a checkpoint."""
         self.observer: Observer | None = None
-        """Is shown the inputs while the layer runs dense."""
+        """Is shown the inputs and output gradients while the layer runs dense."""
         self._cache: _Cache | None = None
 
     @property

@@ -1,9 +1,9 @@
-"""The "prune" recipe: watching the inputs of the last dense steps, then pruning by them."""
+"""The "prune" recipe: watching the last dense steps, then pruning by what they showed."""
 
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.nn.convert import listing
 from lightning_sp24.nn.observer import Observer
-from lightning_sp24.rules import Rule
 from lightning_sp24.training import recipes, reconstruction
-from lightning_sp24.training.checkpoint import SavedCalibration
+from lightning_sp24.training.checkpoint import OUTPUTS, SavedCalibration
 from lightning_sp24.training.managed import ManagedLayer
 from lightning_sp24.training.padding import Padding
+from lightning_sp24.training.reconstruction import Curvature
 from lightning_sp24.training.shards import Ranks
 
 _SHARE_OF_GPU = 1 / 8
@@ -35,7 +35,10 @@ class Calibration:
         total_steps: int | None,
     ) -> None:
         self._layers, self._ranks = layers, ranks
-        self._features = {name: layer.part.shape[1] for name, layer in layers.items()}
+        self._features: dict[str, int] = {}
+        """By a layer's name for its inputs, and with `OUTPUTS` added for its output gradients."""
+        for name, layer in layers.items():
+            self._features[name + OUTPUTS], self._features[name] = layer.part.shape
         self._device = next(iter(layers.values())).part.device
         self._first_sparse_step = first_sparse_step
         self._last_step = math.inf if total_steps is None else total_steps - 1
@@ -44,7 +47,7 @@ class Calibration:
         self._steps = 0
         self._widest: int | None = None
         self._sources: dict[str, str] = {}
-        """For each layer that has been seen, the one under which its input is collected."""
+        """For each of those that has been seen, the one under which it is collected."""
         self._grams: dict[str, Tensor] = {}
         self._is_collecting = False
         self._tokens_left: dict[str, int] = {}
@@ -53,9 +56,11 @@ class Calibration:
         # From the start, or a compiled model would be compiled once more when collecting begins.
         observers: dict[nn.Module, Observer] = {}
         for name, it in layers.items():
-            observer = Observer(functools.partial(self._see, name), self._device)
+            see_input = functools.partial(self._see, name)
+            see_gradient = functools.partial(self._see, name + OUTPUTS)
+            observer = Observer(see_input, see_gradient, self._device)
             observers[it.layer] = it.state.observer = observer
-        self._padding = Padding(model, observers)
+        self._observers, self._padding = observers.values(), Padding(model, observers)
 
     def expected_end(self, step: int) -> int:
         """The step at which to prune, as seen from the start of `step`."""
@@ -66,6 +71,8 @@ class Calibration:
         self._padding.forget()
         self._newest = None
         self._is_collecting = step >= self._first_sparse_step - self._wanted_steps
+        for observer in self._observers:
+            observer.is_wanted = self._is_collecting
         if self._is_collecting and self._widest is None:
             self._widest = self._widest_that_fits()
 
@@ -84,16 +91,13 @@ class Calibration:
         """Prune every layer that has been seen, and stop observing. A collective."""
         self._sum_on_first_rank()
         unseen = dict.fromkeys(self._layers)
-        for source in sorted(self._grams):
-            gram, features = self._ranks.sum_(self._grams.pop(source)), self._features[source]
-            norms = reconstruction.input_norms(gram, features)
-            if not norms.isfinite().all():  # no real token, or only zeros
+        for source in sorted(self._grams.keys() & self._layers.keys()):
+            inputs = self._take_curvature(source, reconstruction.INPUT_DAMPING)
+            if inputs is None:
                 continue
-            prune_rows = reconstruction.pruner(gram, features)
             for name in [name for name in unseen if self._sources.get(name) == source]:
                 del unseen[name]
-                layer = self._layers[name]
-                layer.adopt(self._prune_together(layer, prune_rows), norms)
+                self._prune_layer(name, inputs)
         self.stop()
         if unseen:
             _warn(
@@ -117,18 +121,20 @@ class Calibration:
         if self._ranks.index == 0:
             self._grams = {name: it.to(self._device, copy=True) for name, it in saved.grams.items()}
 
-    def _see(self, name: str, input: Tensor, real_tokens: Tensor | None) -> None:
+    def _see(self, name: str, seen: Tensor, real_tokens: Tensor | None) -> None:
+        is_gradient = name.endswith(OUTPUTS)
         # A call inside the backward pass is activation checkpointing, repeating one that was seen.
-        if not self._is_collecting or torch._C._current_graph_task_id() != -1:
+        is_repeat = not is_gradient and torch._C._current_graph_task_id() != -1
+        if not self._is_collecting or is_repeat:
             return
         wanted = self._tokens_left.get(name, recipes.CALIBRATION_TOKENS_PER_STEP)
-        if wanted <= 0 or self._sources.get(name, name) != name or input.numel() == 0:
+        if wanted <= 0 or self._sources.get(name, name) != name or seen.numel() == 0:
             return
-        with torch.autocast(input.device.type, enabled=False):
-            rows = _real_rows(input, real_tokens, wanted)
+        with torch.autocast(seen.device.type, enabled=False):
+            rows = _real_rows(seen, real_tokens, wanted)
             self._tokens_left[name] = wanted - len(rows)
             if name not in self._sources:
-                self._sources[name] = self._find_source(name, rows)
+                self._sources[name] = name if is_gradient else self._find_source(name, rows)
             if self._sources[name] == name:
                 reconstruction.add_to_gram_(self._gram(name), rows)
 
@@ -143,7 +149,7 @@ class Calibration:
     def _gram(self, name: str) -> Tensor:
         if name not in self._grams:
             assert self._widest is not None
-            shape = reconstruction.gram_shape(self._features[name], self._widest)
+            shape = self._shape(name, self._widest)
             with torch.inference_mode(False):
                 self._grams[name] = torch.zeros(shape, dtype=torch.float32, device=self._device)
         return self._grams[name]
@@ -163,24 +169,41 @@ class Calibration:
             if self._ranks.index > 0:
                 gram.zero_()
 
-    def _prune_together(
-        self, layer: ManagedLayer, prune_rows: Callable[[Tensor, Rule, str], Tensor]
-    ) -> Tensor:
+    def _take_curvature(self, name: str, damping: float) -> Curvature | None:
+        if name not in self._grams:
+            return None
+        return Curvature.of(self._ranks.sum_(self._grams.pop(name)), self._features[name], damping)
+
+    def _prune_layer(self, name: str, inputs: Curvature) -> None:
         """Each rank solves its own rows, which divides the work and leaves nothing to differ on."""
+        layer, ranks = self._layers[name], self._ranks
         part, state = layer.part, layer.state
         weight = part.gather(part.local)
-        height = 4 * -(-len(weight) // (4 * self._ranks.count))
-        own = slice(height * self._ranks.index, height * (self._ranks.index + 1))
+        # No gradient reaches a frozen layer that comes before everything trained.
+        outputs = self._take_curvature(name + OUTPUTS, reconstruction.OUTPUT_DAMPING)
+        if outputs is None or outputs.vectors is None:
+            outputs = Curvature.flat(len(weight), self._device)
+        blocks, height = outputs.norms.shape
+        first, end = (blocks * index // ranks.count for index in (ranks.index, ranks.index + 1))
+        own = slice(first * height, end * height)
         pruned = torch.zeros(weight.shape, dtype=weight.dtype, device=self._device)
         if len(weight[own]):
-            pruned[own] = prune_rows(weight[own], state.rule, state.backend)
-        return self._ranks.sum_(pruned)
+            pruned[own] = reconstruction.prune(
+                weight[own], inputs, outputs.blocks(slice(first, end)), state.rule, state.backend
+            )
+        layer.adopt(ranks.sum_(pruned), inputs.norms.flatten()[: weight.shape[1]])
+
+    def _shape(self, name: str, widest: int) -> tuple[int, int, int]:
+        return reconstruction.gram_shape(self._features[name], widest, name.endswith(OUTPUTS))
+
+    def _bytes(self, widest: int) -> int:
+        return sum(4 * math.prod(self._shape(name, widest)) for name in self._features)
 
     def _widest_that_fits(self) -> int:
         budget = min(self._ranks.gather(_memory_budget(self._device)))
-        features = self._features.values()
-        whole = widest = max(_NARROWEST_BLOCK, 1 << (max(features) - 1).bit_length())
-        while widest > 1 and _bytes(features, widest) > budget:
+        features = max(self._features[name] for name in self._layers)
+        whole = widest = max(_NARROWEST_BLOCK, 1 << (features - 1).bit_length())
+        while widest > 1 and self._bytes(widest) > budget:
             widest = widest // 2 if widest > _NARROWEST_BLOCK else 1
         if widest < whole:
             instead = (
@@ -190,26 +213,20 @@ class Calibration:
             )
             _warn(
                 f"The 'prune' recipe has {budget / 2**30:.1f} GiB for calibration, and whole Gram "
-                f"matrices would take {_bytes(features, whole) / 2**30:.1f} GiB. {instead}, which "
+                f"matrices would take {self._bytes(whole) / 2**30:.1f} GiB. {instead}, which "
                 "loses more accuracy. Fewer `layers` need less."
             )
         return widest
 
 
-def _real_rows(input: Tensor, real_tokens: Tensor | None, limit: int) -> Tensor:
+def _real_rows(seen: Tensor, real_tokens: Tensor | None, limit: int) -> Tensor:
     """Up to `limit` tokens in fp32, with zeros for padding and for those that have overflowed."""
-    if input.is_nested:
-        input, real_tokens = torch.cat(input.unbind()), None
-    rows = input.reshape(-1, input.shape[-1])[:limit].float()
+    rows = seen.reshape(-1, seen.shape[-1])[:limit].float()
     counts = torch.linalg.vector_norm(rows, dim=1).isfinite()
     # Some models flatten their tokens. An input of any other shape does not hold them in order.
-    if real_tokens is not None and input.shape[:-1] in (real_tokens.shape, (real_tokens.numel(),)):
+    if real_tokens is not None and seen.shape[:-1] in (real_tokens.shape, (real_tokens.numel(),)):
         counts &= real_tokens.flatten()[:limit].to(rows.device)
     return rows.where(counts.unsqueeze(1), 0)
-
-
-def _bytes(features: Iterable[int], widest: int) -> int:
-    return sum(4 * math.prod(reconstruction.gram_shape(count, widest)) for count in features)
 
 
 def _memory_budget(device: torch.device) -> int:

@@ -20,6 +20,8 @@ from lightning_sp24.training.reconstruction import gram_shape
 
 FORMAT = 2
 _NEW_IN_FORMAT_2 = ("calibration", "input_norms", "kept")
+OUTPUTS = ":outputs"
+"""Added to a layer's name, it names the Gram matrix of its output gradients."""
 
 START_AFRESH = (
     "To start a new run from this checkpoint's masked weights, load them into the model and train "
@@ -97,13 +99,15 @@ class SavedCalibration:
     grams: dict[str, Tensor]
 
     def fits(self, layers: Mapping[str, SavedLayer]) -> bool:
-        if not set(self.sources.values()) == self.grams.keys() <= layers.keys():
+        features = {name: it.in_features for name, it in layers.items()}
+        features |= {name + OUTPUTS: it.out_features for name, it in layers.items()}
+        if not set(self.sources.values()) == self.grams.keys() <= features.keys():
             return False
         return all(
             isinstance(gram, Tensor)
             and gram.dtype == torch.float32
             and self.widest
-            and gram.shape == gram_shape(layers[name].in_features, self.widest)
+            and gram.shape == gram_shape(features[name], self.widest, name.endswith(OUTPUTS))
             for name, gram in self.grams.items()
         )
 

@@ -28,7 +28,7 @@ class Recipe:
     masked_decay: Callable[[int], float] = lambda total_steps: 0.0
     pattern: str = "transposable"
     calibrates: bool = False
-    """Whether the first mask comes from the inputs of the steps before it."""
+    """Whether the first mask is calibrated on the steps before it."""
 
     def phases(self, total_steps: int | None) -> tuple[Phase, ...]:
         if total_steps is None and self.dense_from is not None:
@@ -67,6 +67,6 @@ DEFAULT_RECIPE = "sparse"
 RECIPES = {
     "sparse": Recipe(),
     "speedup": Recipe(dense_from=0.8),
-    "prune": Recipe(sparse_from=0.2, frozen_from=0.2, pattern="rowwise", calibrates=True),
+    "prune": Recipe(sparse_from=0.1, frozen_from=0.1, pattern="rowwise", calibrates=True),
     "keep": Recipe(frozen_from=0.0),
 }

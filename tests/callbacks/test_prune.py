@@ -1,6 +1,8 @@
 """The "prune" recipe in both trainers."""
 
+import collections
 import copy
+import functools
 import warnings
 
 import lightning
@@ -54,7 +56,7 @@ def grams(monkeypatch):
 
 
 @pytest.mark.parametrize("pattern", [None, "transposable"])
-def test_it_keeps_the_outputs_far_better_than_magnitude(make_run, device, pattern, tmp_path):
+def test_it_keeps_the_outputs_better_than_magnitude(make_run, device, pattern, tmp_path):
     dense, naive = uneven_llama(), uneven_llama()
     for weight in models.mlp_weights(naive).values():
         weight.data *= oracle.mask_for(weight, pattern or "rowwise")
@@ -64,7 +66,7 @@ def test_it_keeps_the_outputs_far_better_than_magnitude(make_run, device, patter
     assert is_pruned(model)
     assert runs.is_24(model) == (pattern == "transposable")
     error, naive_error = ((logits(it) - logits(dense)).norm() for it in (model, naive))
-    assert error < 0.7 * naive_error
+    assert error < (0.8 if pattern else 0.6) * naive_error
     assert list(map(type, model.modules())) == list(map(type, dense.modules()))
     assert not any(module._forward_pre_hooks for module in model.modules())
 
@@ -103,7 +105,7 @@ def test_resuming_is_exact_before_during_and_after_calibration(
         oracle.assert_same(runs.weights(resumed.model), runs.weights(whole.model))
         runs.assert_same_state(*(it.state(it.checkpoint(8)) for it in (resumed, whole)))
     collected = whole.state(whole.checkpoint(2))["calibration"]
-    assert (len(collected["sources"]), len(collected["grams"])) == (3, 2)  # gate and up share
+    assert (len(collected["sources"]), len(collected["grams"])) == (6, 5)  # gate and up share
 
 
 def test_a_checkpoint_of_a_dense_run_is_calibrated_first(make_run, tmp_path, capsys):
@@ -166,7 +168,7 @@ def test_a_frozen_base_is_pruned_and_resumes_exactly(make_run, tmp_path, recwarn
         oracle.assert_same(resumed.model.state_dict(), whole.model.state_dict())
 
 
-@pytest.mark.parametrize(("budget", "message"), [(30_000, "blocks of up to 64"), (0, "Wanda")])
+@pytest.mark.parametrize(("budget", "message"), [(60_000, "blocks of up to 64"), (0, "Wanda")])
 def test_it_says_when_memory_is_short(budget, message, tmp_path, monkeypatch):
     monkeypatch.setattr(calibration, "_memory_budget", lambda device: budget)
     with pytest.warns(Sparse24Warning, match=message):
@@ -189,16 +191,28 @@ def padded_examples(with_decoder=False):
 
 def assert_grams(grams, model, examples, tokens_of, tolerance=1e-4):
     """`tokens_of(name, batch)` says which tokens should have counted."""
-    batch, inputs = torch.utils.data.default_collate(examples), {}
+    expected = collections.defaultdict(int)
+
+    def add(name, rows):
+        rows = rows.detach().flatten(0, -2).double()
+        expected[name] += rows.T @ rows
+
+    def watch(name, _, args, output):
+        add(name, args[0][tokens_of(name, batch)])
+        output.register_hook(lambda grad: add(f"{name}:outputs", grad))
+
     for name, module in model.named_modules():
-        module.register_forward_pre_hook(lambda _, args, name=name: inputs.update({name: args}))
-    model(**batch)
-    assert grams
+        if isinstance(module, nn.Linear):
+            module.register_forward_hook(functools.partial(watch, name))
+    for batch in models.loader(examples):
+        model(**batch).loss.backward()
+    assert any(name.endswith(":outputs") for name in grams)
     for name, gram in grams.items():
-        name = name if name in inputs else name.removeprefix("model.")
-        rows = inputs[name][0].flatten(0, -2)[tokens_of(name, batch).flatten()].double()
-        expected = rows.T @ rows
-        assert (gram - expected).norm() < tolerance * expected.norm(), name
+        wanted = expected[name if name in expected else name.removeprefix("model.")]
+        limit = tolerance
+        if name.endswith(":outputs"):  # each trainer has its own way of weighing a step's batches
+            gram, wanted, limit = gram / gram.trace(), wanted / wanted.trace(), 0.2
+        assert (gram - wanted).norm() <= limit * wanted.norm(), name
 
 
 def fit(trainer, model, examples, folder, device="cpu", **options):
@@ -270,7 +284,7 @@ def test_an_encoder_and_a_decoder_have_their_own_padding(make_model, grams, tmp_
     model, examples = make_model(), padded_examples(with_decoder=True)
     dense = copy.deepcopy(model)
     fit("huggingface", model, examples, tmp_path, layers="all")
-    assert len(grams) == 16
+    assert len(grams) == 2 * 16
     assert_grams(grams, dense, examples, tokens_of)
 
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from lightning_sp24 import masks
 from lightning_sp24.rules import Rule
 from lightning_sp24.training import reconstruction
+from lightning_sp24.training.reconstruction import Curvature
 from tests import oracle
 
 
@@ -15,12 +16,19 @@ def correlated(tokens, features):
     return (shared + 0.3 * torch.randn(tokens, features)) * torch.rand(features).add(0.2)
 
 
-def prune(weight, inputs, widest, rule=Rule.ROWWISE_ABS):
-    features = weight.shape[1]
-    gram = torch.zeros(reconstruction.gram_shape(features, widest), device=weight.device)
-    for batch in inputs.chunk(2):
+def curvature(rows, widest, damping):
+    gram = torch.zeros(reconstruction.gram_shape(rows.shape[1], widest), device=rows.device)
+    for batch in rows.chunk(2):
         reconstruction.add_to_gram_(gram, batch)
-    return reconstruction.pruner(gram, features)(weight, rule, "auto").cpu()
+    return Curvature.of(gram, rows.shape[1], damping)
+
+
+def prune(weight, inputs, widest, rule=Rule.ROWWISE_ABS, gradients=None):
+    outputs = Curvature.flat(len(weight), weight.device)
+    if gradients is not None and widest > 1:
+        outputs = curvature(gradients, widest, reconstruction.OUTPUT_DAMPING)
+    inputs = curvature(inputs, widest, reconstruction.INPUT_DAMPING)
+    return reconstruction.prune(weight, inputs, outputs, rule, "auto").cpu()
 
 
 def error(pruned, weight, inputs):
@@ -45,10 +53,20 @@ def test_wider_blocks_lose_less(device, rule):
     assert whole < halves < wanda / 2
 
 
+@pytest.mark.parametrize("widest", [64, 32])
+def test_errors_go_where_the_gradients_do_not_look(device, widest):
+    weight, inputs, gradients = torch.randn(64, 64), correlated(512, 64), correlated(512, 64)
+    problem = weight.to(device), inputs.to(device), widest
+    blind, guided = prune(*problem), prune(*problem, gradients=gradients.to(device))
+    blind, guided = (error(gradients @ it, gradients @ weight, inputs) for it in (blind, guided))
+    assert guided < 0.8 * blind
+
+
 def test_the_floor_is_wanda():
     weight, inputs = torch.randn(32, 64), correlated(256, 64)
-    expected = weight * oracle.rowwise_mask(weight * inputs.norm(dim=0))
-    assert (prune(weight, inputs, 1) == expected).float().mean() > 0.98  # but for the damping
+    pruned, expected = prune(weight, inputs, 1), oracle.rowwise_mask(weight * inputs.norm(dim=0))
+    assert ((pruned != 0) == expected).float().mean() > 0.98  # but for the damping
+    torch.testing.assert_close(pruned, weight * (pruned != 0))
 
 
 @given(st.integers(1, 9), st.integers(1, 21), st.sampled_from([1, 8, 64]), st.booleans())
@@ -56,7 +74,8 @@ def test_any_shape_ends_24_from_few_tokens_and_dead_inputs(rows, features, wides
     torch.manual_seed(0)
     weight, inputs = torch.randn(rows, features).bfloat16(), torch.randn(2, features)
     inputs[:, 1::3] = 0
-    pruned = prune(weight, inputs, widest, Rule.OPTIMAL if transposable else Rule.ROWWISE_ABS)
+    rule = Rule.OPTIMAL if transposable else Rule.ROWWISE_ABS
+    pruned = prune(weight, inputs, widest, rule, 1e-9 * torch.randn(2, rows))
     kept = masks.compress(pruned != 0)
     assert pruned.shape == weight.shape
     assert pruned.norm() < 3 * weight.float().norm()
