@@ -1,5 +1,6 @@
 """Showing a dense layer's inputs and output gradients to Python, from compiled graphs too."""
 
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -8,22 +9,23 @@ import torch
 from torch import Tensor
 
 _BY_TOKEN: weakref.WeakValueDictionary[int, "Observer"] = weakref.WeakValueDictionary()
+_TOKENS = itertools.count()
 
 See = Callable[[Tensor, Tensor | None], None]
 """Takes a tensor and which of its tokens are real."""
 
 
 class Observer:
-    """A graph finds it by a token, as it does a `Usage`."""
+    """A graph finds it by its token's value, which survives being saved for the backward pass."""
 
-    def __init__(self, see_input: See, see_gradient: See, device: torch.device) -> None:
+    def __init__(self, see_input: See, see_gradient: See) -> None:
         self.see_input, self.see_gradient = see_input, see_gradient
         self.real_tokens: Tensor | None = None
         """False for padding. Whoever knows of it sets this before the layer is called."""
         self.is_wanted = False
         """Eager calls skip the work until it is. A graph stays the same throughout."""
-        self.token = torch.zeros(1, dtype=torch.uint8, device=device)
-        _BY_TOKEN[id(self.token)] = self
+        self.token = torch.tensor([next(_TOKENS)], device="cpu")
+        _BY_TOKEN[int(self.token)] = self
 
     def __call__(self, input: Tensor, output: Tensor) -> Tensor:
         """Gives the values of `output` back."""
@@ -42,7 +44,7 @@ class _Observed(torch.autograd.Function):
     def forward(
         ctx: Any, output: Tensor, input: Tensor, real_tokens: Tensor | None, token: Tensor
     ) -> Tensor:
-        ctx.token = token  # not saved as a tensor, which offloading would replace by a copy
+        ctx.token = token
         return output + _observe(input, real_tokens, token, False).to(output.dtype)
 
     @staticmethod
@@ -54,8 +56,7 @@ class _Observed(torch.autograd.Function):
     "lightning_sp24::observe", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
 def _observe(seen: Tensor, real_tokens: Tensor | None, token: Tensor, is_gradient: bool) -> Tensor:
-    observer = _BY_TOKEN.get(id(token))
-    if observer is not None and observer.token is token:
+    if (observer := _BY_TOKEN.get(int(token))) is not None:
         (observer.see_gradient if is_gradient else observer.see_input)(seen, real_tokens)
     return seen.new_zeros(())
 

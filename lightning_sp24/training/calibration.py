@@ -58,7 +58,7 @@ class Calibration:
         for name, it in layers.items():
             see_input = functools.partial(self._see, name)
             see_gradient = functools.partial(self._see, name + OUTPUTS)
-            observer = Observer(see_input, see_gradient, self._device)
+            observer = Observer(see_input, see_gradient)
             observers[it.layer] = it.state.observer = observer
         self._observers, self._padding = observers.values(), Padding(model, observers)
 

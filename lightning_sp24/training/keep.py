@@ -1,5 +1,6 @@
 """The "keep" recipe: finding weights that are already 2:4, and reading masks from their zeros."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from lightning_sp24 import masks
+from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.nn.convert import listing
 from lightning_sp24.nn.selection import Decision
 from lightning_sp24.rules import Rule
@@ -32,6 +34,8 @@ def find_fixed_masks(
 ) -> tuple[list[Decision], dict[str, FixedMask]]:
     """The decisions, widened to the 2:4 layers that "auto" would let grow dense, and the masks."""
     if not options.keeps_masks:
+        if saved is None and options.converter.rule.transposable:
+            _warn_of_rowwise_weights(decisions, masters)
         return decisions, {}
     fixed: dict[str, FixedMask] = {}
     not_24, not_transposable = [], []
@@ -66,6 +70,26 @@ def find_fixed_masks(
         )
     widened = [replace(d, target="weight", reason="") if d.name in fixed else d for d in decisions]
     return widened, fixed
+
+
+def _warn_of_rowwise_weights(
+    decisions: list[Decision], masters: Mapping[nn.Module, Master]
+) -> None:
+    rowwise = [
+        it.name
+        for it in decisions
+        if it.target == "weight"
+        and (found := _read_mask(masters[it.module].part(), _LEAST_DENSITY))
+        and not found.rule.transposable
+    ]
+    if rowwise:
+        warnings.warn(
+            "These weights are already 2:4 along rows, and a transposable mask drops about a fifth "
+            f"of what is left of them: {listing(rowwise)}. Pass recipe='keep' or "
+            "pattern='rowwise' to keep it.",
+            Sparse24Warning,
+            stacklevel=2,
+        )
 
 
 def _read_mask(part: Part, least_density: float) -> FixedMask | None:

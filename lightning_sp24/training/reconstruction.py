@@ -20,7 +20,7 @@ from lightning_sp24.rules import Rule
 
 # Damping keeps a feature that the batches rarely used from taking a huge correction.
 INPUT_DAMPING = 0.01
-OUTPUT_DAMPING = 0.1
+OUTPUT_DAMPING = 0.5
 _WIDEST_OUTPUT_BLOCK = 1024
 _PENALTY = 0.4
 _ITERATIONS = 40
@@ -69,7 +69,10 @@ class Curvature(NamedTuple):
             return cls(norms, torch.ones_like(norms), None)
         correlations = (gram / (unit * norms).unsqueeze(1)).div_((unit * norms).unsqueeze(2))
         correlations.diagonal(dim1=1, dim2=2).fill_(1)
-        values, vectors = torch.linalg.eigh(correlations)
+        try:
+            values, vectors = torch.linalg.eigh(correlations)
+        except torch.linalg.LinAlgError:  # many equal eigenvalues can defeat it in fp32
+            values, vectors = (it.float() for it in torch.linalg.eigh(correlations.double()))
         # Rounding to bf16 is far below the error of pruning, and puts the work on tensor cores.
         is_fast = gram.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
         return cls(norms, values.clamp(min=0), vectors.bfloat16() if is_fast else vectors)

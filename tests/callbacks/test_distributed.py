@@ -75,6 +75,11 @@ def test_two_ranks_agree_and_equal_one_process(pair, device, key, tmp_path):
     first, second = pair.values(key)
     oracle.assert_same(first, second)
     alone = scenarios.FITS[trainer]("single", case, device, tmp_path)
+    if case == "prune":  # whose solver lets rounding decide some of its many choices
+        for name, weight in mlp_weights(first).items():
+            alike = (weight == 0) == (alone["weights"][name] == 0)
+            assert alike.float().mean() > (0.98 if device == "cpu" else 0.75), name
+        return
     if device == "cpu":
         torch.testing.assert_close(first, alone, rtol=1e-4, atol=1e-5)
         return
@@ -153,6 +158,21 @@ def test_ddp_all_reduces_only_the_kept_half_in_sparse_mode(pair):
 def test_another_communication_hook_is_kept_with_a_warning(pair):
     pair.values("with_another_hook")
     assert "all-reduce whole gradients" in pair.ranks[0]["with_another_hook"]["warnings"]
+
+
+def test_calibration_sums_over_the_ranks(pair, device, tmp_path):
+    pair.values("calibration")
+    engines.fit_lightning("single", "prune", device, tmp_path)
+    both, alone = (
+        runs.LightningRun.state(folder / "step=2.ckpt")["calibration"]["grams"]
+        for folder in (pair.root / "calibration", tmp_path)
+    )
+    assert len(both) == len(alone) == 8
+    for name, gram in alone.items():
+        expected = 4 * gram if name.endswith(":outputs") else gram  # a rank's loss is a mean
+        assert (both[name] - expected).norm() < (
+            1e-4 if device == "cpu" else 0.05
+        ) * expected.norm()
 
 
 def test_layers_that_only_one_rank_calls_are_calibrated(pair):

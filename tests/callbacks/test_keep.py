@@ -106,6 +106,11 @@ def test_an_explicit_recipe_overrides_the_detection(make_run, tmp_path):
     assert all(weight.all() for weight in models.mlp_weights(run.model).values())
 
 
+def test_a_schedule_that_would_cut_into_a_rowwise_mask_warns(make_run, tmp_path):
+    with pytest.warns(Sparse24Warning, match=r"drops about a fifth.*up_proj\. Pass recipe='keep'"):
+        make_run(pruned_llama(only="up_proj"), tmp_path, 1, schedule=[Phase(0)]).fit()
+
+
 # ---- LoRA ----
 
 

@@ -206,7 +206,7 @@ def assert_grams(grams, model, examples, tokens_of, tolerance=1e-4):
             module.register_forward_hook(functools.partial(watch, name))
     for batch in models.loader(examples):
         model(**batch).loss.backward()
-    assert any(name.endswith(":outputs") for name in grams)
+    assert 2 * sum(name.endswith(":outputs") for name in grams) == len(grams) > 0
     for name, gram in grams.items():
         wanted = expected[name if name in expected else name.removeprefix("model.")]
         limit = tolerance
@@ -238,6 +238,7 @@ def fit(trainer, model, examples, folder, device="cpu", **options):
     [
         ("lightning", "eval mode"),
         ("lightning", "reentrant"),
+        ("lightning", "checkpointed around compiled blocks"),
         ("huggingface", "checkpointed"),
         ("huggingface", "compiled and checkpointed"),
     ],
@@ -252,7 +253,8 @@ def test_each_real_training_token_counts_once(trainer, variant, device, grams, t
         torch.compiler.reset()
         model.disable_input_require_grads()  # which would break the graph
         backend = "aot_eager" if device == "cpu" else "inductor"
-        model.model.compile(backend=backend, fullgraph=True)
+        compiled = model.model.layers[0].mlp if "blocks" in variant else model.model
+        compiled.compile(backend=backend, fullgraph=True)
     fit(trainer, model, examples, tmp_path, device)
     assert is_pruned(model)
     tolerance = 1e-4 if device == "cpu" else 0.02
