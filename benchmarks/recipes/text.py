@@ -12,7 +12,7 @@ from benchmarks.models import Batch
 from benchmarks.recipes.runs import DEVICE, Scores, evaluating
 
 VALIDATION_SHARE = 0.02
-_EVALUATION_BATCH = 32
+_EVALUATION_BATCH = 16  # no larger than any training batch, so that it takes no more memory
 
 
 def read_lines(path: Path) -> list[str]:
