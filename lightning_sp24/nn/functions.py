@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_sp24 import ops
 from lightning_sp24.backends.base import Forms, Packed
+from lightning_sp24.nn.accumulation import accumulated_gradient
 
 _Gradients = tuple[Tensor | None, ...]
 
@@ -22,7 +23,10 @@ class Call(NamedTuple):
     backend: str
     dtype: torch.dtype
     masks_gradient: bool
+    transposable: bool
     estimates: bool = False
+    repacks: bool = False
+    """Whether backward packs the weight again, so that no packed copy need be saved."""
     after_backward: Callable[[], None] | None = None
 
 
@@ -36,8 +40,8 @@ class WeightSparseLinear(torch.autograd.Function):
         assert packed.rows is not None
         ctx.save_for_backward(
             x if weight.requires_grad else None,
-            _other_orientation(ctx, packed) if x.requires_grad else None,
-            packed.mask if call.masks_gradient else None,
+            _source_of_transpose(weight, packed, call) if x.requires_grad else None,
+            packed.mask if call.masks_gradient or call.repacks else None,
         )
         _remember_layer(ctx, weight, bias, call)
         return ops.matmul(packed.rows, weight.shape[0], x, bias, False, call.backend)
@@ -49,7 +53,9 @@ class WeightSparseLinear(torch.autograd.Function):
         call, (out_features, in_features) = ctx.call, ctx.weight_shape
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         grad_x = grad_weight = grad_bias = None
-        if needs_x and ctx.transposable:
+        if needs_x and call.repacks:
+            storage = _repack(storage, call.dtype, mask, call)
+        if needs_x and call.transposable:
             grad_x = ops.matmul(storage, in_features, grad, None, False, call.backend)
         elif needs_x:
             grad_x = grad @ ops.unpack(storage, out_features, in_features, grad.dtype, call.backend)
@@ -82,9 +88,9 @@ class Fp8SparseLinear(torch.autograd.Function):
         ctx.save_for_backward(
             x_cast_t,
             x_scale,
-            _other_orientation(ctx, packed) if x.requires_grad else None,
+            _source_of_transpose(weight, packed, call) if x.requires_grad else None,
             packed.scale,
-            packed.mask if call.masks_gradient else None,
+            packed.mask if call.masks_gradient or call.repacks else None,
         )
         _remember_layer(ctx, weight, bias, call)
         operands = packed.rows, FP8_FORWARD, weight.shape[0], x_cast, (packed.scale, x_scale)
@@ -97,7 +103,7 @@ class Fp8SparseLinear(torch.autograd.Function):
         call, (out_features, in_features) = ctx.call, ctx.weight_shape
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         forms = Forms(
-            cast=needs_x and ctx.transposable,
+            cast=needs_x and call.transposable,
             cast_t=needs_weight and not call.estimates,
             estimate=needs_weight and call.estimates,
             column_sums=needs_bias,
@@ -109,6 +115,8 @@ class Fp8SparseLinear(torch.autograd.Function):
         )
 
         grad_x = grad_weight = None
+        if needs_x and call.repacks:
+            storage = _repack(storage, FP8_FORWARD, mask, call)
         if cast is not None:
             operands = storage, FP8_FORWARD, in_features, cast, (weight_scale, scale)
             grad_x = ops.scaled_matmul(*operands, None, False, call.backend, grad.dtype)
@@ -137,7 +145,7 @@ class ActivationSparseLinear(torch.autograd.Function):
         cast_weight = weight.to(call.dtype)
         ctx.save_for_backward(
             cast_weight if x.requires_grad else None,
-            _other_orientation(ctx, packed) if weight.requires_grad else None,
+            _source_of_transpose(x, packed, call) if weight.requires_grad else None,
             packed.mask if call.masks_gradient else None,
         )
         _remember_layer(ctx, weight, bias, call)
@@ -153,7 +161,7 @@ class ActivationSparseLinear(torch.autograd.Function):
             grad_x = grad @ weight
             if mask is not None:
                 grad_x = ops.apply_mask(grad_x, mask, backend)
-        if ctx.needs_input_grad[1] and ctx.transposable:
+        if ctx.needs_input_grad[1] and ctx.call.transposable:
             grad_weight = ops.matmul(
                 storage, in_features, grad.t(), None, not ctx.row_major, backend, ctx.product_dtype
             )
@@ -163,10 +171,17 @@ class ActivationSparseLinear(torch.autograd.Function):
         return _finish_backward(ctx, grad, grad_x, grad_weight, None, None)
 
 
-def _other_orientation(ctx: Any, packed: Packed) -> Tensor | None:
+def _source_of_transpose(matrix: Tensor, packed: Packed, call: Call) -> Tensor | None:
     """What backward needs. A row-wise mask has no second orientation, and is unpacked there."""
-    ctx.transposable = packed.columns is not None
-    return packed.rows if packed.columns is None else packed.columns
+    if call.repacks:
+        return matrix
+    return packed.columns if call.transposable else packed.rows
+
+
+def _repack(weight: Tensor, dtype: torch.dtype, mask: Tensor, call: Call) -> Tensor | None:
+    columns = call.transposable
+    packed = ops.sparsify(weight, dtype, mask, call.backend, rows=not columns, columns=columns)
+    return packed.columns if columns else packed.rows
 
 
 def _remember_layer(ctx: Any, weight: Tensor, bias: Tensor | None, call: Call) -> None:
@@ -178,11 +193,17 @@ def _remember_layer(ctx: Any, weight: Tensor, bias: Tensor | None, call: Call) -
     ctx.bias_dtype = None if bias is None else bias.dtype
 
 
-def _dense_weight_gradient(ctx: Any, grad: Tensor, x: Tensor) -> Tensor:
+def _dense_weight_gradient(ctx: Any, grad: Tensor, x: Tensor) -> Tensor | None:
+    """None if the product has added it to the weight's `.grad`."""
     left, right = (grad.t(), x) if ctx.row_major else (x.t(), grad)
-    if grad.is_cuda and grad.dtype != ctx.product_dtype:
-        return torch.mm(left, right, out_dtype=ctx.product_dtype)
-    return torch.mm(left, right)
+    widens = grad.is_cuda and grad.dtype != ctx.product_dtype
+    result: dict[str, Any] = {"out_dtype": ctx.product_dtype} if widens else {}
+    if ops.is_eager(grad) and ctx.row_major and not ctx.call.masks_gradient:
+        total = accumulated_gradient(ctx.next_functions[1][0])
+        if total is not None and total.dtype == torch.float32 == result.get("out_dtype", x.dtype):
+            torch.addmm(total, left, right, out=total, **result)
+            return None
+    return torch.mm(left, right, **result)
 
 
 def _dense_fp8_weight_gradient(
@@ -209,7 +230,7 @@ def _finish_backward(
 ) -> _Gradients:
     if grad_weight is not None and not ctx.row_major:
         grad_weight = grad_weight.t()
-    if grad_weight is not None and weight_mask is not None:
+    if grad_weight is not None and weight_mask is not None and ctx.call.masks_gradient:
         grad_weight = ops.apply_mask(grad_weight, weight_mask, ctx.call.backend)
     if grad_bias is None and ctx.needs_input_grad[2]:
         grad_bias = grad.sum(0, dtype=ctx.bias_dtype)

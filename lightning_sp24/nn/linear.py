@@ -68,13 +68,18 @@ class SparseLayer(nn.Module):
         )
         # Reentrant checkpointing runs without gradients first, then again with them.
         expects_backward = x.requires_grad or (state.caches and self.training)
-        columns = state.rule.transposable and expects_backward
+        columns = state.rule.transposable and expects_backward and not state.repacks_in_backward
         packed = state.pack(weight, FP8_FORWARD if fp8 else dtype, backend, columns)
 
         drops_cache = ops.is_eager(weight) and state.drops_cache_in_backward
-        masks_gradient = state.gradient is not GradientMode.STE
         call = Call(
-            backend, dtype, masks_gradient, estimates, state.drop_cache if drops_cache else None
+            backend,
+            dtype,
+            masks_gradient=state.gradient is not GradientMode.STE,
+            transposable=state.rule.transposable,
+            estimates=estimates,
+            repacks=state.repacks_in_backward,
+            after_backward=state.drop_cache if drops_cache else None,
         )
         function = Fp8SparseLinear if fp8 else WeightSparseLinear
         return function.apply(x.to(dtype), weight, self.bias, packed, call)
@@ -84,7 +89,7 @@ class SparseLayer(nn.Module):
         backend = backends.for_layer(state.backend, x, dtype, x.shape[0] * weight.shape[0])
         columns = state.rule.transposable and weight.requires_grad and torch.is_grad_enabled()
         packed = ops.sparsify(x, dtype, state.rule, backend, columns=columns, usage=state.usage)
-        call = Call(backend, dtype, masks_gradient=state.gradient is not GradientMode.STE)
+        call = Call(backend, dtype, state.gradient is not GradientMode.STE, transposable=columns)
         return ActivationSparseLinear.apply(x, weight, self.bias, packed, call)
 
     @torch.no_grad()

@@ -48,6 +48,8 @@ class LayerState:
         """Whether the packed weight is kept until `drop_cache`."""
         self.drops_cache_in_backward = False
         """Set for a step's last micro-batch, so that memory is freed as the gradients grow."""
+        self.repacks_in_backward = False
+        """Set for a sharded weight, whose packed copies would add up to a quarter of the model."""
         self.ran_eagerly = False
         self.known_used = False
         """Whether the layer is known to have run on some rank, perhaps before a checkpoint."""
@@ -90,6 +92,7 @@ class LayerState:
         """Go back to running without a controller."""
         self.mask = self._cache = None
         self.holds_mask = self.caches = self.drops_cache_in_backward = False
+        self.repacks_in_backward = False
 
     def follow(self, device: torch.device) -> None:
         self.usage.follow(device)

@@ -171,3 +171,16 @@ def test_fp8_on_a_gpu_without_it_is_an_error(monkeypatch):
     layer = Sparse24Linear(8, 8, device="cuda", dtype=torch.float16, fp8=True)
     with pytest.raises(RuntimeError, match="needs a Hopper GPU"):
         layer(torch.zeros(2, 8, device="cuda", dtype=torch.float16))
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("pattern", ["transposable", "rowwise"])
+def test_packing_again_in_backward_changes_no_gradient(device, pattern, fp8):
+    layer = Sparse24Linear(80, 48, device=device, pattern=pattern, fp8=fp8)
+    x = torch.randn(64, 80, device=device, requires_grad=True)
+    results = []
+    for layer.sp24.repacks_in_backward in (False, True):
+        with torch.autocast(device, torch.bfloat16):
+            loss = layer(x).square().sum()
+        results.append(list(torch.autograd.grad(loss, (x, *layer.parameters()))))
+    oracle.assert_same(*results)
