@@ -45,9 +45,9 @@ constexpr Candidate candidate(int stage_time) {
 // Large tiles move the least data for each product; small ones keep every SM busy on small inputs.
 constexpr Candidate kCandidates[] = {
     candidate<sm90::Shape<256, 2>>(100),
-    candidate<sm90::Shape<192, 2>>(79),
-    candidate<sm90::Shape<128, 2>>(60),
-    candidate<sm90::Shape<64, 1>>(44),
+    candidate<sm90::Shape<192, 2>>(81),
+    candidate<sm90::Shape<128, 2>>(59),
+    candidate<sm90::Shape<64, 1>>(42),
 };
 
 // Depends on the shape and the device alone, so every rank and every run chooses alike.

@@ -15,10 +15,9 @@ constexpr int kBlockBytes = Format<2>::kBlockBytes;
 constexpr int kMaxSplits = 8;  // the largest portable cluster
 
 // A CTA computes 64 rows for each warpgroup, times kTokens. One more warp feeds them.
-template <int kTokens_, int kWarpgroups_, int kStages_, int kPrefetchedSteps_ = kStages_>
+template <int kTokens_, int kWarpgroups_, int kStages_>
 struct Tile {
   static constexpr int kTokens = kTokens_, kWarpgroups = kWarpgroups_, kStages = kStages_;
-  static constexpr int kPrefetchedSteps = kPrefetchedSteps_;
   static constexpr int kRows = kWarpgroups * kBlock;
   static constexpr int kConsumerThreads = kWarpgroups * 128, kThreads = kConsumerThreads + 32;
 
@@ -100,11 +99,6 @@ class TileProduct {
   // Runs while the previous kernel drains. Even if that one writes the weight, L2 stays coherent.
   __device__ void set_up() const {
     prefetch_map(dense_map_);
-    if constexpr (S::kPrefetchedSteps > 0) {
-      const int bytes = min(end_step_ - first_step_, S::kPrefetchedSteps) * kBlockBytes;
-#pragma unroll
-      for (int i = 0; i < S::kWarpgroups; ++i) prefetch_to_l2(block(i, first_step_), bytes);
-    }
     for (int stage = 0; stage < S::kStages; ++stage) {
       barrier_init(full(stage), 1);
       barrier_init(empty(stage), S::kConsumerThreads);
