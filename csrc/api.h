@@ -8,7 +8,7 @@
 
 #include <stdint.h>
 
-#define SP24_INTERFACE_VERSION 2
+#define SP24_INTERFACE_VERSION 3
 #define SP24_EXPORT extern "C" __attribute__((visibility("default")))
 
 enum Sp24Dtype : int64_t { SP24_BF16, SP24_FP16, SP24_FP32, SP24_E4M3, SP24_E5M2 };
@@ -57,11 +57,12 @@ struct Sp24PrepareArgs {
   Sp24Dtype source_dtype, dtype;
   Sp24Matrix source;
   const float* scale;
-  const uint64_t* noise_key;
-  uint8_t* cast;       // FP8, [rows, cols]
-  uint8_t* cast_t;     // FP8, [cols, rows]
-  uint8_t* estimate;   // packed, [cols, rows]
-  float* column_sums;  // one row for every 64 of the source
+  uint64_t* noise_key;  // raised by one after an estimate
+  uint8_t* cast;        // FP8, [rows, cols]
+  uint8_t* cast_t;      // FP8, [cols, rows]
+  uint8_t* estimate;    // packed, [cols, rows]
+  float* column_sums;
+  float* block_sums;  // their workspace, with one row for every 64 of the source
 };
 
 // out = source * (M ? kept : pruned) + (M ? 0 : decay * weight). `out` may be `source`.

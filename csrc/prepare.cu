@@ -131,14 +131,35 @@ __global__ void __launch_bounds__(kPatchThreads, 6)
   }
   const int c = threadIdx.x;
   if (args.column_sums && c < kBlock && first_col + c < grid.cols && first_row < grid.rows) {
-    args.column_sums[at.row_block * grid.cols + first_col + c] =
+    args.block_sums[at.row_block * grid.cols + first_col + c] =
         (sums[0][c] + sums[1][c]) + (sums[2][c] + sums[3][c]);
   }
 }
 
-}  // namespace
+constexpr int kFinishColumns = 32, kFinishRows = 32;
 
-Status prepare(const Sp24PrepareArgs& args) {
+// What has to wait for every block. The sums are added in a fixed order.
+__global__ void __launch_bounds__(kFinishColumns* kFinishRows)
+    sp24_prepare_finish_kernel(const Sp24PrepareArgs args) {
+  if (args.estimate && blockIdx.x + threadIdx.x + threadIdx.y == 0) ++*args.noise_key;
+  if (!args.column_sums) return;
+
+  __shared__ float parts[kFinishRows][kFinishColumns];
+  const int64_t col = int64_t{blockIdx.x} * kFinishColumns + threadIdx.x;
+  const int64_t blocks = col < args.cols ? ceil_div(args.rows, kBlock) : 0;
+  float sum = 0.0f;
+#pragma unroll 8
+  for (int64_t block = threadIdx.y; block < blocks; block += kFinishRows) {
+    sum += args.block_sums[block * args.cols + col];
+  }
+  parts[threadIdx.y][threadIdx.x] = sum;
+  __syncthreads();
+  if (threadIdx.y > 0 || col >= args.cols) return;
+  for (int part = 1; part < kFinishRows; ++part) sum += parts[part][threadIdx.x];
+  args.column_sums[col] = sum;
+}
+
+Status write_forms(const Sp24PrepareArgs& args) {
   return with_type(args.source_dtype, [&](auto source) -> Status {
     using Source = decltype(source);
     const auto launch = [&](auto out) {
@@ -153,6 +174,17 @@ Status prepare(const Sp24PrepareArgs& args) {
     }
     return "unsupported dtype";
   });
+}
+
+}  // namespace
+
+Status prepare(const Sp24PrepareArgs& args) {
+  SP24_TRY(write_forms(args));
+  if (!args.estimate && !args.column_sums) return nullptr;
+  const int64_t blocks = args.column_sums ? ceil_div(args.cols, kFinishColumns) : 1;
+  sp24_prepare_finish_kernel<<<blocks, dim3(kFinishColumns, kFinishRows), 0,
+                               static_cast<cudaStream_t>(args.queue.stream)>>>(args);
+  return check(cudaGetLastError());
 }
 
 }  // namespace sp24

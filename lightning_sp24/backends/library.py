@@ -6,12 +6,12 @@ import struct
 import sys
 from pathlib import Path
 
-INTERFACE_VERSION = 2
+INTERFACE_VERSION = 3
 FILE_NAME = "libsp24.so"
 
 # One packed struct costs ctypes less than a list of arguments.
 SPARSIFY_ARGS = struct.Struct("15q")
-PREPARE_ARGS = struct.Struct("15q")
+PREPARE_ARGS = struct.Struct("16q")
 APPLY_MASK_ARGS = struct.Struct("15q3d")
 UNPACK_ARGS = struct.Struct("7q")
 GEMM_ARGS = struct.Struct("22q")

@@ -53,7 +53,10 @@ class NativeBackend:
         cast = new((rows, cols + -cols % FP8_LINE), dtype=dtype) if forms.cast else None
         cast_t = new((cols, rows + -rows % FP8_LINE), dtype=dtype) if forms.cast_t else None
         estimate = self.empty_storage(matrix, cols, rows, dtype) if forms.estimate else None
-        sums = new((_blocks(rows), cols), dtype=torch.float32) if forms.column_sums else None
+        sums = block_sums = None
+        if forms.column_sums:
+            sums = new(cols, dtype=torch.float32)
+            block_sums = sums.new_empty((_blocks(rows), cols))
         args = library.PREPARE_ARGS.pack(
             *_queue(matrix),
             rows,
@@ -63,12 +66,10 @@ class NativeBackend:
             *_strided(matrix),
             _address(scale),
             noise.key(matrix.device).data_ptr() if forms.estimate else 0,
-            *map(_address, (cast, cast_t, estimate, sums)),
+            *map(_address, (cast, cast_t, estimate, sums, block_sums)),
         )
         _check(library.load().sp24_prepare(args), "prepare")
-        if forms.estimate:
-            noise.advance(matrix.device)
-        return Prepared(cast, cast_t, estimate, None if sums is None else sums.sum(0))
+        return Prepared(cast, cast_t, estimate, sums)
 
     def empty_storage(self, like: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
         step = 2 // dtype.itemsize

@@ -37,14 +37,10 @@ def key(device: torch.device) -> Tensor:
     return _KEYS[device]
 
 
-def advance(device: torch.device) -> None:
-    _KEYS[device].add_(1)
-
-
 def draw(device: torch.device, count: int) -> Tensor:
     """`count` words of 32 bits: the same that `Noise` in `csrc/prepare.cu` gives."""
     low, high = key(device) & _WORD, key(device) >> 32
-    advance(device)
+    key(device).add_(1)
     inner = _scramble(low ^ _scramble(high))
     outer = _scramble(inner + high)
     return _scramble(_scramble(torch.arange(count, device=device) + inner) ^ outer)

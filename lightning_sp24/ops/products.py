@@ -67,7 +67,10 @@ def fp8_scale(matrix: Tensor, dtype: torch.dtype, headroom: int = 1) -> Tensor:
     """
     if matrix.numel() == 0:
         return matrix.new_ones((), dtype=torch.float32)
-    largest = torch.linalg.vector_norm(matrix.detach(), torch.inf).float()
+    if torch.compiler.is_compiling():  # Inductor computes a whole-matrix norm's input twice
+        largest = torch.linalg.vector_norm(matrix.detach(), torch.inf, dim=1).amax().float()
+    else:
+        largest = torch.linalg.vector_norm(matrix.detach(), torch.inf).float()
     twice_the_least = largest.clamp(min=1e-24) * (2 * headroom / torch.finfo(dtype).max)
     return (twice_the_least.view(torch.int32) & 0x7F800000).view(torch.float32)
 
