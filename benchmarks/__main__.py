@@ -17,6 +17,7 @@ SECTIONS: dict[str, Callable[[dict[str, Workload]], Iterator[Table]]] = {
     "inference": lambda models: inference.run(),
     "trainers": trainers.run,
     "steps": steps.run,
+    "profile": steps.profile,
 }
 
 
@@ -55,7 +56,7 @@ def main() -> None:
     device = torch.cuda.get_device_name()
     print(f"{device}, torch {torch.__version__}\n")
     tables = []
-    for section in arguments.only:
+    for section in filter(arguments.only.__contains__, SECTIONS):
         for table in SECTIONS[section]({name: MODELS[name] for name in arguments.models}):
             print(table.format(), flush=True)
             tables.append(table)

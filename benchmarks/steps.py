@@ -43,7 +43,9 @@ if importlib.util.find_spec("torchao"):
 
 
 def training_step(workload: Workload, setting: str) -> Callable[[], None]:
+    """Already compiled and warmed up."""
     torch.compiler.reset()
+    gc.collect()
     model, batch = workload.build(), workload.batch()
     SETTINGS[setting](model)
     for block in blocks(model):
@@ -57,41 +59,46 @@ def training_step(workload: Workload, setting: str) -> Callable[[], None]:
         optimizer.step()
         optimizer.zero_grad()
 
+    for _ in range(WARM_UP):
+        step()
     return step
 
 
 def run(models: dict[str, Workload]) -> Iterator[Table]:
     speed = Table("Compiled step, over dense bf16 compiled")
     memory = Table("Its peak memory, % of dense")
-    profile = Table("Its GPU time by kind of kernel, ms")
     for name, workload in models.items():
-        results = {setting: _measure(workload, setting) for setting in SETTINGS}
-        profile.rows |= {f"{name}, {setting}": kinds for setting, (*_, kinds) in results.items()}
-        seconds, peak, _ = results.pop("dense")
+        results = {setting: _measure(training_step(workload, setting)) for setting in SETTINGS}
+        seconds, peak = results.pop("dense")
         speed.rows[name] = {"dense ms": seconds * 1e3}
         memory.rows[name] = {"dense GiB": peak / 2**30}
-        for setting, (own_seconds, own_peak, _) in results.items():
+        for setting, (own_seconds, own_peak) in results.items():
             speed.rows[name][f"{setting} x"] = seconds / own_seconds
             memory.rows[name][setting] = 100 * own_peak / peak
-    yield from (speed, memory, profile)
+    yield from (speed, memory)
 
 
-def _measure(workload: Workload, setting: str) -> tuple[float, int, dict[str, float]]:
-    gc.collect()
-    step = training_step(workload, setting)
-    for _ in range(WARM_UP):
-        step()
+def profile(models: dict[str, Workload]) -> Iterator[Table]:
+    """To be run last: a process that has used the profiler stays slower at launching kernels."""
+    table = Table("GPU time of a compiled step by kind of kernel, ms")
+    for name, workload in models.items():
+        for setting in SETTINGS:
+            table.rows[f"{name}, {setting}"] = _time_by_kind(training_step(workload, setting))
+    yield table
+
+
+def _measure(step: Callable[[], None]) -> tuple[float, int]:
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
     for _ in range(TIMED):
         step()
     torch.cuda.synchronize()
-    seconds = (time.perf_counter() - start) / TIMED
-    return seconds, torch.cuda.max_memory_allocated(), _time_by_kind(step)
+    return (time.perf_counter() - start) / TIMED, torch.cuda.max_memory_allocated()
 
 
 def _time_by_kind(step: Callable[[], None]) -> dict[str, float]:
+    torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         step()
         torch.cuda.synchronize()
