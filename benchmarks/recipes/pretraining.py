@@ -1,10 +1,10 @@
-"""A 6-layer Llama of width 512, trained from scratch for one epoch."""
+"""Llamas trained from scratch: one of 6 layers for an epoch, and a tiny one for many steps."""
 
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 import torch
@@ -15,14 +15,29 @@ from benchmarks.models import blocks
 from benchmarks.recipes.runs import DEVICE, Scores, Setting, Study, fit
 from benchmarks.recipes.text import Corpus, read_lines
 
-VOCABULARY, LENGTH, BATCH = 8192, 512, 32
-WIDTH, LAYERS = 512, 6
-LEARNING_RATE = 1e-3
+LEARNING_RATE = 8e-4
+
+
+class Scale(NamedTuple):
+    width: int
+    layers: int
+    vocabulary: int = 8192
+    length: int = 512
+    batch: int = 32
+    steps: int | None = None
+    """None is one epoch."""
+
+
+SIX_LAYERS = Scale(512, 6)
+# 30 tokens for each parameter, where the larger model sees half of one.
+TINY = Scale(64, 2, vocabulary=256, length=64, batch=8, steps=10_000)
 
 
 @dataclass(frozen=True)
 class Pretraining(Setting):
     mlp_ratio: int = 4
+    normalises_attention: bool = False
+    """Whether queries and keys are normalised, as in Qwen3."""
 
 
 RECIPES = {
@@ -41,30 +56,35 @@ FAST_SETTINGS = {
 }
 
 
-def load(train: Path, held_out: Path) -> Corpus:
+def load(train: Path, held_out: Path, scale: Scale) -> Corpus:
     """Under a byte-level BPE that is learnt from the training text."""
     lines = read_lines(train)
     tokenizer = tokenizers.ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator(lines, VOCABULARY, show_progress=False)
+    tokenizer.train_from_iterator(lines, scale.vocabulary, show_progress=False)
 
     def tokenize(texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in tokenizer.encode_batch(texts)]
 
-    return Corpus.encode(lines, read_lines(held_out), tokenize, LENGTH)
+    return Corpus.encode(lines, read_lines(held_out), tokenize, scale.length)
 
 
-def llama(width: int, mlp: int, layers: int, seed: int) -> nn.Module:
+def build(scale: Scale, setting: Pretraining, seed: int) -> nn.Module:
     """On a GPU its blocks and its loss are compiled."""
-    sizes: dict[str, Any] = {
-        "hidden_size": width,
-        "intermediate_size": mlp,
-        "num_hidden_layers": layers,
-        "num_attention_heads": max(width // 64, 1),
-    }
-    config = transformers.LlamaConfig(vocab_size=VOCABULARY, use_cache=False, **sizes)
+    heads = max(scale.width // 64, 2)
+    config = transformers.AutoConfig.for_model(
+        "qwen3" if setting.normalises_attention else "llama",
+        vocab_size=scale.vocabulary,
+        hidden_size=scale.width,
+        intermediate_size=setting.mlp_ratio * scale.width,
+        num_hidden_layers=scale.layers,
+        num_attention_heads=heads,
+        num_key_value_heads=heads,
+        head_dim=scale.width // heads,
+        use_cache=False,
+    )
     torch.manual_seed(seed)
     with torch.device(DEVICE):
-        model: Any = transformers.LlamaForCausalLM(config)
+        model: Any = transformers.AutoModelForCausalLM.from_config(config)
     if DEVICE == "cuda":
         # One process compiles each phase of each setting that it is given.
         torch._dynamo.config.recompile_limit = 64
@@ -74,13 +94,19 @@ def llama(width: int, mlp: int, layers: int, seed: int) -> nn.Module:
     return model
 
 
-def score(corpus: Corpus, setting: Pretraining, seed: int) -> Scores:
-    model = llama(WIDTH, setting.mlp_ratio * WIDTH, LAYERS, seed)
-    fit(model, corpus.batches(BATCH, seed), setting)
+def score(corpus: Corpus, scale: Scale, setting: Pretraining, seed: int) -> Scores:
+    model = build(scale, setting, seed)
+    fit(model, corpus.batches(scale.batch, seed, scale.steps), setting)
     return corpus.losses(model)
 
 
-def study(train: Path, held_out: Path, settings: Mapping[str, Pretraining] = RECIPES) -> Study:
-    corpus = load(train, held_out)
-    title = f"Loss of a {LAYERS}-layer Llama after {len(corpus.train) // BATCH} steps"
-    return Study(title, settings, functools.partial(score, corpus))
+def study(
+    train: Path,
+    held_out: Path,
+    settings: Mapping[str, Pretraining] = RECIPES,
+    scale: Scale = SIX_LAYERS,
+) -> Study:
+    corpus = load(train, held_out, scale)
+    steps = scale.steps or len(corpus.train) // scale.batch
+    title = f"Loss at width {scale.width} with {scale.layers} layers, after {steps} steps"
+    return Study(title, settings, functools.partial(score, corpus, scale))

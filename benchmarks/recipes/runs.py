@@ -3,7 +3,6 @@
 import contextlib
 import io
 import logging
-import statistics
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -123,8 +122,8 @@ def summarise(title: str, scores: Mapping[str, Sequence[Scores]]) -> Table:
     for name, by_seed in scores.items():
         row = table.rows[name] = {}
         for metric in by_seed[0]:
-            values = [run[metric] for run in by_seed]
-            row[metric] = statistics.mean(values)
+            values = torch.tensor([run[metric] for run in by_seed], dtype=torch.float64)
+            row[metric] = values.mean().item()
             if len(values) > 1:
-                row[f"{metric} ±"] = statistics.stdev(values)
+                row[f"{metric} ±"] = values.std().item()
     return table

@@ -119,7 +119,7 @@ def test_a_checkpoint_holds_the_masked_model(pair, key, tmp_path):
         if not one_file:
             dcp_to_torch_save(path, merged)
         entry = "model" if engine == "fsdp1" and not one_file else "state_dict"
-        stored = torch.load(path if one_file else merged)[entry]
+        stored = torch.load(path if one_file else merged, "cpu")[entry]
         loaded = {name.removeprefix("model."): tensor for name, tensor in stored.items()}
     elif one_file:
         path = folder / f"checkpoint-{engines.STEPS}"
