@@ -14,7 +14,7 @@ from benchmarks.recipes import pruning
 from benchmarks.recipes.runs import DEVICE, Scores, Setting, Study, evaluating, fit
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-EPOCHS, BATCH, LONGEST = 8, 128, 64
+EPOCHS, BATCH, LONGEST = 8, 128, 48
 VALIDATION_SHARE = 0.1
 LAYERS = "all"
 LEARNING_RATES = {"dense": 3e-4, "fixed magnitude": 3e-4, "prune": 3e-4}

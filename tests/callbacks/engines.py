@@ -1,8 +1,9 @@
 """One short run under each trainer and each way of spreading it over two ranks."""
 
+import os
+
 import torch
 import torch.distributed as dist
-import transformers
 from accelerate import DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, PartialState
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -174,29 +175,24 @@ def fit_huggingface(engine, case, device, folder, resume=None, one_file=True, **
     make_model, options = CASES[case]
     callback = Sparse24TrainerCallback(**options)
     AcceleratorState._reset_state(reset_partial_state=True)
+    os.environ.pop("ACCELERATE_USE_FSDP", None)  # which an earlier FSDP run has left behind
     fsdp = {"state_dict_type": "FULL_STATE_DICT" if one_file else "SHARDED_STATE_DICT"}
     if engine != "single":
         overrides["ddp_backend"] = "gloo"
     if engine == "fsdp2":
         overrides |= {"fsdp": True, "fsdp_config": fsdp}
-    template = models.hf_trainer(
+    trainer = models.hf_trainer(
         make_model(),
-        [],
+        [callback],
         folder,
         device,
+        make_optimizer=lambda _: None,  # which the constructor refuses under FSDP
         max_steps=STEPS,
         per_device_train_batch_size=8 if engine == "single" else 4,
         save_strategy="steps",
         save_steps=2,
         logging_steps=2,
         **overrides,
-    )
-    trainer = transformers.Trainer(
-        template.model,
-        template.args,
-        train_dataset=template.train_dataset,
-        eval_dataset=template.eval_dataset,
-        callbacks=[callback],
     )
     trainer.optimizer = optimizer_for(case)(trainer.model.parameters())
     if engine == "fsdp2" and device == "cpu":
