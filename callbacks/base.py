@@ -42,7 +42,7 @@ class BaseCallback:
 
         Args:
             recipe: A named set of defaults. "sparse", the default, ends with a 2:4 model;
-                "speedup" trains sparse, then dense for the last fifth of the run; "prune"
+                "speedup" trains sparse, then dense for the end of the run; "prune"
                 fine-tunes a pretrained model into 2:4, calibrated on the run's own batches; "keep"
                 trains weights that are already 2:4 under the masks that their zeros give. Such
                 weights also get "keep" under "prune", and with no recipe and no schedule.
@@ -133,8 +133,8 @@ def _remarks(controller: Controller) -> Iterator[str]:
             f"{len(fixed)} layers are already 2:4 ({rowwise} of them along rows only), and get the "
             "'keep' recipe: their masks are read from their zeros and never change."
         )
-    if (step := controller.pruning_step) is not None:
-        yield f"Training is dense until step {step}, whose mask is calibrated on the steps before."
+    if (step := controller.dense_until) is not None:
+        yield f"Training is dense until step {step}."
     if any(layer.is_constant for layer in layers):
         yield (
             "PEFT's own merge gives weights that are not 2:4. lightning_sp24.merge_lora() keeps "

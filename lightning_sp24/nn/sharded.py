@@ -1,10 +1,8 @@
-"""Layers whose weight FSDP gathers for each pass and frees in between."""
+"""Recognising what FSDP has sharded."""
 
 import sys
 
 from torch import nn
-
-from lightning_sp24.nn.linear import SparseLayer
 
 
 # A model can hold none of these types before its module is imported, and that import is slow.
@@ -26,7 +24,3 @@ def is_fsdp1(layer: nn.Module) -> bool:
 def unsharded_class(cls: type[nn.Module]) -> type[nn.Module]:
     """The class that a module had before it was passed to `fully_shard`."""
     return cls.__bases__[-1] if is_fsdp_class(cls) else cls
-
-
-def repack_in_backward(layer: SparseLayer) -> None:
-    layer.sp24.repacks_in_backward = True

@@ -74,7 +74,7 @@ class Controller:
         self._checked_calls = False
         self.has_updated = False
         self._flips = FlipWatch()
-        self._calibrates = options.calibrates
+        self._calibrates, self._forgets_pruned = options.calibrates, options.forgets_pruned
         self._calibration: Calibration | None = None
         self._last_calibration: SavedCalibration | None = None
         if saved is None:
@@ -94,9 +94,12 @@ class Controller:
         return self in _UNFINISHED
 
     @property
-    def pruning_step(self) -> int | None:
-        """The step at which a calibration that is under way expects to prune."""
-        return self._calibration.expected_end(self._step + 1) if self._calibration else None
+    def dense_until(self) -> int | None:
+        """The step at which sparsity is expected to start, unless the next one is past that."""
+        step, start = self._step + 1, self._timeline.first_sparse_step
+        if self._calibration:
+            start = self._calibration.expected_end(step)
+        return start if start > step else None
 
     def begin_batch(self, step: int, ends_step: bool, measured: bool) -> None:
         """A micro-batch of optimizer step `step` is about to run.
@@ -113,8 +116,13 @@ class Controller:
             self._calibration = None
         elif self._calibration:
             self._calibration.begin_batch(step)
-        last_mask_step = self._mask_step
+        last_mask_step, was_sparse = self._mask_step, self._phase.enabled
         self._enter(step)
+        if self._forgets_pruned and was_sparse and not self._phase.enabled:
+            masters.reshard(self._wrapper)
+            for layer in self.layers.values():
+                if layer.parameter.requires_grad:  # a frozen weight could not grow back
+                    layer.prune(remember=False)
         expires = self._mask_step != last_mask_step
         for layer in self.layers.values():
             was_enabled = layer.state.enabled

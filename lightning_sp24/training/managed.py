@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lightning_sp24 import ops
 from lightning_sp24.gradient_mode import GradientMode
-from lightning_sp24.nn import sharded, structure
+from lightning_sp24.nn import structure
 from lightning_sp24.nn.linear import SparseLayer, make_dense
 from lightning_sp24.training.checkpoint import SavedLayer, pruned_values, with_pruned_values
 from lightning_sp24.training.keep import FixedMask
@@ -32,7 +32,6 @@ class ManagedLayer:
         self.previous_mask: Tensor | None = None
         self.input_norms: Tensor | None = None
         self._adapted, self._was_sparse = adapted, was_sparse
-        self._class = type(layer)
         self._device = self.part.device
         self._finished: SavedLayer | None = None
 
@@ -40,8 +39,7 @@ class ManagedLayer:
         self.state.holds_mask = self.prunes_weight
         if fixed is not None:
             self.state.mask, self.state.rule = fixed
-        if self.master.is_gathered and self.prunes_weight:
-            sharded.repack_in_backward(layer)
+        self.state.repacks_in_backward = self.master.is_gathered
         mask_state_dict(layer)
 
     @property
@@ -183,7 +181,6 @@ class ManagedLayer:
         self.previous_mask = None
         if self._was_taken_away:
             return
-        layer.__class__ = self._class
         # Sparse activations are not a property of the weights, so their layers have to stay.
         if self.prunes_weight or not state.enabled:
             unmask_state_dict(layer)

@@ -39,7 +39,7 @@ class Options:
         self.recipe, self.pattern = recipe, pattern
         self.keeps_masks = recipe in ("keep", "prune") or (recipe is None and schedule is None)
         """Whether weights that are already 2:4 keep their masks."""
-        self.calibrates = defaults.calibrates
+        self.calibrates, self.forgets_pruned = defaults.calibrates, defaults.forgets_pruned
         self.selects_automatically = layers == "auto"
         self.converter = Converter(
             layers,

@@ -9,6 +9,9 @@ CALIBRATION_STEPS = 8
 CALIBRATION_TOKENS_PER_STEP = 16_384
 """For each layer and rank. It bounds what calibration adds to a step with a large batch."""
 
+LONGEST_WARM_UP = 1000
+"""In steps. A run that counts on early stopping can name a length that it will never reach."""
+
 ASSUMED_STEPS = 10_000
 """What a run of unknown length takes its mask interval and masked decay from."""
 
@@ -29,6 +32,8 @@ class Recipe:
     pattern: str = "transposable"
     calibrates: bool = False
     """Whether the first mask is calibrated on the steps before it."""
+    forgets_pruned: bool = False
+    """Whether a dense phase goes on from the masked weights, which spares it a jump in the loss."""
 
     def phases(self, total_steps: int | None) -> tuple[Phase, ...]:
         if total_steps is None and self.dense_from is not None:
@@ -38,7 +43,8 @@ class Recipe:
                 "are steps."
             )
         steps = ASSUMED_STEPS if total_steps is None else max(total_steps, 1)
-        sparse = 0 if total_steps is None else step_at(self.sparse_from, steps)
+        warm_up = min(step_at(self.sparse_from, steps), LONGEST_WARM_UP)
+        sparse = 0 if total_steps is None else warm_up
         dense = steps if self.dense_from is None else step_at(self.dense_from, steps)
         dense = max(dense, sparse + 1)
         frozen = dense
@@ -63,10 +69,17 @@ def calibration_steps(total_steps: int | None) -> int:
     return min(CALIBRATION_STEPS, max(total_steps // 4, 1))
 
 
+def _growing_decay(total_steps: int) -> float:
+    """Measured: it costs a run of 900 steps, and helps one of 10,000."""
+    return 2e-4 * min(max(total_steps - 2000, 0) / 8000, 1)
+
+
 DEFAULT_RECIPE = "sparse"
 RECIPES = {
-    "sparse": Recipe(),
-    "speedup": Recipe(dense_from=0.8),
+    "sparse": Recipe(sparse_from=0.15, masked_decay=_growing_decay),
+    "speedup": Recipe(
+        sparse_from=0.2, dense_from=0.85, masked_decay=_growing_decay, forgets_pruned=True
+    ),
     "prune": Recipe(sparse_from=0.1, frozen_from=0.1, pattern="rowwise", calibrates=True),
     "keep": Recipe(frozen_from=0.0),
 }

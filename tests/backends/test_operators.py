@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_sp24 import ops
-from lightning_sp24.backends import cusparselt
+from lightning_sp24.backends import blocks, cusparselt
 from lightning_sp24.rules import Rule
 from tests import oracle
 
@@ -28,6 +28,11 @@ def example_calls(backend, device):
     yield "apply_mask", (x, mask, backend, 2.0, 0.5)
     yield "matmul", (storage, 70, x[:9], bias, False, backend, None)
     yield "matmul", (storage, 70, x[:9], None, True, backend, torch.float32)
+    yield (
+        "unpack_blocks",
+        (blocks.pack(x.cpu() * oracle.rowwise_mask(x.cpu())).to(device), 70, 44, x.dtype),
+    )
+    yield "observe", (x, None, torch.tensor([-1]), False)
     if backend != "cusparselt":
         fp8 = ops.sparsify(x, E4M3, Rule.OPTIMAL, backend).rows
         yield (

@@ -185,7 +185,7 @@ def test_a_sparse_run_resumes_without_the_callback_and_leaves_no_stale_state(mak
 def test_resuming_with_another_length_moves_the_shares_and_says_so(make_run, tmp_path):
     short = make_run(small_llama(), tmp_path, 5, recipe="speedup").fit()
     longer = make_run(small_llama(), tmp_path / "longer", 10, recipe="speedup")
-    with pytest.warns(Sparse24Warning, match=r"steps \[0, 4\].*\[0, 8\]"):
+    with pytest.warns(Sparse24Warning, match=r"steps \[1, 4\].*\[2, 8\]"):
         longer.fit(short.checkpoint(3))
     assert {layer.calls for layer in longer.callback.report().converted} == {5}
 

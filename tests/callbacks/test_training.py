@@ -12,6 +12,7 @@ from torch import nn
 
 from lightning_sp24 import Phase, Sparse24Callback, Sparse24TrainerCallback, Sparse24Warning, ops
 from tests import models, oracle
+from tests.callbacks import runs
 
 KEYS = {
     f"sp24/{key}"
@@ -137,16 +138,17 @@ def test_the_default_learns_and_leaves_a_plain_24_model(fit, device, make, capsy
     assert list(map(type, model.modules())) == classes
     backend = {"cpu": "reference", "cuda": "native"}[device]
     assert {(layer.backend, layer.calls) for layer in callback.report().converted} == {
-        (backend, 30)
+        (backend, 26)
     }
-    assert capsys.readouterr().out.count("linear layers are 2:4") == 1
+    printed = capsys.readouterr().out
+    assert printed.count("linear layers are 2:4") == printed.count("dense until step 4.") == 1
 
 
 def test_speedup_ends_dense(fit, device):
     model = models.llama()
     callback = fit(model, device, steps=10, recipe="speedup")
     assert all(weight.all() for weight in models.mlp_weights(model).values())
-    assert {layer.calls for layer in callback.report().converted} == {8}
+    assert {layer.calls for layer in callback.report().converted} == {6}
     assert (callback.stats["sp24/enabled"], callback.stats["sp24/sparsity"]) == (0, 0)
     assert callback.stats.keys() == KEYS
 
@@ -275,3 +277,27 @@ def test_the_final_model_is_the_last_one_evaluated(tmp_path):
     )
     trainer.train()
     assert trainer.state.log_history[-2]["eval_loss"] == trainer.evaluate()["eval_loss"]
+
+
+def test_the_speedup_recipe_turns_dense_from_the_masked_weights(make_run, device, tmp_path):
+    model, seen = runs.small_llama(), {}
+
+    def still(parameters):
+        return torch.optim.SGD(parameters, lr=0.0)
+
+    def look(step):
+        seen[step] = runs.logits(model)
+
+    run = make_run(model, tmp_path, 10, device, look, still, recipe="speedup").fit()
+    assert run.callback.stats["sp24/enabled"] == 0
+    assert runs.is_24(model)
+    torch.testing.assert_close(seen[10], seen[8], rtol=0.02, atol=2e-3)
+    assert not torch.allclose(seen[8], seen[2], rtol=0.02, atol=2e-3)
+
+
+def test_the_speedup_recipe_resumes_exactly_into_its_dense_tail(make_run, tmp_path):
+    unbroken = make_run(runs.small_llama(), tmp_path / "a", 10, recipe="speedup").fit()
+    for step in (8, 9):
+        resumed = make_run(runs.small_llama(), tmp_path / f"b{step}", 10, recipe="speedup")
+        resumed.fit(unbroken.checkpoint(step))
+        oracle.assert_same(runs.weights(resumed.model), runs.weights(unbroken.model))

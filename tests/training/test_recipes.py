@@ -27,6 +27,15 @@ def test_every_phase_runs_however_short_the_run(recipe, steps):
     assert timeline.phase_at(steps - 1).enabled == (recipe.dense_from is None or steps == 1)
 
 
+def test_the_warm_up_of_a_very_long_run_is_capped():
+    assert [RECIPES["sparse"].phases(steps)[0].start for steps in (1000, 10**7)] == [150, 1000]
+
+
+def test_masked_decay_grows_with_the_run():
+    decays = [RECIPES["sparse"].phases(steps)[0].masked_decay for steps in (2000, 6000, 10**6)]
+    assert decays == [0, 1e-4, 2e-4]
+
+
 def test_a_run_of_unknown_length_stays_in_its_first_sparse_stretch():
     assert Recipe(0.1, 0.9).phases(None) == (Phase(0),)
     assert Recipe(0.1, 0.1).phases(None) == (Phase(0, "dense", mask_interval=None),)
