@@ -96,7 +96,7 @@ class TileProduct {
     return static_cast<const uint8_t*>(args_.packed) + (row_block * steps_ + step) * kBlockBytes;
   }
 
-  // Runs while the previous kernel drains. Even if that one writes the weight, L2 stays coherent.
+  // Runs while the previous kernel drains.
   __device__ void set_up() const {
     prefetch_map(dense_map_);
     for (int stage = 0; stage < S::kStages; ++stage) {

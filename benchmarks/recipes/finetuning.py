@@ -13,7 +13,7 @@ from benchmarks.recipes.text import Corpus, read_lines
 MODEL = "EleutherAI/pythia-14m"
 STEPS, BATCH, LENGTH = 300, 16, 256
 LAYERS = "mlp"
-LEARNING_RATES = {"dense": 1e-4, "fixed magnitude": 3e-4, "prune": 3e-4}
+LEARNING_RATES = {"dense": 2.5e-5, "fixed magnitude": 4e-4, "prune": 2e-4}
 
 
 def load(train: Path, held_out: Path, model: str = MODEL) -> Corpus:

@@ -74,10 +74,10 @@ def race(corpus: Corpus, seeds: int) -> dict[str, list[list[Point]]]:
     """Each setting's curves, by seed. The runs take turns, since they are timed."""
     pace = {name: step_seconds(corpus, setting) for name, setting in SETTINGS.items()}
     steps = {name: int(DENSE_STEPS * (pace["dense"] / pace[name])) for name in SETTINGS}
-    return {
-        name: [train(corpus, setting, seed, steps[name], POINTS) for seed in range(seeds)]
-        for name, setting in SETTINGS.items()
-    }
+    curves: dict[str, list[list[Point]]] = {name: [] for name in SETTINGS}
+    for seed, (name, setting) in itertools.product(range(seeds), SETTINGS.items()):
+        curves[name].append(train(corpus, setting, seed, steps[name], POINTS))
+    return curves
 
 
 def run(train_text: Path, held_out: Path, seeds: int, out: Path) -> Table:
