@@ -36,7 +36,8 @@ def draw(tables: list[Table], device: str, path: Path) -> None:
             axes.bar_label(bars, fmt="%.2f", fontsize=6)
         axes.axhline(1, color="black", linewidth=0.8)
         axes.margins(y=0.12)
-        axes.set_xticks(range(len(table.rows)), list(table.rows), fontsize=7)
+        labels = [name.replace(", ", "\n", 1) for name in table.rows]
+        axes.set_xticks(range(len(labels)), labels, fontsize=7)
         axes.set_title(table.title, fontsize=10)
         axes.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
     figure.savefig(path, dpi=110)

@@ -1,7 +1,7 @@
 """What the Lightning callback itself costs in a Llama-1B step, and how conversion scales.
 
-    python benchmarks/callback_cost.py step       # needs a GPU with 60 GiB
-    python benchmarks/callback_cost.py conversion
+    python -m benchmarks.callback_cost step       # needs a GPU with 60 GiB
+    python -m benchmarks.callback_cost conversion
 
 The GPU is synchronised around every hook, so each is charged its host time and all the work that it
 queues. That is an upper bound: in a real run the host's share hides behind the GPU's backlog.
@@ -17,10 +17,11 @@ from typing import Any
 
 import lightning
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from benchmarks.models import MODELS
+from benchmarks.trainers import SPARSE_AT_ONCE
 from lightning_sp24 import Sparse24Callback
 from lightning_sp24.training.controller import Controller
 
@@ -31,10 +32,7 @@ DEFAULT_INTERVAL = 50
 class Llama1B(lightning.LightningModule):
     def __init__(self) -> None:
         super().__init__()
-        shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
-        heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
-        config = transformers.LlamaConfig.from_dict({"vocab_size": 32000, **shape, **heads})
-        self.model = transformers.LlamaForCausalLM(config)
+        self.model = MODELS["Llama-1B"].build()
 
     def training_step(self, ids: Tensor) -> Tensor:
         return self.model(ids, labels=ids, use_cache=False).loss
@@ -62,9 +60,8 @@ def time_a_step(steps: int) -> None:
 
         setattr(owner, name, timed)
 
-    with torch.device("cuda"):
-        module = Llama1B()
-    callback = Sparse24Callback(log_every_n_steps=1)
+    module = Llama1B()
+    callback = Sparse24Callback(schedule=SPARSE_AT_ONCE, log_every_n_steps=1)
     trainer = lightning.Trainer(
         precision="bf16-mixed",
         devices=1,

@@ -1,4 +1,4 @@
-"""Eager steps through the real trainers, with the default callback and with none."""
+"""Eager steps through the real trainers, with the callback and with none."""
 
 import contextlib
 import gc
@@ -15,7 +15,10 @@ from torch import Tensor, nn
 
 from benchmarks.models import HOST_BOUND, Batch, Workload, adamw
 from benchmarks.table import Table
-from lightning_sp24 import Sparse24Callback, Sparse24TrainerCallback
+from lightning_sp24 import Phase, Sparse24Callback, Sparse24TrainerCallback
+
+SPARSE_AT_ONCE = [Phase(0)]
+"""The default recipe without its dense warm-up, which would fall among the timed steps."""
 
 
 class Stopwatch:
@@ -90,7 +93,7 @@ def _fit_lightning(model: nn.Module, batch: Batch, sparse: bool, watch: Stopwatc
         devices=1,
         precision="bf16-mixed",
         max_steps=watch.steps,
-        callbacks=[Sparse24Callback()] if sparse else [],
+        callbacks=[Sparse24Callback(schedule=SPARSE_AT_ONCE)] if sparse else [],
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
@@ -120,7 +123,10 @@ def _fit_huggingface(model: nn.Module, batch: Batch, sparse: bool, watch: Stopwa
             arguments,
             train_dataset=list(range(watch.steps)),  # type: ignore[arg-type]
             data_collator=lambda _: dict(batch),
-            callbacks=[Timing(), *([Sparse24TrainerCallback()] if sparse else [])],
+            callbacks=[
+                Timing(),
+                *([Sparse24TrainerCallback(schedule=SPARSE_AT_ONCE)] if sparse else []),
+            ],
             optimizers=(adamw(model), None),
         )
         trainer.train()

@@ -6,12 +6,14 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.recipes import classification, finetuning, pretraining, race
+from benchmarks.recipes import choices, classification, finetuning, pretraining, race
 from benchmarks.recipes.runs import Study, compare, summarise
 
 STUDIES: dict[str, Callable[..., Study]] = {
     "pretraining": pretraining.study,
     "fast-settings": functools.partial(pretraining.study, settings=pretraining.FAST_SETTINGS),
+    "short-run": choices.short_run,
+    "long-run": choices.long_run,
 }
 PRETRAINED_STUDIES = {"classification": classification.study, "finetuning": finetuning.study}
 STUDIES |= PRETRAINED_STUDIES

@@ -1,4 +1,4 @@
-"""Llamas trained from scratch: one of 6 layers for an epoch, and a tiny one for many steps."""
+"""Llamas trained from scratch, by default one of 6 layers for an epoch."""
 
 import functools
 from collections.abc import Mapping
@@ -29,8 +29,6 @@ class Scale(NamedTuple):
 
 
 SIX_LAYERS = Scale(512, 6)
-# 30 tokens for each parameter, where the larger model sees half of one.
-TINY = Scale(64, 2, vocabulary=256, length=64, batch=8, steps=10_000)
 
 
 @dataclass(frozen=True)
@@ -100,13 +98,7 @@ def score(corpus: Corpus, scale: Scale, setting: Pretraining, seed: int) -> Scor
     return corpus.losses(model)
 
 
-def study(
-    train: Path,
-    held_out: Path,
-    settings: Mapping[str, Pretraining] = RECIPES,
-    scale: Scale = SIX_LAYERS,
-) -> Study:
-    corpus = load(train, held_out, scale)
-    steps = scale.steps or len(corpus.train) // scale.batch
-    title = f"Loss at width {scale.width} with {scale.layers} layers, after {steps} steps"
-    return Study(title, settings, functools.partial(score, corpus, scale))
+def study(train: Path, held_out: Path, settings: Mapping[str, Pretraining] = RECIPES) -> Study:
+    corpus = load(train, held_out, SIX_LAYERS)
+    title = f"Loss of a 6-layer Llama after {len(corpus.train) // SIX_LAYERS.batch} steps"
+    return Study(title, settings, functools.partial(score, corpus, SIX_LAYERS))

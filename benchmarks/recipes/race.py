@@ -116,6 +116,8 @@ def draw(curves: Mapping[str, Sequence[list[Point]]], path: Path) -> None:
 
 def _seconds_to_reach(curve: list[Point], loss: float) -> float:
     """Interpolated, and NaN if the curve stays above `loss`."""
+    if curve[0].loss <= loss:
+        return curve[0].seconds
     for before, after in itertools.pairwise(curve):
         if before.loss > loss >= after.loss:
             share = (before.loss - loss) / (before.loss - after.loss)

@@ -32,7 +32,7 @@ class Corpus(NamedTuple):
         cls,
         train: list[str],
         held_out: list[str],
-        tokenize: Callable[[list[str]], Iterable[list[int]]],
+        tokenize: Callable[[list[str]], Iterable[Iterable[int]]],
         length: int,
     ) -> Self:
         def rows(lines: list[str]) -> Tensor:
