@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_sp24 import masks
 from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.nn import sharded, structure
 from lightning_sp24.nn.convert import listing, sparse_layers
 from lightning_sp24.nn.linear import make_dense
+from lightning_sp24.nn.packed import is_24
 
 
 class MergedLora(NamedTuple):
@@ -90,7 +90,7 @@ def _is_24(layer: Any) -> bool:
     if not structure.is_linear(layer):
         return False
     matrix = layer.weight if isinstance(layer, nn.Linear) else layer.weight.t()
-    return bool(masks.rows_fit(masks.compress(matrix != 0)).all() and matrix.any())
+    return is_24(matrix) and bool(matrix.any())
 
 
 def _merge_under_mask(wrapper: Any, base: Any) -> tuple[float, float]:

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_sp24.errors import check_choice, did_you_mean
 from lightning_sp24.nn import sharded, structure
+from lightning_sp24.nn.packed import PackedLayer
 from lightning_sp24.nn.state import Target
 
 Predicate = Callable[[str, nn.Module], bool]
@@ -19,6 +20,7 @@ Layers = str | Sequence[str] | Mapping[str, str] | Predicate
 Patterns = str | Sequence[str] | None
 
 _KEYWORDS = ("auto", "mlp", "all")
+_PACKED = "packed for inference"
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,8 @@ class _Survey:
             return "MultiheadAttention never calls it"
         if layer in self._adapters:
             return "adapter"
+        if isinstance(layer, PackedLayer):
+            return _PACKED
         if cls is not nn.Linear and not structure.is_conv1d(cls):
             return f"{cls.__name__} has its own behaviour"
         if "forward" in vars(layer):
@@ -182,7 +186,7 @@ def _nothing_selected(decisions: list[Decision], wanted: Mapping[nn.Module, Targ
     relevant = [decision for decision in decisions if decision.module in wanted] or decisions
     listed = "; ".join(f"{d.name or 'the model'}: {d.reason}" for d in relevant[:5])
     more = f"; and {len(relevant) - 5} more" if len(relevant) > 5 else ""
-    return (
-        f"The selection leaves no layer to make sparse ({listed}{more}). Widen `layers`, for "
-        "example to 'all', or narrow `exclude`."
-    )
+    remedy = "Widen `layers`, for example to 'all', or narrow `exclude`."
+    if any(decision.reason == _PACKED for decision in relevant):
+        remedy = "Call restore(model) first."
+    return f"The selection leaves no layer to make sparse ({listed}{more}). {remedy}"

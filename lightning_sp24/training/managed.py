@@ -124,13 +124,15 @@ class ManagedLayer:
 
     def save(self, with_weight: bool) -> SavedLayer:
         """A collective. Without `with_weight`, the checkpoint leaves this layer's weight out."""
-        saved, part = self._finished or self._summary(), self.part
+        saved = self._finished or self._summary()
         if saved.mask is not None and not with_weight and self.input_norms is not None:
+            part = self.part
             return replace(saved, kept=pruned_values(part.gather(part.local), ~saved.mask))
         if saved.mask is None or not with_weight:
             return replace(saved, mask=None, previous_mask=None, pruned=None)
         if not saved.used or (self._finished and not self.master.is_gathered):
-            return saved
+            return saved  # without reading the weight, which may have been packed since
+        part = self.part
         local = part.local
         if self._finished:
             local = with_pruned_values(local, part.cut_mask(saved.mask), saved.pruned)

@@ -282,7 +282,7 @@ def test_refusals_change_nothing():
     pack_for_inference(model)
     with pytest.raises(ValueError, match="packed already"):
         pack_for_inference(model)
-    with pytest.raises(ValueError, match="PackedLinear"):
+    with pytest.raises(ValueError, match=r"0: packed for inference.*restore"):
         convert(model, "0")
 
 
