@@ -39,6 +39,8 @@ class Sparse24Callback(BaseCallback, Callback):
     _ends_step = True
     _step_at_batch_start = 0
     _logged_step: int | None = None
+    _dense_bests: frozenset[tuple[str, float]] | None = frozenset()
+    """The best checkpoints when sparsity started. None until it has."""
 
     @property
     def state_key(self) -> str:
@@ -75,6 +77,8 @@ class Sparse24Callback(BaseCallback, Callback):
             trainer.is_global_zero,
         )
         self._loaded = self._logged_step = None
+        if self._controller and self._controller.awaits_sparsity:
+            self._dense_bests = None
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -92,6 +96,8 @@ class Sparse24Callback(BaseCallback, Callback):
             measured = not self.stats or self._log_is_due(trainer, step + 1)
             self._ends_step = fills_group or trainer.is_last_batch
             controller.begin_batch(step, self._ends_step, measured)
+            if self._dense_bests is None and controller.is_sparse:
+                self._dense_bests = _best_checkpoints(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if controller := self._running:
@@ -112,6 +118,8 @@ class Sparse24Callback(BaseCallback, Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if controller := self._running:
             controller.finish(prune=True, remember=True)
+            if controller.is_sparse:
+                self._warn_of_dense_bests(trainer)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -169,12 +177,21 @@ class Sparse24Callback(BaseCallback, Callback):
         if controller is not None:  # as a learning-rate finder does, to undo its sweep
             controller.load(saved)
         if trainer.state.fn != "fit":
-            if not any(layer.used for layer in saved.layers.values()):
+            if saved.awaits_sparsity:
                 message = "This checkpoint was written before sparsity started, and is not 2:4."
                 warnings.warn(message, Sparse24Warning, stacklevel=2)
             replicas.restore_sparse_activations(pl_module, saved, self._options.converter)
         elif "averaging_state" in checkpoint:
             replicas.unmask_average(pl_module, checkpoint["state_dict"], saved)
+
+    def _warn_of_dense_bests(self, trainer: Trainer) -> None:
+        for path, _ in _best_checkpoints(trainer).intersection(self._dense_bests or ()):
+            warnings.warn(
+                f"The best checkpoint, {path}, was written before sparsity started, and is not "
+                "2:4. Save the 2:4 model that is in memory with `trainer.save_checkpoint()`.",
+                Sparse24Warning,
+                stacklevel=2,
+            )
 
     def _saved_run(self) -> SavedRun | None:
         """The run that the model's weights come from: a checkpoint's, or the last `fit`."""
@@ -207,6 +224,15 @@ class Sparse24Callback(BaseCallback, Callback):
         # numbers a step's metrics by the steps that came before it.
         for logger in trainer.loggers:
             logger.log_metrics(stats, step=max(step - 1, 0))
+
+
+def _best_checkpoints(trainer: Any) -> frozenset[tuple[str, float]]:
+    """Each with its score, because a better one may take over the path."""
+    return frozenset(
+        (saver.best_model_path, float(saver.best_model_score))
+        for saver in trainer.checkpoint_callbacks
+        if getattr(saver, "monitor", None) and getattr(saver, "best_model_score", None) is not None
+    )
 
 
 def _averagers(trainer: Any) -> list[Callback]:

@@ -123,6 +123,12 @@ class SavedRun:
     layers: dict[str, SavedLayer] = field(repr=False)
     calibration: SavedCalibration | None = field(default=None, repr=False)
 
+    @property
+    def awaits_sparsity(self) -> bool:
+        """Whether the layers that were dense at the start all still are."""
+        used = [layer.used for layer in self.layers.values() if not layer.fixed]
+        return bool(used) and not any(used)
+
     def to_dict(self) -> dict[str, Any]:
         layers = {name: dict(vars(layer)) for name, layer in self.layers.items()}
         calibration = self.calibration and dict(vars(self.calibration))
@@ -143,6 +149,8 @@ class SavedRun:
             calibration = _read(SavedCalibration, calibration, "its calibration", {})
             stored = {**stored, "calibration": calibration}
         run = _read(cls, stored, "it", absent)
+        if not run.starts or not all(isinstance(it, int) and it >= 0 for it in run.starts):
+            raise damaged("it has no valid 'starts'")
         layers = {}
         for name, entry in run.layers.items():
             layers[name] = _read(SavedLayer, entry, f"the entry for {name}", absent)

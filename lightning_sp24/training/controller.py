@@ -56,7 +56,7 @@ class Controller:
         self.model, self._wrapper = model, model if wrapper is None else wrapper
         _release_abandoned_runs(model)
         plan = Plan.make(options, model, self._wrapper, saved)
-        phases = plan.phases(total_steps)
+        phases = plan.phases(total_steps, saved)
         self._timeline, self._total_steps = Timeline.resolve(phases, total_steps), total_steps
         self._fixed_phase = plan.fixed_phase
         self.report, self.layers = plan.carry_out()
@@ -71,12 +71,13 @@ class Controller:
         self._mask_step: int | None = None
         self._batches = 0
         self._decayed_at: dict[str, tuple[int, int]] = {}
-        self._checked_calls = False
+        self._checked_layers = 0
         self.has_updated = False
         self._flips = FlipWatch()
         self._calibrates, self._forgets_pruned = options.calibrates, options.forgets_pruned
         self._calibration: Calibration | None = None
         self._last_calibration: SavedCalibration | None = None
+        self._pruning_step = self._timeline.first_sparse_step
         if saved is None:
             self._start_calibration(None)
         else:
@@ -92,6 +93,16 @@ class Controller:
     @property
     def is_running(self) -> bool:
         return self in _UNFINISHED
+
+    @property
+    def is_sparse(self) -> bool:
+        return self._phase.enabled
+
+    @property
+    def awaits_sparsity(self) -> bool:
+        """Whether the layers that were dense at the start all still are."""
+        states = [layer.state for layer in self.layers.values() if not layer.is_fixed]
+        return bool(states) and not any(state.enabled or state.is_used for state in states)
 
     @property
     def dense_until(self) -> int | None:
@@ -113,7 +124,7 @@ class Controller:
         if self._calibration and self._calibration.expected_end(step) == step:
             masters.reshard(self._wrapper)
             self._calibration.prune()
-            self._calibration = None
+            self._calibration, self._pruning_step = None, step
         elif self._calibration:
             self._calibration.begin_batch(step)
         last_mask_step, was_sparse = self._mask_step, self._phase.enabled
@@ -148,7 +159,8 @@ class Controller:
         # A layer that this step did not call still takes its mask from this step's weights.
         for layer in running.values():
             layer.ensure_mask()
-        if running and not self._checked_calls and self._has_had_its_turn(running, owned):
+        # Layers that were 2:4 already run before the others do.
+        if len(running) > self._checked_layers and self._has_had_its_turn(running, owned):
             self._check_calls(running)
         if self._phase.masked_decay:
             # Nested optimizers report one step twice. Only a new pass makes a new gradient.
@@ -225,10 +237,17 @@ class Controller:
         enabled = self._timeline.phase_at(steps - 1).enabled and all(
             masks.rows_fit(layer.part.nonzeros()).all() for layer in trained
         )
-        if self._phase.enabled and not enabled:
+        remedy = "To choose among 2:4 models only, set `eval_delay`."
+        base = [layer for layer in self.layers.values() if layer.is_constant]
+        if steps <= self._pruning_step and any(it.input_norms is not None for it in base):
+            _warn(
+                f"The best checkpoint, from step {steps}, holds adapters for the dense base, which "
+                f"has been pruned since. Load them onto the original base. {remedy}"
+            )
+        elif self._phase.enabled and not enabled:
             _warn(
                 f"The best checkpoint, from step {steps}, was written in a dense phase. The model "
-                "that was loaded from it is not 2:4."
+                f"that was loaded from it is not 2:4. {remedy}"
             )
         for layer in self.layers.values():
             if not layer.is_fixed:
@@ -247,11 +266,11 @@ class Controller:
         self._hooks.remove()
         if self._calibration and remember:
             self._last_calibration = self._calibration.save()
+        never_sparse, due = self.awaits_sparsity, self.dense_until or self._step + 1
         self._stop_calibration()
         masters.reshard(self._wrapper)
         layers = self.layers.items()
         unused = [name for name, it in layers if it.state.enabled and not it.state.is_used]
-        never_sparse = not any(it.state.enabled or it.state.is_used for _, it in layers)
         for layer in self.layers.values():
             if prune:
                 layer.prune(remember)
@@ -260,7 +279,10 @@ class Controller:
         if prune and unused:
             _warn(f"These layers were never called, so they stay dense: {listing(unused)}.")
         if prune and never_sparse:
-            _warn(f"The run ended after {self._step + 1} steps, before sparsity started.")
+            _warn(
+                f"The run ended after {self._step + 1} steps, before sparsity started, so the "
+                f"model is not 2:4. Train past step {due}, or give a `schedule` that starts sooner."
+            )
 
     def _enter(self, step: int) -> None:
         timeline = self._timeline
@@ -304,7 +326,7 @@ class Controller:
         )
 
     def _check_calls(self, running: dict[str, ManagedLayer]) -> None:
-        self._checked_calls = True
+        self._checked_layers = len(running)
         self._agree_on_use()
         cause = "The model may read their weights directly, as fused kernels do"
         unused = [name for name, layer in running.items() if not layer.state.is_used]

@@ -51,5 +51,6 @@ class Options:
         )
         self.log_every_n_steps = log_every_n_steps
 
-    def phases(self, total_steps: int | None) -> tuple[Phase, ...]:
-        return self._schedule or RECIPES[self.recipe or DEFAULT_RECIPE].phases(total_steps)
+    def phases(self, total_steps: int | None, sparse_since: int | None) -> tuple[Phase, ...]:
+        recipe = RECIPES[self.recipe or DEFAULT_RECIPE]
+        return self._schedule or recipe.phases(total_steps, sparse_since)

@@ -57,11 +57,12 @@ class Plan:
         """The phase of layers that were found to be 2:4, whatever the others' schedule."""
         return None if self.options.recipe == "keep" else RECIPES["keep"].phases(None)[0]
 
-    def phases(self, total_steps: int | None) -> tuple[Phase, ...]:
+    def phases(self, total_steps: int | None, saved: SavedRun | None) -> tuple[Phase, ...]:
         all_fixed = all(it.name in self.fixed for it in self.decisions if it.target)
         if all_fixed and self.fixed_phase:
             return (self.fixed_phase,)
-        return self.options.phases(total_steps)
+        sparse_since = None if saved is None or saved.awaits_sparsity else saved.starts[0]
+        return self.options.phases(total_steps, sparse_since)
 
     def carry_out(self) -> tuple[Report, dict[str, ManagedLayer]]:
         was_sparse = {it.name for it in self.decisions if isinstance(it.module, SparseLayer)}

@@ -35,7 +35,8 @@ class Recipe:
     forgets_pruned: bool = False
     """Whether a dense phase goes on from the masked weights, which spares it a jump in the loss."""
 
-    def phases(self, total_steps: int | None) -> tuple[Phase, ...]:
+    def phases(self, total_steps: int | None, sparse_since: int | None = None) -> tuple[Phase, ...]:
+        """A resumed run that is `sparse_since` a step stays so, whatever its new length."""
         if total_steps is None and self.dense_from is not None:
             raise ValueError(
                 f"This recipe turns dense at {self.dense_from:.0%} of the run, but the run's "
@@ -45,6 +46,8 @@ class Recipe:
         steps = ASSUMED_STEPS if total_steps is None else max(total_steps, 1)
         warm_up = min(step_at(self.sparse_from, steps), LONGEST_WARM_UP)
         sparse = 0 if total_steps is None else warm_up
+        if sparse_since is not None:
+            sparse = min(sparse, sparse_since)
         dense = steps if self.dense_from is None else step_at(self.dense_from, steps)
         dense = max(dense, sparse + 1)
         frozen = dense

@@ -185,7 +185,7 @@ def test_a_sparse_run_resumes_without_the_callback_and_leaves_no_stale_state(mak
 def test_resuming_with_another_length_moves_the_shares_and_says_so(make_run, tmp_path):
     short = make_run(small_llama(), tmp_path, 5, recipe="speedup").fit()
     longer = make_run(small_llama(), tmp_path / "longer", 10, recipe="speedup")
-    with pytest.warns(Sparse24Warning, match=r"steps \[1, 4\].*\[2, 8\]"):
+    with pytest.warns(Sparse24Warning, match=r"steps \[1, 4\].*\[1, 8\]"):
         longer.fit(short.checkpoint(3))
     assert {layer.calls for layer in longer.callback.report().converted} == {5}
 
@@ -200,6 +200,7 @@ def first_layer(state):
         (lambda state: state.update(format=3), {}, "format 3.*Upgrade"),
         (lambda state: state.pop("format"), {}, "damaged: it has no format"),
         (lambda state: state.update(seed="7"), {}, "damaged: it has no valid 'seed'"),
+        (lambda state: state.update(starts=[]), {}, "damaged: it has no valid 'starts'"),
         (lambda state: first_layer(state).pop("mask"), {}, "gate_proj has no valid 'mask'"),
         (lambda state: first_layer(state)["mask"].fill_(-1), {}, "mask that is not 2:4"),
         (lambda state: first_layer(state).update(mask=torch.ones(3)), {}, "mask of shape"),
