@@ -13,21 +13,20 @@ LONGEST_WARM_UP = 1000
 """In steps. A run that counts on early stopping can name a length that it will never reach."""
 
 ASSUMED_STEPS = 10_000
-"""What a run of unknown length takes its mask interval and masked decay from."""
+"""What a run of unknown length takes its masked decay from."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Four stretches: dense, a moving mask, a frozen mask, and dense again.
+    """A sparse phase between two dense ones, either of which may get no step.
 
-    The last three start at shares of the run, and one that gets no step is left out. A run of
-    unknown length is sparse from the start, and stays in its first sparse stretch.
+    They start at shares of the run. A run of unknown length is sparse throughout.
     """
 
     sparse_from: float = 0.0
-    frozen_from: float | None = None
     dense_from: float | None = None
-    mask_interval: Callable[[int], int] = lambda total_steps: 1
+    is_frozen: bool = False
+    """Whether the first mask stays. Otherwise a new one is chosen at every step."""
     masked_decay: Callable[[int], float] = lambda total_steps: 0.0
     pattern: str = "transposable"
     calibrates: bool = False
@@ -45,24 +44,15 @@ class Recipe:
             )
         steps = ASSUMED_STEPS if total_steps is None else max(total_steps, 1)
         warm_up = min(step_at(self.sparse_from, steps), LONGEST_WARM_UP)
-        sparse = 0 if total_steps is None else warm_up
+        start = 0 if total_steps is None else warm_up
         if sparse_since is not None:
-            sparse = min(sparse, sparse_since)
-        dense = steps if self.dense_from is None else step_at(self.dense_from, steps)
-        dense = max(dense, sparse + 1)
-        frozen = dense
-        if self.frozen_from is not None and self.frozen_from <= self.sparse_from:
-            frozen = sparse
-        elif self.frozen_from is not None and total_steps is not None:
-            frozen = min(step_at(self.frozen_from, steps), dense)
-
-        interval, decay = self.mask_interval(steps), self.masked_decay(steps)
-        stretches = (
-            (Phase(sparse, mask_interval=interval, masked_decay=decay), frozen),
-            (Phase(frozen, "dense", mask_interval=None), dense),
-            (Phase(dense, enabled=False), steps),
-        )
-        return tuple(phase for phase, end in stretches if phase.start < end)
+            start = min(start, sparse_since)
+        if self.is_frozen:
+            sparse = Phase(start, "dense", mask_interval=None)
+        else:
+            sparse = Phase(start, masked_decay=self.masked_decay(steps))
+        end = steps if self.dense_from is None else max(step_at(self.dense_from, steps), start + 1)
+        return (sparse, Phase(end, enabled=False)) if end < steps else (sparse,)
 
 
 def calibration_steps(total_steps: int | None) -> int:
@@ -83,6 +73,6 @@ RECIPES = {
     "speedup": Recipe(
         sparse_from=0.2, dense_from=0.85, masked_decay=_growing_decay, forgets_pruned=True
     ),
-    "prune": Recipe(sparse_from=0.1, frozen_from=0.1, pattern="rowwise", calibrates=True),
-    "keep": Recipe(frozen_from=0.0),
+    "prune": Recipe(sparse_from=0.1, is_frozen=True, pattern="rowwise", calibrates=True),
+    "keep": Recipe(is_frozen=True),
 }
