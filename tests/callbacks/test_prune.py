@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import importlib.util
 import warnings
 
 import lightning
@@ -243,7 +244,12 @@ def fit(trainer, model, examples, folder, device="cpu", **options):
         ("huggingface", "compiled and checkpointed"),
     ],
 )
-def test_each_real_training_token_counts_once(trainer, variant, device, grams, tmp_path):
+def test_each_real_training_token_counts_once(
+    trainer, variant, device, grams, tmp_path, monkeypatch
+):
+    if importlib.util.find_spec("kernels"):  # whose wrapper of attention sets a global
+        allowed = "skip_fwd_side_effects_in_bwd_under_checkpoint"
+        monkeypatch.setattr(torch._dynamo.config, allowed, True)
     model, examples = uneven_llama(), padded_examples()
     model.config.use_cache = False
     model.train(variant != "eval mode")
