@@ -244,12 +244,7 @@ def fit(trainer, model, examples, folder, device="cpu", **options):
         ("huggingface", "compiled and checkpointed"),
     ],
 )
-def test_each_real_training_token_counts_once(
-    trainer, variant, device, grams, tmp_path, monkeypatch
-):
-    if importlib.util.find_spec("kernels"):  # whose wrapper of attention sets a global
-        allowed = "skip_fwd_side_effects_in_bwd_under_checkpoint"
-        monkeypatch.setattr(torch._dynamo.config, allowed, True)
+def test_each_real_training_token_counts_once(trainer, variant, device, grams, tmp_path):
     model, examples = uneven_llama(), padded_examples()
     model.config.use_cache = False
     model.train(variant != "eval mode")
@@ -260,7 +255,9 @@ def test_each_real_training_token_counts_once(
         model.disable_input_require_grads()  # which would break the graph
         backend = "aot_eager" if device == "cpu" else "inductor"
         compiled = model.model.layers[0].mlp if "blocks" in variant else model.model
-        compiled.compile(backend=backend, fullgraph=True)
+        # That package's wrapper of attention sets a global, which no checkpointed graph may do.
+        is_one_graph = "blocks" in variant or not importlib.util.find_spec("kernels")
+        compiled.compile(backend=backend, fullgraph=is_one_graph)
     fit(trainer, model, examples, tmp_path, device)
     assert is_pruned(model)
     tolerance = 1e-4 if device == "cpu" else 0.02
