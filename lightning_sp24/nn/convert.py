@@ -10,7 +10,13 @@ from lightning_sp24 import backends, masks
 from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.nn import structure
-from lightning_sp24.nn.linear import SparseLayer, keep_forward_called, make_dense, make_sparse
+from lightning_sp24.nn.linear import (
+    SparseLayer,
+    keep_forward_called,
+    make_dense,
+    make_sparse,
+    oriented,
+)
 from lightning_sp24.nn.merge_guard import guard_merges, unguard_merges
 from lightning_sp24.nn.packed import PackedLayer, make_unpacked
 from lightning_sp24.nn.products import Products
@@ -154,7 +160,7 @@ def _is_rowwise(decision: Decision) -> bool:
     weight: Any = decision.module.weight
     if decision.target != "weight" or weight.is_meta:
         return False
-    corner = (weight if isinstance(decision.module, nn.Linear) else weight.t())[:64, :64]
+    corner = oriented(decision.module, weight)[:64, :64]
     present = masks.compress(corner.detach().cpu() != 0)
     is_24 = corner.shape[1] > 2 and masks.rows_fit(present).all()
     return bool(is_24 and not masks.columns_fit(present).all())

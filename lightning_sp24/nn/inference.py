@@ -11,7 +11,13 @@ from lightning_sp24 import tables
 from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.nn import packed
 from lightning_sp24.nn.convert import listing
-from lightning_sp24.nn.linear import SparseLayer, is_users_subclass, keep_forward_called, make_dense
+from lightning_sp24.nn.linear import (
+    SparseLayer,
+    is_users_subclass,
+    keep_forward_called,
+    make_dense,
+    oriented,
+)
 from lightning_sp24.nn.merge_guard import unguard_merges
 from lightning_sp24.nn.selection import Decision, Layers, Patterns, Selection
 
@@ -103,10 +109,10 @@ def _obstacle(decision: Decision, has_run: bool) -> str:
         if layer.sp24.enabled:
             # Its weight may be read directly, and then pruning it would change the model.
             return "never called" if has_run and not layer.sp24.is_used else ""
-    if not packed.is_24(layer.weight if isinstance(layer, nn.Linear) else layer.weight.t()):
+    matrix = oriented(layer, layer.weight)
+    if not packed.is_24(matrix):
         return _NOT_24
-    inputs = layer.weight.shape[isinstance(layer, nn.Linear)]
-    return "" if inputs > 2 and layer.weight.numel() else "too narrow to be pruned"
+    return "" if matrix.shape[1] > 2 and matrix.numel() else "too narrow to be pruned"
 
 
 def _check(chosen: dict[str, Any], skipped: dict[str, str], must_be_24: bool) -> None:

@@ -39,8 +39,7 @@ class SparseLayer(nn.Module):
         return self.oriented(self.weight)
 
     def oriented(self, like_weight: Tensor) -> Tensor:
-        """Turns a tensor from the weight's stored orientation to [out, in], and back."""
-        return like_weight if isinstance(self, nn.Linear) else like_weight.t()
+        return oriented(self, like_weight)
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.matrix
@@ -217,6 +216,11 @@ class Sparse24ActivationLinear(_SparseLinear):
         options = rule_for_algo(algo), GradientMode.parse(gradient), backends.parse(backend)
         super().__init__(in_features, out_features, bias, device, dtype)
         self._start(LayerState("activation", *options, self.weight.device))
+
+
+def oriented(layer: nn.Module, like_weight: Tensor) -> Tensor:
+    """Turns a tensor from the stored orientation of `layer`'s weight to [out, in], and back."""
+    return like_weight if isinstance(layer, nn.Linear) else like_weight.t()
 
 
 def forward_nested(forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.nn import sharded, structure
 from lightning_sp24.nn.convert import listing, sparse_layers
-from lightning_sp24.nn.linear import make_dense
+from lightning_sp24.nn.linear import make_dense, oriented
 from lightning_sp24.nn.packed import is_24
 
 
@@ -89,7 +89,7 @@ def _mergeable_wrappers(model: Any) -> dict[str, Any]:
 def _is_24(layer: Any) -> bool:
     if not structure.is_linear(layer):
         return False
-    matrix = layer.weight if isinstance(layer, nn.Linear) else layer.weight.t()
+    matrix = oriented(layer, layer.weight)
     return is_24(matrix) and bool(matrix.any())
 
 

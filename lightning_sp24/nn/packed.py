@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_sp24 import backends, masks, ops
 from lightning_sp24.backends import blocks, native
 from lightning_sp24.errors import Sparse24Warning
-from lightning_sp24.nn.linear import allow_fused_evaluation, forward_nested
+from lightning_sp24.nn.linear import allow_fused_evaluation, forward_nested, oriented
 from lightning_sp24.ops.registry import operator
 from lightning_sp24.rules import Rule
 
@@ -38,7 +38,7 @@ class PackedLayer(nn.Module):
     def weight(self) -> Tensor:
         """For code that asks for its dtype, device or shape."""
         if torch.compiler.is_compiling():  # which drops the unpacking unless values are used
-            return self._oriented(self._matrix())
+            return oriented(self, self._matrix())
         shape = self.matrix_shape if isinstance(self, nn.Linear) else self.matrix_shape[::-1]
         return _AbsentWeight(shape, self.weight_dtype, self.packed.device)
 
@@ -83,12 +83,8 @@ class PackedLayer(nn.Module):
     def _matrix(self) -> Tensor:
         return _unpack(self.packed, *self.matrix_shape, self.weight_dtype)
 
-    def _oriented(self, like_weight: Tensor) -> Tensor:
-        """Turns a tensor from the dense class's orientation to [out, in], and back."""
-        return like_weight if isinstance(self, nn.Linear) else like_weight.t()
-
     def dense_weight(self) -> Tensor:
-        return self._oriented(self._matrix()).contiguous()
+        return oriented(self, self._matrix()).contiguous()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         packed = self.packed
@@ -135,7 +131,7 @@ class PackedLayer(nn.Module):
         else:
             assigns = local_metadata.get("assign_to_params_buffers", False)
             device = weight.device if assigns else self.packed.device
-            matrix = self._oriented(weight.detach()).to(device, self.weight_dtype)
+            matrix = oriented(self, weight.detach()).to(device, self.weight_dtype)
             if not (matrix.is_meta or is_24(matrix)):
                 error_msgs.append(
                     f"{key} is not 2:4, and its layer is packed. Call restore(model) first."
@@ -173,7 +169,7 @@ def is_24(matrix: Tensor) -> bool:
 def make_packed(layer: Any) -> PackedLayer:
     """Change a dense layer's class in place, which keeps its bias, hooks and every reference."""
     weight = layer.weight
-    matrix = weight if isinstance(layer, nn.Linear) else weight.t()
+    matrix = oriented(layer, weight)
     layer.register_buffer("packed", _pack(matrix.detach()), persistent=False)
     layer.matrix_shape = tuple(matrix.shape)
     layer.weight_dtype, layer.weight_requires_grad = weight.dtype, weight.requires_grad
