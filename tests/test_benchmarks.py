@@ -42,12 +42,12 @@ def test_each_setting_learns(corpus, setting):
     assert pretraining.score(corpus, SMALL, setting, 0)["held-out"] < math.log(256) - 0.1
 
 
-def test_the_race_gives_a_curve_that_ends_at_the_last_step(corpus, monkeypatch, tmp_path):
-    monkeypatch.setattr(race, "WIDE", SMALL)
-    curve = race.train(corpus, race.SETTINGS["speedup"], 0, steps=10, points=5)
+def test_the_race_gives_a_curve_that_ends_at_the_last_step(corpus, tmp_path):
+    scale = SMALL._replace(steps=10, batch=8)
+    curve = race.train(corpus, scale, race.SETTINGS["speedup"], 0, points=5)
     assert [point.step for point in curve] == [2, 4, 6, 8, 10]
     assert [point.seconds for point in curve] == sorted(point.seconds for point in curve)
-    race.draw({"dense": [curve, curve]}, tmp_path / "race.png")
+    race.draw("", {"dense": [curve, curve]}, tmp_path / "race.png")
     assert (tmp_path / "race.png").stat().st_size > 0
 
 
@@ -56,7 +56,7 @@ def test_the_time_to_reach_the_dense_loss_is_interpolated():
         return [Point(i + 1, 10.0 * (i + 1), loss) for i, loss in enumerate(losses)]
 
     curves = {"dense": [curve(6, 4)], "ahead": [curve(5, 3)], "behind": [curve(6, 5)]}
-    times = [row["time to dense's"] for row in race.tabulate(curves).rows.values()]
+    times = [row["time to dense's"] for row in race.tabulate("", curves).rows.values()]
     assert times == pytest.approx([1, 0.75, math.nan], nan_ok=True)
 
 

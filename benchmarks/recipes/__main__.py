@@ -21,7 +21,7 @@ STUDIES |= PRETRAINED_STUDIES
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.recipes", description=__doc__)
-    parser.add_argument("study", choices=[*STUDIES, "race"])
+    parser.add_argument("study", choices=[*STUDIES, *race.SCALES])
     parser.add_argument("train", type=Path, help="the data to train and to validate on")
     parser.add_argument("held_out", type=Path, help="the data to report on")
     parser.add_argument("--model", help="a name or folder, for a study that fine-tunes one")
@@ -38,8 +38,9 @@ def main() -> None:
         parser.error(f"{arguments.study} trains from scratch, so it takes no --model")
     arguments.out.mkdir(parents=True, exist_ok=True)
 
-    if arguments.study == "race":
-        table = race.run(arguments.train, arguments.held_out, arguments.seeds, arguments.out)
+    if arguments.study in race.SCALES:
+        texts = arguments.train, arguments.held_out
+        table = race.run(arguments.study, *texts, arguments.seeds, arguments.out)
         print(table.format(digits=3))
         return
     model = {"model": arguments.model} if arguments.model else {}

@@ -15,14 +15,19 @@ from benchmarks.recipes.runs import DEVICE, Scores, fit, summarise
 from benchmarks.recipes.text import Corpus
 from benchmarks.table import Table
 
-WIDE = Scale(2048, 2)
+SCALES = {
+    "race": Scale(2048, 4, batch=64, steps=200),
+    "short-step-race": Scale(2048, 2, batch=32, steps=300),
+}
+"""With the steps that dense gets."""
 LEARNING_RATE = 3e-4
-DENSE_STEPS, TRIAL_STEPS = 300, 20
-POINTS, HELD_OUT_BATCHES = 20, 4
+TRIAL_STEPS = 20
+POINTS, HELD_OUT_ROWS = 20, 128
 _FAST = {"layers": "all", "weight_grad": "mvue"}
 SETTINGS = {
     "dense": Pretraining(LEARNING_RATE),
     "speedup": Pretraining(LEARNING_RATE, {"recipe": "speedup"}),
+    "sparse, all + fp8": Pretraining(LEARNING_RATE, {"layers": "all", "fp8": True}),
     "sparse, all + mvue": Pretraining(LEARNING_RATE, _FAST),
     "sparse, all + mvue + fp8": Pretraining(LEARNING_RATE, _FAST | {"fp8": True}),
 }
@@ -37,10 +42,9 @@ class Point(NamedTuple):
 class Curve(lightning.Callback):
     """Stops the clock at evenly spaced steps, to measure the loss on a few held-out batches."""
 
-    def __init__(self, corpus: Corpus, points: int) -> None:
-        rows = HELD_OUT_BATCHES * WIDE.batch
-        spread = torch.linspace(0, len(corpus.held_out) - 1, rows).long()
-        self._batches = corpus.held_out[spread].to(DEVICE, torch.int64).split(WIDE.batch)
+    def __init__(self, corpus: Corpus, batch: int, points: int) -> None:
+        spread = torch.linspace(0, len(corpus.held_out) - 1, HELD_OUT_ROWS).long()
+        self._batches = corpus.held_out[spread].to(DEVICE, torch.int64).split(batch)
         self._count, self._seconds, self._resumed = points, 0.0, 0.0
         self.points: list[Point] = []
 
@@ -58,46 +62,52 @@ class Curve(lightning.Callback):
         self._resumed = _now()
 
 
-def train(corpus: Corpus, setting: Pretraining, seed: int, steps: int, points: int) -> list[Point]:
-    curve = Curve(corpus, points)
-    fit(build(WIDE, setting, seed), corpus.batches(WIDE.batch, seed, steps), setting, [curve])
+def train(
+    corpus: Corpus, scale: Scale, setting: Pretraining, seed: int, points: int
+) -> list[Point]:
+    curve = Curve(corpus, scale.batch, points)
+    batches = corpus.batches(scale.batch, seed, scale.steps)
+    fit(build(scale, setting, seed), batches, setting, [curve])
     return curve.points
 
 
-def step_seconds(corpus: Corpus, setting: Pretraining) -> float:
+def step_seconds(corpus: Corpus, scale: Scale, setting: Pretraining) -> float:
     """From two short runs, of which the first compiles every phase."""
-    train(corpus, setting, 0, TRIAL_STEPS, 2)
-    return train(corpus, setting, 0, 2 * TRIAL_STEPS, 1)[-1].seconds / (2 * TRIAL_STEPS)
+    train(corpus, scale._replace(steps=TRIAL_STEPS // 2), setting, 0, 2)
+    return train(corpus, scale._replace(steps=TRIAL_STEPS), setting, 0, 1)[-1].seconds / TRIAL_STEPS
 
 
-def race(corpus: Corpus, seeds: int) -> dict[str, list[list[Point]]]:
+def race(corpus: Corpus, scale: Scale, seeds: int) -> dict[str, list[list[Point]]]:
     """Each setting's curves, by seed. The runs take turns, since they are timed."""
-    pace = {name: step_seconds(corpus, setting) for name, setting in SETTINGS.items()}
-    steps = {name: int(DENSE_STEPS * (pace["dense"] / pace[name])) for name in SETTINGS}
+    assert scale.steps is not None
+    pace = {name: step_seconds(corpus, scale, setting) for name, setting in SETTINGS.items()}
+    steps = {name: int(scale.steps * (pace["dense"] / pace[name])) for name in SETTINGS}
     curves: dict[str, list[list[Point]]] = {name: [] for name in SETTINGS}
     for seed, (name, setting) in itertools.product(range(seeds), SETTINGS.items()):
-        curves[name].append(train(corpus, setting, seed, steps[name], POINTS))
+        curves[name].append(train(corpus, scale._replace(steps=steps[name]), setting, seed, POINTS))
     return curves
 
 
-def run(train_text: Path, held_out: Path, seeds: int, out: Path) -> Table:
-    curves = race(load(train_text, held_out, WIDE), seeds)
-    (out / "race.json").write_text(json.dumps(curves))
-    draw(curves, out / "race.png")
-    return tabulate(curves)
+def run(name: str, train_text: Path, held_out: Path, seeds: int, out: Path) -> Table:
+    scale = SCALES[name]
+    curves = race(load(train_text, held_out, scale), scale, seeds)
+    (out / f"{name}.json").write_text(json.dumps(curves))
+    title = f"Llama of width {scale.width} with {scale.layers} layers"
+    draw(title, curves, out / f"{name}.png")
+    return tabulate(title, curves)
 
 
-def tabulate(curves: Mapping[str, Sequence[list[Point]]]) -> Table:
+def tabulate(title: str, curves: Mapping[str, Sequence[list[Point]]]) -> Table:
     def scores(curve: list[Point], dense: list[Point]) -> Scores:
         steps, seconds, loss = curve[-1]
         reached = _seconds_to_reach(curve, dense[-1].loss) / dense[-1].seconds
         return {"steps": steps, "seconds": seconds, "held-out": loss, "time to dense's": reached}
 
     by_setting = {name: list(map(scores, runs, curves["dense"])) for name, runs in curves.items()}
-    return summarise(f"Width {WIDE.width} with {WIDE.layers} layers, in equal time", by_setting)
+    return summarise(f"{title}, in equal time", by_setting)
 
 
-def draw(curves: Mapping[str, Sequence[list[Point]]], path: Path) -> None:
+def draw(title: str, curves: Mapping[str, Sequence[list[Point]]], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 4), layout="constrained")
@@ -109,7 +119,7 @@ def draw(curves: Mapping[str, Sequence[list[Point]]], path: Path) -> None:
     final = torch.tensor(curves["dense"])[:, -1, 2].mean().item()
     axes.axhline(final, color="black", linewidth=0.8, linestyle=":", label="dense's final loss")
     axes.set(xlabel="seconds of training", ylabel="held-out loss")
-    axes.set_title(f"Llama of width {WIDE.width}: mean and range over seeds", fontsize=10)
+    axes.set_title(f"{title}: mean and range over seeds", fontsize=10)
     axes.legend()
     figure.savefig(path, dpi=110)
 
