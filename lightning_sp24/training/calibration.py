@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 import warnings
 from collections.abc import Mapping
 
@@ -16,6 +17,7 @@ from lightning_sp24.training.checkpoint import OUTPUTS, SavedCalibration
 from lightning_sp24.training.managed import ManagedLayer
 from lightning_sp24.training.padding import Padding
 from lightning_sp24.training.reconstruction import Curvature
+from lightning_sp24.training.refitter import Refitter
 from lightning_sp24.training.shards import Ranks
 
 _SHARE_OF_GPU = 1 / 8
@@ -39,10 +41,14 @@ class Calibration:
         """By a layer's name for its inputs, and with `OUTPUTS` added for its output gradients."""
         for name, layer in layers.items():
             self._features[name + OUTPUTS], self._features[name] = layer.part.shape
+        self._most_inputs = max(self._features[name] for name in layers)
         self._device = next(iter(layers.values())).part.device
         self._first_sparse_step = first_sparse_step
         self._last_step = math.inf if total_steps is None else total_steps - 1
-        self._wanted_steps = recipes.calibration_steps(total_steps)
+        self._refitter = Refitter(model, layers, ranks, total_steps)
+        self._wanted_steps = recipes.calibration_steps(total_steps, self._refitter.has_work)
+        shares = max(self._wanted_steps, recipes.CALIBRATION_STEPS)
+        self._tokens_per_step = recipes.CALIBRATION_TOKENS // shares
 
         self._steps = 0
         self._widest: int | None = None
@@ -75,6 +81,8 @@ class Calibration:
             observer.is_wanted = self._is_collecting
         if self._is_collecting and self._widest is None:
             self._widest = self._widest_that_fits()
+        if self._widest is not None and self._widest < self._most_inputs:
+            self._refitter.stop()  # which needs whole Gram matrices of its own
 
     def after_update(self) -> None:
         """What calls these layers before the batch ends is not training them."""
@@ -86,9 +94,11 @@ class Calibration:
             self._steps += 1
             self._tokens_left = {}
             self._sum_on_first_rank()
+            self._refitter.end_step()
 
     def prune(self) -> None:
         """Prune every layer that has been seen, and stop observing. A collective."""
+        began = time.perf_counter()
         self._sum_on_first_rank()
         unseen = dict.fromkeys(self._layers)
         for source in sorted(self._grams.keys() & self._layers.keys()):
@@ -99,6 +109,13 @@ class Calibration:
                 del unseen[name]
                 self._prune_layer(name, inputs)
         self.stop()
+        if self._ranks.index == 0:
+            print(
+                f"lightning_sp24: pruned {len(self._layers) - len(unseen)} layers by calibration "
+                f"in {time.perf_counter() - began:.1f} s, and refitted "
+                f"{self._refitter.refitted_layers} of them as whole MLPs.",
+                flush=True,
+            )
         if unseen:
             _warn(
                 f"These layers saw no input in the {self._steps} steps of calibration, so they are "
@@ -108,18 +125,21 @@ class Calibration:
 
     def stop(self) -> None:
         self._is_collecting, self._grams = False, {}
+        self._refitter.stop()
         self._padding.remove()
         for layer in self._layers.values():
             layer.state.observer = None
 
     def save(self) -> SavedCalibration:
         grams = {name: gram.to("cpu", copy=True) for name, gram in self._grams.items()}
-        return SavedCalibration(self._steps, self._widest, dict(self._sources), grams)
+        samples = self._refitter.save()
+        return SavedCalibration(self._steps, self._widest, dict(self._sources), grams, samples)
 
     def load(self, saved: SavedCalibration) -> None:
         self._steps, self._widest, self._sources = saved.steps, saved.widest, dict(saved.sources)
         if self._ranks.index == 0:
             self._grams = {name: it.to(self._device, copy=True) for name, it in saved.grams.items()}
+        self._refitter.load(saved.samples)
 
     def _see(self, name: str, seen: Tensor, real_tokens: Tensor | None) -> None:
         is_gradient = name.endswith(OUTPUTS)
@@ -127,8 +147,9 @@ class Calibration:
         is_repeat = not is_gradient and torch._C._current_graph_task_id() != -1
         if not self._is_collecting or is_repeat:
             return
-        wanted = self._tokens_left.get(name, recipes.CALIBRATION_TOKENS_PER_STEP)
-        if wanted <= 0 or self._sources.get(name, name) != name or seen.numel() == 0:
+        wanted = self._tokens_left.get(name, self._tokens_per_step)
+        is_needed = self._sources.get(name, name) == name or self._refitter.wants(name)
+        if wanted <= 0 or not is_needed or seen.numel() == 0:
             return
         with torch.autocast(seen.device.type, enabled=False):
             rows = _real_rows(seen, real_tokens, wanted)
@@ -137,6 +158,7 @@ class Calibration:
                 self._sources[name] = name if is_gradient else self._find_source(name, rows)
             if self._sources[name] == name:
                 reconstruction.add_to_gram_(self._gram(name), rows)
+            self._refitter.see(name, rows)
 
     def _find_source(self, name: str, rows: Tensor) -> str:
         """Layers with one input are called in a row. Under a compiler, only values can show it."""
@@ -191,7 +213,9 @@ class Calibration:
             pruned[own] = reconstruction.prune(
                 weight[own], inputs, outputs.blocks(slice(first, end)), state.rule, state.backend
             )
-        layer.adopt(ranks.sum_(pruned), inputs.norms.flatten()[: weight.shape[1]])
+        dense, input_norms = weight.to(torch.float32, copy=True), inputs.norms.flatten()
+        layer.adopt(ranks.sum_(pruned), input_norms[: weight.shape[1]])
+        self._refitter.layer_pruned(name, dense, pruned, outputs)
 
     def _shape(self, name: str, widest: int) -> tuple[int, int, int]:
         return reconstruction.gram_shape(self._features[name], widest, name.endswith(OUTPUTS))
@@ -201,8 +225,7 @@ class Calibration:
 
     def _widest_that_fits(self) -> int:
         budget = min(self._ranks.gather(_memory_budget(self._device)))
-        features = max(self._features[name] for name in self._layers)
-        whole = widest = max(_NARROWEST_BLOCK, 1 << (features - 1).bit_length())
+        whole = widest = max(_NARROWEST_BLOCK, 1 << (self._most_inputs - 1).bit_length())
         while widest > 1 and self._bytes(widest) > budget:
             widest = widest // 2 if widest > _NARROWEST_BLOCK else 1
         if widest < whole:

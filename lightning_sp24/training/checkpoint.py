@@ -18,10 +18,11 @@ from lightning_sp24.nn.structure import features
 from lightning_sp24.rules import Rule
 from lightning_sp24.training.reconstruction import gram_shape
 
-FORMAT = 2
+FORMAT = 3
 _NEW_IN_FORMAT_2 = ("calibration", "input_norms", "kept")
 OUTPUTS = ":outputs"
 """Added to a layer's name, it names the Gram matrix of its output gradients."""
+SAMPLE_DTYPE = torch.bfloat16
 
 START_AFRESH = (
     "To start a new run from this checkpoint's masked weights, load them into the model and train "
@@ -97,13 +98,21 @@ class SavedCalibration:
     widest: int | None
     sources: dict[str, str]
     grams: dict[str, Tensor]
+    samples: dict[str, Tensor]
+    """Inputs of each MLP that is to be refitted, by the name of its first layer."""
 
     def fits(self, layers: Mapping[str, SavedLayer]) -> bool:
         features = {name: it.in_features for name, it in layers.items()}
         features |= {name + OUTPUTS: it.out_features for name, it in layers.items()}
         if not set(self.sources.values()) == self.grams.keys() <= features.keys():
             return False
-        return all(
+        samples_fit = all(
+            isinstance(rows, Tensor)
+            and rows.dtype == SAMPLE_DTYPE
+            and rows.shape[1:] == (features.get(name),)
+            for name, rows in self.samples.items()
+        )
+        return samples_fit and all(
             isinstance(gram, Tensor)
             and gram.dtype == torch.float32
             and self.widest
@@ -146,7 +155,8 @@ class SavedRun:
         absent = dict.fromkeys(_NEW_IN_FORMAT_2 if stored["format"] == 1 else ())
         calibration = stored.get("calibration")
         if calibration is not None:
-            calibration = _read(SavedCalibration, calibration, "its calibration", {})
+            new_in_format_3: dict[str, Any] = {"samples": {}} if stored["format"] < 3 else {}
+            calibration = _read(SavedCalibration, calibration, "its calibration", new_in_format_3)
             stored = {**stored, "calibration": calibration}
         run = _read(cls, stored, "it", absent)
         if not run.starts or not all(isinstance(it, int) and it >= 0 for it in run.starts):
@@ -202,7 +212,7 @@ def _describe(target: str | None, in_features: int, out_features: int, transposa
     return f"{in_features} -> {out_features}, {pattern}{target}"
 
 
-def _read(cls: Any, stored: object, subject: str, defaults: Mapping[str, None]) -> Any:
+def _read(cls: Any, stored: object, subject: str, defaults: Mapping[str, Any]) -> Any:
     if not isinstance(stored, Mapping):
         raise damaged(f"{subject} is a {type(stored).__name__}")
     stored = {**defaults, **stored}

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_sp24.nn import sharded, structure
-from lightning_sp24.training.shards import Part, Slice, part_of
+from lightning_sp24.training.shards import Part, Shard, Slice, part_of
 
 
 class Master:
@@ -26,6 +26,17 @@ class Master:
         """This rank's part of the weight, or of its gradient."""
         return part_of(self._layer, self.parameter if like_parameter is None else like_parameter)
 
+    def whole_bias(self) -> Tensor | None:
+        """A collective."""
+        if self._layer.bias is None:
+            return None
+        part = self._bias_part()
+        return part.gather(part.local).flatten()
+
+    def _bias_part(self) -> Part:
+        column = self._layer.bias.detach().unsqueeze(1)
+        return Shard(column, transposed=False) if sharded.is_dtensor(column) else Part(column)
+
 
 class _Fsdp2Master(Master):
     is_gathered = True
@@ -43,10 +54,11 @@ class _Fsdp2Master(Master):
 class _Fsdp1Master(Master):
     is_gathered = True
 
-    def __init__(self, layer: nn.Module, unit: Any, start: int) -> None:
+    def __init__(self, layer: nn.Module, unit: Any, start: int, bias_start: int | None) -> None:
         super().__init__(layer)
         self._slice: Tensor = self._layer.weight
         self._place = start, unit.process_group, unit.compute_device
+        self._bias, self._bias_start = self._layer.bias, bias_start
 
     @property
     def parameter(self) -> Tensor:
@@ -60,6 +72,14 @@ class _Fsdp1Master(Master):
         transposed = not isinstance(self._layer, nn.Linear)
         return Slice(own.detach(), (out_features, in_features), transposed, *self._place)
 
+    def _bias_part(self) -> Part:
+        if self._slice.dim() == 2 or self._bias_start is None:
+            return super()._bias_part()
+        _, out_features = structure.features(self._layer)
+        return Slice(
+            self._bias.detach(), (out_features, 1), False, self._bias_start, *self._place[1:]
+        )
+
 
 def find_masters(wrapper: nn.Module, layers: Iterable[nn.Module]) -> dict[nn.Module, Master]:
     slices = {
@@ -70,7 +90,8 @@ def find_masters(wrapper: nn.Module, layers: Iterable[nn.Module]) -> dict[nn.Mod
 
     def find(layer: nn.Module) -> Master:
         if id(layer.weight) in slices:
-            return _Fsdp1Master(layer, *slices[id(layer.weight)])
+            _, bias_start = slices.get(id(layer.bias), (None, None))
+            return _Fsdp1Master(layer, *slices[id(layer.weight)], bias_start)
         return _Fsdp2Master(layer) if sharded.is_dtensor(layer.weight) else Master(layer)
 
     return {layer: find(layer) for layer in layers}

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from lightning_sp24.training.schedule import Phase, step_at
 
 CALIBRATION_STEPS = 8
-CALIBRATION_TOKENS_PER_STEP = 16_384
-"""For each layer and rank. It bounds what calibration adds to a step with a large batch."""
+CALIBRATION_STEPS_TO_REFIT = 32
+"""Refitting an MLP wants more tokens than a Gram matrix does."""
+CALIBRATION_TOKENS = 131_072
+"""For each layer and rank. It bounds what calibration adds to steps with a large batch."""
+REFIT_STEPS = 400
 
 LONGEST_WARM_UP = 1000
 """In steps. A run that counts on early stopping can name a length that it will never reach."""
@@ -55,11 +58,17 @@ class Recipe:
         return (sparse, Phase(end, enabled=False)) if end < steps else (sparse,)
 
 
-def calibration_steps(total_steps: int | None) -> int:
+def calibration_steps(total_steps: int | None, refits: bool) -> int:
     """A short run keeps most of its steps for recovering."""
     if total_steps is None:
         return CALIBRATION_STEPS
-    return min(CALIBRATION_STEPS, max(total_steps // 4, 1))
+    fewest = min(CALIBRATION_STEPS, max(total_steps // 4, 1))
+    return max(fewest, min(total_steps // 10, CALIBRATION_STEPS_TO_REFIT)) if refits else fewest
+
+
+def refit_steps(total_steps: int | None) -> int:
+    """No more than the run has, so that a short run is not spent on them."""
+    return REFIT_STEPS if total_steps is None else min(total_steps, REFIT_STEPS)
 
 
 def _growing_decay(total_steps: int) -> float:

@@ -27,6 +27,12 @@ _ITERATIONS = 40
 _CHOOSING_ITERATIONS = 30  # the rest only fit the kept values
 
 
+def product_dtype(device: torch.device) -> torch.dtype:
+    """Rounding to bf16 is far below the error of pruning, and puts the work on tensor cores."""
+    is_fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if is_fast else torch.float32
+
+
 def gram_shape(features: int, widest: int, of_outputs: bool = False) -> tuple[int, int, int]:
     """Equal blocks, none wider than `widest`, that split no group of four."""
     if widest == 1:
@@ -73,9 +79,13 @@ class Curvature(NamedTuple):
             values, vectors = torch.linalg.eigh(correlations)
         except torch.linalg.LinAlgError:  # many equal eigenvalues can defeat it in fp32
             values, vectors = (it.float() for it in torch.linalg.eigh(correlations.double()))
-        # Rounding to bf16 is far below the error of pruning, and puts the work on tensor cores.
-        is_fast = gram.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
-        return cls(norms, values.clamp(min=0), vectors.bfloat16() if is_fast else vectors)
+        return cls(norms, values.clamp(min=0), vectors.to(product_dtype(gram.device)))
+
+    @classmethod
+    def of_whole(cls, gram: Tensor, damping: float) -> Self | None:
+        """From a plain [features, features] matrix."""
+        padding = -len(gram) % 4
+        return cls.of(F.pad(gram, (0, padding, 0, padding)).unsqueeze(0), len(gram), damping)
 
     @classmethod
     def flat(cls, features: int, device: torch.device) -> Self:
@@ -85,6 +95,14 @@ class Curvature(NamedTuple):
     def blocks(self, chosen: slice) -> "Curvature":
         vectors = None if self.vectors is None else self.vectors[chosen]
         return Curvature(self.norms[chosen], self.values[chosen], vectors)
+
+    def matrix(self, features: int) -> Tensor:
+        """The damped Gram matrix itself, up to a factor."""
+        if self.vectors is None:
+            return self.norms.flatten()[:features].square().diag()
+        scaled = self.norms.unsqueeze(2) * self.vectors
+        blocks = (scaled * self.values.unsqueeze(1)) @ scaled.mT
+        return torch.block_diag(*blocks)[:features, :features]
 
 
 def prune(

@@ -38,6 +38,15 @@ def seeded_gpt2():
     return models.gpt2()
 
 
+def narrow_mlps():
+    """Two steps bring enough tokens to refit them. Their large biases must not be overlooked."""
+    model = small_llama(intermediate_size=20, mlp_bias=True)
+    for name, weight in models.mlp_weights(model).items():
+        weight.data *= 10
+        model.get_submodule(name).bias.data.normal_()
+    return model
+
+
 # Each is a model, and options for the callback.
 CASES = {
     "llama": (small_llama, {"schedule": SCHEDULE}),
@@ -47,9 +56,12 @@ CASES = {
     "keep": (rowwise_llama, {}),
     "prune": (seeded_gpt2, {"recipe": "prune", "schedule": [Phase(2, mask_interval=2)]}),
 }
+REFITTED = {"refit": (narrow_mlps, {"recipe": "prune", "schedule": [Phase(2)]})}
 
 
 def optimizer_for(case):
+    if case == "refit":
+        return lambda parameters: torch.optim.SGD(parameters, lr=0.0)
     return (lambda p: torch.optim.AdamW(p, 1e-3, weight_decay=0.1)) if case == "keep" else sgd
 
 
@@ -147,7 +159,7 @@ def lightning_trainer(engine, device, callbacks, one_file=False, **overrides):
 
 
 def fit_lightning(engine, case, device, folder=None, resume=None, one_file=False, shard=None):
-    make_model, options = CASES[case]
+    make_model, options = (CASES | REFITTED)[case]
     callback = Sparse24Callback(**options)
     savers = [ModelCheckpoint(folder, "{step}", save_top_k=-1)] if folder else []
     trainer = lightning_trainer(
@@ -172,7 +184,7 @@ def fit_lightning(engine, case, device, folder=None, resume=None, one_file=False
 
 
 def fit_huggingface(engine, case, device, folder, resume=None, one_file=True, **overrides):
-    make_model, options = CASES[case]
+    make_model, options = (CASES | REFITTED)[case]
     callback = Sparse24TrainerCallback(**options)
     AcceleratorState._reset_state(reset_partial_state=True)
     os.environ.pop("ACCELERATE_USE_FSDP", None)  # which an earlier FSDP run has left behind

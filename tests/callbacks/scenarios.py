@@ -13,6 +13,7 @@ import traceback
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import torch
@@ -28,6 +29,7 @@ from torch.utils.data import DataLoader
 import lightning_sp24.backends
 from lightning_sp24 import Sparse24Callback, Sparse24TrainerCallback, Sparse24Warning
 from lightning_sp24.backends import noise
+from lightning_sp24.training import refitter
 from tests import models
 from tests.callbacks.engines import (
     CASES,
@@ -220,7 +222,28 @@ def resume_in_calibration(root, device):
     return unbroken, fit_lightning("ddp", "prune", device, None, folder / "step=2.ckpt")
 
 
+REFITTING = ("ddp", "fsdp2", "fsdp1", "fsdp1 root")
+
+
+def refitting(engine, device):
+    """The final weights, and on the rank that refits, what it was given and what it found."""
+    noted, refit = {}, refitter.refit
+
+    def note(problem, pruned, rows, steps):
+        found = refit(problem, pruned, rows, steps)
+        assert found is not pruned
+        tensors = [*problem.dense.values(), *problem.biases.values(), rows.sort(0).values]
+        noted["given"] = [it.cpu() for it in tensors]
+        noted["found"] = {name: weight.cpu() for name, weight in found.items()}
+        return found
+
+    with mock.patch.object(refitter, "refit", note):
+        return fit_lightning(engine, "refit", device) | noted
+
+
 def scenarios(root, device):
+    for engine in REFITTING:
+        yield ("refit", engine), refitting, (engine, device)
     for key in EQUAL_TO_ONE_PROCESS:
         trainer, engine, case = key
         folder = folder_for(root, *key) if trainer == "huggingface" else None

@@ -175,6 +175,20 @@ def test_calibration_sums_over_the_ranks(pair, device, tmp_path):
         ) * expected.norm()
 
 
+@pytest.mark.parametrize("engine", scenarios.REFITTING)
+def test_rank_0_refits_whole_mlps_on_every_ranks_tokens(pair, device, engine):
+    first, second = pair.values(("refit", engine))
+    alone = scenarios.refitting("single", device)
+    assert "given" not in second
+    tolerance = 0.01 if device == "cpu" else 0.05
+    torch.testing.assert_close(first["given"], alone["given"], rtol=tolerance, atol=tolerance)
+    oracle.assert_same(first["weights"], second["weights"])
+    for name, weight in first["found"].items():
+        torch.testing.assert_close(
+            second["weights"][f"{name.removeprefix('model.')}.weight"], weight
+        )
+
+
 def test_layers_that_only_one_rank_calls_are_calibrated(pair):
     first, second = pair.values("conditional calibration")
     oracle.assert_same(first, second)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_sp24 import Phase, Sparse24Warning
-from lightning_sp24.training.recipes import RECIPES
+from lightning_sp24.training.recipes import RECIPES, calibration_steps, refit_steps
 from lightning_sp24.training.schedule import Timeline, parse_schedule
 
 
@@ -37,3 +37,15 @@ def test_a_run_of_unknown_length_is_sparse_throughout():
     assert RECIPES["prune"].phases(None) == (Phase(0, "dense", mask_interval=None),)
     with pytest.raises(ValueError, match="length is unknown"):
         RECIPES["speedup"].phases(None)
+
+
+@pytest.mark.parametrize(
+    ("total", "calibration", "with_refitting", "refitting"),
+    [(1, 1, 1, 1), (20, 5, 5, 20), (300, 8, 30, 300), (9000, 8, 32, 400), (None, 8, 8, 400)],
+)
+def test_pruning_takes_steps_in_proportion_to_the_run(
+    total, calibration, with_refitting, refitting
+):
+    assert calibration_steps(total, refits=False) == calibration
+    assert calibration_steps(total, refits=True) == with_refitting
+    assert refit_steps(total) == refitting

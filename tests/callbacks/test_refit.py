@@ -1,0 +1,147 @@
+"""The "prune" recipe's refitting of whole MLPs, in both trainers."""
+
+import pytest
+import torch
+
+from lightning_sp24 import Phase, Sparse24Callback, Sparse24Warning
+from lightning_sp24.training import calibration, refit, refitter
+from tests import models, oracle
+from tests.callbacks import runs
+from tests.callbacks.runs import HuggingFaceRun, small_llama
+from tests.callbacks.test_keep import with_lora
+from tests.callbacks.test_prune import fit, is_pruned, padded_examples, standing_still
+
+OPTIONS = {"recipe": "prune", "schedule": [Phase(2)]}
+
+
+def narrow_llama():
+    """Two steps bring enough tokens to refit it."""
+    return small_llama(intermediate_size=20)
+
+
+def mlp_inputs(model, ids):
+    seen = []
+    mlp = model.model.layers[0].mlp
+    with mlp.register_forward_pre_hook(lambda _, args: seen.append(args[0])), torch.no_grad():
+        model(ids)
+    return seen[0]
+
+
+@pytest.mark.parametrize("pattern", ["rowwise", "transposable"])
+@pytest.mark.parametrize("hidden", [80, 75])
+def test_it_keeps_an_mlps_outputs_better_than_pruning_its_layers(
+    pattern, hidden, device, monkeypatch, capsys
+):
+    ids = torch.randint(models.VOCABULARY, (256, 16))
+    examples = [{"input_ids": row, "labels": row} for row in ids[:160]]
+    dense = small_llama(intermediate_size=hidden)
+    unseen = mlp_inputs(dense, ids[160:]).double()
+    wanted = dense.model.layers[0].mlp.double()(unseen)
+
+    def error():
+        module = models.LanguageModule(small_llama(intermediate_size=hidden), standing_still)
+        callback = Sparse24Callback(recipe="prune", pattern=pattern, schedule=[Phase(20)])
+        trainer = models.lightning_trainer([callback], device, max_steps=100, max_epochs=1)
+        trainer.fit(module, torch.utils.data.DataLoader(examples, batch_size=7))
+        for weight in models.mlp_weights(module.model).values():
+            assert (weight != 0).float().mean() < 0.52
+            assert oracle.is_24_both_ways(weight) == (pattern == "transposable")
+        return (module.model.model.layers[0].mlp.double()(unseen) - wanted).square().sum()
+
+    refitted = error()
+    assert "refitted 3 of them" in capsys.readouterr().out
+    monkeypatch.setattr(refitter, "_SAMPLE_BYTES", 0)
+    assert refitted < 0.7 * error()
+    assert "refitted 0 of them" in capsys.readouterr().out
+
+
+def test_resuming_is_exact(make_run, device, tmp_path, capsys):
+    whole = make_run(narrow_llama(), tmp_path, 8, device, **OPTIONS).fit()
+    assert "refitted 3 of them" in capsys.readouterr().out
+    for step in (1, 2):
+        resumed = make_run(narrow_llama(), tmp_path / str(step), 8, device, **OPTIONS)
+        resumed.fit(whole.checkpoint(step))
+        oracle.assert_same(runs.weights(resumed.model), runs.weights(whole.model))
+
+
+def test_format_2_resumes_without_samples(make_run, tmp_path, capsys):
+    def downgrade(state):
+        state["format"] = 2
+        del state["calibration"]["samples"]
+
+    whole = make_run(narrow_llama(), tmp_path, 8, **OPTIONS).fit()
+    whole.edit_state(whole.checkpoint(2), downgrade)
+    resumed = make_run(narrow_llama(), tmp_path / "b", 8, **OPTIONS).fit(whole.checkpoint(2))
+    assert is_pruned(resumed.model)
+    assert "pruned 3 layers by calibration" in capsys.readouterr().out.split("dense until")[-1]
+
+
+def test_damaged_samples_are_refused(make_run, tmp_path):
+    def damage(state):
+        samples = state["calibration"]["samples"]
+        samples.update({name: rows[:, 1:] for name, rows in samples.items()})
+
+    run = make_run(narrow_llama(), tmp_path, 4, **OPTIONS).fit()
+    run.edit_state(run.checkpoint(2), damage)
+    with pytest.raises(ValueError, match="damaged: its calibration"):
+        make_run(narrow_llama(), tmp_path / "b", 4, **OPTIONS).fit(run.checkpoint(2))
+
+
+@pytest.mark.parametrize("trainer", ["lightning", "huggingface"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_sample_is_the_real_training_tokens(trainer, compiled, monkeypatch, tmp_path):
+    samples, model, examples = [], narrow_llama(), padded_examples()
+
+    def note(problem, pruned, rows, steps):
+        samples.append(rows)
+        return pruned
+
+    monkeypatch.setattr(refitter, "refit", note)
+    monkeypatch.setattr(refitter, "_TOKENS_PER_FEATURE", 1)
+    if compiled:
+        torch.compiler.reset()
+        model.model.layers[0].mlp.compile(backend="aot_eager", fullgraph=True)
+    fit(trainer, model, examples, tmp_path)
+    batch = torch.utils.data.default_collate(examples)
+    expected = mlp_inputs(narrow_llama(), batch["input_ids"])[batch["attention_mask"] > 0]
+    torch.testing.assert_close(samples, [expected], rtol=0.01, atol=1e-4)
+
+
+def test_a_fit_that_does_not_help_is_dropped(monkeypatch, tmp_path):
+    def weights():
+        return runs.weights(HuggingFaceRun(narrow_llama(), tmp_path, 8, **OPTIONS).fit().model)
+
+    def ruined(problem, start, *_):
+        return {name: weight * factor for name, weight in start.items()}
+
+    monkeypatch.setattr(refit, "_regress_last", ruined)
+    monkeypatch.setattr(refit, "_descend", ruined)
+    factor = 1.0
+    expected = weights()
+    for factor in (-1.0, torch.nan):  # noqa: B007
+        oracle.assert_same(weights(), expected)
+
+
+def test_a_frozen_mlp_beside_adapters_is_refitted(make_run, tmp_path, capsys, recwarn):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(narrow_llama(), peft.LoraConfig(target_modules=["q_proj"]))
+    make_run(model, tmp_path, 8, **OPTIONS).fit()
+    assert "refitted 3 of them" in capsys.readouterr().out
+
+
+def test_an_mlp_with_adapters_is_pruned_by_layer(make_run, tmp_path, capsys, recwarn):
+    make_run(with_lora(narrow_llama()), tmp_path, 8, **OPTIONS).fit()
+    assert "refitted 0 of them" in capsys.readouterr().out
+
+
+def test_too_little_memory_leaves_the_layers_pruned_and_warns(monkeypatch, tmp_path, capsys):
+    def exhaust(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(refitter, "refit", exhaust)
+    with pytest.warns(Sparse24Warning, match="out of memory while refitting"):
+        assert is_pruned(HuggingFaceRun(narrow_llama(), tmp_path, 8, **OPTIONS).fit().model)
+    monkeypatch.setattr(calibration, "_memory_budget", lambda device: 0)
+    with pytest.warns(Sparse24Warning, match="Wanda"):
+        run = HuggingFaceRun(narrow_llama(), tmp_path / "b", 8, **OPTIONS).fit()
+    assert not run.state(run.checkpoint(2))["calibration"]["samples"]
