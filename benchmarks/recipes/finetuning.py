@@ -10,10 +10,14 @@ from benchmarks.recipes import pruning
 from benchmarks.recipes.runs import Scores, Setting, Study, fit
 from benchmarks.recipes.text import Corpus, read_lines
 
-MODEL = "EleutherAI/pythia-14m"
+MODEL = "HuggingFaceTB/SmolLM2-135M"
 STEPS, BATCH, LENGTH = 300, 16, 256
 LAYERS = "mlp"
-LEARNING_RATES = {"dense": 2.5e-5, "fixed magnitude": 4e-4, "prune": 2e-4}
+LEARNING_RATES = {
+    MODEL: {"dense": 1e-4, "fixed magnitude": 4e-4, "prune": 2e-4},
+    "EleutherAI/pythia-14m": {"dense": 2.5e-5, "fixed magnitude": 4e-4, "prune": 1e-4},
+}
+"""Each setting's best on validation data. Any other model takes those of the first."""
 
 
 def load(train: Path, held_out: Path, model: str = MODEL) -> Corpus:
@@ -35,6 +39,7 @@ def score(model_name: str, corpus: Corpus, setting: Setting, seed: int) -> Score
 
 
 def study(train: Path, held_out: Path, model: str = MODEL) -> Study:
-    settings = {name: pruning.setting(name, rate, LAYERS) for name, rate in LEARNING_RATES.items()}
+    rates = LEARNING_RATES.get(model, LEARNING_RATES[MODEL])
+    settings = {name: pruning.setting(name, rate, LAYERS) for name, rate in rates.items()}
     title = f"Loss of {model} after {STEPS} steps"
     return Study(title, settings, functools.partial(score, model, load(train, held_out, model)))
