@@ -1,5 +1,7 @@
 """Running a model's MLP with other weights, apart from its hooks, compilation and sharding."""
 
+import copy
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Self
 
@@ -70,6 +72,8 @@ class Mlp:
         weights = {name: noise(*shape) / shape[1] ** 0.5 for name, shape in self.shapes.items()}
         rows = noise(8, self.width).requires_grad_()
         try:
+            # With an optional argument, the model could be computing something else.
+            (_,) = inspect.signature(self._module.forward).parameters
             output, calls = self._trace(rows, weights, {})
             (self.last,) = (name for name, ((seen, _),) in calls.items() if not _same(seen, rows))
             torch.autograd.grad(output.sum(), rows)
@@ -82,7 +86,8 @@ class Mlp:
     def __call__(self, rows: Tensor, weights: Weights, biases: Weights) -> tuple[Tensor, Tensor]:
         """The last layer's input and output, for [tokens, features], in the dtype of those."""
         output, calls = self._trace(rows, weights, biases)
-        return calls[self.last][0][0].flatten(0, -2), output
+        hidden = [seen.flatten(0, -2) for seen, _ in calls[self.last]]
+        return hidden[0] if len(hidden) == 1 else torch.cat(hidden), output
 
     def _trace(
         self, rows: Tensor, weights: Weights, biases: Weights
@@ -91,7 +96,7 @@ class Mlp:
             bias = biases[name].to(rows.dtype) if name in biases else None
             projection.lend(weights[name].to(rows.dtype), bias)
         try:
-            output = self._module(rows.unsqueeze(0)).flatten(0, -2)
+            output = self._module(rows.unsqueeze(0)).flatten(0, -2).to(rows.dtype)
             return output, {name: it.calls for name, it in self._projections.items()}
         finally:
             for projection in self._projections.values():
@@ -117,7 +122,9 @@ def _bare_copy(module: nn.Module, stand_ins: Mapping[nn.Module, nn.Module]) -> n
     if module in stand_ins:
         return stand_ins[module]
     bare = object.__new__(type(module))
-    vars(bare).update(vars(module), _compiled_call_impl=None)
+    for key, value in vars(module).items():  # some modules collect results in a container
+        vars(bare)[key] = copy.copy(value) if isinstance(value, list | dict | set) else value
+    bare._compiled_call_impl = None
     nn.Module.__init__(bare)
     bare.training = False
     for name, child in module._modules.items():

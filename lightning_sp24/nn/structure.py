@@ -40,7 +40,7 @@ def dense_class(layer: nn.Module) -> type[nn.Module]:
 
 def adapted_layer(module: nn.Module) -> nn.Module | None:
     """The original layer, if `module` is a PEFT wrapper."""
-    base = module._modules.get("base_layer")
+    base = dict(module._modules.items()).get("base_layer")  # TorchScript's mapping has no `get`
     return None if base is None else adapted_layer(base) or base
 
 

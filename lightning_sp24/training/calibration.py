@@ -102,7 +102,7 @@ class Calibration:
         self._sum_on_first_rank()
         unseen = dict.fromkeys(self._layers)
         for source in sorted(self._grams.keys() & self._layers.keys()):
-            inputs = self._take_curvature(source, reconstruction.INPUT_DAMPING)
+            inputs = self._curvature(source, reconstruction.INPUT_DAMPING)
             if inputs is None:
                 continue
             for name in [name for name in unseen if self._sources.get(name) == source]:
@@ -191,10 +191,11 @@ class Calibration:
             if self._ranks.index > 0:
                 gram.zero_()
 
-    def _take_curvature(self, name: str, damping: float) -> Curvature | None:
+    def _curvature(self, name: str, damping: float) -> Curvature | None:
+        """The Gram matrix stays, so that a run which is interrupted here can prune again."""
         if name not in self._grams:
             return None
-        return Curvature.of(self._ranks.sum_(self._grams.pop(name)), self._features[name], damping)
+        return Curvature.of(self._ranks.sum_(self._grams[name]), self._features[name], damping)
 
     def _prune_layer(self, name: str, inputs: Curvature) -> None:
         """Each rank solves its own rows, which divides the work and leaves nothing to differ on."""
@@ -202,7 +203,7 @@ class Calibration:
         part, state = layer.part, layer.state
         weight = part.gather(part.local)
         # No gradient reaches a frozen layer that comes before everything trained.
-        outputs = self._take_curvature(name + OUTPUTS, reconstruction.OUTPUT_DAMPING)
+        outputs = self._curvature(name + OUTPUTS, reconstruction.OUTPUT_DAMPING)
         if outputs is None or outputs.vectors is None:
             outputs = Curvature.flat(len(weight), self._device)
         blocks, height = outputs.norms.shape

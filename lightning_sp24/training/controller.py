@@ -294,7 +294,11 @@ class Controller:
     def _start_calibration(self, saved: SavedRun | None) -> None:
         self._stop_calibration()
         layers = {n: it for n, it in self.layers.items() if it.prunes_weight and not it.is_fixed}
-        has_pruned = saved is not None and any(saved.layers[name].used for name in layers)
+        has_pruned = (
+            saved is not None
+            and saved.calibration is None
+            and any(saved.layers[name].used for name in layers)
+        )
         if self._calibrates and layers and not has_pruned:
             self._calibration = Calibration(
                 self.model, layers, self._ranks, self._timeline.first_sparse_step, self._total_steps

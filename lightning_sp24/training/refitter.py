@@ -78,8 +78,8 @@ class Refitter:
     def end_step(self) -> None:
         """A collective."""
         if self._mlps:
-            by_rank, self._fresh = self._ranks.gather(self._fresh), {}
-            for fresh in by_rank if self._ranks.index == 0 else ():
+            by_rank, self._fresh = self._ranks.gather_on_first(self._fresh), {}
+            for fresh in by_rank:
                 for name, rows in fresh.items():
                     self._samples.setdefault(name, []).append(rows)
 
@@ -140,10 +140,10 @@ class Refitter:
             rows = torch.cat([it.to(self._device, self._dtype) for it in pieces])
             problem = Problem(mlp, dense, biases, norms, metric, prune_last)
             best = refit(problem, sparse, rows, self._steps)
-        except torch.OutOfMemoryError:
+        except Exception as error:  # memory, or the model's own code: neither should end the run
             warnings.warn(
-                "The 'prune' recipe ran out of memory while refitting an MLP, whose layers stay "
-                "pruned one by one. That loses more accuracy.",
+                f"The 'prune' recipe could not refit the MLP of {mlp.last}, whose layers stay "
+                f"pruned one by one. That loses more accuracy. The cause: {error!r}",
                 Sparse24Warning,
                 stacklevel=2,
             )
@@ -154,7 +154,9 @@ class Refitter:
     def _undisturbed(self) -> Iterator[None]:
         """Whichever modes the trainer calls its hooks in."""
         no_autocast = torch.autocast(self._device.type, enabled=False)
-        with torch.inference_mode(False), torch.no_grad(), no_autocast:
+        # Compiling for the copy would use up the real module's recompilations.
+        eager = torch.compiler.set_stance("force_eager")
+        with torch.inference_mode(False), torch.no_grad(), no_autocast, eager:
             yield
 
 

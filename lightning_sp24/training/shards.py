@@ -168,6 +168,13 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
+    def gather_on_first(self, value: Any) -> list[Any]:
+        """What each rank passed, on rank 0. The others get nothing."""
+        values = [value] * self.count if self.index == 0 else []
+        if self.count > 1:
+            dist.gather_object(value, values or None, dst=0)
+        return values
+
     def first(self, value: int) -> int:
         """The value that rank 0 passed."""
         box = [value]

@@ -122,6 +122,35 @@ def test_a_fit_that_does_not_help_is_dropped(monkeypatch, tmp_path):
         oracle.assert_same(weights(), expected)
 
 
+def test_a_run_that_is_interrupted_while_pruning_prunes_again(monkeypatch, tmp_path, capsys):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def two_layers():
+        return models.llama(intermediate_size=20)
+
+    run = runs.LightningRun(two_layers(), tmp_path, 8, **OPTIONS)
+    monkeypatch.setattr(refitter, "refit", interrupt)
+    with pytest.raises(SystemExit):
+        run.fit()
+    monkeypatch.undo()
+    run.trainer.save_checkpoint(tmp_path / "stopped.ckpt")
+    resumed = runs.LightningRun(two_layers(), tmp_path / "b", 8, **OPTIONS)
+    assert is_pruned(resumed.fit(tmp_path / "stopped.ckpt").model)
+    assert "pruned 6 layers by calibration" in capsys.readouterr().out
+
+
+def test_a_compiled_forward_is_not_compiled_for_the_copy(tmp_path, capsys):
+    graphs, model = [], narrow_llama()
+    mlp = model.model.layers[0].mlp
+    forward = torch.compile(type(mlp).forward, backend=lambda it, _: graphs.append(it) or it)
+    mlp.__class__ = type("Compiled", (type(mlp),), {"forward": forward})
+    torch.compiler.reset()
+    HuggingFaceRun(model, tmp_path, 8, **OPTIONS).fit()
+    assert "refitted 3 of them" in capsys.readouterr().out
+    assert len(graphs) == 2  # dense, then sparse
+
+
 def test_a_frozen_mlp_beside_adapters_is_refitted(make_run, tmp_path, capsys, recwarn):
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(narrow_llama(), peft.LoraConfig(target_modules=["q_proj"]))
@@ -139,7 +168,7 @@ def test_too_little_memory_leaves_the_layers_pruned_and_warns(monkeypatch, tmp_p
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(refitter, "refit", exhaust)
-    with pytest.warns(Sparse24Warning, match="out of memory while refitting"):
+    with pytest.warns(Sparse24Warning, match="could not refit .*OutOfMemory"):
         assert is_pruned(HuggingFaceRun(narrow_llama(), tmp_path, 8, **OPTIONS).fit().model)
     monkeypatch.setattr(calibration, "_memory_budget", lambda device: 0)
     with pytest.warns(Sparse24Warning, match="Wanda"):

@@ -102,5 +102,32 @@ def test_a_module_that_a_copy_would_not_match_is_left_out(change):
     assert not find(mlp)
 
 
+def test_a_module_with_an_optional_argument_is_left_out():
+    class Scaled(Custom):
+        def forward(self, x, scale=1.0):
+            return self.down(scale * self.up(x).relu())
+
+    assert not find(Scaled(None))
+
+
+def test_a_copy_leaves_the_modules_containers_alone():
+    module = Custom(lambda m, x: m.seen.append(x) or m.down(m.up(x).relu()))
+    module.seen = []
+    assert find(module)
+    assert not module.seen
+
+
+def test_a_module_may_work_in_chunks_and_change_the_dtype():
+    module = Custom(lambda m, x: torch.cat([m.down(m.up(it)) for it in x.split(8, 1)], 1).double())
+    (mlp,) = find(module)
+    rows, weights = torch.randn(20, 16), {"up": module.up.weight, "down": module.down.weight}
+    hidden = rows @ weights["up"].T
+    torch.testing.assert_close(mlp(rows, weights, {}), (hidden, hidden @ weights["down"].T))
+
+
+def test_a_scripted_module_is_passed_over():
+    assert len(find(nn.Sequential(models.mlp(), torch.jit.script(nn.LayerNorm(16))))) == 1
+
+
 def test_layers_under_two_parents_are_left_out():
     assert not find(family("bert"))
