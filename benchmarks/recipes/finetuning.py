@@ -14,8 +14,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 STEPS, BATCH, LENGTH = 300, 16, 256
 LAYERS = "mlp"
 LEARNING_RATES = {
-    MODEL: {"dense": 1e-4, "fixed magnitude": 4e-4, "prune": 2e-4},
-    "EleutherAI/pythia-14m": {"dense": 2.5e-5, "fixed magnitude": 4e-4, "prune": 1e-4},
+    MODEL: {"dense": 2.5e-5, "fixed magnitude": 4e-4, "prune": 1e-4},
+    "EleutherAI/pythia-14m": {"dense": 2.5e-5, "fixed magnitude": 4e-4, "prune": 5e-5},
 }
 """Each setting's best on validation data. Any other model takes those of the first."""
 
