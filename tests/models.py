@@ -54,6 +54,10 @@ def adamw(parameters):
     return torch.optim.AdamW(parameters, lr=1e-2, weight_decay=0.0, fused=True)
 
 
+def standing_still(parameters):
+    return torch.optim.SGD(parameters, lr=0.0)
+
+
 class LanguageModule(lightning.LightningModule):
     def __init__(self, model, make_optimizer=adamw):
         super().__init__()

@@ -49,7 +49,9 @@ class Refitter:
         tokens = _SAMPLE_BYTES // (SAMPLE_DTYPE.itemsize * max(widths, 1))
         tokens = min(tokens, recipes.CALIBRATION_TOKENS)
         with self._undisturbed(), torch.enable_grad():
-            usable = [it for it in found if _suffice(tokens, it) and self._probe(it)]
+            usable = [
+                it for it in found if _suffice(tokens, it) and it.probe(self._device, self._dtype)
+            ]
         agreed = set.intersection(*ranks.gather({mlp.first for mlp in usable}))
         self._mlps = {mlp.first: mlp for mlp in usable if mlp.first in agreed}
         """By the layer whose inputs are sampled."""
@@ -107,9 +109,6 @@ class Refitter:
     def load(self, samples: Mapping[str, Tensor]) -> None:
         if self._ranks.index == 0:
             self._samples = {name: [it.cpu()] for name, it in samples.items() if name in self._mlps}
-
-    def _probe(self, mlp: Mlp) -> bool:
-        return mlp.probe(self._device, self._dtype)
 
     def _refit(self, mlp: Mlp, layers: Mapping[str, _Pruned]) -> None:
         ranks, pieces = self._ranks, self._samples.pop(mlp.first, [])

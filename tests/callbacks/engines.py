@@ -61,7 +61,7 @@ REFITTED = {"refit": (narrow_mlps, {"recipe": "prune", "schedule": [Phase(2)]})}
 
 def optimizer_for(case):
     if case == "refit":
-        return lambda parameters: torch.optim.SGD(parameters, lr=0.0)
+        return models.standing_still
     return (lambda p: torch.optim.AdamW(p, 1e-3, weight_decay=0.1)) if case == "keep" else sgd
 
 
@@ -184,7 +184,7 @@ def fit_lightning(engine, case, device, folder=None, resume=None, one_file=False
 
 
 def fit_huggingface(engine, case, device, folder, resume=None, one_file=True, **overrides):
-    make_model, options = (CASES | REFITTED)[case]
+    make_model, options = CASES[case]
     callback = Sparse24TrainerCallback(**options)
     AcceleratorState._reset_state(reset_partial_state=True)
     os.environ.pop("ACCELERATE_USE_FSDP", None)  # which an earlier FSDP run has left behind

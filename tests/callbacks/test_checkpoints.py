@@ -197,7 +197,7 @@ def first_layer(state):
 @pytest.mark.parametrize(
     ("edit", "options", "message"),
     [
-        (lambda state: state.update(format=99), {}, "format 99.*Upgrade"),
+        (lambda state: state.update(format=4), {}, "format 4.*Upgrade"),
         (lambda state: state.pop("format"), {}, "damaged: it has no format"),
         (lambda state: state.update(seed="7"), {}, "damaged: it has no valid 'seed'"),
         (lambda state: state.update(starts=[]), {}, "damaged: it has no valid 'starts'"),

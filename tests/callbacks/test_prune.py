@@ -19,6 +19,7 @@ from tests import models, oracle
 from tests.callbacks import runs
 from tests.callbacks.runs import HuggingFaceRun, logits, small_llama
 from tests.callbacks.test_keep import pruned_llama, with_lora, zeros
+from tests.models import standing_still
 
 MOVING = [Phase(3, mask_interval=2), Phase(7, "dense", mask_interval=None)]
 
@@ -28,10 +29,6 @@ def uneven_llama():
     model = small_llama()
     model.model.layers[0].post_attention_layernorm.weight.data = torch.randn(32).mul(1.5).exp()
     return model
-
-
-def standing_still(parameters):
-    return torch.optim.SGD(parameters, lr=0.0)
 
 
 def is_rowwise_24(weight):

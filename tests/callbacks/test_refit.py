@@ -9,7 +9,8 @@ from tests import models, oracle
 from tests.callbacks import runs
 from tests.callbacks.runs import HuggingFaceRun, small_llama
 from tests.callbacks.test_keep import with_lora
-from tests.callbacks.test_prune import fit, is_pruned, padded_examples, standing_still
+from tests.callbacks.test_prune import fit, is_pruned, padded_examples
+from tests.models import standing_still
 
 OPTIONS = {"recipe": "prune", "schedule": [Phase(2)]}
 
