@@ -30,9 +30,11 @@ format: $(call needs,dev) ## Format the Python code
 check-wheel: $(call needs,dev) ## Build a wheel, and train with it outside the checkout
 	$(python) tests/check_install.py $(ARGS)
 
+kernel_tests := $(addprefix tests/backends/test_,kernels.py dense_kernels.py program.py)
+
 # Without torch's caching allocator each tensor is its own allocation, so overruns can be seen.
 sanitized = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(1) --error-exitcode 1 \
-	--kernel-name kns=sp24 $(python) -m pytest tests/backends/test_kernels.py -m "not heavy" $(ARGS)
+	--kernel-name kns=sp24 $(python) -m pytest $(kernel_tests) -m "not heavy" $(ARGS)
 
 sanitize: $(call needs,dev) ## Run the kernel tests under memcheck and racecheck (needs a GPU)
 	@command -v compute-sanitizer >/dev/null || \
@@ -51,7 +53,7 @@ $(python):
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name it, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
-library_inputs := pyproject.toml $(wildcard csrc/*.cu csrc/*.cuh csrc/*.h csrc/*.py)
+library_inputs := pyproject.toml $(wildcard csrc/*.* csrc/*/*.cu csrc/*/*.cuh)
 
 $(VENV)/.has-examples: $(library_inputs) | $(python)
 	$(python) -m pip install --editable ".[examples]"

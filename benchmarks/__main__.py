@@ -8,15 +8,16 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import inference, kernels, steps, trainers
+from benchmarks import cpu_time, inference, kernels, steps, trainers
 from benchmarks.models import MODELS, Workload
 from benchmarks.table import Table
 
 SECTIONS: dict[str, Callable[[dict[str, Workload]], Iterator[Table]]] = {
     "kernels": lambda models: kernels.run(),
     "inference": lambda models: inference.run(),
-    "trainers": trainers.run,
+    "cpu": lambda models: cpu_time.run(),
     "steps": steps.run,
+    "trainers": trainers.run,
     "profile": steps.profile,
 }
 
@@ -46,7 +47,7 @@ def draw(tables: list[Table], device: str, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"), help="a folder")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
@@ -64,7 +65,8 @@ def main() -> None:
             results = {"device": device, "torch": torch.__version__}
             results["tables"] = {table.title: table.rows for table in tables}  # type: ignore[assignment]
             (arguments.out / "results.json").write_text(json.dumps(results, indent=1))
-    draw(tables, device, arguments.out / "speedups.png")
+    if any(table.speedups for table in tables):
+        draw(tables, device, arguments.out / "speedups.png")
 
 
 if __name__ == "__main__":

@@ -3,8 +3,8 @@
     python -m benchmarks.callback_cost step       # needs a GPU with 60 GiB
     python -m benchmarks.callback_cost conversion
 
-The GPU is synchronised around every hook, so each is charged its host time and all the work that it
-queues. That is an upper bound: in a real run the host's share hides behind the GPU's backlog.
+The GPU is synchronised around every hook, so each is charged its CPU time and all the work that it
+queues. That is an upper bound: in a real run the CPU time hides behind the GPU's backlog.
 Choosing masks and packing weights belong to the layers' forward pass, and count as the step.
 """
 
@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 from benchmarks.models import MODELS
 from benchmarks.trainers import SPARSE_AT_ONCE
 from lightning_sp24 import Sparse24Callback
-from lightning_sp24.training.controller import Controller
+from lightning_sp24.training.session import Session
 
 WARM_UP = 3
 DEFAULT_INTERVAL = 50
@@ -76,7 +76,7 @@ def time_a_step(steps: int) -> None:
     for name in ("on_train_start", "on_train_batch_start", "on_train_batch_end", "on_fit_end"):
         clock(callback, name)
     for name in ("before_update", "after_update"):
-        clock(Controller, name)
+        clock(Session, name)
     ids: Any = torch.randint(32000, (8 * (WARM_UP + steps), 2048))
     trainer.fit(module, DataLoader(ids, batch_size=8))
 
@@ -97,9 +97,9 @@ def time_conversion(layers: int) -> float:
         nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 8)) for _ in range(layers // 2)
     )
     start = time.process_time()
-    controller = Controller(Sparse24Callback()._options, model, total_steps=1)
+    session = Session(Sparse24Callback()._options, model, total_steps=1)
     elapsed = time.process_time() - start
-    controller.finish(prune=False)
+    session.finish(prune=False)
     return elapsed
 
 

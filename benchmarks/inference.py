@@ -18,7 +18,7 @@ TOKENS = [1, 16, 64, 256, 2048, 8192]
 
 def run() -> Iterator[Table]:
     speed = Table("A packed layer over nn.Linear in bf16, by tokens, with cold weights")
-    costs = Table("A packed layer's bytes, and its eager host time for one token")
+    costs = Table("A packed layer's bytes, and its eager CPU time for one token")
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size
     for inputs, outputs in SHAPES:
         dense = nn.Linear(inputs, outputs, bias=False, device="cuda", dtype=torch.bfloat16)

@@ -36,8 +36,8 @@ Contenders = dict[str, Callable[[], object]]
 
 
 def run() -> Iterator[Table]:
-    yield _products("One product, [tokens, in] x [out, in]^T, over cuBLAS bf16", SHAPES)
-    yield _products("The same on awkward shapes", AWKWARD_SHAPES)
+    yield _gemms("One GEMM, [tokens, in] x [out, in]^T, over cuBLAS bf16", SHAPES)
+    yield _gemms("The same on awkward shapes", AWKWARD_SHAPES)
     yield _sparsify()
     yield _launch()
     yield _mlp()
@@ -53,12 +53,12 @@ def _packed(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return storage
 
 
-def _product_contenders(tokens: int, depth: int, outputs: int) -> Contenders:
+def _gemm_contenders(tokens: int, depth: int, outputs: int) -> Contenders:
     x, weight = _random(tokens, depth), _random(outputs, depth)
     storage = _packed(weight, BF16)
     masked = ops.unpack(storage, outputs, depth, BF16, "native")
 
-    # The library gets operands that are already padded, so that only its product is timed.
+    # The library gets operands that are already padded, so that only its GEMM is timed.
     padded, compressed = F.pad(x, (0, 0, 0, -tokens % 16)), torch._cslt_compress(masked)
     shape = cusparselt.ShapeClass(x.device, BF16, outputs, depth, len(padded), False, False)
     algorithm = cusparselt.algorithm_for(shape)
@@ -85,10 +85,10 @@ def _over(baseline: str, times: dict[str, float]) -> dict[str, float]:
     return {f"{baseline} µs": base * 1e6} | {f"{name} x": base / t for name, t in times.items()}
 
 
-def _products(title: str, shapes: list[tuple[int, int, int]]) -> Table:
+def _gemms(title: str, shapes: list[tuple[int, int, int]]) -> Table:
     table = Table(title)
     for shape in shapes:
-        times = device_times(_product_contenders(*shape))
+        times = device_times(_gemm_contenders(*shape))
         table.rows[", ".join(map(str, shape))] = _over("cuBLAS", times)
     table.add_geometric_mean()
     return table
@@ -133,16 +133,16 @@ def _launch(calls: int = 200) -> Table:
         "cuSPARSELt": lambda: torch._cslt_sparse_mm(compressed, x.t(), transpose_result=True),
     }
 
-    def host_time(launch: Callable[[], object]) -> float:
+    def cpu_time(launch: Callable[[], object]) -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
             launch()
         return (time.perf_counter() - start) / calls
 
-    medians = {name: sorted(host_time(c) for _ in range(5))[2] for name, c in contenders.items()}
+    medians = {name: sorted(cpu_time(c) for _ in range(5))[2] for name, c in contenders.items()}
     rows = {name: {"µs": seconds * 1e6} for name, seconds in medians.items()}
-    return Table("Host time to launch one GEMM from Python", rows)
+    return Table("CPU time to launch one GEMM from Python", rows)
 
 
 def _mlp_contenders(tokens: int, width: int, hidden: int) -> Contenders:

@@ -47,10 +47,16 @@ def _sizes(width: int, mlp: int, layers: int, heads: int, **others: Any) -> dict
     }
 
 
-def _llama(width: int, mlp: int, layers: int) -> Workload:
-    sizes = _sizes(width, mlp, layers, 32, num_key_value_heads=8, vocab_size=32000, use_cache=False)
-    config = transformers.LlamaConfig(**sizes)
-    return Workload(transformers.LlamaForCausalLM, config, _text(8, 2048))
+def _llama(width: int, mlp: int, layers: int, heads: int = 32, sequences: int = 8) -> Workload:
+    sizes = _sizes(width, mlp, layers, heads, num_key_value_heads=8, vocab_size=32000)
+    config = transformers.LlamaConfig(**sizes, use_cache=False)
+    return Workload(transformers.LlamaForCausalLM, config, _text(sequences, 2048))
+
+
+def classifier(width: int, mlp: int, layers: int, heads: int, length: int) -> Workload:
+    config = transformers.BertConfig(**_sizes(width, mlp, layers, heads))
+    batch = _text(32, length, classify=True)
+    return Workload(transformers.BertForSequenceClassification, config, batch)
 
 
 MODELS = {
@@ -67,13 +73,13 @@ MODELS = {
     "Llama-1B": _llama(2048, 8192, 16),
     "Llama-8B-wide": _llama(4096, 14336, 8),
 }
-HOST_BOUND = {
-    "all-MiniLM-L6-v2": Workload(
-        transformers.BertForSequenceClassification,
-        transformers.BertConfig(**_sizes(384, 1536, 6, 12)),
-        _text(32, 64, classify=True),
-    )
+SMALL_BATCHES = {
+    **{f"Llama-1B, {n} x 2048": _llama(2048, 8192, 16, sequences=n) for n in (1, 2, 4)},
+    "narrow decoder, 2 x 2048": _llama(1024, 3072, 28, heads=16, sequences=2),
+    "BERT-large, 32 x 128": classifier(1024, 4096, 24, 16, length=128),
+    "all-MiniLM-L6-v2, 32 x 64": classifier(384, 1536, 6, 12, length=64),
 }
+"""As fine-tuning runs them, where the CPU can be the limit."""
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:

@@ -3,71 +3,114 @@
 import contextlib
 import gc
 import io
+import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightning
 import torch
 import transformers
 from torch import Tensor, nn
 
-from benchmarks.models import HOST_BOUND, Batch, Workload, adamw
+from benchmarks.models import SMALL_BATCHES, Batch, Workload, adamw
 from benchmarks.table import Table
 from lightning_sp24 import Phase, Sparse24Callback, Sparse24TrainerCallback
 
 SPARSE_AT_ONCE = [Phase(0)]
 """The default recipe without its dense warm-up, which would fall among the timed steps."""
+WITH_DECAY = [Phase(0, masked_decay=2e-4)]
+"""The same in a run of 10,000 steps or more."""
+
+_SETTINGS = {"dense": None, "callback": SPARSE_AT_ONCE, "with decay": WITH_DECAY}
+_WARM_UP, _FEWEST_TIMED, _TIMED_SECONDS = 4, 4, 1.0
 
 
 class Stopwatch:
     """Times the steps after a warm-up, from the end of one step to the end of another."""
 
-    def __init__(self, warm_up: int, timed: int) -> None:
-        self.warm_up, self.timed = warm_up, timed
-        self.marks: list[float] = []
-
-    @property
-    def steps(self) -> int:
-        return self.warm_up + self.timed + 1  # the last step also does the end-of-run work
+    def __init__(self, timed: int) -> None:
+        self.timed = timed
+        self.steps = _WARM_UP + timed + 1  # the last step also does the end-of-run work
+        self.seconds = 0.0
 
     def step_ended(self, step: int) -> None:
-        if step in (self.warm_up, self.warm_up + self.timed):
+        if step in (_WARM_UP, _WARM_UP + self.timed):
             torch.cuda.synchronize()
-            self.marks.append(time.perf_counter())
+            self._start() if step == _WARM_UP else self._stop()
+
+    def _start(self) -> None:
+        self._started = time.perf_counter()
+
+    def _stop(self) -> None:
+        self.seconds = (time.perf_counter() - self._started) / self.timed
+
+
+class BusyWatch(Stopwatch):
+    """Counts only the time in which the GPU runs a kernel or a copy."""
+
+    def _start(self) -> None:
+        self._profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        self._profiler.start()
+
+    def _stop(self) -> None:
+        self._profiler.stop()
+        events = self._profiler.key_averages()
+        self.seconds = sum(event.self_device_time_total for event in events) / 1e6 / self.timed
+
+
+class Trainer(NamedTuple):
+    fit: Callable[[nn.Module, Batch, list[Any], Stopwatch], None]
+    callback: Callable[..., Any]
+
+    def measure(self, workload: Workload, callbacks: list[Any], watch: Stopwatch) -> float:
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        with contextlib.redirect_stdout(io.StringIO()):
+            self.fit(workload.build(), workload.batch(), callbacks, watch)
+        return watch.seconds
+
+    def callbacks(self, setting: str) -> list[Any]:
+        return [] if (phases := _SETTINGS[setting]) is None else [self.callback(schedule=phases)]
 
 
 def run(models: dict[str, Workload]) -> Iterator[Table]:
-    for trainer, fit in (("Lightning", _fit_lightning), ("the HF Trainer", _fit_huggingface)):
-        table = Table(f"Eager step through {trainer}: the default callback over none")
-        for name, workload in (models | HOST_BOUND).items():
-            timed = 100 if name in HOST_BOUND else 8
-            dense, sparse = (_measure(fit, workload, on, timed) for on in (False, True))
-            table.rows[name] = {
-                "dense ms": dense[0] * 1e3,
-                "callback x": dense[0] / sparse[0],
-                "dense GiB": dense[1] / 2**30,
-                "memory, % of dense": 100 * sparse[1] / dense[1],
-            }
+    workloads = models | SMALL_BATCHES
+    tables = {
+        trainer: Table(
+            f"Eager step through {name}: the default callback over none",
+            {model: _wall_times(trainer, workload) for model, workload in workloads.items()},
+        )
+        for name, trainer in TRAINERS.items()
+    }
+    # Last, as a process that has used the profiler stays slower at launching kernels.
+    for trainer, table in tables.items():
+        for model, row in table.rows.items():
+            for setting in ("dense", "callback"):
+                busy = trainer.measure(workloads[model], trainer.callbacks(setting), BusyWatch(1))
+                row[f"{setting} GPU-busy ms"] = busy * 1e3
         yield table
 
 
-def _measure(
-    fit: Callable[[nn.Module, Batch, bool, Stopwatch], None],
-    workload: Workload,
-    sparse: bool,
-    timed: int,
-) -> tuple[float, int]:
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    watch = Stopwatch(4, timed)
-    with contextlib.redirect_stdout(io.StringIO()):
-        fit(workload.build(), workload.batch(), sparse, watch)
-    return (watch.marks[1] - watch.marks[0]) / timed, torch.cuda.max_memory_allocated()
+def _wall_times(trainer: Trainer, workload: Workload) -> dict[str, float]:
+    """Each setting runs twice, in mirrored order, and its faster run counts."""
+    rough = trainer.measure(workload, [], Stopwatch(1))
+    timed = max(_FEWEST_TIMED, round(_TIMED_SECONDS / rough))
+    seconds, peak = dict.fromkeys(_SETTINGS, math.inf), {}
+    for setting in (*_SETTINGS, *reversed(_SETTINGS)):
+        taken = trainer.measure(workload, trainer.callbacks(setting), Stopwatch(timed))
+        seconds[setting] = min(seconds[setting], taken)
+        peak[setting] = torch.cuda.max_memory_allocated()
+    dense = seconds.pop("dense")
+    return {
+        "dense ms": dense * 1e3,
+        **{f"{setting} x": dense / taken for setting, taken in seconds.items()},
+        "memory, % of dense": 100 * peak["callback"] / peak["dense"],
+    }
 
 
-def _fit_lightning(model: nn.Module, batch: Batch, sparse: bool, watch: Stopwatch) -> None:
+def _fit_lightning(model: nn.Module, batch: Batch, callbacks: list[Any], watch: Stopwatch) -> None:
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
             super().__init__()
@@ -82,7 +125,7 @@ def _fit_lightning(model: nn.Module, batch: Batch, sparse: bool, watch: Stopwatc
         def on_train_batch_end(self, *_: Any, **__: Any) -> None:
             watch.step_ended(self.global_step)
 
-        # These two spare the teardown a long copy to the host.
+        # These two spare the teardown a long copy to the CPU.
         def on_train_end(self) -> None:
             self.trainer.optimizers[0].state.clear()
 
@@ -93,7 +136,7 @@ def _fit_lightning(model: nn.Module, batch: Batch, sparse: bool, watch: Stopwatc
         devices=1,
         precision="bf16-mixed",
         max_steps=watch.steps,
-        callbacks=[Sparse24Callback(schedule=SPARSE_AT_ONCE)] if sparse else [],
+        callbacks=callbacks,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
@@ -101,7 +144,9 @@ def _fit_lightning(model: nn.Module, batch: Batch, sparse: bool, watch: Stopwatc
     ).fit(Module(), torch.utils.data.DataLoader(range(watch.steps)))  # type: ignore[arg-type]
 
 
-def _fit_huggingface(model: nn.Module, batch: Batch, sparse: bool, watch: Stopwatch) -> None:
+def _fit_huggingface(
+    model: nn.Module, batch: Batch, callbacks: list[Any], watch: Stopwatch
+) -> None:
     class Timing(transformers.TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             watch.step_ended(state.global_step)
@@ -123,11 +168,14 @@ def _fit_huggingface(model: nn.Module, batch: Batch, sparse: bool, watch: Stopwa
             arguments,
             train_dataset=list(range(watch.steps)),  # type: ignore[arg-type]
             data_collator=lambda _: dict(batch),
-            callbacks=[
-                Timing(),
-                *([Sparse24TrainerCallback(schedule=SPARSE_AT_ONCE)] if sparse else []),
-            ],
+            callbacks=[Timing(), *callbacks],
             optimizers=(adamw(model), None),
         )
         trainer.train()
         trainer.accelerator.free_memory()
+
+
+TRAINERS = {
+    "Lightning": Trainer(_fit_lightning, Sparse24Callback),
+    "the HF Trainer": Trainer(_fit_huggingface, Sparse24TrainerCallback),
+}

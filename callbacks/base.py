@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from lightning_sp24.nn.report import Report
-from lightning_sp24.nn.selection import Layers, Patterns
-from lightning_sp24.training.checkpoint import SavedRun
-from lightning_sp24.training.controller import Controller
-from lightning_sp24.training.history import History
+from lightning_sp24.conversion.report import Report
+from lightning_sp24.conversion.selection import Layers, Patterns
+from lightning_sp24.training.checkpoint.format import SavedRun
+from lightning_sp24.training.metrics.history import History
+from lightning_sp24.training.metrics.plot import plot_history
 from lightning_sp24.training.options import Options
-from lightning_sp24.training.plot import plot_history
 from lightning_sp24.training.schedule import Schedule
+from lightning_sp24.training.session import Session
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -64,14 +64,14 @@ class BaseCallback:
         self._options = Options(
             recipe, schedule, layers, exclude, pattern, weight_grad, fp8, backend, log_every_n_steps
         )
-        self._controller: Controller | None = None
+        self._session: Session | None = None
         self._report: Report | None = None
         self._history = History()
         self.stats = {}
         self.layer_stats = {}
 
     def report(self) -> Report:
-        """The table of layers: converted or skipped and why, the back end that ran, calls seen."""
+        """The table of layers: converted or skipped and why, the backend that ran, calls seen."""
         if self._report is None:
             raise RuntimeError("There is no report until training has started.")
         return self._report
@@ -89,24 +89,24 @@ class BaseCallback:
         world_size: int,
         is_main_process: bool,
     ) -> None:
-        controller = Controller(
+        session = Session(
             self._options, model, total_steps, wrapper=wrapper, saved=saved, world_size=world_size
         )
-        self._controller, self._report = controller, controller.report
+        self._session, self._report = session, session.report
         self.stats, self.layer_stats = {}, {}
         if saved is None:
             self._history = History()
         if is_main_process:
-            print(controller.report, *_remarks(controller), sep="\n", flush=True)
+            print(session.report, *_remarks(session), sep="\n", flush=True)
 
     @property
-    def _running(self) -> Controller | None:
-        controller = self._controller
-        return controller if controller is not None and controller.is_running else None
+    def _running(self) -> Session | None:
+        session = self._session
+        return session if session is not None and session.is_running else None
 
     def _measure(self, step: int) -> dict[str, float]:
-        if controller := self._running:
-            self.stats, self.layer_stats = controller.measure()
+        if session := self._running:
+            self.stats, self.layer_stats = session.measure()
             self._history.append(step, self.stats, self.layer_stats)
         return self.stats
 
@@ -117,23 +117,23 @@ class BaseCallback:
                 writer.add_figure("sp24/history", self.plot(), step, close=False)
 
     def _weights_changed(self) -> None:
-        if controller := self._running:
-            controller.weights_changed()
+        if session := self._running:
+            session.weights_changed()
 
     def __getstate__(self) -> dict[str, Any]:
         # A run belongs to its process and its model. Launchers and tuners pickle callbacks.
-        return {**vars(self), "_controller": None}
+        return {**vars(self), "_session": None}
 
 
-def _remarks(controller: Controller) -> Iterator[str]:
-    layers = controller.layers.values()
+def _remarks(session: Session) -> Iterator[str]:
+    layers = session.weights.values()
     if fixed := [layer for layer in layers if layer.is_fixed]:
-        rowwise = sum(not layer.state.rule.transposable for layer in fixed)
+        rowwise = sum(not layer.config.rule.transposable for layer in fixed)
         yield (
             f"{len(fixed)} layers are already 2:4 ({rowwise} of them along rows only), and get the "
             "'keep' recipe: their masks are read from their zeros and never change."
         )
-    if (step := controller.dense_until) is not None:
+    if (step := session.dense_until) is not None:
         yield f"Training is dense until step {step}."
     if any(layer.is_constant for layer in layers):
         yield (

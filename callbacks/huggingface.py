@@ -12,9 +12,9 @@ except ModuleNotFoundError as error:
 
 from lightning_sp24.callbacks.base import BaseCallback
 from lightning_sp24.callbacks.huggingface_link import TrainerLink
+from lightning_sp24.distributed.fsdp1 import is_fsdp1
 from lightning_sp24.errors import Sparse24Warning
-from lightning_sp24.nn.sharded import is_fsdp1
-from lightning_sp24.training.checkpoint import SavedRun
+from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.support import Unsupported
 
 
@@ -63,8 +63,8 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if controller := self._running:
-            controller.end_batch(ends_step=True)
+        if session := self._running:
+            session.end_batch(ends_step=True)
         interval = self._options.log_every_n_steps
         if not (state.global_step % interval == 0 if interval else control.should_log):
             return
@@ -94,14 +94,14 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if controller := self._running:
+        if session := self._running:
             if args.load_best_model_at_end and state.best_model_checkpoint is not None:
-                controller.rewind(int(state.best_model_checkpoint.rpartition("-")[2]))
-            controller.finish(prune=True)
+                session.rewind(int(state.best_model_checkpoint.rpartition("-")[2]))
+            session.finish(prune=True)
         if self._link:
             self._link.stop_saving()
             self._send_plot(self._link.tensorboard_writers(), state.global_step)
-        self._controller = self._link = None
+        self._session = self._link = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_link": None}
@@ -124,12 +124,12 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
         return link
 
     def _begin_batch(self, args: TrainingArguments, state: TrainerState) -> None:
-        if controller := self._running:
+        if session := self._running:
             step = state.global_step
             interval = self._options.log_every_n_steps or state.logging_steps
             measured = not self.stats or (interval > 0 and (step + 1) % interval == 0)
             ends_step = self._micro_batch + 1 >= args.gradient_accumulation_steps
-            controller.begin_batch(step, ends_step, measured)
+            session.begin_batch(step, ends_step, measured)
 
     def _measure_once(self, state: TrainerState) -> None:
         if self._running and state.global_step != self._measured_step:
@@ -137,10 +137,10 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
             self._measure(state.global_step)
 
     def _collect(self, args: TrainingArguments) -> SavedRun | None:
-        if (controller := self._running) is None:
+        if (session := self._running) is None:
             return None
-        adapters_only = bool(getattr(controller.model, "peft_config", None))
-        layers = controller.layers.values()
+        adapters_only = bool(getattr(session.model, "peft_config", None))
+        layers = session.weights.values()
         if adapters_only and any(
             it.is_masked and it.is_constant and not it.is_fixed for it in layers
         ):
@@ -151,4 +151,4 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
                 Sparse24Warning,
                 stacklevel=2,
             )
-        return controller.save(keep=args.should_save, with_frozen=not adapters_only)
+        return session.save(keep=args.should_save, with_frozen=not adapters_only)

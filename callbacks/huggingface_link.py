@@ -13,7 +13,7 @@ import torch
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import DefaultFlowCallback
 
-from lightning_sp24.training.checkpoint import SavedRun, damaged
+from lightning_sp24.training.checkpoint.format import SavedRun, damaged
 
 STATE_FILE = "lightning_sp24.pt"
 _MARK = "lightning_sp24"

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_sp24.callbacks.base import BaseCallback
 from lightning_sp24.errors import Sparse24Warning
-from lightning_sp24.training import replicas, support
-from lightning_sp24.training.checkpoint import SavedRun
+from lightning_sp24.training import support
+from lightning_sp24.training.checkpoint import averaging
+from lightning_sp24.training.checkpoint.evaluation import restore_sparse_activations
+from lightning_sp24.training.checkpoint.format import SavedRun
 
 _PACKAGES = [
     importlib.import_module(name)
@@ -50,8 +52,8 @@ class Sparse24Callback(BaseCallback, Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._is_main_process = trainer.is_global_zero
-        if self._controller is not None and self._controller.model is not pl_module:
-            self._controller = None
+        if self._session is not None and self._session.model is not pl_module:
+            self._session = None
         if stage == "fit":
             support.check_engine(trainer.strategy)
             self._move_past_averagers(trainer, after=False)
@@ -77,15 +79,15 @@ class Sparse24Callback(BaseCallback, Callback):
             trainer.is_global_zero,
         )
         self._loaded = self._logged_step = None
-        if self._controller and self._controller.awaits_sparsity:
+        if self._session and self._session.awaits_sparsity:
             self._dense_bests = None
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if controller := self._running:
+        if session := self._running:
             step = trainer.fit_loop.total_batch_idx if self._counts_batches else trainer.global_step
-            if step == 0 and controller.has_updated and not pl_module.automatic_optimization:
+            if step == 0 and session.has_updated and not pl_module.automatic_optimization:
                 raise RuntimeError(
                     "The weights were updated but `global_step` is still 0, so neither `max_steps` "
                     "nor the sparsity schedule would ever be reached. With "
@@ -95,13 +97,13 @@ class Sparse24Callback(BaseCallback, Callback):
             fills_group = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
             measured = not self.stats or self._log_is_due(trainer, step + 1)
             self._ends_step = fills_group or trainer.is_last_batch
-            controller.begin_batch(step, self._ends_step, measured)
-            if self._dense_bests is None and controller.is_sparse:
+            session.begin_batch(step, self._ends_step, measured)
+            if self._dense_bests is None and session.is_sparse:
                 self._dense_bests = _best_checkpoints(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if controller := self._running:
-            controller.end_batch(self._ends_step)
+        if session := self._running:
+            session.end_batch(self._ends_step)
         if self._log_is_due(trainer, self._steps_done(trainer)):
             self._log(trainer)
 
@@ -116,9 +118,9 @@ class Sparse24Callback(BaseCallback, Callback):
             self._send_plot((board.experiment for board in boards), self._steps_done(trainer))
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if controller := self._running:
-            controller.finish(prune=True, remember=True)
-            if controller.is_sparse:
+        if session := self._running:
+            session.finish(prune=True, remember=True)
+            if session.is_sparse:
                 self._warn_of_dense_bests(trainer)
 
     def on_exception(
@@ -139,9 +141,9 @@ class Sparse24Callback(BaseCallback, Callback):
     ) -> None:
         if batch_idx == 0:
             self._weights_changed()
-            after_fit = not self._running and self._controller and _averagers(trainer)
+            after_fit = not self._running and self._session and _averagers(trainer)
             if after_fit and (saved := self._saved_run()):
-                replicas.prune_swapped_in_average(pl_module, saved)
+                averaging.prune_swapped_in_average(pl_module, saved)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._weights_changed()
@@ -151,7 +153,7 @@ class Sparse24Callback(BaseCallback, Callback):
     def state_dict(self) -> dict[str, Any]:
         if self._loaded is not None:
             return self._loaded
-        saved = self._controller.save(keep=self._is_main_process) if self._controller else None
+        saved = self._session.save(keep=self._is_main_process) if self._session else None
         return saved.to_dict() if saved else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -163,26 +165,26 @@ class Sparse24Callback(BaseCallback, Callback):
         stored = checkpoint["callbacks"].get(self.state_key)
         if stored and "averaging_state" in checkpoint:
             saved = SavedRun.from_dict(stored)
-            saved = replicas.mask_average(pl_module, checkpoint["state_dict"], saved)
+            saved = averaging.mask_average(pl_module, checkpoint["state_dict"], saved)
             checkpoint["callbacks"][self.state_key] = saved.to_dict()
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        controller = self._controller = self._running  # a finished run's weights have been replaced
+        session = self._session = self._running  # a finished run's weights have been replaced
         self._loaded = None
         if (stored := checkpoint["callbacks"].get(self.state_key)) is None:
             return
         saved = SavedRun.from_dict(stored)
-        if controller is not None:  # as a learning-rate finder does, to undo its sweep
-            controller.load(saved)
+        if session is not None:  # as a learning-rate finder does, to undo its sweep
+            session.load(saved)
         if trainer.state.fn != "fit":
             if saved.awaits_sparsity:
                 message = "This checkpoint was written before sparsity started, and is not 2:4."
                 warnings.warn(message, Sparse24Warning, stacklevel=2)
-            replicas.restore_sparse_activations(pl_module, saved, self._options.converter)
+            restore_sparse_activations(pl_module, saved, self._options.converter)
         elif "averaging_state" in checkpoint:
-            replicas.unmask_average(pl_module, checkpoint["state_dict"], saved)
+            averaging.unmask_average(pl_module, checkpoint["state_dict"], saved)
 
     def _warn_of_dense_bests(self, trainer: Trainer) -> None:
         for path, _ in _best_checkpoints(trainer).intersection(self._dense_bests or ()):
@@ -197,7 +199,7 @@ class Sparse24Callback(BaseCallback, Callback):
         """The run that the model's weights come from: a checkpoint's, or the last `fit`."""
         if self._loaded is not None:
             return SavedRun.from_dict(self._loaded)
-        return self._controller.save() if self._controller else None
+        return self._session.save() if self._session else None
 
     def _move_past_averagers(self, trainer: Any, after: bool) -> None:
         """Their weights need unmasking before they load them, and masking after they save them."""

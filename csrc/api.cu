@@ -1,4 +1,5 @@
-#include <algorithm>
+// Running a program: the one entry point for every launch.
+#include <cstring>
 
 #include "api.h"
 #include "common.cuh"
@@ -7,44 +8,43 @@
 namespace sp24 {
 namespace {
 
-// Autograd calls from threads that may have no CUDA context yet. Saving the context rather than
-// the device index avoids creating one on device 0 merely to go back to it.
-template <class Args>
-Status on_device(Status (*launcher)(const Args&), const Args& args) {
-  static const auto get_context = SP24_DRIVER_FUNCTION(cuCtxGetCurrent);
-  static const auto set_context = SP24_DRIVER_FUNCTION(cuCtxSetCurrent);
-  if (!get_context || !set_context) return "no NVIDIA driver for CUDA 13 (580 or newer) was found";
-
-  CUcontext previous = nullptr;
-  get_context(&previous);
-  SP24_TRY(check(cudaSetDevice(static_cast<int>(args.queue.device))));
-  const Status status = launcher(args);
-  if (previous) set_context(previous);
-  return status;
+const uint64_t* words_after(const auto* header) {
+  return reinterpret_cast<const uint64_t*>(header + 1);
 }
 
-Status gemm(const Sp24GemmArgs& args) {
-  // Leaves room for the kernels to round a size up in 32 bits.
-  constexpr int64_t kLargestSize = (int64_t{1} << 31) - 1024;
-  if (std::min({args.m, args.n, args.k}) < 1) return "the product is empty";
-  if (std::max({args.m, args.n, args.k}) > kLargestSize) return "an axis is longer than 2^31";
-  if (args.kernel >= sp24_gemm_kernel_count()) return "there is no such kernel";
-
-  const int device = static_cast<int>(args.queue.device);
-  const bool chooses = args.kernel == SP24_ANY_KERNEL;
-  int major = 0, multiprocessors = 0;
-  SP24_TRY(check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device)));
-  if (args.kernel == 0 || (chooses && major != 9)) return gemm_sm80(args);
-  if (major != 9) return "that kernel needs a Hopper GPU";
-
-  SP24_TRY(check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device)));
-  if (args.kernel == SP24_STREAMING_KERNEL ||
-      (chooses && streaming_is_faster(args, multiprocessors))) {
-    return gemm_stream_sm90(args, multiprocessors);
+template <class Args>
+Status call(Status (*launcher)(const Args&), const Sp24Launch* launch, const Sp24Queue* queue) {
+  constexpr int kWords = (sizeof(Args) - sizeof(Sp24Queue)) / 8;
+  if (launch->words != kWords) return "a launch has the wrong number of arguments";
+  struct {
+    Sp24Queue queue;
+    uint64_t words[kWords];
+  } filled = {*queue};
+  for (int i = 0; i < kWords; ++i) {
+    const uint64_t word = words_after(launch)[i];
+    const bool is_relative = launch->relative >> i & 1;
+    filled.words[i] = is_relative ? words_after(queue)[word >> 48] + (word << 16 >> 16) : word;
   }
-  Sp24GemmArgs hopper = args;
-  hopper.kernel -= 1;
-  return gemm_sm90(hopper);
+  Args args;
+  std::memcpy(&args, &filled, sizeof(args));
+  return launcher(args);
+}
+
+Status dispatch(const Sp24Launch* launch, const Sp24Queue* queue) {
+  switch (launch->operation) {
+    case SP24_SPARSIFY: return call(sparsify, launch, queue);
+    case SP24_PREPARE: return call(prepare, launch, queue);
+    case SP24_COPY: return call(copy, launch, queue);
+    case SP24_UNPACK: return call(unpack, launch, queue);
+    case SP24_SCALE: return call(fp8_scale, launch, queue);
+    case SP24_SUM: return call(sum, launch, queue);
+    case SP24_GEMM: return call(gemm, launch, queue);
+    case SP24_DENSE_GEMM: return call(dense_gemm, launch, queue);
+    case SP24_SELECT_MASKS: return call(select_masks, launch, queue);
+    case SP24_DECAY: return call(decay, launch, queue);
+    case SP24_TALLY: return call(tally, launch, queue);
+    default: return "there is no such operation";
+  }
 }
 
 }  // namespace
@@ -54,18 +54,21 @@ int sp24_interface_version() { return SP24_INTERFACE_VERSION; }
 
 int sp24_gemm_kernel_count() { return 1 + sp24::gemm_sm90_kernel_count(); }
 
-const char* sp24_sparsify(const Sp24SparsifyArgs* args) {
-  return sp24::on_device(sp24::sparsify, *args);
+// Autograd calls from threads that may have no CUDA context yet. Saving the context rather than
+// the device index avoids creating one on device 0 merely to go back to it.
+const char* sp24_run(const Sp24Launch* launch, const Sp24Queue* queue) {
+  using namespace sp24;
+  static const auto get_context = SP24_DRIVER_FUNCTION(cuCtxGetCurrent);
+  static const auto set_context = SP24_DRIVER_FUNCTION(cuCtxSetCurrent);
+  if (!get_context || !set_context) return "no NVIDIA driver for CUDA 13 (580 or newer) was found";
+
+  CUcontext previous = nullptr;
+  get_context(&previous);
+  Status status = check(cudaSetDevice(static_cast<int>(queue->device)));
+  while (!status && launch->operation != SP24_END) {
+    status = dispatch(launch, queue);
+    launch = reinterpret_cast<const Sp24Launch*>(words_after(launch) + launch->words);
+  }
+  if (previous) set_context(previous);
+  return status;
 }
-
-const char* sp24_prepare(const Sp24PrepareArgs* args) {
-  return sp24::on_device(sp24::prepare, *args);
-}
-
-const char* sp24_apply_mask(const Sp24ApplyMaskArgs* args) {
-  return sp24::on_device(sp24::apply_mask, *args);
-}
-
-const char* sp24_unpack(const Sp24UnpackArgs* args) { return sp24::on_device(sp24::unpack, *args); }
-
-const char* sp24_gemm(const Sp24GemmArgs* args) { return sp24::on_device(sp24::gemm, *args); }

@@ -1,14 +1,13 @@
-// The whole C interface. lightning_sp24/backends/library.py mirrors these structs, so any change
-// to them, to an enum or to the packed format must raise SP24_INTERFACE_VERSION in both files.
+// The whole C interface. lightning_sp24/backends/kernels.py fills these structs, so any change to
+// them, to an enum or to the packed format must raise SP24_INTERFACE_VERSION here and in library.py.
 //
-// Every field is 8 bytes wide, which leaves no padding to agree on. Strides count elements.
-// Functions that launch work return null on success and a static message otherwise. They allocate
-// nothing and never synchronise, so they can be captured in a CUDA graph.
+// Every field is one 8-byte word, which leaves no padding to agree on. Strides count elements.
+// Launches take no device memory and never synchronise, so they can be captured in a CUDA graph.
 #pragma once
 
 #include <stdint.h>
 
-#define SP24_INTERFACE_VERSION 3
+#define SP24_INTERFACE_VERSION 4
 #define SP24_EXPORT extern "C" __attribute__((visibility("default")))
 
 enum Sp24Dtype : int64_t { SP24_BF16, SP24_FP16, SP24_FP32, SP24_E4M3, SP24_E5M2 };
@@ -65,14 +64,55 @@ struct Sp24PrepareArgs {
   float* block_sums;  // their workspace, with one row for every 64 of the source
 };
 
-// out = source * (M ? kept : pruned) + (M ? 0 : decay * weight). `out` may be `source`.
-struct Sp24ApplyMaskArgs {
+// out = source * scale * (M ? kept : pruned), in `out_dtype`. `out` may be `source`.
+struct Sp24CopyArgs {
   Sp24Queue queue;
   int64_t rows, cols;
+  Sp24Dtype source_dtype, out_dtype;
+  Sp24Matrix source, out;
+  const float* scale;    // may be null
+  const uint16_t* mask;  // may be null
+  double kept, pruned;
+};
+
+// The power of two at or below `factor` times the largest magnitude of contiguous values.
+struct Sp24ScaleArgs {
+  Sp24Queue queue;
+  int64_t count;
   Sp24Dtype dtype;
-  Sp24Matrix source, weight, out;  // weight.data may be null
-  const uint16_t* mask;
-  double kept, pruned, decay;
+  const void* source;
+  double factor;
+  float* scale;
+  float* workspace;  // 1,024 values
+};
+
+// Adds up `parts` contiguous arrays of `count` values, in order.
+struct Sp24SumArgs {
+  Sp24Queue queue;
+  int64_t parts, count;
+  const float* source;
+  float* out;
+};
+
+struct Sp24Weight {
+  int64_t rows, cols;
+  Sp24Matrix values, grad;
+  uint16_t* mask;
+  const uint16_t* previous_mask;
+};
+
+// Work on a whole model's weights. Each operation reads only the fields that it needs.
+struct Sp24WeightsArgs {
+  Sp24Queue queue;
+  int64_t count;
+  const Sp24Weight* weights;  // in CPU memory
+  Sp24Dtype dtype;
+  Sp24Rule rule;            // SP24_SELECT_MASKS
+  double decay;             // SP24_DECAY: grad += M ? 0 : decay * grad_scale * values
+  const float* grad_scale;  // may be null
+  // SP24_TALLY: [count, 256, 4] partial sums of the kept entries, the flipped entries, the squares
+  // of the kept values, and the squares of all values
+  double* tallies;
 };
 
 struct Sp24UnpackArgs {
@@ -83,7 +123,7 @@ struct Sp24UnpackArgs {
   void* out;  // row-major and contiguous
 };
 
-// The product of a packed [m, k] matrix S and a dense [n, k] matrix D: out = S D^T as [m, n], or
+// The GEMM of a packed [m, k] matrix S and a dense [n, k] matrix D: out = S D^T as [m, n], or
 // with `out_transposed` out = D S^T as [n, m]. The bias runs along the last axis of `out`.
 // `dense` and a 16-bit `out` start on 16 bytes, and so does each of their lines in memory.
 // FP8 operands and an fp32 `out` need Hopper.
@@ -100,7 +140,7 @@ struct Sp24GemmArgs {
   int64_t out_transposed;
   const void* bias;  // may be null
   Sp24Dtype bias_dtype;
-  const float *sparse_scale, *dense_scale;  // FP8 only: both multiply the product
+  const float *sparse_scale, *dense_scale;  // FP8 only: both multiply the result
   int64_t promote;  // FP8 only: move the tensor cores' short sums to fp32 every 128 terms
   int64_t splits;   // an fp32 `out` holds this many partial sums, one matrix after another
   // An Sp24Kernel, or 0 for the mma.sp kernel, or one of Hopper's tiled kernels, which follow it up
@@ -108,10 +148,52 @@ struct Sp24GemmArgs {
   int64_t kernel;
 };
 
+struct Sp24DenseOperand {
+  const void* data;
+  int64_t stride;
+  int64_t transposed;  // it lies in memory with k as its slow axis; not for FP8
+  Sp24Dtype dtype;
+  const float* scale;  // FP8 only
+};
+
+// out = L R^T (+ bias) (+ out) by cuBLASLt, for an [m, k] L, an [n, k] R and a contiguous `out`.
+struct Sp24DenseGemmArgs {
+  Sp24Queue queue;
+  int64_t m, n, k;
+  Sp24DenseOperand left, right;
+  void* out;
+  Sp24Dtype out_dtype;
+  int64_t accumulate;
+  const void* bias;  // may be null; in `out_dtype`, and on 16 bytes
+  void* workspace;
+  int64_t workspace_bytes;
+};
+
+enum Sp24Operation : int64_t {
+  SP24_END,
+  SP24_SPARSIFY,
+  SP24_PREPARE,
+  SP24_COPY,
+  SP24_UNPACK,
+  SP24_SCALE,
+  SP24_SUM,
+  SP24_GEMM,
+  SP24_DENSE_GEMM,
+  SP24_SELECT_MASKS,
+  SP24_DECAY,
+  SP24_TALLY,
+};
+
+// A program is a run of launches that ends in SP24_END. Each header is followed by the words of its
+// operation's struct, without the queue. A word whose bit is set in `relative` stands for an
+// address: its top 16 bits index the call's buffers, and the rest is an offset in bytes.
+struct Sp24Launch {
+  Sp24Operation operation;
+  int64_t words;
+  uint64_t relative;
+};
+
 SP24_EXPORT int sp24_interface_version();
 SP24_EXPORT int sp24_gemm_kernel_count();
-SP24_EXPORT const char* sp24_sparsify(const Sp24SparsifyArgs* args);
-SP24_EXPORT const char* sp24_prepare(const Sp24PrepareArgs* args);
-SP24_EXPORT const char* sp24_apply_mask(const Sp24ApplyMaskArgs* args);
-SP24_EXPORT const char* sp24_unpack(const Sp24UnpackArgs* args);
-SP24_EXPORT const char* sp24_gemm(const Sp24GemmArgs* args);
+// The buffers' addresses follow `queue` in memory. Returns null, or a static message.
+SP24_EXPORT const char* sp24_run(const Sp24Launch* program, const Sp24Queue* queue);

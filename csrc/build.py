@@ -22,6 +22,7 @@ FLAGS = [
     "-std=c++20",
     "-O3",
     "-lineinfo",
+    f"-I{SOURCES}",
     "--compress-mode=size",
     "-Xcompiler=-fPIC,-fvisibility=hidden",
     "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage",
@@ -32,7 +33,7 @@ PORTABLE = [
     "-gencode=arch=compute_80,code=[sm_80,compute_80]",
     "-gencode=arch=compute_90,code=sm_90",
 ]
-WITHOUT_CUDA = "or set LIGHTNING_SP24_NO_CUDA=1 to install with the reference back end only"
+WITHOUT_CUDA = "or set LIGHTNING_SP24_NO_CUDA=1 to install with the reference backend only"
 
 
 def reason_not_to_build() -> str | None:
@@ -61,10 +62,10 @@ def compile_library(target: Path, scratch: Path, reuse_objects: bool = False) ->
         raise SystemExit(f"nvcc needs g++, which was not found. Install it, {WITHOUT_CUDA}.")
     scratch.mkdir(parents=True, exist_ok=True)
     target.parent.mkdir(parents=True, exist_ok=True)
-    shared_inputs = [path for path in SOURCES.iterdir() if path.suffix in (".h", ".cuh", ".py")]
+    shared_inputs = [path for path in SOURCES.rglob("*") if path.suffix in (".h", ".cuh", ".py")]
 
     def compile_one(source: Path) -> Path:
-        result = scratch / f"{source.stem}.o"
+        result = scratch / f"{source.parent.name}_{source.stem}.o"
         changed = max(path.stat().st_mtime for path in (source, *shared_inputs))
         if not (reuse_objects and result.exists() and result.stat().st_mtime > changed):
             targets = HOPPER if source.stem.endswith("sm90") else PORTABLE
@@ -72,7 +73,7 @@ def compile_library(target: Path, scratch: Path, reuse_objects: bool = False) ->
         return result
 
     with ThreadPoolExecutor() as pool:
-        objects = list(pool.map(compile_one, sorted(SOURCES.glob("*.cu"))))
+        objects = list(pool.map(compile_one, sorted(SOURCES.rglob("*.cu"))))
     # The pinned toolkit keeps its libraries in lib, where nvcc does not look.
     link = ["-shared", f"-L{nvcc.parents[1] / 'lib'}", "-Xlinker=--exclude-libs=ALL"]
     subprocess.run([nvcc, *link, *objects, "-o", target], check=True)
@@ -84,7 +85,7 @@ class BuildLibrary(build_ext):
     def finalize_options(self) -> None:
         super().finalize_options()
         if reason := reason_not_to_build():
-            self.warn(f"lightning_sp24 installs with the reference back end only: {reason}")
+            self.warn(f"lightning_sp24 installs with the reference backend only: {reason}")
             self.extensions = []
 
     def get_ext_filename(self, fullname: str) -> str:

@@ -36,6 +36,19 @@ __host__ __device__ constexpr Int ceil_div(Int a, int b) {
   return (a + b - 1) / b;
 }
 
+template <class... Params, class... Args>
+Status enqueue(void (*kernel)(Params...), dim3 grid, dim3 block, const Sp24Queue& queue,
+               const Args&... args) {
+  kernel<<<grid, block, 0, static_cast<cudaStream_t>(queue.stream)>>>(args...);
+  return check(cudaGetLastError());
+}
+
+// NaN if either is.
+__device__ inline float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // Calls `body` with a value of the type that `dtype` names.
 template <class Body>
 Status with_16bit_type(Sp24Dtype dtype, Body body) {
@@ -77,8 +90,15 @@ __device__ inline float2 widen_pair(uint32_t pair) {
 Status sparsify(const Sp24SparsifyArgs& args);
 Status prune(const Sp24SparsifyArgs& args);
 Status prepare(const Sp24PrepareArgs& args);
-Status apply_mask(const Sp24ApplyMaskArgs& args);
+Status copy(const Sp24CopyArgs& args);
 Status unpack(const Sp24UnpackArgs& args);
+Status fp8_scale(const Sp24ScaleArgs& args);
+Status sum(const Sp24SumArgs& args);
+Status select_masks(const Sp24WeightsArgs& args);
+Status decay(const Sp24WeightsArgs& args);
+Status tally(const Sp24WeightsArgs& args);
+Status dense_gemm(const Sp24DenseGemmArgs& args);
+Status gemm(const Sp24GemmArgs& args);
 Status gemm_sm80(const Sp24GemmArgs& args);
 Status gemm_sm90(const Sp24GemmArgs& args);
 int gemm_sm90_kernel_count();

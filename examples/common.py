@@ -98,7 +98,7 @@ def training_arguments(options: argparse.Namespace) -> transformers.TrainingArgu
         per_device_eval_batch_size=options.batch_size,
         learning_rate=options.learning_rate,
         warmup_steps=WARMUP_SHARE,
-        bf16=has_bf16_gpu(),  # sparse tensor cores need 16-bit products
+        bf16=has_bf16_gpu(),  # sparse tensor cores need 16-bit operands
         use_cpu=not torch.cuda.is_available(),
         logging_steps=max(options.steps // 10, 1),
         save_strategy="no",

@@ -1,6 +1,7 @@
-"""The package's warning category, and the wording shared by its argument checks."""
+"""The package's warning category, and the wording that its messages have in common."""
 
 import difflib
+import warnings
 from collections.abc import Iterable
 
 
@@ -20,6 +21,16 @@ def check_choice(option: str, value: object, choices: Iterable[str]) -> None:
             f"{option}={value!r} is not one of {', '.join(map(repr, known))}."
             + did_you_mean(str(value), known)
         )
+
+
+def listing(names: Iterable[str], limit: int = 8) -> str:
+    names = list(names)
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, Sparse24Warning, stacklevel=3)
 
 
 def is_positive_int(value: object) -> bool:

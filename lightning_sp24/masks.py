@@ -1,6 +1,6 @@
 """The compact mask: one int16 per 4x4 tile, with bit `4 * row + column` set for a kept entry.
 
-It is the same on every device and back end, and is what checkpoints store.
+It is the same on every device and backend, and is what checkpoints store.
 """
 
 import torch
@@ -78,3 +78,29 @@ def rows_fit(mask: Tensor) -> Tensor:
 def columns_fit(mask: Tensor) -> Tensor:
     """The same for every column."""
     return rows_fit(transpose(mask)).t()
+
+
+def is_24(matrix: Tensor) -> bool:
+    """Whether every four neighbours in a row hold two non-zeros at most."""
+    return pattern_of(compress(matrix != 0)) is not None
+
+
+def pattern_of(mask: Tensor) -> str | None:
+    """Whether a mask is 2:4 both ways ("transposable"), along rows only ("rowwise") or not."""
+    if not rows_fit(mask).all():
+        return None
+    return "transposable" if columns_fit(mask).all() else "rowwise"
+
+
+def hidden_values(matrix: Tensor, mask: Tensor) -> Tensor | None:
+    """The entries that `mask` hides, row by row and on the CPU, or None if they are all zero."""
+    values = matrix[~expand(mask.to(matrix.device), *matrix.shape)]
+    return values.cpu() if values.any() else None
+
+
+def with_hidden_values(matrix: Tensor, mask: Tensor, values: Tensor | None) -> Tensor:
+    """A copy of `matrix` with `values` where `mask` hides it: the inverse of `hidden_values`."""
+    hidden = ~expand(mask.to(matrix.device), *matrix.shape)
+    if values is None:
+        return matrix.masked_fill(hidden, 0)
+    return matrix.masked_scatter(hidden, values.to(matrix))

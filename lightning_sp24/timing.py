@@ -12,7 +12,7 @@ _CALLS_PER_GRAPH = 4
 def device_times(
     contenders: Mapping[_Key, Callable[[], object]], seconds: float = 0.2, rounds: int = 2
 ) -> dict[_Key, float]:
-    """Seconds of GPU time for one call of each. Graph replay leaves the host's time out.
+    """Seconds of GPU time for one call of each. Graph replay leaves CPU time out.
 
     Each runs for `seconds` in every round, and alternate rounds go in reverse order, so that none
     has the cooler GPU to itself.

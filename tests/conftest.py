@@ -5,6 +5,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from lightning_sp24 import backends
+from lightning_sp24.autograd import plan
+from lightning_sp24.weights.managed import ManagedWeight
 
 settings.register_profile(
     "seeded",
@@ -48,3 +50,22 @@ def sparse_at_any_size():
     """Otherwise "auto" would keep small layers from the kernels. Gives the real limit."""
     limit, backends.FEWEST_OUTPUTS = backends.FEWEST_OUTPUTS, 0
     return limit
+
+
+@pytest.fixture
+def undecided():
+    """For a test that changes what the cached decisions rest on, or expects a first warning."""
+    caches = backends.device_obstacle, backends._for_gemms, backends._fall_back, plan._cached
+    for cache in caches:
+        cache.cache_clear()
+    yield
+    for cache in caches:
+        cache.cache_clear()
+
+
+@pytest.fixture
+def packs(monkeypatch):
+    """Grows by one whenever a layer of a run packs its weight."""
+    calls, take = [], ManagedWeight.take
+    monkeypatch.setattr(ManagedWeight, "take", lambda *args: calls.append(1) or take(*args))
+    return calls

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_sp24 import Sparse24Linear, backends
+from lightning_sp24 import Sparse24Linear
 from lightning_sp24.backends import library
 
 ROOT = Path(__file__).parents[1]
@@ -67,7 +67,7 @@ def test_an_install_without_cuda_code_works_and_says_so(source, tmp_path):
     (source / "lightning_sp24/added_later").mkdir()
     (source / "lightning_sp24/added_later/__init__.py").touch()
     build = build_wheel(source, LIGHTNING_SP24_NO_CUDA="1", LIGHTNING_SP24_NVCC="absent")
-    assert "reference back end only" in build.stdout
+    assert "reference backend only" in build.stdout
     (wheel,) = source.glob("dist/*.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
@@ -82,7 +82,7 @@ def test_an_install_without_cuda_code_works_and_says_so(source, tmp_path):
     use = python("-c", script, cwd=tmp_path / "site")
     assert use.returncode == 0, use.stdout
     assert str(tmp_path / "site") in use.stdout
-    assert "using its reference back end" in use.stdout
+    assert "using its reference backend" in use.stdout
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the library is built on Linux only")
@@ -123,9 +123,7 @@ def test_a_library_of_another_version(library_file):
 
 
 @pytest.mark.gpu
-def test_a_gpu_without_the_library_raises_instead_of_running_slowly(library_file):
-    backends.device_obstacle.cache_clear()
-    backends._for_products.cache_clear()
+def test_a_gpu_without_the_library_raises_instead_of_running_slowly(library_file, undecided):
     options = {"device": "cuda", "dtype": torch.bfloat16}
     x = torch.ones(8, **options)
     with pytest.raises(library.LibraryError, match="backend='reference'"):

@@ -130,8 +130,8 @@ def _seconds_to_reach(curve: list[Point], loss: float) -> float:
         return curve[0].seconds
     for before, after in itertools.pairwise(curve):
         if before.loss > loss >= after.loss:
-            share = (before.loss - loss) / (before.loss - after.loss)
-            return before.seconds + share * (after.seconds - before.seconds)
+            fraction = (before.loss - loss) / (before.loss - after.loss)
+            return before.seconds + fraction * (after.seconds - before.seconds)
     return float("nan")
 
 

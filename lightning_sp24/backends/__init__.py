@@ -1,16 +1,16 @@
-"""The back ends, and the choice between them."""
+"""The backends, and the choice between them."""
 
 import functools
 import warnings
 
 import torch
-from torch import Tensor
 
 from lightning_sp24.backends import library
 from lightning_sp24.backends.base import Backend
 from lightning_sp24.backends.cusparselt import CusparseLtBackend
 from lightning_sp24.backends.dense import MaskedDenseBackend
-from lightning_sp24.backends.native import SOURCE_DTYPES, NativeBackend, is_hopper
+from lightning_sp24.backends.kernels import SOURCE_DTYPES
+from lightning_sp24.backends.native import NativeBackend, is_hopper
 from lightning_sp24.backends.reference import ReferenceBackend
 from lightning_sp24.errors import Sparse24Warning, check_choice
 
@@ -20,7 +20,7 @@ BACKENDS: dict[str, Backend] = {
 }
 _CHOICES = ("auto", "native", "cutlass", "cusparselt", "reference")
 
-# Below this many outputs in a layer's narrower product, too few tiles exist to fill an H100, and
+# Below this many outputs in a layer's narrower GEMM, too few tiles exist to fill an H100, and
 # cuBLAS is as fast or faster. A fixed number, so that no result depends on a timing.
 FEWEST_OUTPUTS = 3 << 19
 
@@ -32,22 +32,19 @@ def parse(backend: str) -> str:
 
 
 @torch.compiler.assume_constant_result
-def for_products(
+def for_gemms(
     requested: str,
     device: torch.device,
     source: torch.dtype,
     compute: torch.dtype,
     fp8: bool = False,
 ) -> str:
-    """The back end that packs a `source` matrix and multiplies it in `compute`, or in FP8."""
-    return _for_products(requested, device, source, compute, fp8)
+    """The backend that packs a `source` matrix and multiplies it in `compute`, or in FP8."""
+    return _for_gemms(requested, device, source, compute, fp8)
 
 
-def for_layer(
-    requested: str, matrix: Tensor, compute: torch.dtype, outputs: int, fp8: bool = False
-) -> str:
-    """`for_products`, but "auto" stays on dense kernels for a layer with too few `outputs`."""
-    backend = for_products(requested, matrix.device, matrix.dtype, compute, fp8)
+def for_layer(backend: str, requested: str, outputs: int) -> str:
+    """Under "auto", a layer with too few `outputs` stays on dense kernels."""
     if requested == "auto" and backend == "native" and outputs < FEWEST_OUTPUTS:
         return _too_small()
     return backend
@@ -55,14 +52,14 @@ def for_layer(
 
 @torch.compiler.assume_constant_result
 def for_masks(requested: str, device: torch.device, dtype: torch.dtype) -> str:
-    """The back end that chooses and applies masks, which our kernels can do in fp32 too."""
+    """The backend that chooses and applies masks, which our kernels can do in fp32 too."""
     if requested == "reference" or dtype not in SOURCE_DTYPES or device_obstacle(device):
         return "reference"
     return "native"
 
 
 def check_device(requested: str, device: torch.device, fp8: bool = False) -> None:
-    """Raise now what the first product would, as far as the device alone decides it."""
+    """Raise now what the first GEMM would, as far as the device alone decides it."""
     if requested == "reference":
         return
     obstacle = device_obstacle(device)
@@ -91,7 +88,7 @@ def device_obstacle(device: torch.device) -> str | None:
 
 
 @functools.cache
-def _for_products(
+def _for_gemms(
     requested: str, device: torch.device, source: torch.dtype, compute: torch.dtype, fp8: bool
 ) -> str:
     check_device(requested, device, fp8)
@@ -124,7 +121,7 @@ def _too_small() -> str:
 @functools.cache  # so that each reason is given once
 def _fall_back(backend: str, reason: str) -> str:
     warnings.warn(
-        f"lightning_sp24 is using its {backend} back end, which gives the 2:4 results but no "
+        f"lightning_sp24 is using its {backend} backend, which gives the 2:4 results but no "
         f"speed-up: {reason}.",
         Sparse24Warning,
         stacklevel=2,

@@ -1,4 +1,4 @@
-"""What a back end provides."""
+"""What a backend provides."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -13,9 +13,9 @@ FP8_LINE = 16
 
 
 class Packed(NamedTuple):
-    """A pruned matrix in one back end's own storage.
+    """A pruned matrix in one backend's own storage.
 
-    `rows` serves products that sum along the matrix's rows, and `columns` is the same for its
+    `rows` serves GEMMs that sum along the matrix's rows, and `columns` is the same for its
     transpose. Either is None if it was not asked for. FP8 values are to be multiplied by `scale`.
     """
 
@@ -42,11 +42,11 @@ class Prepared(NamedTuple):
     estimate: Tensor | None
     """The packed, unbiased 1:2 estimate of its transpose."""
     column_sums: Tensor | None
-    """In fp32."""
+    """In fp32 at least."""
 
 
 class Backend(Protocol):
-    """Back ends trust their arguments: `lightning_sp24.ops` and its callers check them."""
+    """Backends trust their arguments: `lightning_sp24.ops` and its callers check them."""
 
     name: str
 
@@ -58,16 +58,32 @@ class Backend(Protocol):
         rows: bool,
         columns: bool,
         scale: Tensor | None = None,
+        new_mask: Tensor | None = None,
     ) -> Packed:
         """Prune by a rule or under a compact mask, cast to `dtype`, and pack.
 
-        `columns` needs a mask that is 2:4 along columns. FP8 values are divided by `scale`.
+        `columns` needs a mask that is 2:4 along columns. FP8 values are divided by `scale`. The
+        mask that a rule chooses is written to `new_mask`, if that is given.
         """
 
     def prepare(
         self, matrix: Tensor, dtype: torch.dtype, scale: Tensor | None, forms: Forms
     ) -> Prepared:
-        """The forms in which an activation or a gradient enters the products."""
+        """The forms in which an activation or a gradient enters the GEMMs."""
+
+    def column_sums(self, matrix: Tensor) -> Tensor:
+        """In fp32 at least."""
+
+    def fp8_scale(self, matrix: Tensor, dtype: torch.dtype, headroom: int = 1) -> Tensor:
+        """The power of two that makes a matrix fit an FP8 dtype. Infinite if it is not finite."""
+
+    def apply_mask(
+        self, source: Tensor, mask: Tensor, kept: float, pruned: float, out: Tensor
+    ) -> None:
+        """`out = source * (kept if M else pruned)`, where `out` may be `source`."""
+
+    def dequantize(self, matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+        """An FP8 matrix times its scale."""
 
     def empty_storage(self, like: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
         """Uninitialised storage for one orientation, on the device of `like`."""
@@ -111,4 +127,15 @@ class Backend(Protocol):
         out_dtype: torch.dtype,
         fast_accum: bool,
     ) -> Tensor:
-        """`matmul` for FP8 operands. Both scales multiply the product, before the bias."""
+        """`matmul` for FP8 operands. Both scales multiply the result, before the bias."""
+
+    def dense_matmul(
+        self,
+        left: Tensor,
+        right: Tensor,
+        scales: tuple[Tensor, Tensor] | None,
+        bias: Tensor | None,
+        out_dtype: torch.dtype,
+        total: Tensor | None = None,
+    ) -> Tensor:
+        """`left @ right.T + bias`, with `scales` for FP8. It is added to `total`, if given."""

@@ -1,4 +1,4 @@
-"""The back end on NVIDIA's cuSPARSELt, as torch ships it.
+"""The backend on NVIDIA's cuSPARSELt, as torch ships it.
 
 The library cannot unpack its own format. So the storage is ours, followed by the library's
 compression of the same matrix, zero-padded to whole tiles.
@@ -25,7 +25,7 @@ _NATIVE = NativeBackend()
 
 
 class ShapeClass(NamedTuple):
-    """Products that share one choice of algorithm."""
+    """GEMMs that share one choice of algorithm."""
 
     device: torch.device
     dtype: torch.dtype
@@ -47,8 +47,9 @@ class CusparseLtBackend(NativeBackend):
         rows: bool,
         columns: bool,
         scale: Tensor | None = None,
+        new_mask: Tensor | None = None,
     ) -> Packed:
-        ours = _NATIVE.sparsify(matrix, dtype, keep, rows, columns)
+        ours = _NATIVE.sparsify(matrix, dtype, keep, rows, columns, None, new_mask)
         height, width = matrix.shape
         return Packed(
             None if ours.rows is None else _append_compressed(ours.rows, height, width, dtype),
@@ -105,11 +106,11 @@ class CusparseLtBackend(NativeBackend):
             fused is not None,
         )
         with torch.cuda.device(dense.device):
-            product = _multiply(compressed, dense.contiguous(), fused, shape, algorithm_for(shape))
-        product = product[:rows, :count] if sparse_first else product[:count, :rows]
+            result = _multiply(compressed, dense.contiguous(), fused, shape, algorithm_for(shape))
+        result = result[:rows, :count] if sparse_first else result[:count, :rows]
         if bias is not None and sparse_first:
-            product = product + bias
-        return product.to(out_dtype or dense.dtype).contiguous()
+            result = result + bias
+        return result.to(out_dtype or dense.dtype).contiguous()
 
 
 def algorithm_for(shape: ShapeClass) -> int:
@@ -160,7 +161,7 @@ def _tune(shape: ShapeClass) -> int:
 
 def _device_time(run: Callable[[], Tensor], repeats: int = 4) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    # A call costs the host longer than most products take, so the GPU waits until all are queued.
+    # A call costs the CPU longer than most GEMMs take, so the GPU waits until all are queued.
     torch.cuda._sleep(repeats * 2_000_000)
     start.record()
     for _ in range(repeats):

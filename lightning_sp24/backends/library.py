@@ -1,20 +1,12 @@
-"""Finding and loading the CUDA library, and the layout of its arguments (`csrc/api.h`)."""
+"""Finding and loading the CUDA library."""
 
 import ctypes
 import functools
-import struct
 import sys
 from pathlib import Path
 
-INTERFACE_VERSION = 3
+INTERFACE_VERSION = 4
 FILE_NAME = "libsp24.so"
-
-# One packed struct costs ctypes less than a list of arguments.
-SPARSIFY_ARGS = struct.Struct("15q")
-PREPARE_ARGS = struct.Struct("16q")
-APPLY_MASK_ARGS = struct.Struct("15q3d")
-UNPACK_ARGS = struct.Struct("7q")
-GEMM_ARGS = struct.Struct("22q")
 
 _HOW_TO_BUILD = (
     "Build it by running `pip install .` in a checkout of lightning_sp24, on Linux with g++ "
@@ -50,8 +42,6 @@ def load() -> ctypes.CDLL:
             f"{path} has interface version {version}, but this version of lightning_sp24 needs "
             f"{INTERFACE_VERSION}. {_HOW_TO_BUILD}"
         )
-    for name in ("sp24_sparsify", "sp24_prepare", "sp24_apply_mask", "sp24_unpack", "sp24_gemm"):
-        launcher = getattr(library, name)
-        launcher.argtypes = [ctypes.c_char_p]
-        launcher.restype = ctypes.c_char_p
+    library.sp24_run.argtypes = [ctypes.c_char_p, ctypes.c_char_p]
+    library.sp24_run.restype = ctypes.c_char_p
     return library

@@ -1,7 +1,7 @@
 """The random stream of the unbiased weight-gradient estimate. It is separate from torch's own.
 
 Each device has a 64-bit key, which every draw reads and then advances on the device itself. So a
-replayed CUDA graph draws afresh, and nothing waits for the host.
+replayed CUDA graph draws afresh, and nothing waits for the CPU.
 """
 
 import hashlib
@@ -38,7 +38,7 @@ def key(device: torch.device) -> Tensor:
 
 
 def draw(device: torch.device, count: int) -> Tensor:
-    """`count` words of 32 bits: the same that `Noise` in `csrc/prepare.cu` gives."""
+    """`count` words of 32 bits: the same that `Noise` in `csrc/pack/prepare.cu` gives."""
     low, high = key(device) & _WORD, key(device) >> 32
     key(device).add_(1)
     inner = _scramble(low ^ _scramble(high))

@@ -1,9 +1,10 @@
-"""The plain-torch back end: the same masks and results as the kernels, at dense speed.
+"""The plain-torch backend: the same masks and results as the kernels, at dense speed.
 
 Its storage is the masked matrix itself.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -27,8 +28,11 @@ class ReferenceBackend:
         rows: bool,
         columns: bool,
         scale: Tensor | None = None,
+        new_mask: Tensor | None = None,
     ) -> Packed:
         mask = keep if isinstance(keep, Tensor) else select(matrix, keep)
+        if new_mask is not None:
+            mask = new_mask.copy_(mask)
         if not (rows or columns):
             return Packed(None, None, mask)
         masked = _cast(_prune(matrix, mask), dtype, scale).contiguous()
@@ -44,8 +48,31 @@ class ReferenceBackend:
             cast(matrix) if forms.cast else None,
             cast(matrix.t()) if forms.cast_t else None,
             _cast(_estimate(matrix), dtype, scale).t().contiguous() if forms.estimate else None,
-            matrix.sum(0, dtype=torch.float32) if forms.column_sums else None,
+            self.column_sums(matrix) if forms.column_sums else None,
         )
+
+    def column_sums(self, matrix: Tensor) -> Tensor:
+        return matrix.sum(0, dtype=torch.promote_types(matrix.dtype, torch.float32))
+
+    def fp8_scale(self, matrix: Tensor, dtype: torch.dtype, headroom: int = 1) -> Tensor:
+        if matrix.numel() == 0:
+            return matrix.new_ones((), dtype=torch.float32)
+        if torch.compiler.is_compiling():  # Inductor computes a whole-matrix norm's input twice
+            largest = torch.linalg.vector_norm(matrix.detach(), torch.inf, dim=1).amax().float()
+        else:
+            largest = torch.linalg.vector_norm(matrix.detach(), torch.inf).float()
+        bound = largest.clamp(min=1e-24) * fp8_factor(dtype, headroom)
+        return (bound.view(torch.int32) & 0x7F800000).view(torch.float32)
+
+    def apply_mask(
+        self, source: Tensor, mask: Tensor, kept: float, pruned: float, out: Tensor
+    ) -> None:
+        wide = source.to(torch.promote_types(source.dtype, torch.float32))
+        # Adding zero turns the -0 of a pruned negative entry into 0.
+        out.copy_(torch.where(masks.expand(mask, *source.shape), wide * kept, wide * pruned) + 0.0)
+
+    def dequantize(self, matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+        return (matrix.float() * scale).to(dtype)
 
     def empty_storage(self, like: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
         return like.new_empty((rows, cols), dtype=dtype)
@@ -72,15 +99,7 @@ class ReferenceBackend:
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         left, right = (storage, dense) if sparse_first else (dense, storage)
-        device = dense.device.type
-        if device != "meta" and torch.is_autocast_enabled(device):
-            with torch.autocast(device, enabled=False):
-                return self.matmul(storage, rows, dense, bias, sparse_first, out_dtype)
-        if out_dtype not in (None, dense.dtype):
-            left, right = left.to(out_dtype), right.to(out_dtype)
-        if bias is None:
-            return torch.mm(left, right.t())
-        return torch.addmm(bias.to(left.dtype), left, right.t())
+        return self.dense_matmul(left, right, None, bias, out_dtype or dense.dtype)
 
     def scaled_matmul(
         self,
@@ -94,10 +113,42 @@ class ReferenceBackend:
         out_dtype: torch.dtype,
         fast_accum: bool,
     ) -> Tensor:
-        unpadded = dense[:, : storage.shape[1]].float()
-        product = self.matmul(storage.float(), rows, unpadded, None, sparse_first)
-        product *= scales[0].reshape(()) * scales[1].reshape(())
-        return (product if bias is None else product + bias).to(out_dtype)
+        operands = storage, dense[:, : storage.shape[1]]
+        left, right = operands if sparse_first else operands[::-1]
+        return self.dense_matmul(left, right, scales, bias, out_dtype)
+
+    def dense_matmul(
+        self,
+        left: Tensor,
+        right: Tensor,
+        scales: tuple[Tensor, Tensor] | None,
+        bias: Tensor | None,
+        out_dtype: torch.dtype,
+        total: Tensor | None = None,
+    ) -> Tensor:
+        device = left.device.type
+        if device != "meta" and torch.is_autocast_enabled(device):
+            with torch.autocast(device, enabled=False):
+                return self.dense_matmul(left, right, scales, bias, out_dtype, total)
+        if scales:
+            result = left.float() @ right.float().t()
+            result *= scales[0].reshape(()) * scales[1].reshape(())
+            return (result if bias is None else result + bias).to(out_dtype)
+        widened: dict[str, Any] = {}
+        if left.is_cuda and left.dtype != out_dtype and bias is None:
+            widened["out_dtype"] = out_dtype
+        else:
+            left, right = left.to(out_dtype), right.to(out_dtype)
+        if total is not None:
+            return torch.addmm(total, left, right.t(), out=total, **widened)
+        if bias is None:
+            return torch.mm(left, right.t(), **widened)
+        return torch.addmm(bias.to(out_dtype), left, right.t())
+
+
+def fp8_factor(dtype: torch.dtype, headroom: int) -> float:
+    """A scale is the largest magnitude times this, rounded down to a power of two."""
+    return 2 * headroom / torch.finfo(dtype).max
 
 
 def _cast(matrix: Tensor, dtype: torch.dtype, scale: Tensor | None) -> Tensor:
@@ -133,19 +184,3 @@ def _prune(matrix: Tensor, mask: Tensor) -> Tensor:
         hidden = non_finite.bool() & ~(non_finite & mask).bool()
         matrix = matrix.masked_fill(masks.expand(mask * hidden, *matrix.shape), torch.nan)
     return matrix.where(kept, 0)
-
-
-def apply_mask(
-    source: Tensor,
-    mask: Tensor,
-    kept: float,
-    pruned: float,
-    weight: Tensor | None,
-    decay: float,
-    out: Tensor,
-) -> None:
-    is_kept = masks.expand(mask, *source.shape)
-    exact = torch.promote_types(source.dtype, torch.float32)
-    wide = source.to(exact)
-    addend = 0.0 if weight is None else (weight.to(exact) * decay).masked_fill(is_kept, 0)
-    out.copy_(torch.where(is_kept, wide * kept, wide * pruned) + addend)

@@ -15,13 +15,13 @@ from torch import nn
 
 from lightning_sp24 import Sparse24Warning, backends, convert, tables
 from lightning_sp24.backends.native import is_hopper
-from lightning_sp24.nn import structure
-from lightning_sp24.nn.selection import Selection
+from lightning_sp24.conversion.selection import Selection
 from lightning_sp24.timing import device_times
+from lightning_sp24.weights.store import features
 
 Shape = tuple[int, int, bool]  # inputs, outputs, has a bias
 
-_PRODUCTS: dict[str, dict[str, Any]] = {
+_SETTINGS: dict[str, dict[str, Any]] = {
     "": {},
     ', weight_grad="mvue"': {"weight_grad": "mvue"},
     ", fp8=True": {"fp8": True},
@@ -48,16 +48,16 @@ def run(args: argparse.Namespace) -> int:
     if obstacle := backends.device_obstacle(device):
         raise SystemExit(f"There is no speed-up to measure here: {obstacle}.")
 
-    products = {name: o for name, o in _PRODUCTS.items() if is_hopper(device) or "fp8" not in o}
+    settings = {name: o for name, o in _SETTINGS.items() if is_hopper(device) or "fp8" not in o}
     every_shape = shapes["all"] | shapes["auto"]
-    times = {shape: _measure(shape, args.tokens, products) for shape in every_shape}
+    times = {shape: _measure(shape, args.tokens, settings) for shape in every_shape}
     dense = sum(times[shape][_DENSE] * count for shape, count in every_shape.items())
     if args.step_ms is not None and args.step_ms <= dense:
         raise SystemExit(f"--step-ms is less than the {dense:.1f} ms of the linear layers alone.")
 
     rows = [("setting", "ms saved", "linear layers", "whole step" if args.step_ms else "")]
     for layers, counts in shapes.items():
-        for name in products:
+        for name in settings:
             saved = sum((times[s][_DENSE] - times[s][name]) * count for s, count in counts.items())
             whole = f"{args.step_ms / (args.step_ms - saved):.2f}x" if args.step_ms else ""
             rows.append(
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
     )
     print(tables.as_text(rows))
     print(
-        "\nThis is GPU time under bf16 autocast, packing included. A step that waits for the host "
+        "\nThis is GPU time under bf16 autocast, packing included. A step that is CPU-bound "
         "gains nothing, and torch.compile makes FP8 cheaper than shown."
     )
     return 0
@@ -84,7 +84,7 @@ def layer_shapes(model: nn.Module) -> dict[str, Counter[Shape]]:
     """How many layers of each shape "auto" and "all" would convert."""
     return {
         layers: Counter(
-            (*structure.features(decision.module), decision.module.bias is not None)
+            (*features(decision.module), decision.module.bias is not None)
             for decision in Selection(layers, None).decide(model)
             if decision.target
         )
@@ -105,7 +105,7 @@ def _skeleton(name: str) -> nn.Module:
         return transformers.AutoModel.from_config(config)
 
 
-def _measure(shape: Shape, tokens: int, products: dict[str, dict[str, Any]]) -> dict[str, float]:
+def _measure(shape: Shape, tokens: int, settings: dict[str, dict[str, Any]]) -> dict[str, float]:
     """Milliseconds for one layer, forward and backward."""
     x, upstream = (torch.randn(tokens, n, device="cuda", dtype=torch.bfloat16) for n in shape[:2])
 
@@ -122,5 +122,5 @@ def _measure(shape: Shape, tokens: int, products: dict[str, dict[str, Any]]) -> 
         return forward_and_backward
 
     with warnings.catch_warnings(action="ignore", category=Sparse24Warning):
-        contenders = {_DENSE: step(None)} | {name: step(o) for name, o in products.items()}
+        contenders = {_DENSE: step(None)} | {name: step(o) for name, o in settings.items()}
         return {name: 1e3 * t for name, t in device_times(contenders, seconds=0.1).items()}

@@ -1,4 +1,4 @@
-"""Show the GPU and the back end, and check that a sparse layer gives the right results.
+"""Show the GPU and the backend, and check that a sparse layer gives the right results.
 
 The exit status is 1 if the check fails, or if a supported GPU cannot use the kernels.
 """
@@ -33,9 +33,7 @@ def run(args: argparse.Namespace) -> int:
         except RuntimeError as failure:
             passed, detail = False, str(failure)
         else:
-            rows.append(
-                ("back end", f"{backend}, no speed-up: {obstacle}" if obstacle else backend)
-            )
+            rows.append(("backend", f"{backend}, no speed-up: {obstacle}" if obstacle else backend))
             passed = error <= _TOLERANCE
             detail = f"output and gradients are within {error:.1e} of a masked dense layer's"
         rows.append(("self-check", f"{'passed' if passed else 'FAILED'}: {detail}"))
@@ -71,7 +69,7 @@ def _describe(device: torch.device) -> str:
 
 
 def _self_check(device: torch.device, backend: str) -> tuple[str, float]:
-    """The back end that ran a bf16 layer both ways, and its largest relative error."""
+    """The backend that ran a bf16 layer both ways, and its largest relative error."""
     inputs, outputs, tokens = 328, 520, 300  # none fills a whole tile
     layer = Sparse24Linear(inputs, outputs, device=device, dtype=torch.bfloat16, backend=backend)
     x = torch.randn(tokens, inputs, device=device, dtype=torch.bfloat16, requires_grad=True)

@@ -48,10 +48,10 @@ def run(args: argparse.Namespace) -> int:
     findings = list(_examine(tensors))
     sparse = [finding for finding in findings if finding.pattern in _SPARSE]
     entries = sum(math.prod(tensor.shape) for tensor in tensors.values())
-    share = sum(finding.entries for finding in sparse) / max(entries, 1)
+    fraction = sum(finding.entries for finding in sparse) / max(entries, 1)
     print(
         f"{args.path}: {len(sparse)} of {len(findings)} matrices are 2:4, "
-        f"holding {share:.1%} of the stored values"
+        f"holding {fraction:.1%} of the stored values"
     )
     if findings:
         header = ("tensor", "count", "shape", "pattern", "zeros")
@@ -131,6 +131,6 @@ def _rows(findings: list[Finding], grouped: bool) -> Iterator[tuple[str, ...]]:
         name = tables.without_indices(finding.name) if grouped else finding.name
         groups[name, finding.shape, finding.pattern].append(finding)
     for (name, shape, pattern), group in groups.items():
-        share = sum(member.zeros for member in group) / sum(member.entries for member in group)
-        zeros = "-" if pattern.startswith("not examined") else f"{share:.1%}"
+        fraction = sum(member.zeros for member in group) / sum(member.entries for member in group)
+        zeros = "-" if pattern.startswith("not examined") else f"{fraction:.1%}"
         yield name if len(group) > 1 else group[0].name, str(len(group)), shape, pattern, zeros

@@ -1,1 +1,1 @@
-"""Sparse layers, and selecting and converting the layers of a model."""
+"""The sparse layers, for training and for inference."""

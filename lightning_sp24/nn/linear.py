@@ -9,20 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_sp24 import backends, ops
+from lightning_sp24.autograd.config import LayerConfig, Target
 from lightning_sp24.backends import noise
-from lightning_sp24.gradient_mode import GradientMode
-from lightning_sp24.nn.functions import (
-    FP8_FORWARD,
-    ActivationSparseLinear,
-    Call,
-    Fp8SparseLinear,
-    WeightSparseLinear,
-)
-from lightning_sp24.nn.products import Products
-from lightning_sp24.nn.state import LayerState, Target
+from lightning_sp24.ops.usage import Usage
 from lightning_sp24.rules import rule_for_algo, rule_for_pattern
-from lightning_sp24.tensor import Sparse24Tensor
+from lightning_sp24.weights.sparse_weight import SparseWeight
+from lightning_sp24.weights.store import is_transposed, oriented
 
 
 class SparseLayer(nn.Module):
@@ -31,7 +23,7 @@ class SparseLayer(nn.Module):
     dense_class: ClassVar[type[nn.Module]]
     weight: Tensor
     bias: nn.Parameter
-    sp24: LayerState
+    sp24: SparseWeight
 
     @property
     def matrix(self) -> Tensor:
@@ -42,64 +34,19 @@ class SparseLayer(nn.Module):
         return oriented(self, like_weight)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.matrix
-        if not self.sp24.enabled:
-            output, observer = F.linear(input, weight, self.bias), self.sp24.observer
+        owner = self.sp24
+        if not owner.config.enabled:
+            output, observer = F.linear(input, self.matrix, self.bias), owner.observer
             return output if observer is None else observer(input, output)
         if input.is_nested:
             return forward_nested(self.forward, input)
-
-        dtype = _check_call(input, weight, self.bias)
-        product = self._sparse_weight if self.sp24.target == "weight" else self._sparse_activation
-        if input.dim() == 2:
-            return product(input, weight, dtype)
-        rows = input.flatten(0, -2) if input.dim() > 2 else input.unsqueeze(0)
-        return product(rows, weight, dtype).view(*input.shape[:-1], weight.shape[0])
-
-    def _sparse_weight(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        state = self.sp24
-        products = state.products
-        outputs = x.shape[0] * min(weight.shape)
-        backend = backends.for_layer(state.backend, weight, dtype, outputs, products.fp8)
-        # Dense kernels would gain nothing from an estimate or from rounding to FP8.
-        fp8, estimates = (
-            (False, False) if backend == "dense" else (products.fp8, products.estimates)
-        )
-        # Reentrant checkpointing runs without gradients first, then again with them.
-        expects_backward = x.requires_grad or (state.caches and self.training)
-        columns = state.rule.transposable and expects_backward and not state.repacks_in_backward
-        packed = state.pack(weight, FP8_FORWARD if fp8 else dtype, backend, columns)
-
-        drops_cache = ops.is_eager(weight) and state.drops_cache_in_backward
-        call = Call(
-            backend,
-            dtype,
-            masks_gradient=state.gradient is not GradientMode.STE,
-            transposable=state.rule.transposable,
-            estimates=estimates,
-            repacks=state.repacks_in_backward,
-            after_backward=state.drop_cache if drops_cache else None,
-        )
-        function = Fp8SparseLinear if fp8 else WeightSparseLinear
-        return function.apply(x.to(dtype), weight, self.bias, packed, call)
-
-    def _sparse_activation(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        state = self.sp24
-        backend = backends.for_layer(state.backend, x, dtype, x.shape[0] * weight.shape[0])
-        columns = state.rule.transposable and weight.requires_grad and torch.is_grad_enabled()
-        packed = ops.sparsify(x, dtype, state.rule, backend, columns=columns, usage=state.usage)
-        call = Call(backend, dtype, state.gradient is not GradientMode.STE, transposable=columns)
-        return ActivationSparseLinear.apply(x, weight, self.bias, packed, call)
+        return owner.linear(input, self.weight, self.bias, self.training)
 
     @torch.no_grad()
     def prune_(self) -> None:
         """Zero the weights that the forward pass leaves out."""
-        state = self.sp24
-        if state.enabled and state.target == "weight" and not self.weight.is_meta:
-            mask = state.mask
-            if mask is None:
-                mask = ops.select_mask(self.matrix, state.rule, state.backend)
-            ops.apply_mask_(self.matrix, mask.to(self.weight.device), state.backend)
+        if self.sp24.masks_weight and not self.weight.is_meta:
+            self.sp24.zero_pruned_(self.matrix)
 
     def to_dense(self, masked: bool = True) -> nn.Module:
         """An independent layer of the original class, with the masked weight by default."""
@@ -109,29 +56,35 @@ class SparseLayer(nn.Module):
         return make_dense(layer)
 
     def extra_repr(self) -> str:
-        state = self.sp24
-        mode = f"gradient={state.gradient.value}" if state.enabled else "enabled=False"
-        own = f"2:4 {state.target}, {state.rule.name.lower()}, {mode}"
+        config = self.sp24.config
+        mode = f"gradient={config.gradient.value}" if config.enabled else "enabled=False"
+        own = f"2:4 {config.target}, {config.rule.name.lower()}, {mode}"
         return ", ".join(filter(None, (super().extra_repr(), own)))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
         self.sp24.follow(self.weight.device)
-        if self.sp24.products.estimates:
+        if self.sp24.config.weight_grad == "mvue":
             noise.key(self.weight.device)  # now, as it must not be created inside a CUDA graph
         return self
 
-    def use_products(self, products: Products) -> None:
-        self.sp24.products = products
-        if products.estimates:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.sp24.configure(transposed=is_transposed(self))  # which older pickles lack
+
+    def _start(self, config: LayerConfig) -> None:
+        config = config._replace(transposed=is_transposed(self))
+        self.sp24 = SparseWeight(config, Usage(self.weight.device))
+        if config.weight_grad == "mvue":
             noise.restart(self.weight.device)
 
 
 class _SparseLinear(SparseLayer, nn.Linear):
     dense_class = nn.Linear
 
-    def _start(self, state: LayerState) -> None:
-        self.sp24 = state
+    def __init__(self, config: LayerConfig, *args: Any) -> None:
+        super().__init__(*args)
+        self._start(config)
         self.register_forward_pre_hook(keep_forward_called)
 
     @classmethod
@@ -150,8 +103,7 @@ class _SparseLinear(SparseLayer, nn.Linear):
             raise ValueError("A new layer would lose this one's hooks. convert(layer) keeps them.")
         layer = cls(linear.in_features, linear.out_features, device="meta", **options)
         layer.weight, layer.bias = linear.weight, linear.bias
-        layer.sp24.follow(linear.weight.device)
-        layer.use_products(layer.sp24.products)
+        layer._start(layer.sp24.config)
         return layer.train(linear.training)
 
 
@@ -182,12 +134,9 @@ class Sparse24Linear(_SparseLinear):
         fp8: bool = False,
         backend: str = "auto",
     ) -> None:
-        options = rule_for_pattern(pattern), GradientMode.parse(gradient), backends.parse(backend)
-        products = Products(weight_grad, fp8)
-        products.check(backend)
-        super().__init__(in_features, out_features, bias, device, dtype)
-        self._start(LayerState("weight", *options, self.weight.device))
-        self.use_products(products)
+        rule = rule_for_pattern(pattern)
+        config = LayerConfig.parse("weight", rule, gradient, backend, weight_grad, fp8)
+        super().__init__(config, in_features, out_features, bias, device, dtype)
 
 
 class Sparse24ActivationLinear(_SparseLinear):
@@ -213,14 +162,8 @@ class Sparse24ActivationLinear(_SparseLinear):
         gradient: str = "ste",
         backend: str = "auto",
     ) -> None:
-        options = rule_for_algo(algo), GradientMode.parse(gradient), backends.parse(backend)
-        super().__init__(in_features, out_features, bias, device, dtype)
-        self._start(LayerState("activation", *options, self.weight.device))
-
-
-def oriented(layer: nn.Module, like_weight: Tensor) -> Tensor:
-    """Turns a tensor from the stored orientation of `layer`'s weight to [out, in], and back."""
-    return like_weight if isinstance(layer, nn.Linear) else like_weight.t()
+        config = LayerConfig.parse("activation", rule_for_algo(algo), gradient, backend)
+        super().__init__(config, in_features, out_features, bias, device, dtype)
 
 
 def forward_nested(forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
@@ -235,21 +178,22 @@ def forward_nested(forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor
     return torch.nested.as_nested_tensor(list(joined.split([len(part) for part in parts])))
 
 
-def make_sparse(module: nn.Module, state: LayerState) -> SparseLayer:
+def make_sparse(module: Any, config: LayerConfig) -> None:
     """Change a layer's class in place, which keeps its parameters, hooks and every reference."""
     if not isinstance(module, SparseLayer):
-        module.__class__ = _sparse_class(type(module), state.target)  # type: ignore[arg-type]
-    elif not is_users_subclass(module):
-        module.__class__ = _sparse_class(module.dense_class, state.target)  # type: ignore[arg-type]
-    assert isinstance(module, SparseLayer)
-    module.sp24 = state
-    return module
+        module.__class__ = _sparse_class(type(module), config.target)
+    else:
+        module.sp24.release()
+        if not is_users_subclass(module):
+            module.__class__ = _sparse_class(module.dense_class, config.target)  # type: ignore[arg-type]
+    module._start(config)
 
 
 def make_dense(layer: SparseLayer) -> nn.Module:
     """A user's subclass has no dense class to go back to, so it is only switched off."""
+    layer.sp24.release()
     if is_users_subclass(layer):
-        layer.sp24.enabled = False
+        layer.sp24 = SparseWeight(layer.sp24.config._replace(enabled=False), layer.sp24.usage)
         return layer
     del layer.sp24
     module: nn.Module = layer
@@ -290,30 +234,3 @@ def _sparse_class(dense_class: type, target: Target) -> type[SparseLayer]:
 
 def _blank_layer(dense_class: type, target: Target) -> SparseLayer:
     return object.__new__(_sparse_class(dense_class, target))
-
-
-def _check_call(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
-    """The dtype of the product. The kernels take raw pointers, so nothing else would check this."""
-    if isinstance(x, Sparse24Tensor):
-        raise TypeError(
-            "A 2:4 layer takes a dense input, as tensor cores take only one sparse operand. Call "
-            ".to_dense() on it, or give it to an ordinary nn.Linear."
-        )
-    if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
-        raise RuntimeError(
-            f"A layer with {weight.shape[1]} input features got an input of shape {tuple(x.shape)}."
-        )
-    if x.device != weight.device:
-        raise RuntimeError(f"The input is on {x.device}, but the weight is on {weight.device}.")
-    if bias is not None and (bias.shape != weight.shape[:1] or bias.device != weight.device):
-        raise RuntimeError(
-            f"A {tuple(bias.shape)} bias on {bias.device} does not fit a {tuple(weight.shape)} "
-            f"weight on {weight.device}."
-        )
-    dtype = ops.autocast_dtype(weight)
-    if ops.autocast_dtype(x) != dtype or (bias is not None and ops.autocast_dtype(bias) != dtype):
-        raise RuntimeError(
-            f"The input ({x.dtype}), the weight ({weight.dtype}) and any bias need one dtype. "
-            "Cast them, or use autocast."
-        )
-    return dtype

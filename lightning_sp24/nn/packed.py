@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sp24 import backends, masks, ops
-from lightning_sp24.backends import blocks, native
+from lightning_sp24.backends import blocks, program
 from lightning_sp24.errors import Sparse24Warning
-from lightning_sp24.nn.linear import allow_fused_evaluation, forward_nested, oriented
+from lightning_sp24.nn.linear import allow_fused_evaluation, forward_nested
 from lightning_sp24.ops.registry import operator
 from lightning_sp24.rules import Rule
+from lightning_sp24.weights.store import oriented
 
 DTYPES = (torch.bfloat16, torch.float16)
 
@@ -45,7 +46,7 @@ class PackedLayer(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if input.is_nested:
             return forward_nested(self.forward, input)
-        # Decoding waits for the host, and nn.Module's own look-up costs a microsecond each time.
+        # Decoding is CPU-bound, and nn.Module's own look-up costs a microsecond each time.
         packed: Any = self._buffers["packed"]
         bias, dtype = self._parameters["bias"], self.weight_dtype
         (rows, cols), shape, device = self.matrix_shape, input.shape, packed.device
@@ -70,12 +71,10 @@ class PackedLayer(nn.Module):
         needs_grad = torch.is_grad_enabled() and (
             x.requires_grad or (bias is not None and bias.requires_grad)
         )
-        if not needs_grad and ops.is_eager(x) and _has_kernels(device):
-            result = native.linear(x, packed, rows, bias)
-            if result is not None:
-                return result
-        product = _Product.apply if needs_grad else _product
-        return product(x.reshape(-1, cols), packed, rows, bias).view(*shape[:-1], rows)
+        if not needs_grad and ops.is_eager(x) and x.numel() and _has_kernels(device):
+            return program.replay(_launches, rows, x.contiguous(), packed, bias)[0]
+        gemm = _FrozenLinear.apply if needs_grad else _gemm
+        return gemm(x.reshape(-1, cols), packed, rows, bias).view(*shape[:-1], rows)
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, (super().extra_repr(), f"2:4 packed, {self.weight_dtype}")))
@@ -132,7 +131,7 @@ class PackedLayer(nn.Module):
             assigns = local_metadata.get("assign_to_params_buffers", False)
             device = weight.device if assigns else self.packed.device
             matrix = oriented(self, weight.detach()).to(device, self.weight_dtype)
-            if not (matrix.is_meta or is_24(matrix)):
+            if not (matrix.is_meta or masks.is_24(matrix)):
                 error_msgs.append(
                     f"{key} is not 2:4, and its layer is packed. Call restore(model) first."
                 )
@@ -159,11 +158,6 @@ class PackedLayer(nn.Module):
         clone = memo[id(self)] = _blank_layer(self.dense_class)
         vars(clone).update(copy.deepcopy(self.__getstate__(), memo))
         return clone
-
-
-def is_24(matrix: Tensor) -> bool:
-    """Whether every four neighbours in a row hold two non-zeros at most."""
-    return bool(masks.rows_fit(masks.compress(matrix != 0)).all())
 
 
 def make_packed(layer: Any) -> PackedLayer:
@@ -216,14 +210,14 @@ class _AbsentWeight(Tensor):
         return f"<packed 2:4 weight: {tuple(self.shape)}, {self.dtype}, {self.device}>"
 
 
-class _Product(torch.autograd.Function):
+class _FrozenLinear(torch.autograd.Function):
     """The weight is frozen. The input's gradient is exact, and runs on dense kernels."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(packed)
         ctx.matrix = rows, x.shape[1], x.dtype
-        return _product(x, packed, rows, bias)
+        return _gemm(x, packed, rows, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -232,7 +226,13 @@ class _Product(torch.autograd.Function):
         return grad_x, None, None, grad.sum(0) if for_bias else None
 
 
-def _product(x: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Tensor:
+def _launches(rows: int, x: Tensor, packed: Tensor, bias: Tensor | None) -> tuple[Tensor, None]:
+    *leading, cols = x.shape
+    matrix = x.view(x.numel() // cols, cols)
+    return _gemm(matrix, packed, rows, bias).view(*leading, rows), None
+
+
+def _gemm(x: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Tensor:
     if _has_kernels(x.device):
         return ops.matmul(packed, rows, x, bias, False, "native")
     return ops.matmul(_unpack(packed, rows, x.shape[1], x.dtype), rows, x, bias, False, "reference")

@@ -5,9 +5,10 @@ eager calls skip the dispatcher, which costs more than the launch. None is diffe
 autograd functions above them own the gradients.
 """
 
-from lightning_sp24.ops.masking import add_masked_decay_, apply_mask, apply_mask_, energy
+from lightning_sp24.ops.batched import add_masked_decay_, select_masks_, tally
+from lightning_sp24.ops.gemm import autocast_dtype, fp8_scale, matmul, prepare, scaled_matmul
+from lightning_sp24.ops.masking import apply_mask, apply_mask_
 from lightning_sp24.ops.packing import map_values, select_mask, sparsify, unpack
-from lightning_sp24.ops.products import autocast_dtype, fp8_scale, matmul, prepare, scaled_matmul
 from lightning_sp24.ops.registry import is_eager
 
 __all__ = [
@@ -15,7 +16,6 @@ __all__ = [
     "apply_mask",
     "apply_mask_",
     "autocast_dtype",
-    "energy",
     "fp8_scale",
     "is_eager",
     "map_values",
@@ -23,6 +23,8 @@ __all__ = [
     "prepare",
     "scaled_matmul",
     "select_mask",
+    "select_masks_",
     "sparsify",
+    "tally",
     "unpack",
 ]

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from lightning_sp24 import backends, masks
-from lightning_sp24.backends import native, reference
 from lightning_sp24.ops.registry import is_eager, operator
 
 
@@ -23,25 +22,8 @@ def apply_mask(
 @torch.no_grad()
 def apply_mask_(target: Tensor, mask: Tensor, backend: str) -> None:
     """Zero the pruned entries in place. Eager only."""
-    _write_masked(target, target, mask, backend)
-
-
-@torch.no_grad()
-def add_masked_decay_(
-    grad: Tensor, weight: Tensor, mask: Tensor, decay: float, backend: str
-) -> None:
-    """`grad += decay * (1 - M) * weight`. Eager only."""
-    _write_masked(grad, grad, mask, backend, pruned=1.0, weight=weight.to(grad.dtype), decay=decay)
-
-
-@torch.no_grad()
-def energy(matrix: Tensor, mask: Tensor, backend: str) -> Tensor:
-    """The squared norms of the kept entries and of all entries, as a tensor of two."""
-    parts = apply_mask(matrix, mask, backend), matrix
-    exact = torch.promote_types(matrix.dtype, torch.float32)
-    # Row by row, because one long fp32 sum loses digits on the CPU.
-    by_row = torch.stack([torch.linalg.vector_norm(part, dim=1, dtype=exact) for part in parts])
-    return by_row.square().sum(1)
+    _write_masked(target, target, mask, backend, 1.0, 0.0)
+    torch.autograd.graph.increment_version(target)
 
 
 def check_mask(mask: Tensor, matrix: Tensor) -> None:
@@ -53,18 +35,11 @@ def check_mask(mask: Tensor, matrix: Tensor) -> None:
 
 
 def _write_masked(
-    out: Tensor,
-    source: Tensor,
-    mask: Tensor,
-    backend: str,
-    kept: float = 1.0,
-    pruned: float = 0.0,
-    weight: Tensor | None = None,
-    decay: float = 0.0,
+    out: Tensor, source: Tensor, mask: Tensor, backend: str, kept: float, pruned: float
 ) -> None:
     check_mask(mask, source)
-    on_gpu = backends.for_masks(backend, source.device, source.dtype) == "native"
-    (native if on_gpu else reference).apply_mask(source, mask, kept, pruned, weight, decay, out)
+    backend = backends.for_masks(backend, source.device, source.dtype)
+    backends.BACKENDS[backend].apply_mask(source, mask, kept, pruned, out)
 
 
 @operator(

@@ -8,11 +8,11 @@ from torch import Tensor
 from lightning_sp24 import backends, masks
 from lightning_sp24.backends import BACKENDS
 from lightning_sp24.backends.base import Packed
-from lightning_sp24.ops.masking import check_mask, energy
-from lightning_sp24.ops.products import fp8_scale
-from lightning_sp24.ops.registry import is_eager, operator
+from lightning_sp24.ops.gemm import fp8_scale
+from lightning_sp24.ops.masking import check_mask
+from lightning_sp24.ops.registry import as_results, is_eager, operator
+from lightning_sp24.ops.usage import Usage
 from lightning_sp24.rules import Rule
-from lightning_sp24.usage import Usage
 
 aten = torch.ops.aten
 
@@ -38,7 +38,6 @@ def sparsify(
     *,
     rows: bool = True,
     columns: bool = False,
-    usage: Usage | None = None,
 ) -> Packed:
     """Prune by a rule or under a compact mask, cast to `dtype`, and pack the orientations named.
 
@@ -48,13 +47,12 @@ def sparsify(
     if matrix.dtype.itemsize == 1:
         matrix = matrix.bfloat16()  # exact, and what the kernels read
     elif dtype.itemsize == 1:
-        scale = fp8_scale(matrix, dtype)
+        scale = fp8_scale(matrix, dtype, 1, backend)
     if is_eager(matrix):
-        return _sparsify(matrix, dtype, keep, backend, rows, columns, scale, usage)
+        return _sparsify(matrix, dtype, keep, backend, rows, columns, scale)
     rule, mask = (0, keep) if isinstance(keep, Tensor) else (keep.value, None)
-    token = None if usage is None else usage.token
     results = torch.ops.lightning_sp24.sparsify(
-        matrix, dtype, rule, mask, backend, rows, columns, scale, token
+        matrix, dtype, rule, mask, backend, rows, columns, scale, None
     )
     return Packed(
         results[0] if rows else None,
@@ -97,16 +95,10 @@ def _sparsify(
     rows: bool,
     columns: bool,
     scale: Tensor | None,
-    usage: Usage | None,
 ) -> Packed:
     if isinstance(keep, Tensor):
         check_mask(keep, matrix)
-    packed = BACKENDS[backend].sparsify(matrix, dtype, keep, rows, columns, scale)
-    if usage is not None:
-        usage.record(backend)
-        if usage.measure_energy:
-            usage.energy = energy(matrix, packed.mask, backend)
-    return packed
+    return BACKENDS[backend].sparsify(matrix, dtype, keep, rows, columns, scale)
 
 
 def _fake_sparsify(
@@ -145,12 +137,10 @@ def _sparsify_operator(
     token: Tensor | None,
 ) -> list[Tensor]:
     keep = Rule(rule) if mask is None else mask
-    packed = _sparsify(matrix, dtype, keep, backend, rows, columns, scale, Usage.of(token))
-    results = [part for part in packed[: 3 if mask is None else 2] if part is not None]
-    # The dense back ends' second orientation is a view, and an operator's results may not alias.
-    if rows and columns and results[0].data_ptr() == results[1].data_ptr():
-        results[1] = results[1].clone(memory_format=torch.contiguous_format)
-    return [part.contiguous() for part in results]
+    packed = _sparsify(matrix, dtype, keep, backend, rows, columns, scale)
+    if usage := Usage.of(token):
+        usage.record(backend, matrix, packed.mask)
+    return as_results(packed[: 3 if mask is None else 2])
 
 
 @operator(

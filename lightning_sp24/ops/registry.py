@@ -1,12 +1,14 @@
 """Registering operators, and deciding when a call may skip them."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+from lightning_sp24.backends.program import Buffer
+
+_PLAIN = (Tensor, torch.nn.Parameter, Buffer)
 _LIBRARY = torch.library.Library("lightning_sp24", "DEF")
 _Body = TypeVar("_Body", bound=Callable[..., object])
 
@@ -18,6 +20,22 @@ def is_eager(tensor: Tensor) -> bool:
         and type(tensor) in _PLAIN
         and not torch._C._len_torch_dispatch_stack()
     )
+
+
+def as_results(parts: Iterable[Tensor | None]) -> list[Tensor]:
+    """The reference backend's second orientation is a view, and results may not alias."""
+    results: list[Tensor] = []
+    for part in parts:
+        if part is not None:
+            is_alias = bool(results) and part.data_ptr() == results[-1].data_ptr()
+            copy = is_alias or not part.is_contiguous()
+            results.append(part.clone(memory_format=torch.contiguous_format) if copy else part)
+    return results
+
+
+def spread(results: Sequence[Tensor], present: Sequence[bool]) -> list[Any]:
+    """Undoes `as_results`: a None for each that is not `present`."""
+    return [results[sum(present[:i])] if present[i] else None for i in range(len(present))]
 
 
 def _without_gradients(body: Callable[..., object]) -> Callable[..., object]:

@@ -1,5 +1,5 @@
-"""Batched products. torch would broadcast the matrix over the batch, which a packed one cannot be,
-so these fold the batch into one product instead. They run above autograd.
+"""Batched GEMMs. torch would broadcast the matrix over the batch, which a packed one cannot be,
+so these fold the batch into one GEMM instead. They run above autograd.
 """
 
 from collections.abc import Callable
@@ -20,8 +20,8 @@ def _matmul(input: Tensor, other: Tensor) -> Tensor:
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if input.dim() > 2 and weight.dim() == 2:
         if bias is not None and bias.dim() > 1:
-            product = _linear(input, weight)
-            return product + bias.to(product.dtype).expand_as(product)
+            result = _linear(input, weight)
+            return result + bias.to(result.dtype).expand_as(result)
         return F.linear(input.flatten(0, -2), weight, bias).view(*input.shape[:-1], weight.shape[0])
     return F.linear(input, weight, bias)
 

@@ -22,7 +22,7 @@ def sparsify24(
         x: A matrix, or a batch of rows whose leading axes are folded into one.
         algo: The rule that picks the kept entries.
         gradient: With M the mask and G the arriving gradient, "ste" passes back G, "dense" M * G,
-            and "sparse" M * G packed, so that the products before `x` run on sparse tensor cores.
+            and "sparse" M * G packed, so that the GEMMs before `x` run on sparse tensor cores.
         backend: "auto", or one to force.
     """
     return _select(x, algo, _as_text(gradient), backend, 1.0, 1.0)
@@ -49,7 +49,7 @@ def sparsify24_like(
     """`x` under the mask of `pattern`, which may be a transposed one.
 
     The result is a Sparse24Tensor, or an ordinary tensor with `out_dense` or `backend="dense"`.
-    With "auto", it takes the back end that was asked of `pattern`.
+    With "auto", it takes the backend that was asked of `pattern`.
     """
     out_dense = out_dense or backend == "dense"
     backend = "auto" if backend == "dense" else backend
@@ -158,7 +158,7 @@ class _Sparsify(torch.autograd.Function):
 
 def _takes_packed_gradient(x: Tensor) -> bool:
     """A leaf's gradient is always ordinary. So is one that might leave a compiled graph, which
-    cannot return a packed one: there, a product has to take it first.
+    cannot return a packed one: there, a GEMM has to take it first.
     """
     if ops.is_eager(x):
         return not (x if x._base is None else x._base).is_leaf

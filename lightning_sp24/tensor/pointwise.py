@@ -51,9 +51,9 @@ def _mul(func: Any, left: Tensor, right: Any) -> Tensor:
             return _map("scale", tensor, number=factor)
         if isinstance(tensor, Sparse24Tensor) and isinstance(factor, Tensor) and factor.dim() == 0:
             # Packing the factor would round it to the tensor's dtype, which torch does not.
-            product = as_dense(tensor) * factor
+            scaled = as_dense(tensor) * factor
             is_gradient = tensor.format.is_gradient or _in_backward()
-            return pack_like(product, tensor, product.dtype, is_gradient=is_gradient)
+            return pack_like(scaled, tensor, scaled.dtype, is_gradient=is_gradient)
     if not isinstance(right, Tensor):
         raise Unsupported(f"it cannot be multiplied by a {type(right).__name__}")
     return _map("mul", left, right)

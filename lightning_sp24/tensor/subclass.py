@@ -28,7 +28,7 @@ class Unsupported(NotImplementedError):
 class Layout(NamedTuple):
     dtype: torch.dtype
     requested: str
-    """The back end that the user asked for."""
+    """The backend that the user asked for."""
     backend: str
     transposed: bool = False
     """Whether the tensor is the transpose of the stored matrix."""
@@ -113,13 +113,12 @@ class Sparse24Tensor(Tensor):
             return flipped
         dense = _densify_semi_structured(tensor)
         mask = masks.compress(dense.float() != 0)
-        if not (masks.rows_fit(mask).all() and dense.float().isfinite().all()):
+        if not ((pattern := masks.pattern_of(mask)) and dense.float().isfinite().all()):
             raise ValueError(
                 "torch cannot unpack a SparseSemiStructuredTensor that holds NaN or infinity. "
                 "Call sparsify24 on the dense tensor that it was made from."
             )
-        transposable = bool(masks.columns_fit(mask).all())
-        return pack(dense, dense.dtype, mask, transposable, backends.parse(backend))
+        return pack(dense, dense.dtype, mask, pattern == "transposable", backends.parse(backend))
 
     def __repr__(self) -> str:  # type: ignore[override]
         pattern = "rowwise" if self.packed_columns is None else "transposable"
@@ -241,7 +240,7 @@ def pack(
     """If `transposed`, `keep` is the mask of `dense.t()`."""
     is_fp8 = dtype == FP8
     source, compute = (torch.bfloat16,) * 2 if is_fp8 else (dense.dtype, dtype)
-    backend = backends.for_products(requested, dense.device, source, compute, is_fp8)
+    backend = backends.for_gemms(requested, dense.device, source, compute, is_fp8)
     if is_fp8 and backend == "cusparselt":
         raise ValueError("An FP8 Sparse24Tensor needs our own kernels. Use backend='auto'.")
     matrix = dense.t() if transposed else dense.reshape(matrix_shape(dense.shape))

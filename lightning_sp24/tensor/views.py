@@ -100,7 +100,7 @@ def _copy(
         parts = tensor.packed_rows.clone(), columns, tensor.compact_mask
         return Sparse24Tensor(tensor.shape, *parts, tensor.format)
 
-    # Always blocking on the way to the host, where the values are packed again at once.
+    # Always blocking on the way to the CPU, where the values are packed again at once.
     dense = unpacked(tensor).to(device, dtype, non_blocking=non_blocking and device.type != "cpu")
     requested = tensor.format.requested
     packs_there = (

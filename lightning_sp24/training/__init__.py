@@ -1,1 +1,1 @@
-"""Schedules, recipes, statistics and the controller. Nothing here knows about a trainer."""
+"""Schedules, recipes, statistics and the session. Nothing here knows about a trainer."""

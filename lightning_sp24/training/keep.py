@@ -1,6 +1,5 @@
 """The "keep" recipe: finding weights that are already 2:4, and reading masks from their zeros."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,14 +7,13 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from lightning_sp24 import masks
-from lightning_sp24.errors import Sparse24Warning
-from lightning_sp24.nn.convert import listing
-from lightning_sp24.nn.selection import Decision
-from lightning_sp24.rules import Rule
-from lightning_sp24.training.checkpoint import SavedRun
-from lightning_sp24.training.masters import Master
+from lightning_sp24.conversion.convert import warn_of_rowwise
+from lightning_sp24.conversion.selection import Decision
+from lightning_sp24.errors import listing
+from lightning_sp24.rules import Rule, rule_for_pattern
+from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.options import Options
-from lightning_sp24.training.shards import Part
+from lightning_sp24.weights.store import WeightStore
 
 # A weight with fewer non-zeros was initialised that way, as zeros or the identity, and not pruned.
 _LEAST_DENSITY = 0.25
@@ -29,13 +27,20 @@ class FixedMask(NamedTuple):
 def find_fixed_masks(
     options: Options,
     decisions: list[Decision],
-    masters: Mapping[nn.Module, Master],
+    stores: Mapping[nn.Module, WeightStore],
     saved: SavedRun | None,
 ) -> tuple[list[Decision], dict[str, FixedMask]]:
     """The decisions, widened to the 2:4 layers that "auto" would let grow dense, and the masks."""
     if not options.keeps_masks:
-        if saved is None and options.converter.rule.transposable:
-            _warn_of_rowwise_weights(decisions, masters)
+        if saved is None and options.converter.config.rule.transposable:
+            rowwise = [
+                it.name
+                for it in decisions
+                if it.target == "weight"
+                and (found := _read_mask(stores[it.module], _LEAST_DENSITY))
+                and not found.rule.transposable
+            ]
+            warn_of_rowwise(rowwise, "recipe='keep' or pattern='rowwise'")
         return decisions, {}
     fixed: dict[str, FixedMask] = {}
     not_24, not_transposable = [], []
@@ -48,7 +53,7 @@ def find_fixed_masks(
         required = (selected and options.recipe == "keep") or bool(earlier and earlier.fixed)
         if saved and not required:
             continue
-        found = _read_mask(masters[decision.module].part(), 0 if required else _LEAST_DENSITY)
+        found = _read_mask(stores[decision.module], 0 if required else _LEAST_DENSITY)
         if found is None:
             not_24 += [name] * required
         elif options.pattern == "transposable" and not found.rule.transposable:
@@ -72,29 +77,8 @@ def find_fixed_masks(
     return widened, fixed
 
 
-def _warn_of_rowwise_weights(
-    decisions: list[Decision], masters: Mapping[nn.Module, Master]
-) -> None:
-    rowwise = [
-        it.name
-        for it in decisions
-        if it.target == "weight"
-        and (found := _read_mask(masters[it.module].part(), _LEAST_DENSITY))
-        and not found.rule.transposable
-    ]
-    if rowwise:
-        warnings.warn(
-            "These weights are already 2:4 along rows, and a transposable mask drops about a fifth "
-            f"of what is left of them: {listing(rowwise)}. Pass recipe='keep' or "
-            "pattern='rowwise' to keep it.",
-            Sparse24Warning,
-            stacklevel=2,
-        )
-
-
-def _read_mask(part: Part, least_density: float) -> FixedMask | None:
-    mask, (rows, cols) = part.nonzeros(), part.shape
-    if not masks.rows_fit(mask).all() or masks.count(mask) < least_density * rows * cols:
+def _read_mask(store: WeightStore, least_density: float) -> FixedMask | None:
+    mask, (rows, cols) = store.nonzeros(), store.shape
+    if not (pattern := masks.pattern_of(mask)) or masks.count(mask) < least_density * rows * cols:
         return None
-    transposable = masks.columns_fit(mask).all()
-    return FixedMask(mask, Rule.OPTIMAL if transposable else Rule.ROWWISE_ABS)
+    return FixedMask(mask, rule_for_pattern(pattern))

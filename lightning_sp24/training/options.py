@@ -1,8 +1,8 @@
 """The options that both callbacks take."""
 
+from lightning_sp24.conversion.convert import Converter
+from lightning_sp24.conversion.selection import Layers, Patterns
 from lightning_sp24.errors import check_choice, is_positive_int
-from lightning_sp24.nn.convert import Converter
-from lightning_sp24.nn.selection import Layers, Patterns
 from lightning_sp24.training.recipes import DEFAULT_RECIPE, RECIPES
 from lightning_sp24.training.schedule import Phase, Schedule, parse_schedule
 

@@ -5,13 +5,6 @@ from dataclasses import dataclass
 
 from lightning_sp24.training.schedule import Phase, step_at
 
-CALIBRATION_STEPS = 8
-CALIBRATION_STEPS_TO_REFIT = 32
-"""Refitting an MLP wants more tokens than a Gram matrix does."""
-CALIBRATION_TOKENS = 131_072
-"""For each layer and rank. It bounds what calibration adds to steps with a large batch."""
-REFIT_STEPS = 400
-
 LONGEST_WARM_UP = 1000
 """In steps. A run that counts on early stopping can name a length that it will never reach."""
 
@@ -23,7 +16,7 @@ ASSUMED_STEPS = 10_000
 class Recipe:
     """A sparse phase between two dense ones, either of which may get no step.
 
-    They start at shares of the run. A run of unknown length is sparse throughout.
+    They start at fractions of the run. A run of unknown length is sparse throughout.
     """
 
     sparse_from: float = 0.0
@@ -56,19 +49,6 @@ class Recipe:
             sparse = Phase(start, masked_decay=self.masked_decay(steps))
         end = steps if self.dense_from is None else max(step_at(self.dense_from, steps), start + 1)
         return (sparse, Phase(end, enabled=False)) if end < steps else (sparse,)
-
-
-def calibration_steps(total_steps: int | None, refits: bool) -> int:
-    """A short run keeps most of its steps for recovering."""
-    if total_steps is None:
-        return CALIBRATION_STEPS
-    fewest = min(CALIBRATION_STEPS, max(total_steps // 4, 1))
-    return max(fewest, min(total_steps // 10, CALIBRATION_STEPS_TO_REFIT)) if refits else fewest
-
-
-def refit_steps(total_steps: int | None) -> int:
-    """No more than the run has, so that a short run is not spent on them."""
-    return REFIT_STEPS if total_steps is None else min(total_steps, REFIT_STEPS)
 
 
 def _growing_decay(total_steps: int) -> float:

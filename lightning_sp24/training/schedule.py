@@ -21,7 +21,7 @@ class Phase:
     """A stretch of training, which lasts until the next phase starts.
 
     Args:
-        start: An int is an optimizer step. A float in [0, 1) is a share of the run.
+        start: An int is an optimizer step. A float in [0, 1) is a fraction of the run.
         gradient: "ste" lets pruned weights keep learning; "dense" and "sparse" mask the gradient.
         enabled: False trains dense.
         mask_interval: Optimizer steps between choices of the mask. None freezes it.
@@ -40,7 +40,7 @@ class Phase:
         end = math.inf if isinstance(self.start, int) else 1
         if not (_is_number(self.start) and 0 <= self.start < end):
             raise ValueError(
-                f"A Phase starts at an optimizer step (an int from 0) or at a share of the run "
+                f"A Phase starts at an optimizer step (an int from 0) or at a fraction of the run "
                 f"(a float from 0 up to, but not including, 1), not at {self.start!r}."
             )
         # A plain string, so that a saved Phase loads with weights_only=True.
@@ -90,7 +90,7 @@ class Timeline:
         if any(early > late for early, late in pairwise(starts)):
             raise ValueError(
                 f"In a run of {total_steps} optimizer steps the phases would start out of order, "
-                f"at steps {list(starts)}. Give every start in steps, or every start as a share."
+                f"at steps {list(starts)}. Give every start in steps, or every start as a fraction."
             )
         end = math.inf if total_steps is None else total_steps
         stops = (*starts[1:], end)
@@ -137,8 +137,8 @@ class Timeline:
         return start if inherited is None else inherited
 
 
-def step_at(share: float, total_steps: int) -> int:
-    return math.floor(round(share * total_steps, 6))  # 0.29 * 100 is 28.999...
+def step_at(fraction: float, total_steps: int) -> int:
+    return math.floor(round(fraction * total_steps, 6))  # 0.29 * 100 is 28.999...
 
 
 def _as_phase(entry: Phase | Mapping[str, Any]) -> Phase:

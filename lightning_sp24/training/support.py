@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from lightning_sp24.nn.convert import listing
-from lightning_sp24.nn.sharded import is_dtensor, is_fsdp1, is_fsdp_class
-from lightning_sp24.nn.structure import adapted_layer
+from lightning_sp24.conversion.structure import adapted_layer
+from lightning_sp24.distributed.fsdp1 import is_fsdp1
+from lightning_sp24.distributed.fsdp2 import is_dtensor, is_fsdp_class
+from lightning_sp24.errors import listing
 
 _USE_FSDP2 = (
     "Use DDP, or shard with FSDP2: ModelParallelStrategy and `fully_shard` in Lightning, "

@@ -1,4 +1,4 @@
-"""What every back end must do, against masked dense products in fp64."""
+"""What every backend must do, against masked dense GEMMs in fp64."""
 
 import pytest
 import torch
@@ -73,7 +73,7 @@ def test_a_given_mask_never_hides_an_overflow(place, special):
     bias_kind=st.sampled_from([None, "half", "fp32"]),
     sparse_first=st.booleans(),
 )
-def test_products(place, rows, depth, count, dtype, layout, bias_kind, sparse_first):
+def test_gemms(place, rows, depth, count, dtype, layout, bias_kind, sparse_first):
     backend, device = place
     matrix = torch.randn(rows, depth, device=device, dtype=dtype)
     kept = oracle.random_mask(rows, depth, device)
@@ -103,7 +103,7 @@ def test_multipliers_and_masked_decay(place, data, layout):
     scaled = (grad.float() * torch.where(kept, 0.7, -0.2)).to(grad.dtype)
     oracle.assert_same(ops.apply_mask(grad, mask, backend, (0.7, -0.2)), scaled)
     decayed = (grad.float() + 0.3 * weight.float() * ~kept).to(grad.dtype)
-    ops.add_masked_decay_(grad, weight, mask, 0.3, backend)
+    ops.add_masked_decay_([grad], [weight], [mask], 0.3, backend)
     oracle.assert_same(grad, decayed)
 
 

@@ -43,9 +43,9 @@ def test_every_gemm_configuration(kernel, dtype, shape):
     rows, depth, count = shape
     packed, masked = pack(small_integers(rows, depth, dtype=dtype))
     dense = small_integers(count, depth, dtype=dtype)
-    product = (masked.double() @ dense.double().t()).cpu()
+    expected = (masked.double() @ dense.double().t()).cpu()
     for layout in ("padded", "transposed"):
-        for sparse_first, exact in ((True, product), (False, product.t())):
+        for sparse_first, exact in ((True, expected), (False, expected.t())):
             bias = small_integers(exact.shape[1], dtype=dtype)
             operand = lay_out(dense, layout)
             result = NativeBackend(kernel).matmul(packed.rows, rows, operand, bias, sparse_first)
@@ -113,9 +113,9 @@ def test_fp8_operands_and_split_fp32_sums(kernel, dtypes, shape):
     _, masked = pack(small_integers(rows, depth).sign())
     storage = ops.sparsify(masked.to(sparse_dtype), sparse_dtype, Rule.ROWWISE_ABS, "native").rows
     dense = small_integers(count, depth).sign()
-    product, backend = masked.double() @ dense.double().t(), NativeBackend(kernel)
+    expected, backend = masked.double() @ dense.double().t(), NativeBackend(kernel)
     scales = torch.tensor(4.0, device="cuda"), torch.tensor(0.25, device="cuda")
-    for sparse_first, exact in ((True, product), (False, product.t())):
+    for sparse_first, exact in ((True, expected), (False, expected.t())):
         bias = small_integers(exact.shape[1])
         operands = rows, dense.to(dense_dtype)
         if sparse_dtype != E4M3:
@@ -179,7 +179,7 @@ def test_every_sparsify_kernel_at_a_ragged_edge(rule, layout):
 @pytest.mark.heavy
 @pytest.mark.parametrize("kernel", gemm_kernels())
 @pytest.mark.parametrize("shape", [(256, 128, 128), (128, 128, 128), (4096, 1024, 4096)], ids=str)
-def test_the_same_product_200_times(kernel, shape):
+def test_the_same_gemm_200_times(kernel, shape):
     rows, depth, count = shape
     packed, masked = pack(small_integers(rows, depth))
     dense = small_integers(count, depth)
@@ -192,7 +192,7 @@ def test_the_same_product_200_times(kernel, shape):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("count", [4096, 64, 3])
-def test_back_to_back_products_wait_for_each_other(count):
+def test_back_to_back_gemms_wait_for_each_other(count):
     shuffle = torch.eye(2048, device="cuda", dtype=torch.bfloat16).roll(1, 0)
     packed, _ = pack(shuffle)
     start = result = torch.randn(count, 2048, device="cuda", dtype=torch.bfloat16)

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from lightning_sp24 import Phase, Sparse24Warning, convert, merge_lora, ops, restore
+from lightning_sp24 import Phase, Sparse24Warning, convert, merge_lora, restore
 from tests import models, oracle
 from tests.callbacks import runs
 from tests.callbacks.runs import HuggingFaceRun, logits, small_llama
@@ -120,12 +120,9 @@ def with_lora(base, **options):
     return peft.get_peft_model(base, peft.LoraConfig(**options))
 
 
-def test_lora_packs_the_base_once_and_trains_only_the_adapters(
-    make_run, device, tmp_path, monkeypatch
-):
-    model, packs, pack = with_lora(pruned_llama("transposable")), [], ops.sparsify
+def test_lora_packs_the_base_once_and_trains_only_the_adapters(make_run, device, tmp_path, packs):
+    model = with_lora(pruned_llama("transposable"))
     expected = copy.deepcopy(model)
-    monkeypatch.setattr(ops, "sparsify", lambda *a, **k: packs.append(1) or pack(*a, **k))
 
     def check_gradients(step):
         assert all(p.grad is None for name, p in model.named_parameters() if "lora_" not in name)

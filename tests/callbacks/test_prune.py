@@ -14,7 +14,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_sp24 import Phase, Sparse24Callback, Sparse24TrainerCallback, Sparse24Warning
-from lightning_sp24.training import calibration, recipes
+from lightning_sp24.pruning import calibration
+from lightning_sp24.pruning.budget import CALIBRATION_STEPS
 from tests import models, oracle
 from tests.callbacks import runs
 from tests.callbacks.runs import HuggingFaceRun, logits, small_llama
@@ -146,7 +147,7 @@ def test_a_run_of_unknown_length_prunes_after_calibrating():
     trainer = models.lightning_trainer([callback], max_steps=-1, max_epochs=1)
     trainer.fit(module, (batch for batch in models.loader()))
     assert is_pruned(module.model)
-    assert {it.calls for it in callback.report().converted} == {16 - recipes.CALIBRATION_STEPS}
+    assert {it.calls for it in callback.report().converted} == {16 - CALIBRATION_STEPS}
 
 
 def test_weights_that_are_24_are_kept(make_run, tmp_path):

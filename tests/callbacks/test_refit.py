@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_sp24 import Phase, Sparse24Callback, Sparse24Warning
-from lightning_sp24.training import calibration, refit, refitter
+from lightning_sp24.pruning import calibration, mlp_samples, mlp_solver
 from tests import models, oracle
 from tests.callbacks import runs
 from tests.callbacks.runs import HuggingFaceRun, small_llama
@@ -51,7 +51,7 @@ def test_it_keeps_an_mlps_outputs_better_than_pruning_its_layers(
 
     refitted = error()
     assert "refitted 3 of them" in capsys.readouterr().out
-    monkeypatch.setattr(refitter, "_SAMPLE_BYTES", 0)
+    monkeypatch.setattr(mlp_samples, "_SAMPLE_BYTES", 0)
     assert refitted < 0.7 * error()
     assert "refitted 0 of them" in capsys.readouterr().out
 
@@ -97,8 +97,8 @@ def test_the_sample_is_the_real_training_tokens(trainer, compiled, monkeypatch, 
         samples.append(rows)
         return pruned
 
-    monkeypatch.setattr(refitter, "refit", note)
-    monkeypatch.setattr(refitter, "_TOKENS_PER_FEATURE", 1)
+    monkeypatch.setattr(mlp_samples, "refit", note)
+    monkeypatch.setattr(mlp_samples, "_TOKENS_PER_FEATURE", 1)
     if compiled:
         torch.compiler.reset()
         model.model.layers[0].mlp.compile(backend="aot_eager", fullgraph=True)
@@ -115,8 +115,8 @@ def test_a_fit_that_does_not_help_is_dropped(monkeypatch, tmp_path):
     def ruined(problem, start, *_):
         return {name: weight * factor for name, weight in start.items()}
 
-    monkeypatch.setattr(refit, "_regress_last", ruined)
-    monkeypatch.setattr(refit, "_descend", ruined)
+    monkeypatch.setattr(mlp_solver, "_regress_last", ruined)
+    monkeypatch.setattr(mlp_solver, "_descend", ruined)
     factor = 1.0
     expected = weights()
     for factor in (-1.0, torch.nan):  # noqa: B007
@@ -131,7 +131,7 @@ def test_a_run_that_is_interrupted_while_pruning_prunes_again(monkeypatch, tmp_p
         return models.llama(intermediate_size=20)
 
     run = runs.LightningRun(two_layers(), tmp_path, 8, **OPTIONS)
-    monkeypatch.setattr(refitter, "refit", interrupt)
+    monkeypatch.setattr(mlp_samples, "refit", interrupt)
     with pytest.raises(SystemExit):
         run.fit()
     monkeypatch.undo()
@@ -168,7 +168,7 @@ def test_too_little_memory_leaves_the_layers_pruned_and_warns(monkeypatch, tmp_p
     def exhaust(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(refitter, "refit", exhaust)
+    monkeypatch.setattr(mlp_samples, "refit", exhaust)
     with pytest.warns(Sparse24Warning, match="could not refit .*OutOfMemory"):
         assert is_pruned(HuggingFaceRun(narrow_llama(), tmp_path, 8, **OPTIONS).fit().model)
     monkeypatch.setattr(calibration, "_memory_budget", lambda device: 0)

@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
-from lightning_sp24 import Phase, Sparse24Callback, Sparse24TrainerCallback, Sparse24Warning, ops
+from lightning_sp24 import Phase, Sparse24Callback, Sparse24TrainerCallback, Sparse24Warning
 from tests import models, oracle
 from tests.callbacks import runs
 
@@ -154,24 +154,19 @@ def test_speedup_ends_dense(fit, device):
 
 
 @pytest.mark.parametrize("reentrant", [None, True, False])
-def test_each_weight_is_packed_once_per_step_and_never_stale(fit, device, reentrant, monkeypatch):
-    model, packs, pack = models.llama(), [], ops.sparsify
+def test_each_weight_is_packed_once_per_step_and_never_stale(fit, device, reentrant, packs):
+    model = models.llama()
     if reentrant is not None:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-
-    def counting(*args, rows=True, **kwargs):
-        packs.append(rows)
-        return pack(*args, rows=rows, **kwargs)
 
     def check(layer, args, output):
         with torch.no_grad():
             expected = F.linear(args[0], layer.weight * oracle.optimal_mask(layer.weight))
         torch.testing.assert_close(output, expected, rtol=0.02, atol=1e-3)
 
-    monkeypatch.setattr(ops, "sparsify", counting)
     model.model.layers[0].mlp.up_proj.register_forward_hook(check)
     fit(model, device, steps=4, accumulate=3)  # the fused optimizer moves no version counter
-    assert sum(packs) == 4 * 6
+    assert len(packs) == 4 * 6
 
 
 @pytest.mark.parametrize(

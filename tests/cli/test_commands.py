@@ -17,12 +17,12 @@ def test_info_passes_its_self_check(capsys):
     assert cli.main(["info"]) == 0
     text = " ".join(capsys.readouterr().out.split())
     has_kernels = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
-    assert f"back end {'native' if has_kernels else 'reference, no speed-up'}" in text
+    assert f"backend {'native' if has_kernels else 'reference, no speed-up'}" in text
     assert "self-check passed" in text
 
 
 @pytest.mark.parametrize("factor", [1.05, torch.nan])
-def test_info_notices_a_wrong_product(factor, capsys, monkeypatch):
+def test_info_notices_a_wrong_gemm(factor, capsys, monkeypatch):
     for backend in backends.BACKENDS.values():
         monkeypatch.setattr(backend, "matmul", lambda *a, right=backend.matmul: right(*a) * factor)
     assert cli.main(["info"]) == 1

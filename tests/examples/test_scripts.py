@@ -69,7 +69,7 @@ def test_finetuning(script, dense, inputs, tmp_path, capsys):
 
 
 @SCRIPTS
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the native back end can run here")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the native backend can run here")
 def test_the_backend_switch_reaches_the_callback(script, inputs, tmp_path):
     with pytest.raises(RuntimeError, match="backend='native' cannot run"):
         script.main([*inputs, "--backend=native", "--sequence-length=32", f"--output={tmp_path}"])

@@ -162,15 +162,13 @@ def test_a_second_derivative_is_refused():
 
 
 @pytest.mark.parametrize("backend", ["native", "cutlass"])
-def test_a_forced_back_end_that_cannot_run_raises(device, backend):
+def test_a_forced_backend_that_cannot_run_raises(device, backend):
     layer = Sparse24Linear(16, 8, device=device, backend=backend)
     with pytest.raises(RuntimeError, match=r"cannot run: .*(cpu|bf16)"):
         layer(torch.zeros(2, 16, device=device))
 
 
-def test_auto_says_once_that_it_is_not_sparse(device):
-    backends._for_products.cache_clear()
-    backends._fall_back.cache_clear()
+def test_auto_says_once_that_it_is_not_sparse(device, undecided):
     layer, x = Sparse24Linear(16, 8, device=device), torch.randn(2, 16, device=device)
     with pytest.warns(Sparse24Warning, match="no speed-up") as caught:
         results = layer(x), layer(x)
@@ -193,9 +191,10 @@ def test_forward_and_input_gradient_run_our_gemm():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"fp8": True, "weight_grad": "mvue"}], ids=str)
-def test_auto_keeps_small_products_on_dense_kernels(monkeypatch, sparse_at_any_size, options):
+def test_auto_keeps_small_gemms_on_dense_kernels(
+    monkeypatch, sparse_at_any_size, undecided, options
+):
     monkeypatch.setattr(backends, "FEWEST_OUTPUTS", sparse_at_any_size)
-    backends._fall_back.cache_clear()
     layer = nn.Linear(512, 1024, device="cuda")
     (row,) = convert(layer, **options)
     with pytest.warns(Sparse24Warning, match="would be slower"):

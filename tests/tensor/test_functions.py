@@ -170,8 +170,8 @@ def test_mlps_with_sparse_activations_learn(device, kind):
     assert losses[-1] < losses[0] / 4
 
 
-def test_backward_products_run_on_the_packed_gradient(device):
-    class CountProducts(TorchDispatchMode):
+def test_backward_gemms_run_on_the_packed_gradient(device):
+    class CountGemms(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if Sparse24Tensor in types:
                 return NotImplemented
@@ -180,14 +180,14 @@ def test_backward_products_run_on_the_packed_gradient(device):
 
     names, model = [], SparseMlp("gelu").to(device, torch.bfloat16)
     y = model(leaf(2, 16, 24, device=device))
-    with CountProducts():
+    with CountGemms():
         y.sum().backward()
     # Only the input gradient of the second layer has no sparse operand.
     assert (names.count("lightning_sp24::matmul"), names.count("aten::mm")) == (3, 1)
 
 
 @pytest.mark.gpu
-def test_a_profile_shows_the_sparse_backward_products():
+def test_a_profile_shows_the_sparse_backward_gemms():
     model = SparseMlp("gelu").to("cuda", torch.bfloat16)
     y = model(leaf(512, 24, device="cuda"))
     with torch.profiler.profile() as profile:

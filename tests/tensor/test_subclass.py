@@ -37,7 +37,7 @@ def check(function, sparse, *operands):
 
 
 @given(data=st.data(), algo=st.sampled_from(ALGOS), count=sizes(70), flip=st.booleans())
-def test_products_on_either_side(place, data, algo, count, flip):
+def test_gemms_on_either_side(place, data, algo, count, flip):
     backend, device = place
     x = data.draw(matrices(device, dtypes=HALF_DTYPES, kinds=["normal", "ties"]))
     sparse = sparsify24(x, algo, backend=backend)

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_sp24 import Phase, Sparse24Warning
-from lightning_sp24.training.recipes import RECIPES, calibration_steps, refit_steps
+from lightning_sp24.pruning.budget import calibration_steps, refit_steps
+from lightning_sp24.training.recipes import RECIPES
 from lightning_sp24.training.schedule import Timeline, parse_schedule
 
 

@@ -1,0 +1,85 @@
+// Launching one configuration of the Hopper GEMM.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <climits>
+
+#include "driver.h"
+#include "gemm/mainloop_sm90.cuh"
+
+namespace sp24::sm90 {
+
+constexpr int kMaxDevices = 64;
+constexpr int kBandRows = 4096;
+
+// Maps a row-major matrix for boxes 128 bytes wide. Loads past its edge give zeros, and stores
+// past it are dropped.
+inline Status map_matrix(CUtensorMap& map, const void* data, int element_bytes, int64_t rows,
+                         int64_t cols, int64_t row_stride, int box_rows) {
+  static const auto encode = SP24_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
+  if (!encode) return "the driver cannot encode tensor maps";
+  const cuuint64_t sizes[] = {cuuint64_t(cols), cuuint64_t(rows)};
+  const cuuint64_t stride_bytes[] = {cuuint64_t(row_stride) * element_bytes};
+  const cuuint32_t box[] = {cuuint32_t(kLineBytes / element_bytes), cuuint32_t(box_rows)};
+  const cuuint32_t steps[] = {1, 1};
+  const auto type =
+      element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const CUresult result =
+      encode(&map, type, 2, const_cast<void*>(data), sizes, stride_bytes, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS ? nullptr : "the copy engine cannot address an operand";
+}
+
+template <class C>
+Status launch(const Sp24GemmArgs& args) {
+  const auto kernel = sp24_gemm_sm90_kernel<C>;
+
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeClusterDimension;
+  attributes[0].val.clusterDim = {C::kCluster, 1, 1};
+  attributes[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[1].val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config = {dim3(C::kCluster), dim3(kThreads),
+                               C::kSharedBytes,   static_cast<cudaStream_t>(args.queue.stream),
+                               attributes,        2};
+
+  static std::atomic<int> resident_clusters[kMaxDevices];
+  if (args.queue.device >= kMaxDevices) return "the device index is too large";
+  int clusters = resident_clusters[args.queue.device];
+  if (clusters == 0) {
+    SP24_TRY(check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                        C::kSharedBytes)));
+    SP24_TRY(check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config)));
+    if (clusters == 0) return "the GEMM does not fit on this device";
+    resident_clusters[args.queue.device] = clusters;
+  }
+
+  Problem p = {args};
+  p.m_blocks = ceil_div(args.m, kBlock);
+  p.k_steps = ceil_div(args.k, C::kDepth);
+  p.m_tiles = ceil_div(args.m, kM * C::kCluster);
+  p.n_tiles = ceil_div(args.n, C::kN);
+  p.band = ceil_div(p.m_tiles, ceil_div(args.m, kBandRows));
+  p.steps_per_split = ceil_div(p.k_steps, args.splits);
+  if ((args.splits - 1) * p.steps_per_split >= p.k_steps) return "a split of the sum is empty";
+  const int64_t tiles = args.splits * p.m_tiles * p.n_tiles;
+  if (tiles > INT_MAX) return "the GEMM is too large";
+  p.tiles = tiles;
+  config.gridDim = dim3(std::min<int64_t>(tiles, clusters) * C::kCluster);
+
+  CUtensorMap dense_map, out_map = {};
+  constexpr int kBytes = sizeof(typename C::Dense);
+  SP24_TRY(C::kDenseTransposed ? map_matrix(dense_map, args.dense, kBytes, args.k, args.n,
+                                            args.dense_stride, kBlock / C::kCluster)
+                               : map_matrix(dense_map, args.dense, kBytes, args.n, args.k,
+                                            args.dense_stride, C::kN / C::kCluster));
+  if (args.out_dtype != SP24_FP32) {
+    SP24_TRY(map_matrix(out_map, args.out, 2, args.out_transposed ? args.n : args.m,
+                        args.out_transposed ? args.m : args.n, args.out_stride, kBlock));
+  }
+  return check(cudaLaunchKernelEx(&config, kernel, dense_map, out_map, p));
+}
+
+}  // namespace sp24::sm90

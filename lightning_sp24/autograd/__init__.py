@@ -1,0 +1,1 @@
+"""What runs in a layer's forward and backward pass, decided once for each kind of call."""

@@ -1,0 +1,165 @@
+"""Launching kernels. Each function fills one struct of `csrc/api.h`, in the order of its fields.
+
+They trust their arguments. Given the stand-ins of `program.py` for tensors, they only record.
+"""
+
+import struct
+from array import array
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+from itertools import chain, repeat
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_sp24.backends import library
+
+SOURCE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+CODES = {
+    dtype: code
+    for code, dtype in enumerate((*SOURCE_DTYPES, torch.float8_e4m3fn, torch.float8_e5m2))
+}
+_CUBLAS_WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
+_SCALE_WORKSPACE = 1024
+_TALLY_SLICES = 256
+
+Operation = IntEnum(
+    "Operation",
+    "END SPARSIFY PREPARE COPY UNPACK SCALE SUM GEMM DENSE_GEMM SELECT_MASKS DECAY TALLY",
+    start=0,
+)
+
+
+def launch(operation: Operation, like: Any, *words: int) -> None:
+    """On the device of `like`, and its current stream."""
+    if isinstance(like, Tensor):
+        code = array("q", (operation, len(words), 0, *words, Operation.END))
+        run(code.tobytes(), like.get_device(), ())
+    else:
+        like.recording.launches.append((operation, words))
+
+
+def run(code: bytes, device: int, buffers: Sequence[int]) -> None:
+    # torch.cuda.current_stream() costs several microseconds; compiled code makes this same call.
+    call = array("q", (device, torch._C._cuda_getCurrentRawStream(device), *buffers))
+    if failure := library.load().sp24_run(code, call.tobytes()):
+        raise RuntimeError(f"lightning_sp24 could not launch a kernel: {failure.decode()}")
+
+
+def strided(matrix: Tensor) -> tuple[int, ...]:
+    return matrix.data_ptr(), *matrix.stride()
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def copy(
+    source: Tensor,
+    out: Tensor,
+    scale: Tensor | None = None,
+    mask: Tensor | None = None,
+    kept: float = 1.0,
+    pruned: float = 0.0,
+) -> None:
+    matrices = CODES[source.dtype], CODES[out.dtype], *strided(source), *strided(out)
+    factors = address(scale), address(mask), _double(kept), _double(pruned)
+    launch(Operation.COPY, source, *source.shape, *matrices, *factors)
+
+
+def fp8_scale(contiguous: Tensor, factor: float) -> Tensor:
+    scale, workspace = (
+        contiguous.new_empty(shape, dtype=torch.float32) for shape in ((), (_SCALE_WORKSPACE,))
+    )
+    source = contiguous.numel(), CODES[contiguous.dtype], contiguous.data_ptr()
+    launch(Operation.SCALE, scale, *source, _double(factor), scale.data_ptr(), workspace.data_ptr())
+    return scale
+
+
+def sum_parts(parts: Tensor) -> Tensor:
+    out = parts.new_empty(parts.shape[1:])
+    launch(Operation.SUM, out, parts.shape[0], out.numel(), parts.data_ptr(), out.data_ptr())
+    return out
+
+
+def dense_gemm(
+    left: Tensor,
+    right: Tensor,
+    scales: Sequence[Tensor | None],
+    bias: Tensor | None,
+    out: Tensor,
+    accumulate: bool,
+) -> None:
+    lines, operands = [aligned_lines(left), aligned_lines(right)], list[int]()
+    for (matrix, stride, transposed), scale in zip(lines, scales, strict=True):
+        operands += matrix.data_ptr(), stride, transposed, CODES[matrix.dtype], address(scale)
+    if bias is not None and not (
+        bias.dtype == out.dtype and bias.is_contiguous() and bias.data_ptr() % 16 == 0
+    ):
+        bias = out.new_empty(bias.shape).copy_(bias)
+    workspace = out.new_empty((_CUBLAS_WORKSPACE_BYTES,), dtype=torch.uint8)
+    result = out.data_ptr(), CODES[out.dtype], accumulate, address(bias)
+    spare = workspace.data_ptr(), _CUBLAS_WORKSPACE_BYTES
+    launch(Operation.DENSE_GEMM, out, *out.shape, left.shape[1], *operands, *result, *spare)
+
+
+def over_weights(
+    operation: Operation,
+    values: Sequence[Tensor],
+    masks: Sequence[Tensor],
+    *,
+    grads: Sequence[Tensor] = (),
+    previous_masks: Sequence[Tensor] = (),
+    rule: int = 0,
+    decay: float = 0.0,
+    grad_scale: Tensor | None = None,
+    tallies: Tensor | None = None,
+) -> None:
+    """Only C loops over the weights, here as well: `map` runs no Python for each."""
+
+    def addresses(tensors: Sequence[Tensor]) -> Iterable[tuple[int, ...]]:
+        return zip(map(Tensor.data_ptr, tensors)) if tensors else repeat((0,))
+
+    fields = (
+        map(attrgetter("shape"), values),
+        addresses(values),
+        map(Tensor.stride, values),
+        addresses(grads),
+        map(Tensor.stride, grads) if grads else repeat((0, 0)),
+        addresses(masks),
+        addresses(previous_masks),
+    )
+    rows: Any = zip(*fields, strict=False)
+    table = array("q", chain.from_iterable(chain.from_iterable(rows)))
+    weights = len(values), table.buffer_info()[0], CODES[values[0].dtype]
+    options = rule, _double(decay), address(grad_scale), address(tallies)
+    launch(operation, values[0], *weights, *options)
+
+
+def tally(values: Sequence[Tensor], masks: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
+    parts = values[0].new_empty((len(values), _TALLY_SLICES, 4), dtype=torch.float64)
+    over_weights(Operation.TALLY, values, masks, previous_masks=previous, tallies=parts)
+    return parts.sum(1)
+
+
+def aligned_lines(dense: Tensor) -> tuple[Tensor, int, bool]:
+    """The operand, the stride of its lines, and whether they are its columns.
+
+    The GEMMs address lines that start on 16 bytes, so any other layout is copied.
+    """
+    rows, cols = dense.shape
+    row_stride, col_stride = dense.stride()
+    alignment = 16 // dense.itemsize
+    if dense.data_ptr() % 16 == 0:
+        if col_stride == 1 and row_stride >= cols and row_stride % alignment == 0:
+            return dense, row_stride, False
+        if row_stride == 1 and col_stride >= rows and col_stride % 8 == 0 and dense.itemsize == 2:
+            return dense, col_stride, True
+    stride = cols + -cols % alignment
+    return dense.new_empty((rows, stride)).narrow(1, 0, cols).copy_(dense), stride, False
+
+
+def _double(value: float) -> int:
+    return struct.unpack("q", struct.pack("d", value))[0]

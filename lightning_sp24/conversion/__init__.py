@@ -1,0 +1,1 @@
+"""Selecting the layers of a model, converting them, and giving them back."""

@@ -1,0 +1,170 @@
+"""Making a model's layers sparse in place, and dense again."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from lightning_sp24 import masks
+from lightning_sp24.autograd.config import LayerConfig, Target
+from lightning_sp24.conversion import structure
+from lightning_sp24.conversion.merge_guard import guard_merges, unguard_merges
+from lightning_sp24.conversion.report import LayerReport, Report
+from lightning_sp24.conversion.selection import Decision, Layers, Patterns, Selection
+from lightning_sp24.errors import listing, warn
+from lightning_sp24.nn.linear import SparseLayer, keep_forward_called, make_dense, make_sparse
+from lightning_sp24.nn.packed import PackedLayer, make_unpacked
+from lightning_sp24.rules import Rule, rule_for_pattern
+from lightning_sp24.weights.store import features, oriented
+
+
+class Converter:
+    """The layer options that `convert` and the callbacks share, checked."""
+
+    def __init__(
+        self,
+        layers: Layers,
+        exclude: Patterns,
+        pattern: str,
+        backend: str,
+        weight_grad: str,
+        fp8: bool,
+        gradient: str = "ste",
+    ) -> None:
+        self.selection = Selection(layers, exclude)
+        options = gradient, backend, weight_grad, fp8
+        self.config = LayerConfig.parse("weight", rule_for_pattern(pattern), *options)
+        if "activation" in self.selection.targets.values():
+            LayerConfig.parse("activation", Rule.ROWWISE_ABS, *options)
+
+    def config_for(self, target: Target) -> LayerConfig:
+        # Row-wise keeps each token's activations independent of the others.
+        rule = self.config.rule if target == "weight" else Rule.ROWWISE_ABS
+        return self.config._replace(target=target, rule=rule)
+
+    def apply(self, model: nn.Module, decisions: list[Decision]) -> Report:
+        for decision in decisions:
+            if decision.target is not None:
+                make_sparse(decision.module, self.config_for(decision.target))
+        disable_fused_evaluation(model)
+        guard_merges(model)
+        return Report.of(model, map(_describe, decisions))
+
+
+def convert(
+    model: nn.Module,
+    layers: Layers = "auto",
+    *,
+    exclude: Patterns = None,
+    pattern: str = "transposable",
+    gradient: str = "ste",
+    weight_grad: str = "exact",
+    fp8: bool = False,
+    backend: str = "auto",
+) -> Report:
+    """Make the selected layers 2:4 in place, and return the table of what was done.
+
+    Every Parameter object, hook and state-dict key is kept, so an existing optimizer stays valid.
+    The layers choose their masks at every call, and need nothing further in any training loop.
+
+    Args:
+        layers: "auto" (the MLP blocks; with none, as "all"), "mlp", "all" (everything but heads
+            and tied weights), glob patterns, a callable `(name, module) -> bool`, or a mapping
+            from any of those strings to "weight" or "activation".
+        exclude: Glob patterns of layers to leave dense.
+        pattern: "transposable" or "rowwise", for weights.
+        gradient: "ste", "dense" or "sparse".
+        weight_grad: "exact", or "mvue" for an unbiased estimate on sparse tensor cores.
+        fp8: Multiply in FP8. It needs a Hopper GPU.
+        backend: "auto", or one to force.
+    """
+    converter = Converter(layers, exclude, pattern, backend, weight_grad, fp8, gradient)
+    decisions = converter.selection.decide(model)
+    if converter.config.rule.transposable:
+        warn_of_rowwise([it.name for it in decisions if _is_rowwise(it)], "pattern='rowwise'")
+    return converter.apply(model, decisions)
+
+
+def warn_of_rowwise(names: list[str], remedy: str) -> None:
+    if names:
+        warn(
+            "These weights are already 2:4 along rows, and a transposable mask drops about a fifth "
+            f"of what is left of them: {listing(names)}. Pass {remedy} to keep it."
+        )
+
+
+def set_sparsity(model: nn.Module, enabled: bool) -> int:
+    """Switch every converted layer between sparse and dense, and return how many there are."""
+    if not isinstance(enabled, bool):
+        raise TypeError(f"`enabled` must be True or False, not {enabled!r}.")
+    layers = sparse_layers(model)
+    for layer in layers.values():
+        layer.sp24.configure(enabled=enabled)
+    return len(layers)
+
+
+def restore(model: nn.Module, masked: bool = True) -> int:
+    """Give every converted or packed layer its original class back, and return how many.
+
+    With `masked`, pruned weights become zeros, so the model computes what it did. A layer that is
+    switched off has no pruned weights.
+    """
+    layers = sparse_layers(model)
+    if masked:
+        _prune_used_layers(layers)
+    for layer in layers.values():
+        make_dense(layer)
+    unguard_merges(model)
+    packed = [module for module in model.modules() if isinstance(module, PackedLayer)]
+    for module in packed:
+        make_unpacked(module)
+    return len(layers) + len(packed)
+
+
+def sparse_layers(model: nn.Module) -> dict[str, SparseLayer]:
+    return {
+        structure.clean_name(name): module
+        for name, module in model.named_modules()
+        if isinstance(module, SparseLayer)
+    }
+
+
+def _prune_used_layers(layers: Mapping[str, SparseLayer]) -> None:
+    """A layer that never ran may have its weight read directly, and pruning it would do harm.
+
+    No calls at all only mean that the model has not been run.
+    """
+    enabled = {name: layer for name, layer in layers.items() if layer.sp24.config.enabled}
+    unused = [name for name, layer in enabled.items() if not layer.sp24.usage.calls]
+    if len(unused) == len(enabled):
+        unused = []
+    for name in enabled.keys() - unused:
+        enabled[name].prune_()
+    if unused:
+        warn(f"These layers were never called, so they stay dense: {listing(unused)}.")
+
+
+def _is_rowwise(decision: Decision) -> bool:
+    """Whether a weight looks 2:4 along its rows only, judged by a corner of it."""
+    weight: Any = decision.module.weight
+    if decision.target != "weight" or weight.is_meta:
+        return False
+    corner = oriented(decision.module, weight)[:64, :64]
+    present = masks.compress(corner.detach().cpu() != 0)
+    return corner.shape[1] > 2 and masks.pattern_of(present) == "rowwise"
+
+
+def _describe(decision: Decision) -> LayerReport:
+    layer = decision.module
+    shape = features(layer)
+    if isinstance(layer, SparseLayer):  # now or by an earlier conversion
+        return LayerReport(decision.name, *shape, layer.sp24.config.target, "", layer.sp24.usage)
+    return LayerReport(decision.name, *shape, None, decision.reason, None)
+
+
+def disable_fused_evaluation(model: nn.Module) -> None:
+    for block in model.modules():
+        for layer in block.modules() if isinstance(block, nn.TransformerEncoderLayer) else ():
+            is_ours = isinstance(layer, SparseLayer | PackedLayer)
+            if is_ours and keep_forward_called not in layer._forward_pre_hooks.values():
+                layer.register_forward_pre_hook(keep_forward_called)

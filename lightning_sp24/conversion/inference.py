@@ -1,0 +1,128 @@
+"""Packing a model's 2:4 weights for inference."""
+
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from lightning_sp24 import masks, tables
+from lightning_sp24.conversion.convert import disable_fused_evaluation
+from lightning_sp24.conversion.merge_guard import unguard_merges
+from lightning_sp24.conversion.selection import Decision, Layers, Patterns, Selection
+from lightning_sp24.errors import Sparse24Warning, listing
+from lightning_sp24.nn import packed
+from lightning_sp24.nn.linear import SparseLayer, is_users_subclass, make_dense
+from lightning_sp24.weights.store import oriented
+
+_NOT_24 = "not 2:4"
+_PROMISED_FRACTION = 0.57
+
+
+@dataclass(frozen=True, repr=False)
+class PackingReport:
+    """What `pack_for_inference` did. Print it for a table."""
+
+    packed: tuple[str, ...]
+    skipped: dict[str, str]
+    """The other linear layers, each with its reason."""
+    dense_bytes: int
+    """What the packed layers' weights took before."""
+    packed_bytes: int
+
+    def __repr__(self) -> str:
+        statuses = dict.fromkeys(self.packed, "packed")
+        statuses |= {name: f"skipped: {reason}" for name, reason in self.skipped.items()}
+        groups = Counter((tables.without_indices(name), it) for name, it in statuses.items())
+        rows = [(name or "(model)", str(count), it) for (name, it), count in groups.items()]
+        return (
+            f"lightning_sp24: {len(self.packed)} of {len(statuses)} linear layers are packed, into "
+            f"{self.packed_bytes / 1e6:,.1f} MB, {self.packed_bytes / self.dense_bytes:.1%} of "
+            f"their dense bytes\n{tables.as_text([('layer', 'count', 'status'), *rows])}"
+        )
+
+
+def pack_for_inference(
+    model: nn.Module, layers: Layers | None = None, *, exclude: Patterns = None
+) -> PackingReport:
+    """Replace 2:4 weights by their packed form only, in place, and return what was done.
+
+    The weights must be bf16 or fp16. A layer that is still converted is packed with the weights
+    that it keeps. `restore(model)` makes the layers dense again.
+
+    Args:
+        layers: By default, every linear layer whose weight is 2:4. Otherwise as for `convert`, and
+            a selected weight that is not 2:4 is an error.
+        exclude: Glob patterns of layers to leave as they are.
+    """
+    if any(isinstance(module, packed.PackedLayer) for module in model.modules()):
+        raise ValueError("The model is packed already. To pack other layers, restore(model) first.")
+    selection = Selection("*" if layers is None else layers, exclude)
+    if "activation" in selection.targets.values():
+        raise ValueError("Only weights can be packed, but `layers` asks for 'activation'.")
+    decisions = selection.decide(model)
+    if absent := [d.name for d in decisions if d.target and d.module.weight.is_meta]:
+        raise ValueError(f"These weights are on the meta device; load them: {_names(absent)}.")
+    has_run = any(isinstance(d.module, SparseLayer) and d.module.sp24.is_used for d in decisions)
+    skipped = {d.name: why for d in decisions if (why := d.reason or _obstacle(d, has_run))}
+    chosen: dict[str, Any] = {d.name: d.module for d in decisions if d.name not in skipped}
+    _check(chosen, skipped, must_be_24=layers is not None)
+
+    dense_bytes = sum(layer.weight.nbytes for layer in chosen.values())
+    for layer in chosen.values():
+        if isinstance(layer, SparseLayer):
+            layer.prune_()
+            make_dense(layer)
+        packed.make_packed(layer)
+    unguard_merges(model)
+    disable_fused_evaluation(model)
+
+    packed_bytes = sum(layer.packed.nbytes for layer in chosen.values())
+    if packed_bytes > _PROMISED_FRACTION * dense_bytes:
+        padded = [name for name, it in chosen.items() if any(n % 64 for n in it.matrix_shape)]
+        warnings.warn(
+            f"The packed weights take {packed_bytes / dense_bytes:.0%} of their dense bytes, not "
+            f"56%, as these layers are padded to multiples of 64 both ways: {_names(padded)}.",
+            Sparse24Warning,
+            stacklevel=2,
+        )
+    return PackingReport(tuple(chosen), skipped, dense_bytes, packed_bytes)
+
+
+def _obstacle(decision: Decision, has_run: bool) -> str:
+    layer: Any = decision.module
+    if isinstance(layer, SparseLayer):
+        if is_users_subclass(layer):
+            return f"{type(layer).__name__} has its own behaviour"
+        if layer.sp24.config.enabled and not layer.sp24.masks_weight:
+            return "it prunes its input"
+        if layer.sp24.masks_weight:
+            # Its weight may be read directly, and then pruning it would change the model.
+            return "never called" if has_run and not layer.sp24.is_used else ""
+    matrix = oriented(layer, layer.weight)
+    if not masks.is_24(matrix):
+        return _NOT_24
+    return "" if matrix.shape[1] > 2 and matrix.numel() else "too narrow to be pruned"
+
+
+def _check(chosen: dict[str, Any], skipped: dict[str, str], must_be_24: bool) -> None:
+    dense = [name for name, reason in skipped.items() if reason == _NOT_24]
+    if dense and (must_be_24 or not chosen):
+        raise ValueError(
+            f"{'These weights are not' if chosen or must_be_24 else 'No weight is'} 2:4, with two "
+            f"zeros or more in every four inputs: {_names(dense)}. Packing never prunes. Train the "
+            "model with a recipe that ends 2:4, or select only layers that are."
+        )
+    if not chosen:
+        reasons = [f"{name or 'the model'} ({reason})" for name, reason in skipped.items()]
+        raise ValueError(f"No layer can be packed: {listing(reasons)}.")
+    if wide := [name for name, it in chosen.items() if it.weight.dtype not in packed.DTYPES]:
+        raise ValueError(
+            f"Sparse tensor cores need bf16 or fp16, but these weights are "
+            f"{chosen[wide[0]].weight.dtype}: {_names(wide)}. Call model.to(torch.bfloat16) first."
+        )
+
+
+def _names(names: list[str]) -> str:
+    return listing(name or "the model" for name in names)

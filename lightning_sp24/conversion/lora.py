@@ -1,0 +1,112 @@
+"""Merging LoRA adapters into a 2:4 base without making it dense."""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_sp24 import masks
+from lightning_sp24.conversion import structure
+from lightning_sp24.conversion.convert import sparse_layers
+from lightning_sp24.distributed.fsdp2 import is_dtensor
+from lightning_sp24.errors import Sparse24Warning, listing
+from lightning_sp24.nn.linear import make_dense
+from lightning_sp24.weights.store import oriented
+
+
+class MergedLora(NamedTuple):
+    model: nn.Module
+    """The base model, without adapters."""
+    dropped: float
+    """The fraction of the 2:4 layers' update, by squared norm, that fell on pruned weights."""
+    dropped_by_layer: dict[str, float]
+
+
+@torch.no_grad()
+def merge_lora(model: nn.Module) -> MergedLora:
+    """PEFT's `merge_and_unload`, except that weights which are 2:4 keep their zeros.
+
+    The part of each update that falls on pruned weights is dropped, so the outputs change: a
+    warning and the result say by how much. Adapters on other layers are merged exactly.
+
+    Args:
+        model: A `PeftModel`. It is changed in place.
+    """
+    peft_model: Any = model
+    wrappers = _mergeable_wrappers(model)
+    bases = {name: wrapper.get_base_layer() for name, wrapper in wrappers.items()}
+    converted = [it for it in sparse_layers(model).values() if it.sp24.config.target == "weight"]
+    masked = {layer for layer in converted if layer.sp24.masks_weight}
+    sparse = {name for name, base in bases.items() if base in masked or _is_24(base)}
+    if not sparse:
+        raise ValueError(
+            "No layer under an adapter is 2:4, so there are no zeros to keep. Use PEFT's own "
+            "merge_and_unload()."
+        )
+
+    for layer in converted:  # one left converted would choose a new mask from the merged weight
+        layer.prune_()
+        make_dense(layer)
+    energies = {}
+    for name, wrapper in wrappers.items():
+        if name in sparse:
+            energies[name] = _merge_under_mask(wrapper, bases[name])
+        else:
+            wrapper.merge()
+
+    dropped = _fraction(*map(sum, zip(*energies.values(), strict=True)))
+    by_layer = {name: _fraction(*energy) for name, energy in energies.items()}
+    if dropped:
+        worst = max(by_layer, key=by_layer.__getitem__)
+        warnings.warn(
+            f"Keeping {len(sparse)} layers 2:4 dropped {dropped:.1%} of their adapters' update, by "
+            f"squared norm ({by_layer[worst]:.1%} in {worst}), so the outputs have changed. "
+            "Evaluate the merged model; the 'keep' recipe can fine-tune it further.",
+            Sparse24Warning,
+            stacklevel=3,
+        )
+    return MergedLora(peft_model.unload(), dropped, by_layer)
+
+
+def _mergeable_wrappers(model: Any) -> dict[str, Any]:
+    if not hasattr(model, "merge_and_unload"):
+        raise TypeError(f"merge_lora takes a PeftModel with LoRA, not a {type(model).__name__}.")
+    wrappers = {
+        structure.clean_name(name): module
+        for name, module in model.get_base_model().named_modules()
+        if structure.adapted_layer(module) is not None
+    }
+    if merged := [name for name, wrapper in wrappers.items() if wrapper.merged]:
+        raise ValueError(
+            f"These adapters are merged already, so the zeros are gone: {listing(merged)}. "
+            "Load the base model and the adapters again."
+        )
+    if any(map(is_dtensor, model.parameters())):
+        raise ValueError("merge_lora needs whole weights. Load the model in one process first.")
+    return wrappers
+
+
+def _is_24(layer: Any) -> bool:
+    if not structure.is_linear(layer):
+        return False
+    matrix = oriented(layer, layer.weight)
+    return masks.is_24(matrix) and bool(matrix.any())
+
+
+def _merge_under_mask(wrapper: Any, base: Any) -> tuple[float, float]:
+    """The squared norms of the dropped part of the update, and of all of it."""
+    before = base.weight.clone()
+    wrapper.merge()
+    update, pruned = base.weight.float() - before.float(), before == 0
+    base.weight.masked_fill_(pruned, 0)
+    return _energy(update * pruned), _energy(update)
+
+
+def _energy(matrix: Tensor) -> float:
+    return math.fsum(matrix.square().sum(1).tolist())
+
+
+def _fraction(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0

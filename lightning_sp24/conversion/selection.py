@@ -1,0 +1,193 @@
+"""Deciding which layers of a model become sparse. Nothing here changes the model."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import accumulate
+from typing import cast, get_args
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from lightning_sp24.autograd.config import Target
+from lightning_sp24.conversion import structure
+from lightning_sp24.distributed import fsdp2
+from lightning_sp24.errors import check_choice, did_you_mean
+from lightning_sp24.nn.packed import PackedLayer
+
+Predicate = Callable[[str, nn.Module], bool]
+Layers = str | Sequence[str] | Mapping[str, str] | Predicate
+Patterns = str | Sequence[str] | None
+
+_KEYWORDS = ("auto", "mlp", "all")
+_PACKED = "packed for inference"
+
+
+@dataclass(frozen=True)
+class Decision:
+    name: str
+    module: nn.Module
+    target: Target | None
+    reason: str = ""
+    """Why the layer is skipped, if `target` is None."""
+
+    @property
+    def is_spare(self) -> bool:
+        """Whether the layer could be converted, and was only not asked for."""
+        return self.reason in ("head", "not selected")
+
+
+class Selection:
+    """The `layers` and `exclude` options, checked."""
+
+    def __init__(self, layers: Layers, exclude: Patterns) -> None:
+        self.exclude = _as_patterns("exclude", () if exclude is None else exclude)
+        if isinstance(layers, type):
+            raise TypeError(
+                f"`layers` takes no class. Use `lambda name, m: isinstance(m, {layers.__name__})`."
+            )
+        self.predicate = layers if callable(layers) else None
+        self.targets: dict[str, Target] = {}
+        if isinstance(layers, Mapping):
+            for pattern in _as_patterns("layers", list(layers)):
+                check_choice(f"layers[{pattern!r}]", layers[pattern], get_args(Target))
+                self.targets[pattern] = cast(Target, layers[pattern])
+        elif not callable(layers):
+            self.targets = dict.fromkeys(_as_patterns("layers", layers), "weight")
+        if self.predicate is None and not self.targets:
+            raise ValueError("`layers` is empty. Name some layers, or use 'auto', 'mlp' or 'all'.")
+
+    def decide(self, model: nn.Module, allow_sharded: bool = False) -> list[Decision]:
+        """One decision for each linear layer. Raises if the selection cannot be what was meant."""
+        survey = _Survey(model, allow_sharded)
+        wanted: dict[nn.Module, Target] = {}
+        if self.predicate is not None:
+            for layer, names in survey.names.items():
+                answers: list[object] = [self.predicate(name, layer) for name in names]
+                if "activation" in answers:
+                    raise TypeError(
+                        "A `layers` callable answers True or False. For sparse activations, pass "
+                        "a mapping such as {'*.fc2': 'activation'}."
+                    )
+                if any(answers):
+                    wanted[layer] = "weight"
+        for pattern, target in self.targets.items():  # so a later entry overrides an earlier one
+            wanted.update(dict.fromkeys(survey.chosen_by(pattern), target))
+        excluded = {layer for glob in self.exclude for layer in survey.matching(glob, "exclude")}
+
+        decisions = []
+        for layer, (name, *_) in survey.names.items():
+            reason = "excluded" if layer in excluded else survey.obstacle(layer)
+            if not reason and layer not in wanted:
+                reason = "head" if layer in survey.heads else "not selected"
+            decisions.append(Decision(name, layer, None if reason else wanted[layer], reason))
+        if not any(decision.target for decision in decisions):
+            raise ValueError(_nothing_selected(decisions, wanted))
+        return decisions
+
+
+class _Survey:
+    """A model's linear layers, with all the names of each."""
+
+    def __init__(self, model: nn.Module, allow_sharded: bool) -> None:
+        self._allow_sharded = allow_sharded
+        self.names: dict[nn.Module, list[str]] = defaultdict(list)
+        self.module_names: list[str] = []
+        for raw_name, module in model.named_modules(remove_duplicate=False):
+            self.module_names.append(name := structure.clean_name(raw_name))
+            if structure.is_linear(module):
+                self.names[module].append(name)
+        self.mlp = structure.find_mlp_layers(model)
+        self.heads = structure.find_heads(model, self.mlp)
+
+        self._owners: Counter[int] = Counter()
+        self._bypassed: set[nn.Module] = set()
+        self._adapters: set[nn.Module] = set()
+        for module in model.modules():
+            self._owners.update(map(id, module.parameters(recurse=False)))
+            if isinstance(module, nn.MultiheadAttention):
+                self._bypassed.add(module.out_proj)
+            if (base := structure.adapted_layer(module)) is not None:
+                self._adapters.update(part for part in module.modules() if part is not base)
+
+    def chosen_by(self, pattern: str) -> Iterable[nn.Module]:
+        if pattern not in _KEYWORDS:
+            return self.matching(pattern, "layers")
+        mlp = self.mlp - self.heads
+        return (
+            mlp
+            if pattern == "mlp" or (pattern == "auto" and mlp)
+            else self.names.keys() - self.heads
+        )
+
+    def matching(self, pattern: str, option: str) -> list[nn.Module]:
+        """The layers that the pattern names, or that lie inside a module that it names."""
+        found = [
+            layer
+            for layer, names in self.names.items()
+            if any(fnmatchcase(path, pattern) for name in names for path in _lineage(name))
+        ]
+        if found or (
+            option == "exclude" and any(fnmatchcase(n, pattern) for n in self.module_names)
+        ):
+            return found
+        known = [name for names in self.names.values() for name in names]
+        known += _KEYWORDS if option == "layers" else ()
+        raise ValueError(
+            f"The `{option}` pattern {pattern!r} matches no linear layer. A pattern is compared "
+            f"with whole names, so start it with '*' to match at any depth."
+            + did_you_mean(pattern, known, cutoff=0)
+        )
+
+    def obstacle(self, layer: nn.Module) -> str:
+        """Why converting the layer would be wrong, whatever the user selects."""
+        cls, weight = structure.dense_class(layer), layer._parameters.get("weight")
+        if fsdp2.is_fsdp_class(type(layer)) and not fsdp2.is_fsdp_class(cls):
+            return "it was converted before it was sharded"
+        if self._allow_sharded:
+            cls = fsdp2.unsharded_class(cls)
+        if layer in self._bypassed:
+            return "MultiheadAttention never calls it"
+        if layer in self._adapters:
+            return "adapter"
+        if isinstance(layer, PackedLayer):
+            return _PACKED
+        if cls is not nn.Linear and not structure.is_conv1d(cls):
+            return f"{cls.__name__} has its own behaviour"
+        if "forward" in vars(layer):
+            return "another tool has replaced its forward"
+        if weight is None or is_lazy(weight):
+            return "its weight is not a plain parameter"
+        is_shard = self._allow_sharded and fsdp2.is_dtensor(weight)
+        if (
+            not (is_shard or type(weight) in (nn.Parameter, Tensor))
+            or not weight.is_floating_point()
+        ):
+            return f"its weight is a {type(weight).__name__} of {weight.dtype}"
+        if self._owners[id(weight)] > 1:
+            return "tied weight"
+        return ""
+
+
+def _lineage(name: str) -> Iterable[str]:
+    return accumulate(name.split("."), "{}.{}".format)
+
+
+def _as_patterns(option: str, value: object) -> list[str]:
+    patterns = [value] if isinstance(value, str) else value
+    if not isinstance(patterns, Sequence | set) or not all(isinstance(p, str) for p in patterns):
+        raise TypeError(f"`{option}` takes glob patterns as strings, not {value!r}.")
+    return list(patterns)
+
+
+def _nothing_selected(decisions: list[Decision], wanted: Mapping[nn.Module, Target]) -> str:
+    if not decisions:
+        return "The model has no nn.Linear or Conv1D layer to make sparse."
+    relevant = [decision for decision in decisions if decision.module in wanted] or decisions
+    listed = "; ".join(f"{d.name or 'the model'}: {d.reason}" for d in relevant[:5])
+    more = f"; and {len(relevant) - 5} more" if len(relevant) > 5 else ""
+    remedy = "Widen `layers`, for example to 'all', or narrow `exclude`."
+    if any(decision.reason == _PACKED for decision in relevant):
+        remedy = "Call restore(model) first."
+    return f"The selection leaves no layer to make sparse ({listed}{more}). {remedy}"

@@ -1,0 +1,101 @@
+"""Halving what DDP all-reduces for weights whose gradient is masked."""
+
+import warnings
+import weakref
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_sp24.errors import Sparse24Warning
+from lightning_sp24.gradient_mode import GradientMode
+from lightning_sp24.weights.managed import ManagedWeight
+from lightning_sp24.weights.store import oriented
+
+# For each way of keeping entries of a group of four, two places that include them all.
+_PLACES = [sorted(range(4), key=lambda place: not bits >> place & 1)[:2] for bits in range(16)]
+
+
+class _Reducer:
+    """DDP's hook cannot be removed, so it outlives a run and then averages whole buckets."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.layers: weakref.WeakValueDictionary[int, ManagedWeight] = weakref.WeakValueDictionary()
+        self._group = group
+        self._places = torch.tensor(_PLACES, device=device)
+
+    def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        whole, gradients = bucket.buffer(), bucket.gradients()
+        layers = [self._halved(parameter) for parameter in bucket.parameters()]
+        if not any(layers):
+            return self._average(whole).then(lambda done: done.value()[0])
+
+        parts = [
+            gradient if layer is None else _groups(layer, gradient).gather(2, self._index(layer))
+            for layer, gradient in zip(layers, gradients, strict=True)
+        ]
+        sizes = [part.numel() for part in parts]
+
+        def spread(done: torch.futures.Future[list[Tensor]]) -> Tensor:
+            averages = done.value()[0].split(sizes)
+            for layer, gradient, average in zip(layers, gradients, averages, strict=True):
+                if layer is None:
+                    gradient.copy_(average.view_as(gradient))
+                else:
+                    # Made again, because it is larger than the gradient that is in flight.
+                    index = self._index(layer)
+                    _groups(layer, gradient.zero_()).scatter_(2, index, average.view_as(index))
+            return whole
+
+        return self._average(torch.cat([part.flatten() for part in parts])).then(spread)
+
+    def _halved(self, parameter: Tensor) -> ManagedWeight | None:
+        """Every rank has to give the same answer, so only what they have agreed on counts."""
+        layer = self.layers.get(id(parameter))
+        if layer is None or layer.config.gradient is not GradientMode.SPARSE:
+            return None
+        fits = parameter.is_contiguous() and layer.store.shape[1] % 4 == 0
+        return layer if fits and layer.known_used and layer.mask() is not None else None
+
+    def _index(self, layer: ManagedWeight) -> Tensor:
+        mask = layer.mask()
+        assert mask is not None
+        by_row = torch.stack([(mask >> shift) & 0xF for shift in (0, 4, 8, 12)], dim=1)
+        return self._places[by_row.flatten(0, 1)[: layer.store.shape[0]].int()]
+
+    def _average(self, values: Tensor) -> torch.futures.Future[list[Tensor]]:
+        values.div_(self._group.size())  # before the sum, which could overflow in fp16
+        work = dist.all_reduce(values, group=self._group, async_op=True)
+        assert work is not None
+        return work.get_future()
+
+
+def _groups(layer: ManagedWeight, gradient: Tensor) -> Tensor:
+    return oriented(layer.store.layer, gradient).unflatten(1, (-1, 4))
+
+
+_REDUCERS: weakref.WeakKeyDictionary[DistributedDataParallel, _Reducer] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def reduce_kept_halves(wrapper: nn.Module, layers: Iterable[ManagedWeight]) -> None:
+    model = next((it for it in wrapper.modules() if isinstance(it, DistributedDataParallel)), None)
+    if model is None:
+        return
+    if model not in _REDUCERS:
+        reducer = _Reducer(model.process_group, model.device)
+        try:
+            model.register_comm_hook(reducer, _Reducer.reduce)
+        except RuntimeError as error:
+            warnings.warn(
+                "DDP will all-reduce whole gradients, not their kept halves, because it accepts "
+                f"one communication hook only: {error}",
+                Sparse24Warning,
+                stacklevel=2,
+            )
+            return
+        _REDUCERS[model] = reducer
+    _REDUCERS[model].layers.update({id(layer.store.parameter): layer for layer in layers})

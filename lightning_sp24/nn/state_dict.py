@@ -1,0 +1,41 @@
+"""Making `state_dict()` give the masked model.
+
+Every way of saving goes through it, including those that a trainer announces to no callback.
+"""
+
+import warnings
+from typing import Any
+
+from torch import nn
+
+from lightning_sp24.errors import Sparse24Warning
+from lightning_sp24.nn.linear import SparseLayer
+
+
+def mask_state_dict(layer: nn.Module) -> None:
+    if _mask_entry not in layer._state_dict_hooks.values():
+        layer.register_state_dict_post_hook(_mask_entry)
+
+
+def unmask_state_dict(layer: nn.Module) -> None:
+    for key, hook in list(layer._state_dict_hooks.items()):
+        if hook is _mask_entry:
+            del layer._state_dict_hooks[key]
+
+
+def _mask_entry(layer: nn.Module, state_dict: dict[str, Any], prefix: str, _: object) -> None:
+    # A plain function that reads the layer, so that it is right on a copy of the model too.
+    if not (isinstance(layer, SparseLayer) and layer.sp24.config.enabled and layer.sp24.is_used):
+        return
+    key = f"{prefix}weight"
+    if layer.sp24.config.target == "activation":
+        warnings.warn(
+            "This model prunes activations, which saved weights cannot express: loaded the plain "
+            "way, it computes something else. After loading, call lightning_sp24.convert() with "
+            "the same `layers`.",
+            Sparse24Warning,
+            stacklevel=1,
+        )
+    # keep_vars=True asks for the live parameters, and bypassing FSDP1's wrapper for its slices.
+    elif not isinstance(state_dict[key], nn.Parameter) and state_dict[key].dim() == 2:
+        state_dict[key] = layer.sp24.masked_copy(state_dict[key])

@@ -1,0 +1,51 @@
+"""A record of what a layer really ran, which works from inside compiled graphs too."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_sp24.ops.batched import tally
+
+_BY_TOKEN: weakref.WeakValueDictionary[int, "Usage"] = weakref.WeakValueDictionary()
+
+
+class Usage:
+    """A compiled graph cannot update Python state. So it hands `token` to an operator,
+    whose body runs outside the graph and finds this record by it.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.calls = 0
+        self.backend: str | None = None
+        self.measure_energy = False
+        self.energy: Tensor | None = None
+        """Squared norms of the kept entries and of all entries, at the last measured call."""
+        self._issue_token(device)
+
+    @staticmethod
+    def of(token: Tensor | None) -> "Usage | None":
+        usage = _BY_TOKEN.get(id(token))
+        return usage if usage is not None and usage.token is token else None
+
+    def record(self, backend: str, matrix: Tensor, mask: Tensor) -> None:
+        self.calls += 1
+        self.backend = backend
+        if self.measure_energy:
+            rows = torch.atleast_2d(matrix).flatten(0, -2)
+            self.energy = tally([rows], [mask], [mask], backend)[0, 2:]
+
+    def follow(self, device: torch.device) -> None:
+        """Keep the token beside the weight: CUDA graphs accept no input from another device."""
+        if self.token.device != device:
+            self._issue_token(device)
+
+    def _issue_token(self, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.token = torch.zeros(1, dtype=torch.uint8, device=device)
+        _BY_TOKEN[id(self.token)] = self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._issue_token(self.token.device)

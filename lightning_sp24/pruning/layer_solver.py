@@ -1,0 +1,148 @@
+"""Pruning a weight to 2:4 so that the loss on the calibration batches changes least.
+
+With H the Gram matrix of a layer's inputs, and G that of its output gradients, the aim is the 2:4
+matrix Z with the least trace(G (W - Z) H (W - Z)^T). Without G, that is SparseGPT's objective. It
+is solved by ADMM, whose steps are whole GEMMs: the number of launches does not grow with
+the layer, no step synchronises with the CPU, and any rule can choose the mask.
+
+A Gram matrix is held as its diagonal blocks, [blocks, width, width]. With a width of 1 nothing can
+be compensated, and what remains is Wanda.
+"""
+
+from typing import NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_sp24 import ops
+from lightning_sp24.rules import Rule
+
+# Damping keeps a feature that the batches rarely used from taking a huge correction.
+INPUT_DAMPING = 0.01
+OUTPUT_DAMPING = 0.5
+_WIDEST_OUTPUT_BLOCK = 1024
+_PENALTY = 0.4
+_ITERATIONS = 40
+_CHOOSING_ITERATIONS = 30  # the rest only fit the kept values
+
+
+def gemm_dtype(device: torch.device) -> torch.dtype:
+    """Rounding to bf16 is far below the error of pruning, and puts the work on tensor cores."""
+    is_fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if is_fast else torch.float32
+
+
+def gram_shape(features: int, widest: int, of_outputs: bool = False) -> tuple[int, int, int]:
+    """Equal blocks, none wider than `widest`, that split no group of four."""
+    if widest == 1:
+        return features, 1, 1
+    blocks = -(-features // (min(widest, _WIDEST_OUTPUT_BLOCK) if of_outputs else widest))
+    width = 4 * -(-features // (4 * blocks))
+    return blocks, width, width
+
+
+def add_to_gram_(gram: Tensor, rows: Tensor) -> None:
+    """`rows` is [tokens, features], in fp32."""
+    blocks, width, _ = gram.shape
+    if width == 1:
+        gram += rows.square().sum(0).view_as(gram)
+    else:
+        split = F.pad(rows, (0, blocks * width - rows.shape[1])).unflatten(1, (blocks, width))
+        gram.baddbmm_(split.permute(1, 2, 0), split.transpose(0, 1))
+
+
+class Curvature(NamedTuple):
+    """A damped Gram matrix: each feature's norm, and the eigensystem of their correlations.
+
+    Scaled by the norms, a weight's magnitude is its score, and one penalty suits every layer.
+    """
+
+    norms: Tensor
+    values: Tensor
+    vectors: Tensor | None
+    """None if the features count as uncorrelated."""
+
+    @classmethod
+    def of(cls, gram: Tensor, features: int, damping: float) -> Self | None:
+        """None if nothing usable was seen."""
+        raw = gram.diagonal(dim1=1, dim2=2).sqrt()
+        unit = raw.sum() / features
+        norms = ((raw / unit).square() + damping).sqrt()
+        if not norms.isfinite().all():
+            return None
+        if gram.shape[1] == 1:
+            return cls(norms, torch.ones_like(norms), None)
+        correlations = (gram / (unit * norms).unsqueeze(1)).div_((unit * norms).unsqueeze(2))
+        correlations.diagonal(dim1=1, dim2=2).fill_(1)
+        try:
+            values, vectors = torch.linalg.eigh(correlations)
+        except torch.linalg.LinAlgError:  # many equal eigenvalues can defeat it in fp32
+            values, vectors = (it.float() for it in torch.linalg.eigh(correlations.double()))
+        return cls(norms, values.clamp(min=0), vectors.to(gemm_dtype(gram.device)))
+
+    @classmethod
+    def of_whole(cls, gram: Tensor, damping: float) -> Self | None:
+        """From a plain [features, features] matrix."""
+        padding = -len(gram) % 4
+        return cls.of(F.pad(gram, (0, padding, 0, padding)).unsqueeze(0), len(gram), damping)
+
+    @classmethod
+    def flat(cls, features: int, device: torch.device) -> Self:
+        ones = torch.ones(-(-features // 4), 4, dtype=torch.float32, device=device)
+        return cls(ones, ones, None)
+
+    def blocks(self, chosen: slice) -> "Curvature":
+        vectors = None if self.vectors is None else self.vectors[chosen]
+        return Curvature(self.norms[chosen], self.values[chosen], vectors)
+
+    def matrix(self, features: int) -> Tensor:
+        """The damped Gram matrix itself, up to a factor."""
+        if self.vectors is None:
+            return self.norms.flatten()[:features].square().diag()
+        scaled = self.norms.unsqueeze(2) * self.vectors
+        blocks = (scaled * self.values.unsqueeze(1)) @ scaled.mT
+        return torch.block_diag(*blocks)[:features, :features]
+
+
+def prune(
+    weight: Tensor, inputs: Curvature, outputs: Curvature, rule: Rule, backend: str
+) -> Tensor:
+    """The 2:4 matrix, in fp32, that best stands in for `weight`."""
+    rows, cols = weight.shape
+    scale = torch.outer(outputs.norms.flatten(), inputs.norms.flatten())
+    dense = scale * F.pad(weight.float(), (0, scale.shape[1] - cols, 0, scale.shape[0] - rows))
+    if inputs.vectors is None:
+        sparse = ops.apply_mask(dense, ops.select_mask(dense.square(), rule, backend), backend)
+    else:
+        sparse = _compensate(dense, inputs, outputs, rule, backend)
+    return sparse.div_(scale)[:rows, :cols]
+
+
+def _compensate(
+    dense: Tensor, inputs: Curvature, outputs: Curvature, rule: Rule, backend: str
+) -> Tensor:
+    right, left = inputs.vectors, outputs.vectors
+    assert right is not None
+    curvature = torch.outer(outputs.values.flatten(), inputs.values.flatten())
+    give = (_PENALTY / curvature.add_(_PENALTY)).to(right.dtype)
+    sparse, dual = dense, torch.zeros_like(dense)
+    for iteration in range(1, _ITERATIONS + 1):
+        # Move toward the sparse matrix, as far as the curvature in each direction allows.
+        offset = (sparse - dual).sub_(dense).to(right.dtype)
+        offset = _multiply(None if left is None else left.mT, offset, right).mul_(give)
+        target = dual.add_(dense).add_(_multiply(left, offset, right.mT))
+        if iteration <= _CHOOSING_ITERATIONS:
+            mask = ops.select_mask(target.square(), rule, backend)
+        # The losers fade out, so that the choice can follow the compensation.
+        fade = max(1 - iteration / _CHOOSING_ITERATIONS, 0.0)
+        sparse = ops.apply_mask(target, mask, backend, (1.0, fade))
+        dual = target.sub_(sparse)
+    return sparse
+
+
+def _multiply(left: Tensor | None, matrix: Tensor, right: Tensor) -> Tensor:
+    """`left @ matrix @ right`, for factors that are held as their diagonal blocks."""
+    if left is not None:
+        matrix = (left @ matrix.unflatten(0, left.shape[:2])).flatten(0, 1)
+    return (matrix.unflatten(1, right.shape[:2]).transpose(0, 1) @ right).transpose(0, 1).flatten(1)

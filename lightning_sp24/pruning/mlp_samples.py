@@ -1,0 +1,163 @@
+"""Sampling the MLPs' inputs during calibration, and refitting each once its layers are pruned."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_sp24.distributed.ranks import Ranks
+from lightning_sp24.errors import Sparse24Warning
+from lightning_sp24.pruning import budget, layer_solver
+from lightning_sp24.pruning.layer_solver import Curvature
+from lightning_sp24.pruning.mlp_copy import Mlp, Weights
+from lightning_sp24.pruning.mlp_solver import Problem, refit
+from lightning_sp24.pruning.saved import SAMPLE_DTYPE
+from lightning_sp24.weights.managed import ManagedWeight
+
+_SAMPLE_BYTES = 4 << 30
+_TOKENS_PER_FEATURE = 4  # with fewer, the last layer's regression would mostly fit noise
+
+
+class _Pruned(NamedTuple):
+    dense: Tensor
+    sparse: Tensor
+    input_norms: Tensor
+    outputs: Curvature
+
+
+class MlpSamples:
+    """Between steps, rank 0 holds the samples of all ranks, in CPU memory. It alone computes."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: Mapping[str, ManagedWeight],
+        ranks: Ranks,
+        total_steps: int | None,
+    ) -> None:
+        """A collective."""
+        self._layers, self._ranks = layers, ranks
+        self._device = next(iter(layers.values())).store.device
+        self._dtype = layer_solver.gemm_dtype(self._device)
+        self._steps = budget.refit_steps(total_steps)
+
+        found = list(Mlp.candidates(model, {it.store.layer: name for name, it in layers.items()}))
+        widths = sum(mlp.width for mlp in found)
+        tokens = _SAMPLE_BYTES // (SAMPLE_DTYPE.itemsize * max(widths, 1))
+        tokens = min(tokens, budget.CALIBRATION_TOKENS)
+        with self._undisturbed(), torch.enable_grad():
+            usable = [
+                it for it in found if _suffice(tokens, it) and it.probe(self._device, self._dtype)
+            ]
+        agreed = set.intersection(*ranks.gather({mlp.first for mlp in usable}))
+        self._mlps = {mlp.first: mlp for mlp in usable if mlp.first in agreed}
+        """By the layer whose inputs are sampled."""
+        steps = budget.calibration_steps(total_steps, refits=True)
+        self._tokens_per_step = -(-tokens // (steps * ranks.count))
+
+        self._fresh: dict[str, Tensor] = {}
+        self._samples: dict[str, list[Tensor]] = {}
+        self._pruned: dict[str, _Pruned] = {}
+        self.refitted_layers = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._mlps)
+
+    def wants(self, name: str) -> bool:
+        return name in self._mlps and len(self._fresh.get(name, ())) < self._tokens_per_step
+
+    def see(self, name: str, rows: Tensor) -> None:
+        """Rows of zeros are padding."""
+        if self.wants(name):
+            earlier = [self._fresh[name]] if name in self._fresh else []
+            real = rows[rows.any(1)][: self._tokens_per_step - sum(map(len, earlier))]
+            self._fresh[name] = torch.cat([*earlier, real.to(SAMPLE_DTYPE).cpu()])
+
+    def end_step(self) -> None:
+        """A collective."""
+        if self._mlps:
+            by_rank, self._fresh = self._ranks.gather_on_first(self._fresh), {}
+            for fresh in by_rank:
+                for name, rows in fresh.items():
+                    self._samples.setdefault(name, []).append(rows)
+
+    def layer_pruned(self, name: str, dense: Tensor, sparse: Tensor, outputs: Curvature) -> None:
+        """Refits the layer's MLP if it was the last of it to come. A collective."""
+        mlp = next((mlp for mlp in self._mlps.values() if name in mlp.shapes), None)
+        if mlp is None:
+            return
+        input_norms = self._layers[name].input_norms
+        assert input_norms is not None
+        self._pruned[name] = _Pruned(dense, sparse.float(), input_norms, outputs)
+        if self._pruned.keys() >= mlp.shapes.keys():
+            with self._undisturbed():
+                self._refit(mlp, {name: self._pruned.pop(name) for name in mlp.shapes})
+
+    def stop(self) -> None:
+        self._mlps, self._fresh, self._samples, self._pruned = {}, {}, {}, {}
+
+    def save(self) -> dict[str, Tensor]:
+        # Nothing writes to a sample, so the result can share their memory.
+        for pieces in self._samples.values():
+            pieces[:] = [torch.cat(pieces)]
+        return {name: whole for name, (whole,) in self._samples.items()}
+
+    def load(self, samples: Mapping[str, Tensor]) -> None:
+        if self._ranks.index == 0:
+            self._samples = {name: [it.cpu()] for name, it in samples.items() if name in self._mlps}
+
+    def _refit(self, mlp: Mlp, layers: Mapping[str, _Pruned]) -> None:
+        ranks, pieces = self._ranks, self._samples.pop(mlp.first, [])
+        if not ranks.first(_suffice(sum(map(len, pieces)), mlp)):
+            return
+        gathered = {name: self._layers[name].store.whole_bias() for name in layers}
+        biases = {name: bias for name, bias in gathered.items() if bias is not None}
+        better = self._solve(mlp, layers, biases, pieces) if ranks.index == 0 else None
+        if ranks.first(better is not None):
+            self.refitted_layers += len(layers)
+            for name, it in layers.items():
+                own = torch.zeros_like(it.sparse) if better is None else better[name].contiguous()
+                self._layers[name].adopt(ranks.sum_(own), it.input_norms)
+
+    def _solve(
+        self, mlp: Mlp, layers: Mapping[str, _Pruned], biases: Weights, pieces: list[Tensor]
+    ) -> Weights | None:
+        config, outputs = self._layers[mlp.last].config, layers[mlp.last].outputs
+
+        def prune_last(weight: Tensor, inputs: Curvature) -> Tensor:
+            return layer_solver.prune(weight, inputs, outputs, config.rule, config.backend)
+
+        dense = {name: it.dense for name, it in layers.items()}
+        sparse = {name: it.sparse for name, it in layers.items()}
+        norms = {name: it.input_norms for name, it in layers.items()}
+        try:
+            metric = outputs.matrix(mlp.shapes[mlp.last][0])
+            rows = torch.cat([it.to(self._device, self._dtype) for it in pieces])
+            problem = Problem(mlp, dense, biases, norms, metric, prune_last)
+            best = refit(problem, sparse, rows, self._steps)
+        except Exception as error:  # memory, or the model's own code: neither should end the run
+            warnings.warn(
+                f"The 'prune' recipe could not refit the MLP of {mlp.last}, whose layers stay "
+                f"pruned one by one. That loses more accuracy. The cause: {error!r}",
+                Sparse24Warning,
+                stacklevel=2,
+            )
+            return None
+        return None if best is sparse else best
+
+    @contextlib.contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        """Whichever modes the trainer calls its hooks in."""
+        no_autocast = torch.autocast(self._device.type, enabled=False)
+        # Compiling for the copy would use up the real module's recompilations.
+        eager = torch.compiler.set_stance("force_eager")
+        with torch.inference_mode(False), torch.no_grad(), no_autocast, eager:
+            yield
+
+
+def _suffice(tokens: int, mlp: Mlp) -> bool:
+    return tokens >= _TOKENS_PER_FEATURE * max(inputs for _, inputs in mlp.shapes.values())

@@ -1,0 +1,111 @@
+"""Telling each observed layer which of its tokens are padding.
+
+The masks are read from the arguments of the model's own calls, so the form of a batch does not
+matter, and an encoder and a decoder each get their own.
+"""
+
+import inspect
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_sp24.pruning.observer import Observer
+
+_OWN_MASKS = ("attention_mask", "src_key_padding_mask", "tgt_key_padding_mask")
+_MEMORY_MASKS = ("encoder_attention_mask", "memory_key_padding_mask")
+_READS_MEMORY = re.compile(
+    r"(cross_?att\w*|encoder_attn|EncDecAttention)\.(\w+\.)?(k|v|[kv]_proj|key|value|c_attn)\b"
+)
+
+
+class Padding:
+    def __init__(self, model: nn.Module, observers: Mapping[nn.Module, Observer]) -> None:
+        self.labels: Tensor | None = None
+        self._observers = list(observers.values())
+        self._handles = [
+            stack.register_forward_pre_hook(_Reader(self, stack, observers), with_kwargs=True)
+            for stack in dict.fromkeys(_stacks(model))
+        ]
+
+    def forget(self) -> None:
+        """A new batch begins. Until then the masks stay, so that recomputation sees the same."""
+        self.labels = None
+        for observer in self._observers:
+            observer.real_tokens = None
+
+    def remove(self) -> None:
+        self.forget()
+        for handle in self._handles:
+            handle.remove()
+
+
+class _Reader:
+    """A pre-hook that hands its module's masks to the layers inside. An inner one overrules it."""
+
+    def __init__(
+        self, padding: Padding, stack: nn.Module, observers: Mapping[nn.Module, Observer]
+    ) -> None:
+        self._padding = padding
+        self._names = _parameter_names(stack)
+        self._observers = [
+            (observers[layer], bool(_READS_MEMORY.search(name)))
+            for name, layer in stack.named_modules()
+            if layer in observers
+        ]
+        self._is_sequence_first = any(
+            isinstance(it, nn.MultiheadAttention) and not it.batch_first for it in stack.modules()
+        )
+
+    def __call__(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self._observers:
+            return
+        given = {**dict(zip(self._names, args, strict=False)), **kwargs}
+        own, memory = self._read(given, _OWN_MASKS), self._read(given, _MEMORY_MASKS)
+        if _is_matrix(given.get("labels")):
+            self._padding.labels = given["labels"]
+        # A decoder is seldom given a mask. In other models, ignored labels are real tokens too.
+        labels = self._padding.labels
+        if own is None and labels is not None and given.get("encoder_hidden_states") is not None:
+            own = labels != -100
+        for observer, reads_memory in self._observers:
+            observer.real_tokens = memory if reads_memory else own
+
+    def _read(self, given: Mapping[str, Any], names: tuple[str, ...]) -> Tensor | None:
+        for name in names:
+            if _is_matrix(given.get(name)):
+                mask = given[name]
+                if name.endswith("key_padding_mask"):
+                    return (mask == 0).t() if self._is_sequence_first else mask == 0
+                # A float mask holds ones and zeros, or zeros and a large negative number.
+                return mask == mask.max() if mask.is_floating_point() else mask != 0
+        return None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_observers": []}  # a copy of the model is not observed
+
+
+def _stacks(module: nn.Module, in_block: bool = False) -> Iterator[nn.Module]:
+    """The modules that take a whole batch's mask.
+
+    Blocks are left out: they get it expanded, and under activation checkpointing a compiled one
+    may not have side effects.
+    """
+    is_transformers_model = hasattr(type(module), "main_input_name")
+    if is_transformers_model or (not in_block and set(_OWN_MASKS) & set(_parameter_names(module))):
+        yield module
+    in_block |= is_transformers_model or isinstance(module, nn.ModuleList)
+    for child in module.children():
+        yield from _stacks(child, in_block)
+
+
+def _parameter_names(module: nn.Module) -> list[str]:
+    try:
+        return list(inspect.signature(module.forward).parameters)
+    except ValueError:  # a scripted module has no signature
+        return []
+
+
+def _is_matrix(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dim() == 2

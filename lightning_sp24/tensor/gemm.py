@@ -1,0 +1,120 @@
+"""GEMMs with a Sparse24Tensor on either side."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_sp24 import ops
+from lightning_sp24.tensor.subclass import (
+    FP8,
+    Sparse24Tensor,
+    Unsupported,
+    implements,
+    unpacked,
+)
+
+aten = torch.ops.aten
+
+
+@implements(aten.mm.default)
+def _mm(func: Any, left: Tensor, right: Tensor) -> Tensor:
+    return _gemm(left, right, None)
+
+
+@implements(aten.mv.default)
+def _mv(func: Any, matrix: Tensor, vector: Tensor) -> Tensor:
+    return _gemm(matrix, vector.unsqueeze(1), None).squeeze(1)
+
+
+@implements(aten.addmm.default)
+def _addmm(
+    func: Any, addend: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    if isinstance(addend, Sparse24Tensor):
+        raise Unsupported("the term that is added must be dense")
+    if (addend.dtype, addend.device) != (left.dtype, left.device):
+        raise RuntimeError(
+            f"addmm got a {addend.dtype} term on {addend.device} for a {left.dtype} GEMM on "
+            f"{left.device}."
+        )
+    if alpha == beta == 1 and addend.shape == right.shape[1:]:
+        return _gemm(left, right, addend)
+    result = _gemm(left, right, None)
+    scaled = result if alpha == 1 else result * alpha
+    addend = addend.expand(result.shape)
+    return (
+        scaled if beta == 0 else torch.add(scaled, addend, alpha=beta)
+    )  # 0 ignores NaN, as in torch
+
+
+@implements(aten._scaled_mm.default)
+def _scaled_mm(
+    func: Any,
+    left: Tensor,
+    right: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> Tensor:
+    sparse, dense, sparse_first = _operands(left, right)
+    out_dtype = out_dtype or left.dtype
+    wide = (torch.bfloat16, torch.float16, torch.float32)
+    if sparse.dtype != FP8 or dense.dtype not in (FP8, torch.float8_e5m2):
+        raise Unsupported("the 2:4 operand must be float8_e4m3fn, and the other FP8 too")
+    if any(
+        (s.numel(), s.dtype, s.device) != (1, torch.float32, left.device)
+        for s in (scale_a, scale_b)
+    ):
+        raise Unsupported("each scale must be one fp32 value on the operands' device")
+    if scale_result is not None:
+        raise Unsupported("`scale_result` is not available")
+    if out_dtype not in wide:
+        raise Unsupported("`out_dtype` must be given, as bf16, fp16 or fp32")
+    if bias is not None and (bias.shape, bias.device) != (right.shape[1:], left.device):
+        raise Unsupported("`bias` must hold one value for each column, on the operands' device")
+    if bias is not None and bias.dtype not in wide:
+        raise Unsupported("`bias` must be bf16, fp16 or fp32")
+
+    storage, rows, backend = _along_sum(sparse, sparse_first)
+    operands = storage, FP8, rows, dense, (scale_a, scale_b), bias, sparse_first
+    return ops.scaled_matmul(*operands, backend, out_dtype, use_fast_accum)
+
+
+def _gemm(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    sparse, dense, sparse_first = _operands(left, right)
+    if sparse.dtype == FP8:
+        raise Unsupported("FP8 operands go through torch._scaled_mm")
+    if left.dtype != right.dtype:
+        raise RuntimeError(f"A GEMM needs one dtype, but got {left.dtype} and {right.dtype}.")
+    storage, rows, backend = _along_sum(sparse, sparse_first)
+    return ops.matmul(storage, rows, dense, bias, sparse_first, backend)
+
+
+def _operands(left: Tensor, right: Tensor) -> tuple[Sparse24Tensor, Tensor, bool]:
+    """The sparse operand, the dense one with the summed axis last, and whether sparse is first."""
+    if left.dim() != 2 or right.dim() != 2 or left.shape[1] != right.shape[0]:
+        raise RuntimeError(
+            f"Shapes {tuple(left.shape)} and {tuple(right.shape)} cannot be multiplied."
+        )
+    if left.device != right.device:
+        raise RuntimeError(f"The operands are on {left.device} and on {right.device}.")
+    if isinstance(left, Sparse24Tensor) and not isinstance(right, Sparse24Tensor):
+        return left, right.t(), True
+    if isinstance(right, Sparse24Tensor) and not isinstance(left, Sparse24Tensor):
+        return right, left, False
+    raise Unsupported("tensor cores take only one sparse operand")
+
+
+def _along_sum(sparse: Sparse24Tensor, sparse_first: bool) -> tuple[Tensor, int, str]:
+    """The orientation whose rows run along the summed axis, their count, and its backend."""
+    rows = sparse.shape[0 if sparse_first else 1]
+    if sparse_first != sparse.format.transposed:
+        return sparse.packed_rows, rows, sparse.format.backend
+    if sparse.packed_columns is not None:
+        return sparse.packed_columns, rows, sparse.format.backend
+    # A row-wise mask is not 2:4 that way, so the GEMM runs at dense speed.
+    return unpacked(sparse) if sparse_first else unpacked(sparse).t(), rows, "reference"

@@ -1,0 +1,49 @@
+"""Masking the average that a weight-averaging callback keeps, by a saved run's masks."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from lightning_sp24.conversion import structure
+from lightning_sp24.masks import hidden_values, with_hidden_values
+from lightning_sp24.training.checkpoint.format import SavedRun
+from lightning_sp24.weights.store import oriented
+
+
+def mask_average(model: nn.Module, average: dict[str, Tensor], saved: SavedRun) -> SavedRun:
+    """Replace the entries of an averaged state dict by masked ones. Returns what undoes that."""
+    layers = dict(saved.layers)
+    for key, name, layer, mask in _masked_entries(model, average, saved):
+        average[key] = average[key].clone()  # it aliases the average itself
+        matrix = oriented(layer, average[key])
+        layers[name] = replace(layers[name], pruned_average=hidden_values(matrix, mask))
+        matrix.copy_(with_hidden_values(matrix, mask, None))
+    return replace(saved, layers=layers)
+
+
+def unmask_average(model: nn.Module, average: dict[str, Tensor], saved: SavedRun) -> None:
+    for key, name, layer, mask in _masked_entries(model, average, saved):
+        average[key] = average[key].clone()
+        matrix = oriented(layer, average[key])
+        matrix.copy_(with_hidden_values(matrix, mask, saved.layers[name].pruned_average))
+
+
+def prune_swapped_in_average(model: nn.Module, saved: SavedRun) -> None:
+    weights = model.state_dict()
+    for key, _, layer, mask in _masked_entries(model, weights, saved):
+        matrix = oriented(layer, weights[key])
+        matrix.copy_(with_hidden_values(matrix, mask, None))
+
+
+def _masked_entries(
+    model: nn.Module, state_dict: Mapping[str, Tensor], saved: SavedRun
+) -> Iterator[tuple[str, str, nn.Module, Tensor]]:
+    """The key, layer name, layer and mask of each masked weight, under every name that it has."""
+    keys = {structure.clean_name(key): key for key in state_dict}
+    first_names: dict[nn.Module, str] = {}
+    for path, layer in model.named_modules(remove_duplicate=False):
+        name = first_names.setdefault(layer, structure.clean_name(path))
+        entry, key = saved.layers.get(name), keys.get(structure.clean_name(f"{path}.weight"))
+        if key and entry and entry.used and entry.mask is not None:
+            yield key, name, layer, entry.mask

@@ -1,0 +1,23 @@
+"""Evaluating a checkpoint without a run."""
+
+from torch import nn
+
+from lightning_sp24.conversion import structure
+from lightning_sp24.conversion.convert import Converter, set_sparsity
+from lightning_sp24.conversion.selection import Decision
+from lightning_sp24.errors import listing
+from lightning_sp24.training.checkpoint.format import CheckpointError, SavedRun
+
+
+def restore_sparse_activations(model: nn.Module, saved: SavedRun, converter: Converter) -> None:
+    """Masked weights need nothing in order to be evaluated, but sparse activations do."""
+    wanted = {name: it for name, it in saved.layers.items() if it.target == "activation"}
+    modules = {structure.clean_name(name): module for name, module in model.named_modules()}
+    if missing := [name for name in wanted if name not in modules]:
+        raise CheckpointError(
+            f"This checkpoint prunes the inputs of layers that the model lacks: {listing(missing)}."
+        )
+    if wanted:
+        converter.apply(model, [Decision(name, modules[name], "activation") for name in wanted])
+    for name, layer in wanted.items():
+        set_sparsity(modules[name], layer.enabled)

@@ -1,0 +1,124 @@
+"""What is stored beside a masked model so that its run can continue.
+
+The stored form holds only primitives and plain tensors. It is described in docs/checkpoints.md, and
+promised for good: a change needs a new `FORMAT`, and a reader for the old one.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self, get_origin
+
+from lightning_sp24.conversion.selection import Decision
+from lightning_sp24.errors import listing
+from lightning_sp24.pruning.saved import SavedCalibration
+from lightning_sp24.rules import Rule
+from lightning_sp24.weights.saved import SavedLayer
+from lightning_sp24.weights.store import features
+
+FORMAT = 3
+_NEW_IN_FORMAT_2 = ("calibration", "input_norms", "kept")
+
+START_AFRESH = (
+    "To start a new run from this checkpoint's masked weights, load them into the model and train "
+    "without resuming."
+)
+
+
+class CheckpointError(ValueError):
+    """The sparsity state of a checkpoint cannot be used. Nothing has been changed."""
+
+
+def damaged(fault: str) -> CheckpointError:
+    return CheckpointError(
+        f"The lightning_sp24 state in this checkpoint is damaged: {fault}. Resume from another "
+        f"checkpoint. {START_AFRESH}"
+    )
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    seed: int
+    step: int
+    """The last optimizer step that began, or -1."""
+    phase: int
+    starts: list[int]
+    """The step at which each phase starts."""
+    layers: dict[str, SavedLayer] = field(repr=False)
+    calibration: SavedCalibration | None = field(default=None, repr=False)
+
+    @property
+    def awaits_sparsity(self) -> bool:
+        """Whether the layers that were dense at the start all still are."""
+        used = [layer.used for layer in self.layers.values() if not layer.fixed]
+        return bool(used) and not any(used)
+
+    def to_dict(self) -> dict[str, Any]:
+        layers = {name: dict(vars(layer)) for name, layer in self.layers.items()}
+        calibration = self.calibration and dict(vars(self.calibration))
+        return {"format": FORMAT, **vars(self), "layers": layers, "calibration": calibration}
+
+    @classmethod
+    def from_dict(cls, stored: object) -> Self:
+        if not isinstance(stored, Mapping) or not isinstance(stored.get("format"), int):
+            raise damaged("it has no format version")
+        if stored["format"] > FORMAT:
+            raise CheckpointError(
+                f"This checkpoint's lightning_sp24 state has format {stored['format']}, and this "
+                f"version reads formats up to {FORMAT}. Upgrade lightning_sp24."
+            )
+        absent = dict.fromkeys(_NEW_IN_FORMAT_2 if stored["format"] == 1 else ())
+        calibration = stored.get("calibration")
+        if calibration is not None:
+            new_in_format_3: dict[str, Any] = {"samples": {}} if stored["format"] < 3 else {}
+            calibration = _read(SavedCalibration, calibration, "its calibration", new_in_format_3)
+            stored = {**stored, "calibration": calibration}
+        run = _read(cls, stored, "it", absent)
+        if not run.starts or not all(isinstance(it, int) and it >= 0 for it in run.starts):
+            raise damaged("it has no valid 'starts'")
+        layers = {}
+        for name, entry in run.layers.items():
+            layers[name] = _read(SavedLayer, entry, f"the entry for {name}", absent)
+            if fault := layers[name].fault():
+                raise damaged(f"the entry for {name} {fault}")
+        if calibration is not None and not calibration.fits(layers):
+            raise damaged("its calibration does not fit its layers")
+        return replace(run, layers=layers)
+
+    def check_layers(self, chosen: Iterable[Decision], rules: Mapping[str, Rule]) -> None:
+        """`chosen` are the layers of the run that wants to continue this one."""
+        saved = {
+            name: _describe(it.target, it.in_features, it.out_features, it.transposable)
+            for name, it in self.layers.items()
+        }
+        current = {
+            it.name: _describe(it.target, *features(it.module), rules[it.name].transposable)
+            for it in chosen
+        }
+        differences = [
+            f"{name} (saved: {saved.get(name, 'dense')}; now: {current.get(name, 'dense')})"
+            for name in saved | current
+            if saved.get(name) != current.get(name)
+        ]
+        if differences:
+            raise CheckpointError(
+                f"This checkpoint's lightning_sp24 state is for other layers: "
+                f"{listing(differences, 4)}. Resume with the `layers`, `exclude`, `pattern` and "
+                f"`recipe` that wrote it. {START_AFRESH}"
+            )
+
+
+def _describe(target: str | None, in_features: int, out_features: int, transposable: bool) -> str:
+    pattern = "" if target != "weight" else "transposable " if transposable else "rowwise "
+    return f"{in_features} -> {out_features}, {pattern}{target}"
+
+
+def _read(cls: Any, stored: object, subject: str, defaults: Mapping[str, Any]) -> Any:
+    if not isinstance(stored, Mapping):
+        raise damaged(f"{subject} is a {type(stored).__name__}")
+    stored = {**defaults, **stored}
+    for wanted in fields(cls):
+        origin = get_origin(wanted.type)
+        expected: Any = origin if origin in (list, dict) else wanted.type
+        if wanted.name not in stored or not isinstance(stored[wanted.name], expected):
+            raise damaged(f"{subject} has no valid {wanted.name!r}")
+    return cls(**{wanted.name: stored[wanted.name] for wanted in fields(cls)})

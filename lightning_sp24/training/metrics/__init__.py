@@ -1,0 +1,1 @@
+"""What a run measures, keeps and draws."""

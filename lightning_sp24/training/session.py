@@ -1,0 +1,371 @@
+"""One training run's sparsity, driven by a trainer's events.
+
+The phase and the masks change only when a training batch begins. So evaluation always sees the
+model that the last step trained, and never changes the run. In a run of several processes, every
+rank has to make the same calls.
+"""
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import chain
+from operator import attrgetter, itemgetter
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_sp24 import distributed, masks
+from lightning_sp24.backends import noise
+from lightning_sp24.conversion.merge_guard import unguard_merges
+from lightning_sp24.distributed import ddp
+from lightning_sp24.distributed.ranks import Ranks
+from lightning_sp24.errors import listing, warn
+from lightning_sp24.gradient_mode import GradientMode
+from lightning_sp24.pruning.calibration import Calibration
+from lightning_sp24.pruning.saved import SavedCalibration
+from lightning_sp24.training.checkpoint.format import SavedRun
+from lightning_sp24.training.metrics import statistics
+from lightning_sp24.training.metrics.flip_watch import FlipWatch
+from lightning_sp24.training.optimizer_hooks import OptimizerHooks
+from lightning_sp24.training.options import Options
+from lightning_sp24.training.schedule import BEFORE_FIRST_PHASE, Timeline
+from lightning_sp24.training.setup import Setup
+from lightning_sp24.weights.group import WeightGroup
+from lightning_sp24.weights.managed import ManagedWeight
+
+_UNFINISHED: weakref.WeakSet["Session"] = weakref.WeakSet()
+
+
+class Session:
+    seed: int
+    """The same on every rank, and after resuming."""
+
+    def __init__(
+        self,
+        options: Options,
+        model: nn.Module,
+        total_steps: int | None,
+        *,
+        wrapper: nn.Module | None = None,
+        saved: SavedRun | None = None,
+        world_size: int = 1,
+    ) -> None:
+        """Check everything, then convert the model. A new run is dense until `begin_batch`.
+
+        `wrapper` is what the trainer calls in the model's place, such as DDP.
+        """
+        self.model, self._wrapper = model, model if wrapper is None else wrapper
+        _release_abandoned_runs(model)
+        setup = self._setup = Setup.make(options, model, self._wrapper, saved)
+        phases = setup.phases(total_steps, saved)
+        self._timeline, self._total_steps = Timeline.resolve(phases, total_steps), total_steps
+        self._fixed_phase = setup.fixed_phase
+        self.report, self.weights = setup.carry_out()
+        self._groups = WeightGroup.partition(self.weights.values())
+        self._usages = [weight.usage for weight in self.weights.values()]
+
+        devices = [weight.store.device for weight in self.weights.values()]
+        self._ranks = Ranks(world_size, devices[0])
+        self._noisy_devices = set(devices if options.converter.config.weight_grad == "mvue" else ())
+        self.seed = self._ranks.first(torch.initial_seed()) if saved is None else saved.seed
+        self._step = self._phase_index = -1
+        self._phase = BEFORE_FIRST_PHASE
+        self._mask_step: int | None = None
+        self._batches = 0
+        self._decayed: tuple[object, set[int]] = None, set()
+        self._checked_layers = 0
+        self.has_updated = False
+        self._flips = FlipWatch()
+        self._calibrates, self._forgets_pruned = options.calibrates, options.forgets_pruned
+        self._calibration: Calibration | None = None
+        self._last_calibration: SavedCalibration | None = None
+        self._pruning_step = self._timeline.first_sparse_step
+        if saved is None:
+            self._start_calibration(None)
+        else:
+            self.load(saved)
+
+        if any(phase.gradient == GradientMode.SPARSE for phase in phases):
+            ddp.reduce_kept_halves(self._wrapper, self.weights.values())
+        self._hooks = OptimizerHooks(self)
+        _UNFINISHED.add(self)
+        # Once nothing reports updates any more, a packed weight could go stale.
+        weakref.finalize(self, _stop_caching, self._groups)
+
+    @property
+    def is_running(self) -> bool:
+        return self in _UNFINISHED
+
+    @property
+    def is_sparse(self) -> bool:
+        return self._phase.enabled
+
+    @property
+    def awaits_sparsity(self) -> bool:
+        """Whether the layers that were dense at the start all still are."""
+        moving = [it for it in self.weights.values() if not it.is_fixed]
+        return bool(moving) and not any(it.config.enabled or it.is_used for it in moving)
+
+    @property
+    def dense_until(self) -> int | None:
+        """The step at which sparsity is expected to start, unless the next one is past that."""
+        step, start = self._step + 1, self._timeline.first_sparse_step
+        if self._calibration:
+            start = self._calibration.expected_end(step)
+        return start if start > step else None
+
+    def begin_batch(self, step: int, ends_step: bool, measured: bool) -> None:
+        """A micro-batch of optimizer step `step` is about to run.
+
+        `ends_step` says that the update follows it, and `measured` that `measure` follows that.
+        """
+        if step != self._step:
+            for device in self._noisy_devices:
+                noise.seek(device, self.seed, step)
+        self._step, self._batches = step, self._batches + 1
+        if self._calibration and self._calibration.expected_end(step) == step:
+            distributed.reshard(self._wrapper)
+            self._calibration.prune()
+            self._calibration, self._pruning_step = None, step
+        elif self._calibration:
+            self._calibration.begin_batch(step)
+        last_mask_step, was_sparse = self._mask_step, self._phase.enabled
+        self._enter(step)
+        if self._forgets_pruned and was_sparse and not self._phase.enabled:
+            distributed.reshard(self._wrapper)
+            for weight in self.weights.values():
+                if weight.store.parameter.requires_grad:  # a frozen weight could not grow back
+                    weight.prune(remember=False)
+        expires = self._mask_step != last_mask_step
+        for group in self._groups:
+            phase = self._fixed_phase if group.is_fixed and self._fixed_phase else self._phase
+            group.begin_batch(phase.enabled, phase.gradient, expires, ends_step, measured)
+
+    def end_batch(self, ends_step: bool) -> None:
+        """What calls the model from now on is not training it."""
+        if self._calibration:
+            self._calibration.end_batch(ends_step)
+
+    def weights_changed(self) -> None:
+        """Weights may have been written in a way that the layers cannot see."""
+        for group in self._groups:
+            group.weights_changed()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        running = 0
+        for group in self._groups:
+            group.before_update()
+            running += len(group.weights) * group.weights[0].config.enabled
+        # Layers that were 2:4 already run before the others do.
+        if running > self._checked_layers:
+            self._check_calls(_parameter_ids(optimizer))
+        if self._phase.masked_decay:
+            self._add_masked_decay(optimizer)
+        self.weights_changed()
+
+    def after_update(self) -> None:
+        self.has_updated = True
+        if self._calibration:
+            self._calibration.after_update()
+        self.weights_changed()
+
+    def measure(self) -> statistics.Statistics:
+        self._agree_on_use()
+        parameters = self.report.model_parameters
+        overall, by_layer = statistics.measure(self.weights, self._groups, parameters, self._ranks)
+        if self._mask_step is not None:
+            self._flips.see(self._mask_step, self._phase.mask_interval, overall["sp24/flip_rate"])
+        position = {
+            "sp24/enabled": float(any(it.config.enabled for it in self.weights.values())),
+            "sp24/phase": float(self._phase_index),
+        }
+        return statistics.Statistics(position | overall, by_layer)
+
+    def save(self, *, keep: bool = True, with_frozen: bool = True) -> SavedRun | None:
+        """What continues this run from its masked weights. It changes nothing.
+
+        A rank that does not `keep` the result only helps to gather it. Without `with_frozen`, the
+        checkpoint holds no frozen weights, as an adapter's does not.
+        """
+        layers = {}
+        for name, weight in self.weights.items():
+            if keep or weight.store.is_sharded:
+                saved = weight.save(with_frozen or weight.store.parameter.requires_grad)
+                layers[name] = saved if keep else replace(saved, pruned=None, kept=None)
+        if not keep:
+            return None
+        calibration = self._calibration.save() if self._calibration else self._last_calibration
+        starts = list(self._timeline.starts)
+        return SavedRun(self.seed, self._step, self._phase_index, starts, layers, calibration)
+
+    def load(self, saved: SavedRun) -> None:
+        """Continue from `saved`. The model holds the masked weights that were saved with it."""
+        self._start_calibration(saved)
+        self._enter(saved.step)
+        self._step, self._phase_index = saved.step, saved.phase
+        strangers = [name for name, it in self.weights.items() if not it.load(saved.layers[name])]
+        flipped = {
+            self.weights[n] for n, it in saved.layers.items() if it.previous_mask is not None
+        }
+        for group in self._groups:
+            group.loaded(has_previous_masks=not flipped.isdisjoint(group.weights))
+        if strangers:
+            warn(
+                f"These weights have been replaced since their masks were saved, so they get new "
+                f"ones: {listing(strangers)}."
+            )
+        if saved.starts != list(self._timeline.starts):
+            warn(
+                f"The run's length or schedule has changed. Its phases started at steps "
+                f"{saved.starts}, and from now on follow {list(self._timeline.starts)}."
+            )
+
+    def rewind(self, steps: int) -> None:
+        """The model has been loaded from the checkpoint written after `steps` steps, for good."""
+        distributed.reshard(self._wrapper)
+        # The weights have the last word: the checkpoint may be older than this schedule.
+        weights = self.weights.values()
+        trained = [it for it in weights if it.is_masked and it.store.parameter.requires_grad]
+        enabled = self._timeline.phase_at(steps - 1).enabled and all(
+            masks.pattern_of(it.store.nonzeros()) for it in trained
+        )
+        remedy = "To choose among 2:4 models only, set `eval_delay`."
+        base = [it for it in weights if it.is_constant]
+        if steps <= self._pruning_step and any(it.input_norms is not None for it in base):
+            warn(
+                f"The best checkpoint, from step {steps}, holds adapters for the dense base, which "
+                f"has been pruned since. Load them onto the original base. {remedy}"
+            )
+        elif self._phase.enabled and not enabled:
+            warn(
+                f"The best checkpoint, from step {steps}, was written in a dense phase. The model "
+                f"that was loaded from it is not 2:4. {remedy}"
+            )
+        for group in self._groups:
+            if not group.is_fixed:
+                group.restart(enabled)
+
+    def finish(self, *, prune: bool, remember: bool = False) -> None:
+        """Hand the model back with its original classes, pruned if the last phase was sparse.
+
+        With `remember`, the pruned values move to the CPU, and `save` keeps working. This is no
+        collective, because a failure may have stopped one rank only.
+        """
+        if not self.is_running:
+            return
+        _UNFINISHED.remove(self)
+        self._hooks.remove()
+        if self._calibration and remember:
+            self._last_calibration = self._calibration.save()
+        never_sparse, due = self.awaits_sparsity, self.dense_until or self._step + 1
+        self._stop_calibration()
+        distributed.reshard(self._wrapper)
+        weights = self.weights.items()
+        unused = [name for name, it in weights if it.config.enabled and not it.is_used]
+        for weight in self.weights.values() if prune else ():
+            weight.prune(remember)
+        for weight in self.weights.values():
+            self._setup.hand_back(weight)
+        for group in self._groups:
+            group.finish()
+        unguard_merges(self.model)
+        if prune and unused:
+            warn(f"These layers were never called, so they stay dense: {listing(unused)}.")
+        if prune and never_sparse:
+            warn(
+                f"The run ended after {self._step + 1} steps, before sparsity started, so the "
+                f"model is not 2:4. Train past step {due}, or give a `schedule` that starts sooner."
+            )
+
+    def _enter(self, step: int) -> None:
+        timeline = self._timeline
+        if self._calibration:  # which holds sparsity back until it has seen enough
+            step = min(step, timeline.first_sparse_step - 1)
+        self._phase_index, self._phase = timeline.index_at(step), timeline.phase_at(step)
+        self._mask_step = timeline.mask_step(step)
+
+    def _start_calibration(self, saved: SavedRun | None) -> None:
+        self._stop_calibration()
+        layers = {n: it for n, it in self.weights.items() if it.prunes_weight and not it.is_fixed}
+        has_pruned = (
+            saved is not None
+            and saved.calibration is None
+            and any(saved.layers[name].used for name in layers)
+        )
+        if self._calibrates and layers and not has_pruned:
+            self._calibration = Calibration(
+                self.model, layers, self._ranks, self._timeline.first_sparse_step, self._total_steps
+            )
+            if saved is not None and saved.calibration is not None:
+                self._calibration.load(saved.calibration)
+
+    def _stop_calibration(self) -> None:
+        if self._calibration:
+            self._calibration.stop()
+            self._calibration = None
+
+    def _agree_on_use(self) -> None:
+        """With conditional layers, another rank may have made calls that this one has not."""
+        weights = self.weights.values()
+        if not all(it.known_used for it in weights):
+            counts = self._ranks.sum([it.is_used for it in weights])
+            for weight, count in zip(weights, counts, strict=True):
+                weight.known_used = bool(count)
+
+    def _add_masked_decay(self, optimizer: Optimizer) -> None:
+        # Nested optimizers report one step twice. Only a new pass makes a new gradient.
+        passes = self._batches, sum(map(attrgetter("calls"), self._usages))
+        done = self._decayed[1] if self._decayed[0] == passes else set()
+        updated = _parameter_ids(optimizer) - done
+        self._decayed = passes, done | updated
+        # A fused optimizer unscales fp16 gradients itself, inside its step.
+        grad_scale = getattr(optimizer, "grad_scale", None)
+        for group in self._groups:
+            group.add_masked_decay(updated, self._phase.masked_decay, grad_scale)
+
+    def _has_had_its_turn(self, running: Iterable[ManagedWeight], owned: set[int]) -> bool:
+        """Another optimizer can step before the converted layers have been called."""
+        trained = [it.store.parameter for it in running if it.store.parameter.requires_grad]
+        # Every rank has to give one answer, and an empty slice never has a gradient.
+        is_sharded = any(it.store.is_sharded for it in running)
+        return any(
+            id(parameter) in owned and (is_sharded or parameter.grad is not None)
+            for parameter in trained or self.model.parameters()
+        )
+
+    def _check_calls(self, owned: set[int]) -> None:
+        running = {name: it for name, it in self.weights.items() if it.config.enabled}
+        if not self._has_had_its_turn(running.values(), owned):
+            return
+        self._checked_layers = len(running)
+        self._agree_on_use()
+        cause = "The model may read their weights directly, as fused kernels do"
+        unused = [name for name, it in running.items() if not it.is_used]
+        if len(unused) == len(running):
+            raise RuntimeError(
+                f"No converted layer was called in the first sparse step, so training would stay "
+                f"dense: {listing(unused)}. {cause}. Turn that off, or select other layers."
+            )
+        if unused:
+            warn(
+                f"These converted layers were not called in the first sparse step: "
+                f"{listing(unused)}. {cause}. They stay dense unless they are called later."
+            )
+
+
+def _release_abandoned_runs(model: nn.Module) -> None:
+    """The HuggingFace Trainer tells no callback when a run fails."""
+    modules = set(model.modules())
+    for run in list(_UNFINISHED):
+        if any(it.store.layer in modules for it in run.weights.values()):
+            run.finish(prune=False)
+
+
+def _stop_caching(groups: Iterable[WeightGroup]) -> None:
+    for group in groups:
+        group.stop_caching()
+
+
+def _parameter_ids(optimizer: Optimizer) -> set[int]:
+    return set(map(id, chain.from_iterable(map(itemgetter("params"), optimizer.param_groups))))

@@ -1,0 +1,103 @@
+"""Deciding what a run will do to a model. All that can be refused is, before anything changes."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from torch import nn
+
+from lightning_sp24 import backends, distributed
+from lightning_sp24.conversion.report import Report
+from lightning_sp24.conversion.selection import Decision
+from lightning_sp24.distributed import fsdp1
+from lightning_sp24.nn.linear import SparseLayer, make_dense
+from lightning_sp24.nn.state_dict import mask_state_dict, unmask_state_dict
+from lightning_sp24.training import support
+from lightning_sp24.training.checkpoint.format import SavedRun
+from lightning_sp24.training.keep import FixedMask, find_fixed_masks
+from lightning_sp24.training.options import Options
+from lightning_sp24.training.recipes import RECIPES
+from lightning_sp24.training.schedule import Phase
+from lightning_sp24.weights.managed import ManagedWeight
+from lightning_sp24.weights.sparse_weight import SparseWeight
+from lightning_sp24.weights.store import WeightStore
+
+
+@dataclass(frozen=True)
+class Setup:
+    options: Options
+    model: nn.Module
+    wrapper: nn.Module
+    decisions: list[Decision]
+    stores: dict[nn.Module, WeightStore]
+    fixed: dict[str, FixedMask]
+    converted_by_user: set[nn.Module]
+
+    @classmethod
+    def make(
+        cls, options: Options, model: nn.Module, wrapper: nn.Module, saved: SavedRun | None
+    ) -> Self:
+        support.check_model(wrapper)
+        distributed.reshard(wrapper)
+        config = options.converter.config
+        decisions = options.converter.selection.decide(model, allow_sharded=True)
+        eligible = {it.name: it.module for it in decisions if it.target or it.is_spare}
+        support.check_sharding(model, eligible)
+        stores = distributed.find_stores(wrapper, eligible.values())
+        decisions, fixed = find_fixed_masks(options, decisions, stores, saved)
+
+        chosen = [decision for decision in decisions if decision.target]
+        pruned = {it.module for it in chosen if it.target == "weight" and it.name not in fixed}
+        support.check_adapters(model, pruned)
+        for device in {stores[decision.module].device for decision in chosen}:
+            backends.check_device(config.backend, device, config.fp8)
+        if saved is not None:
+            rules = {name: mask.rule for name, mask in fixed.items()}
+            saved.check_layers(chosen, dict.fromkeys(eligible, config.rule) | rules)
+        by_user = {it.module for it in chosen if isinstance(it.module, SparseLayer)}
+        return cls(options, model, wrapper, decisions, stores, fixed, by_user)
+
+    @property
+    def fixed_phase(self) -> Phase | None:
+        """The phase of layers that were found to be 2:4, whatever the others' schedule."""
+        return None if self.options.recipe == "keep" else RECIPES["keep"].phases(None)[0]
+
+    def phases(self, total_steps: int | None, saved: SavedRun | None) -> tuple[Phase, ...]:
+        all_fixed = all(it.name in self.fixed for it in self.decisions if it.target)
+        if all_fixed and self.fixed_phase:
+            return (self.fixed_phase,)
+        sparse_since = None if saved is None or saved.awaits_sparsity else saved.starts[0]
+        return self.options.phases(total_steps, sparse_since)
+
+    def carry_out(self) -> tuple[Report, dict[str, ManagedWeight]]:
+        report = self.options.converter.apply(self.model, self.decisions)
+        adapted, weights = _peft_bases(self.model), {}
+        for it in self.decisions:
+            if it.target and isinstance(layer := it.module, SparseLayer):
+                mask, rule = self.fixed.get(it.name, (None, layer.sp24.config.rule))
+                layer.sp24.configure(rule=rule)
+                weights[it.name] = ManagedWeight(
+                    layer.sp24, self.stores[layer], mask, layer in adapted
+                )
+                layer.sp24 = weights[it.name]
+                mask_state_dict(layer)
+        parameters = report.model_parameters + fsdp1.entries_on_other_ranks(self.wrapper)
+        return replace(report, model_parameters=parameters), weights
+
+    def hand_back(self, weight: ManagedWeight) -> None:
+        """A run that failed unnoticed is still here when the user calls `restore` or `convert`."""
+        if weight.is_released:
+            return
+        weight.release()
+        layer, config = weight.store.layer, weight.config._replace(repacks=False)
+        layer.sp24 = SparseWeight(config, weight.usage, None, weight.known_used)
+        # Sparse activations are not a property of the weights, so their layers have to stay.
+        if weight.prunes_weight or not config.enabled:
+            unmask_state_dict(layer)
+            if layer not in self.converted_by_user:
+                make_dense(layer)
+
+
+def _peft_bases(model: nn.Module) -> set[nn.Module]:
+    """Every module of a model that PEFT adapts, whether or not it has an adapter of its own."""
+    owners = [module for module in model.modules() if "peft_config" in vars(module)]
+    return {module for owner in owners for module in owner.modules()}

@@ -1,0 +1,208 @@
+"""Weights that a run treats alike, so that a step costs it the same for ten layers or a thousand.
+
+What happens at every step loops over the weights in C only, through `map` and batched kernels.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence, Set
+from itertools import compress, repeat
+from operator import and_, attrgetter, is_not, itemgetter
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from lightning_sp24 import ops
+from lightning_sp24.gradient_mode import GradientMode
+from lightning_sp24.weights.managed import ManagedWeight
+
+Weights = Sequence[ManagedWeight]
+
+
+class WeightGroup:
+    def __init__(self, weights: Weights) -> None:
+        self.weights, first = weights, weights[0]
+        self.is_fixed, self.is_sharded = first.is_fixed, first.store.is_sharded
+        self.prunes_weights, self._is_adapted = first.prunes_weight, first.is_adapted
+        for weight in weights:
+            weight.group = self
+
+        self.has_masks = self.is_fixed
+        self.has_previous_masks = False
+        self.masks_are_due = False
+        """Whether the layers that are not yet among the `called` have to choose their masks."""
+        self.called: set[ManagedWeight] = set()
+        """Those that have packed their weights eagerly since the masks last expired."""
+        self.packed: dict[ManagedWeight, Any] = {}
+        self.caches = self.prunes_weights and not self.is_sharded
+        self.frees_in_backward = False
+
+        self.mode: tuple[bool, str] | None = None
+        """Whether the layers are enabled, and their gradient mode. None if they may differ."""
+        self._layers_choose = self._has_expired = self._measures = False
+        self._masked: Weights = ()
+
+    @classmethod
+    def partition(cls, weights: Iterable[ManagedWeight]) -> list[Self]:
+        alike = defaultdict(list)
+        for it in weights:
+            role = it.is_fixed, it.is_adapted, it.is_constant
+            alike[it.config, it.store.kind, role].append(it)
+        return list(map(cls, alike.values()))
+
+    def member_changed(self) -> None:
+        self.mode, self._masked = None, ()
+        self.packed.clear()
+
+    def stop_caching(self) -> None:
+        self.caches = False
+        self.packed.clear()
+
+    def finish(self) -> None:
+        """Free the masks. A weight that is to be saved later has a copy on the CPU."""
+        self.has_masks = self.has_previous_masks = self.masks_are_due = False
+        for weight in self.weights:
+            vars(weight).update(_mask=None, _previous_mask=None)
+
+    # ---- A step ----
+
+    def begin_batch(
+        self, enabled: bool, gradient: str, masks_expire: bool, ends_step: bool, measured: bool
+    ) -> None:
+        if self.mode != (enabled, gradient):
+            for weight in self.weights:
+                weight.configure(enabled=enabled, gradient=GradientMode(gradient))
+            self.mode = enabled, gradient
+        if not self.prunes_weights:
+            if self._measures != (measured and ends_step):
+                self._measures = not self._measures
+                for weight in self.weights:
+                    weight.usage.measure_energy = self._measures
+            return
+        is_constant = self._is_constant()
+        self.frees_in_backward = ends_step and not is_constant
+        moves = enabled and masks_expire and not is_constant
+        if not self.is_fixed and (moves or enabled != self.has_masks):
+            self.expire_masks(enabled)
+
+    def expire_masks(self, enabled: bool) -> None:
+        """An eager layer chooses its mask in the launch that packs it, which saves a pass over the
+        weight. A compiled one could not keep what it chose, a sharded one may see only a rounded
+        copy of its weight, and that launch knows nothing of calibration.
+        """
+        self.settle_masks()
+        self.has_previous_masks = self.has_masks and enabled
+        if self.has_previous_masks:
+            previous, current = (_each(it, self.weights) for it in ("_previous_mask", "_mask"))
+            torch._foreach_copy_(previous, current)
+        self.called.clear()
+        self.packed.clear()
+        self.has_masks = self.masks_are_due = self._has_expired = enabled
+        if not self._layers_choose or self.is_sharded or self._is_scaled(self.weights):
+            self.settle_masks()
+
+    def settle_masks(self) -> None:
+        """Choose the masks that no call has."""
+        if self.masks_are_due:
+            if len(self.called) < len(self.weights):
+                is_late = map(False.__eq__, map(self.called.__contains__, self.weights))
+                self.select_masks(list(compress(self.weights, is_late)))
+            self.masks_are_due = False
+
+    def select_masks(self, weights: Weights) -> None:
+        config, store = weights[0].config, weights[0].store
+        select = functools.partial(ops.select_masks_, rule=config.rule, backend=config.backend)
+        if self._is_scaled(weights):  # one by one, as each is a copy
+            for it in weights:
+                store.select_masks([it.store], [it.scores()], [it._mask], select)
+        else:
+            parts = self._parts(weights, self._parameters(weights))
+            store.select_masks(_each("store", weights), parts, _each("_mask", weights), select)
+
+    def before_update(self) -> None:
+        """A layer that this step did not call still takes its mask from this step's weights."""
+        if self._has_expired:
+            self._layers_choose, self._has_expired = len(self.called) == len(self.weights), False
+        self.settle_masks()
+
+    def add_masked_decay(self, updated: Set[int], decay: float, grad_scale: Tensor | None) -> None:
+        """To the gradients of the parameters whose ids are among the `updated`."""
+        weights = self.masked()
+        parameters = self._parameters(weights)
+        grads = _each("grad", parameters)
+        is_updated = map(updated.__contains__, map(id, parameters))
+        chosen = list(map(and_, is_updated, map(is_not, grads, repeat(None))))
+        if any(chosen):
+            weights = list(compress(weights, chosen))
+            ops.add_masked_decay_(
+                self._parts(weights, list(compress(grads, chosen))),
+                self._parts(weights, list(compress(parameters, chosen))),
+                self._cut("_mask", weights),
+                decay,
+                weights[0].config.backend,
+                grad_scale,
+            )
+
+    def weights_changed(self) -> None:
+        if self.packed and not self._is_constant():
+            self.packed.clear()
+
+    def masked(self) -> Weights:
+        if len(self._masked) < len(self.weights) and self.has_masks:
+            self._masked = [weight for weight in self.weights if weight.is_masked]
+        return self._masked
+
+    def tally(self) -> Tensor:
+        """`ops.tally` of this rank's parts of the `masked` weights."""
+        self.settle_masks()
+        weights = self.masked()
+        masks = self._cut("_mask", weights)
+        previous = self._cut("_previous_mask", weights) if self.has_previous_masks else masks
+        parts = self._parts(weights, self._parameters(weights))
+        return ops.tally(parts, masks, previous, weights[0].config.backend)
+
+    # ---- Checkpoints ----
+
+    def loaded(self, has_previous_masks: bool) -> None:
+        """Each weight has been loaded."""
+        self.masks_are_due, self.has_previous_masks = False, has_previous_masks
+        self.has_masks = self.is_fixed or any(it.masks_weight for it in self.weights)
+
+    def restart(self, enabled: bool) -> None:
+        """The weights have been replaced. New masks prune nothing from any that are masked."""
+        for weight in self.weights:
+            weight.configure(enabled=enabled)
+        if self.prunes_weights:
+            self.has_masks = self.masks_are_due = self._layers_choose = False
+            self.expire_masks(enabled)
+
+    def _is_constant(self) -> bool:
+        return self._is_adapted and not any(_each("requires_grad", self._parameters(self.weights)))
+
+    def _is_scaled(self, weights: Weights) -> bool:
+        return any(map(is_not, _each("input_norms", weights), repeat(None)))
+
+    def _parameters(self, weights: Weights) -> list[Tensor]:
+        if not self.is_sharded:
+            try:  # nn.Module's own look-up is Python
+                return list(map(itemgetter("weight"), _each("store.layer._parameters", weights)))
+            except KeyError:  # another tool has made a weight an attribute
+                pass
+        return _each("store.parameter", weights)
+
+    def _parts(self, weights: Weights, like_parameters: list[Tensor]) -> list[Tensor]:
+        if self.is_sharded:
+            return [it.store.local(t) for it, t in zip(weights, like_parameters, strict=True)]
+        is_transposed = weights[0].config.transposed
+        return list(map(Tensor.t, like_parameters)) if is_transposed else like_parameters
+
+    def _cut(self, which: str, weights: Weights) -> list[Tensor]:
+        masks = _each(which, weights)
+        if self.is_sharded:
+            return [it.store.cut_mask(mask) for it, mask in zip(weights, masks, strict=True)]
+        return masks
+
+
+def _each(attribute: str, objects: Iterable[object]) -> list[Any]:
+    return list(map(attrgetter(attribute), objects))

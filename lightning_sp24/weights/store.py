@@ -1,0 +1,107 @@
+"""Where a weight's master copy lives. This is the interface, and the store of a whole weight.
+
+`distributed/` has a subclass for each engine. Matrices are [out, in]. A mask always covers the
+whole weight, and is the same on every rank.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from lightning_sp24 import masks
+
+SelectInto = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
+"""Writes the mask of each matrix, by a rule that looks at one tile at a time."""
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """transformers' Conv1D stores its weight as [in, out]."""
+    return not isinstance(layer, nn.Linear)
+
+
+def oriented(layer: nn.Module, like_weight: Tensor) -> Tensor:
+    """Turns a tensor from the stored orientation of `layer`'s weight to [out, in], and back."""
+    return like_weight.t() if is_transposed(layer) else like_weight
+
+
+def features(layer: Any) -> tuple[int, int]:
+    """Inputs and outputs. The weight's shape would not do: sharding flattens it."""
+    return (layer.nx, layer.nf) if is_transposed(layer) else (layer.in_features, layer.out_features)
+
+
+class WeightStore:
+    is_sharded = False
+    """Whether the forward pass sees only a short-lived copy. Then reading is a collective."""
+    parts = 1
+    """How many ranks' parts make up the weight."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer: Any = layer
+        self.shape = features(layer)[::-1]
+        self.device: torch.device = self.parameter.device
+        """Where the layer computes, which is not where an offloaded shard is kept."""
+
+    @property
+    def parameter(self) -> Tensor:
+        """What the optimizer updates."""
+        return self.layer.weight
+
+    @property
+    def kind(self) -> Hashable:
+        """Stores of one kind can choose their masks together."""
+        return type(self), is_transposed(self.layer), self.device, self.parameter.dtype
+
+    def local(self, like_parameter: Tensor | None = None) -> Tensor:
+        """A view of this rank's part of the weight, or of its gradient."""
+        tensor = self.parameter if like_parameter is None else like_parameter
+        return oriented(self.layer, tensor.detach())
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """This rank's part of a whole matrix."""
+        return whole
+
+    def cut_mask(self, mask: Tensor) -> Tensor:
+        """The compact mask of this rank's part."""
+        return mask
+
+    def gather(self, local: Tensor) -> Tensor:
+        """The whole matrix of which `local` is this rank's part."""
+        return local
+
+    def whole_bias(self) -> Tensor | None:
+        return None if self.layer.bias is None else self.layer.bias.detach()
+
+    @classmethod
+    def select_masks(
+        cls,
+        stores: Sequence[Self],
+        parts: Sequence[Tensor],
+        out: Sequence[Tensor],
+        select: SelectInto,
+    ) -> None:
+        """Write the whole masks of the matrices of which `parts` are this rank's."""
+        select(parts, out)
+
+    # What follows is the same for every engine.
+
+    def read(self) -> Tensor:
+        return self.gather(self.local())
+
+    def write(self, whole: Tensor) -> None:
+        self.local().copy_(self.cut(whole))
+
+    def new_mask(self) -> Tensor:
+        with torch.inference_mode(False):  # it is written in place, and saved for backward
+            shape = masks.compact_shape(*self.shape)
+            return torch.empty(shape, dtype=torch.int16, device=self.device)
+
+    def nonzeros(self) -> Tensor:
+        """The non-zero entries as a compact mask."""
+
+        def select(matrices: Sequence[Tensor], out: Sequence[Tensor]) -> None:
+            out[0].copy_(masks.compress(matrices[0] != 0))
+
+        self.select_masks([self], [self.local()], [mask := self.new_mask()], select)
+        return mask

@@ -1,0 +1,187 @@
+"""`weight_grad="mvue"` and `fp8=True`."""
+
+import pytest
+import torch
+from lightning_sp24.backends import noise
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers.pytorch_utils import Conv1D
+
+from lightning_sp24 import Sparse24Linear, convert
+from tests import oracle
+
+BOTH = [{"weight_grad": "mvue"}, {"weight_grad": "mvue", "fp8": True}]
+
+
+def layer_and_data(device, tokens=37, make=nn.Linear, **options):
+    layer = (nn.Linear(48, 40) if make is nn.Linear else Conv1D(40, 48)).to(device)
+    convert(layer, backend="native" if device == "cuda" else "auto", **options)
+    x, upstream = (torch.randn(tokens, n, device=device).bfloat16() for n in (48, 40))
+    return layer, x.requires_grad_(), upstream
+
+
+def gradients(run, layer, x, upstream):
+    with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
+        y = run(x)
+    grad_x, grad_weight, grad_bias = torch.autograd.grad(y, (x, layer.weight, layer.bias), upstream)
+    return y, grad_x, layer.oriented(grad_weight), grad_bias
+
+
+def rounded(matrix, dtype, headroom=1):
+    least = matrix.detach().double().abs().max() * headroom / torch.finfo(dtype).max
+    scale = 2 ** least.log2().ceil()
+    return (matrix.detach().double() / scale).float().to(dtype).double() * scale
+
+
+@pytest.mark.parametrize("make", [nn.Linear, Conv1D])
+def test_the_estimate_is_unbiased_with_the_least_variance(device, make):
+    layer, x, upstream = layer_and_data(device, make=make, weight_grad="mvue")
+    upstream = (
+        upstream * torch.rand_like(upstream) ** 3
+    )  # unequal pairs are where a bias would show
+    draws = torch.stack([gradients(layer, layer, x, upstream)[2] for _ in range(400)]).double()
+
+    grad, inputs = (oracle.padded(t.detach().double())[:, :n] for t, n in ((upstream, 40), (x, 48)))
+    first, second = grad[0::2].t().unsqueeze(2), grad[1::2].t().unsqueeze(2)
+    gap = first.sign() * inputs[0::2] - second.sign() * inputs[1::2]
+    variance = ((first * second).abs() * gap.square()).sum(1)
+    scores = (draws.mean(0) - grad.t() @ inputs) / (variance / len(draws)).sqrt()
+    assert scores.abs().max() < 5
+    assert 0.85 < scores.std() < 1.15
+    assert (draws.var(0).sum() / variance.sum()).item() == pytest.approx(1, abs=0.03)
+
+
+def test_only_the_weight_gradient_is_estimated(device):
+    layer, x, upstream = layer_and_data(device, weight_grad="mvue")
+    y, grad_x, _, grad_bias = gradients(layer, layer, x, upstream)
+    convert(layer, backend=layer.sp24.config.backend)
+    exact = gradients(layer, layer, x, upstream)
+    torch.testing.assert_close((y, grad_x, grad_bias), (exact[0], exact[1], exact[3]))
+
+
+@pytest.mark.parametrize("options", BOTH, ids=str)
+def test_noise_follows_the_seed_and_leaves_torchs_alone(device, options):
+    def draws(seed, recompute=False):
+        torch.manual_seed(0)
+        layer, x, upstream = layer_and_data(device, **options)
+        torch.manual_seed(seed)
+        convert(layer, backend=layer.sp24.config.backend, **options)
+        run = (lambda x: checkpoint(layer, x, use_reentrant=False)) if recompute else layer
+        results = [gradients(run, layer, x, upstream)[2] for _ in range(2)]
+        return results, torch.rand(4, device=device)
+
+    (first, second), next_random = draws(1)
+    assert not torch.equal(first, second)
+    oracle.assert_same(draws(1, recompute=True)[0], [first, second])
+    assert not torch.equal(draws(2)[0][0], first)
+    torch.manual_seed(1)
+    assert torch.equal(next_random, torch.rand(4, device=device))
+
+
+def test_draws_are_uncorrelated_across_steps_calls_and_positions():
+    cpu = torch.device("cpu")
+    words = []
+    for step in range(3):
+        noise.seek(cpu, 0, step)
+        words += [noise.draw(cpu, 50_001) for _ in range(3)]
+    halves = [half for w in words for half in (w[1:] & 0xFFFF, w[1:] >> 16, w[:-1] >> 16)]
+    correlation = torch.corrcoef(torch.stack(halves).double()).fill_diagonal_(0)
+    assert correlation.abs().max() < 4.5 / 50_000**0.5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", BOTH, ids=str)
+def test_graph_replays_draw_afresh(options):
+    torch.compiler.reset()
+    layer, x, upstream = layer_and_data("cuda", **options)
+    compiled, seen = torch.compile(layer, fullgraph=True, mode="reduce-overhead"), set()
+    for _ in range(6):
+        torch.compiler.cudagraph_mark_step_begin()
+        seen.add(gradients(compiled, layer, x, upstream)[2].sum().item())
+    assert len(seen) == 6
+
+
+@pytest.mark.parametrize("options", BOTH, ids=str)
+def test_compiled_draws_equal_eager_ones(device, options):
+    torch.compiler.reset()
+    layer, x, upstream = layer_and_data(device, **options)
+    results = []
+    for run in (torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager"), layer):
+        noise.seek(x.device, 0, 0)
+        results.append([gradients(run, layer, x, upstream) for _ in range(2)])
+    oracle.assert_same(*results)
+
+
+@pytest.mark.parametrize("make", [nn.Linear, Conv1D])
+@pytest.mark.parametrize("pattern", ["transposable", "rowwise"])
+@pytest.mark.parametrize("tokens", [1, 197])
+def test_fp8_multiplies_the_rounded_operands(device, make, pattern, tokens):
+    layer, x, upstream = layer_and_data(
+        device, tokens, make, fp8=True, pattern=pattern, gradient="dense"
+    )
+    mask = oracle.mask_for(layer.matrix, pattern)
+    weight = rounded(layer.matrix, torch.float8_e4m3fn) * mask
+    inputs, grad = rounded(x, torch.float8_e4m3fn), rounded(upstream, torch.float8_e5m2, 2)
+    expected = (
+        inputs @ weight.t() + layer.bias,
+        (grad if pattern == "transposable" else upstream.double()) @ weight,
+        grad.t() @ inputs * mask,
+        upstream.double().sum(0),
+    )
+    for result, exact in zip(gradients(layer, layer, x, upstream), expected, strict=True):
+        assert (result - exact).norm() < 0.01 * exact.norm()
+
+
+def test_fp8_saves_its_input_in_fp8(device):
+    layer, x, upstream = layer_and_data(device, 512, fp8=True)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        gradients(layer, layer, x, upstream)
+    assert [t.dtype for t in saved if t.numel() == x.numel()] == [torch.float8_e4m3fn]
+
+
+@pytest.mark.parametrize("options", [*BOTH, {"fp8": True}], ids=str)
+def test_empty_zero_and_overflowing_gradients(device, options):
+    for tokens, fill in ((0, 1.0), (9, 0.0)):
+        layer, x, upstream = layer_and_data(device, tokens, **options)
+        assert not any(g.any() for g in gradients(layer, layer, x, upstream.fill_(fill))[1:])
+    for special in (torch.inf, torch.nan):
+        for row in (0, 1, 8):
+            upstream.normal_()[row, 3] = special
+            assert not any(g.isfinite().all() for g in gradients(layer, layer, x, upstream)[1:])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"weight_grad": "mvu"}, "Did you mean 'mvue'"),
+        ({"fp8": "yes"}, "True or False"),
+        ({"fp8": True, "backend": "cusparselt"}, "our own kernels"),
+        ({"weight_grad": "mvue", "layers": {"all": "activation"}}, "sparse weights only"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        convert(nn.Linear(8, 8), **options)
+
+
+@pytest.mark.gpu
+def test_fp8_on_a_gpu_without_it_is_an_error(monkeypatch, undecided):
+    monkeypatch.setattr("lightning_sp24.backends.is_hopper", lambda device: False)
+    layer = Sparse24Linear(8, 8, device="cuda", dtype=torch.float16, fp8=True)
+    with pytest.raises(RuntimeError, match="needs a Hopper GPU"):
+        layer(torch.zeros(2, 8, device="cuda", dtype=torch.float16))
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("pattern", ["transposable", "rowwise"])
+def test_packing_again_in_backward_changes_no_gradient(device, pattern, fp8):
+    layer = Sparse24Linear(80, 48, device=device, pattern=pattern, fp8=fp8)
+    x = torch.randn(64, 80, device=device, requires_grad=True)
+    results = []
+    for repacks in (False, True):
+        layer.sp24.configure(repacks=repacks)
+        with torch.autocast(device, torch.bfloat16):
+            loss = layer(x).square().sum()
+        results.append(list(torch.autograd.grad(loss, (x, *layer.parameters()))))
+    oracle.assert_same(*results)

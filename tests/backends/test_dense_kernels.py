@@ -1,0 +1,126 @@
+"""The kernels around the sparse GEMM. `make sanitize` runs this file under compute-sanitizer."""
+
+import itertools
+import random
+import re
+from importlib.metadata import distributions
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_sp24 import masks, ops
+from lightning_sp24.backends import BACKENDS, kernels
+from lightning_sp24.rules import Rule
+from tests import oracle
+from tests.backends.test_kernels import E4M3, E5M2, needs_hopper, small_integers
+from tests.strategies import HALF_DTYPES, LAYOUTS, lay_out
+
+NATIVE, REFERENCE = BACKENDS["native"], BACKENDS["reference"]
+DTYPES = (*HALF_DTYPES, torch.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1, 3), (139, 76), (128, 192)], ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_copy_casts_as_torch_does(shape, layout):
+    for source_dtype, dtype in itertools.product(DTYPES, DTYPES):
+        source = lay_out(torch.randn(shape, device="cuda", dtype=source_dtype), layout)
+        source[0, 0] = torch.inf
+        for out_layout in ("contiguous", layout):
+            out = lay_out(source.new_full(shape, torch.nan, dtype=dtype), out_layout)
+            kernels.copy(source, out)
+            oracle.assert_same(out, source.to(dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1, 3), (139, 76), (128, 192)], ids=str)
+def test_dequantizing(shape):
+    matrix, scale = torch.randn(shape, device="cuda").to(E4M3), torch.tensor(0.25, device="cuda")
+    result = NATIVE.dequantize(matrix, scale, torch.bfloat16)
+    oracle.assert_same(result, (matrix.float() / 4).bfloat16())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1, 3), (139, 76), (4100, 4099)], ids=str)
+@pytest.mark.parametrize("layout", ["contiguous", "transposed", "offset", "strided"])
+def test_the_fp8_scale_sees_every_entry(shape, layout):
+    places = (0, 0), (-1, -1), (shape[0] // 2, shape[1] // 3)
+    for dtype, place in zip(DTYPES, places, strict=True):
+        matrix = lay_out(torch.zeros(shape, device="cuda", dtype=dtype), layout)
+        for value in (0, -300, 448, 1e-5, torch.inf, torch.nan):
+            matrix[place] = value
+            scales = [backend.fp8_scale(matrix, E5M2, 2) for backend in (NATIVE, REFERENCE)]
+            oracle.assert_same(*scales)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize("shape", [(1, 3, 5), (139, 76, 30), (128, 192, 256)], ids=str)
+def test_the_dense_gemm(dtype, shape):
+    rows, depth, cols = shape
+    left, right = (small_integers(n, depth, dtype=dtype) for n in (rows, cols))
+    exact, bias = left.double() @ right.double().t(), small_integers(cols, dtype=torch.float32)
+    for layouts in itertools.product(("contiguous", "transposed", "offset"), repeat=2):
+        operands = *map(lay_out, (left, right), layouts), None
+        oracle.assert_same(NATIVE.dense_matmul(*operands, bias, dtype), (exact + bias).to(dtype))
+        total = NATIVE.dense_matmul(*operands, None, torch.float32)
+        oracle.assert_same(total, exact.float())
+        NATIVE.dense_matmul(*operands, None, torch.float32, total)
+        oracle.assert_same(total, 2 * exact.float())
+
+
+@needs_hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtypes", [(E5M2, E4M3), (E4M3, E5M2)], ids=str)
+@pytest.mark.parametrize("out_dtype", DTYPES)
+def test_the_dense_fp8_gemm(dtypes, out_dtype):
+    left, right = small_integers(48, 208), small_integers(80, 208)
+    scales = torch.tensor(4.0, device="cuda"), torch.tensor(0.5, device="cuda")
+    result = NATIVE.dense_matmul(left.to(dtypes[0]), right.to(dtypes[1]), scales, None, out_dtype)
+    oracle.assert_same(result, (2 * left.double() @ right.double().t()).to(out_dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rule", [Rule.OPTIMAL, Rule.ROWWISE_ABS], ids=lambda rule: rule.name)
+def test_more_weights_than_one_launch_takes(device, dtype, rule):
+    sizes = random.Random(0)
+    shapes = [(sizes.randint(1, 150), sizes.randint(1, 150)) for _ in range(130)] + [(1100, 1030)]
+    weights, grads = (
+        [
+            lay_out(torch.randn(shape, device=device, dtype=dtype), sizes.choice(LAYOUTS))
+            for shape in shapes
+        ]
+        for _ in range(2)
+    )
+    before = [oracle.random_mask(*shape, device) for shape in shapes]
+    previous = list(map(masks.compress, before))
+    chosen = list(map(torch.empty_like, previous))
+    ops.select_masks_(weights, chosen, rule, "auto")
+    tallies = ops.tally(weights, chosen, previous, "auto")
+    decayed = [grad.clone() for grad in grads]
+    ops.add_masked_decay_(decayed, weights, chosen, 0.25, "auto", torch.tensor(2.0))
+
+    for i, weight in enumerate(weights):
+        assert torch.equal(chosen[i], ops.select_mask(weight, rule, "reference"))
+        kept, squares = masks.expand(chosen[i], *weight.shape), weight.double().square()
+        sums = [it.sum().item() for it in (kept, kept ^ before[i], squares * kept, squares)]
+        assert tallies[i].tolist()[:2] == sums[:2]
+        assert tallies[i].tolist()[2:] == pytest.approx(sums[2:], rel=1e-5)
+        oracle.assert_same(decayed[i], (grads[i].float() + weight.float() / 2 * ~kept).to(dtype))
+
+
+def test_our_cublaslt_constants_are_those_of_its_header():
+    packages = [
+        it for it in distributions() if it.name.replace("_", "-").startswith("nvidia-cublas")
+    ]
+    headers = [f for it in packages for f in it.files if f.name in ("cublasLt.h", "cublas_api.h")]
+    if not headers:
+        pytest.skip("needs a CUDA build of torch")
+    definition = re.compile(r"\b(CUBLAS\w+) = (\d+)\b")
+    theirs = dict(definition.findall("".join(header.read_text() for header in headers)))
+    ours = dict(
+        definition.findall((Path(__file__).parents[2] / "csrc/gemm/cublaslt.h").read_text())
+    )
+    assert len(ours) > 10
+    assert ours == {name: theirs[name] for name in ours}

@@ -1,0 +1,127 @@
+"""A recorded pass is one C call, and does what its launches do one by one."""
+
+import itertools
+import re
+from array import array
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.pytorch_utils import Conv1D
+
+from lightning_sp24 import backends, convert
+from lightning_sp24.backends import kernels, native, noise, program
+from tests import oracle
+from tests.backends.test_kernels import needs_hopper
+
+SETTINGS = [
+    {"pattern": pattern, "gradient": gradient, "weight_grad": weight_grad, "fp8": fp8}
+    for pattern, gradient, weight_grad, fp8 in itertools.product(
+        ("transposable", "rowwise"), ("ste", "dense"), ("exact", "mvue"), (False, True)
+    )
+] + [{"layers": {"*": "activation"}, "gradient": "dense"}]
+
+
+def calls_of_layers(device, options):
+    """Each runs forward and backward, and gives the output and the gradients."""
+    sizes = (48, 80) if options.get("fp8") else (44, 70)
+    for layer, dtype, repacks in (
+        (nn.Linear(*sizes), torch.float32, False),
+        (nn.Linear(*sizes, bias=False), torch.bfloat16, True),
+        (Conv1D(*sizes[::-1]), torch.float32, False),
+    ):
+        convert(nn.Sequential(layer.to(device, dtype)), **{"layers": "all"} | options)
+        layer.sp24.configure(repacks=repacks and "layers" not in options)
+        for leading in ((3, 43), (64,), ()):
+            x = torch.randn(*leading, sizes[0], device=device, dtype=dtype, requires_grad=True)
+            upstream = torch.randn(*leading, sizes[1], device=device, dtype=torch.bfloat16)
+
+            def call(layer=layer, x=x, upstream=upstream):
+                noise.seek(x.device, 0, 0)
+                with torch.autocast(device, torch.bfloat16):
+                    y = layer(x)
+                return y, *torch.autograd.grad(y, (x, *layer.parameters()), upstream)
+
+            yield call
+
+
+@needs_hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("fewest_outputs", [0, 1 << 30], ids=["native", "dense"])
+@pytest.mark.parametrize("options", SETTINGS, ids=str)
+def test_a_replay_gives_the_bits_of_its_launches(options, fewest_outputs, monkeypatch, undecided):
+    monkeypatch.setattr(backends, "FEWEST_OUTPUTS", fewest_outputs)
+    for call in calls_of_layers("cuda", options):
+        recorded, replayed = call(), call()
+        with monkeypatch.context() as patch:
+            patch.setattr(program, "replay", lambda function, *args: function(*args))
+            one_by_one = call()
+        oracle.assert_same(recorded, one_by_one)
+        oracle.assert_same(replayed, one_by_one)
+
+
+@pytest.fixture
+def c_calls(monkeypatch, undecided):
+    """Takes CPU tensors down the kernels' path, as far as the C call, which it only notes."""
+    calls = []
+    monkeypatch.setattr(backends, "device_obstacle", lambda device: None)
+    monkeypatch.setattr(native, "is_hopper", lambda device: True)
+    monkeypatch.setattr(native, "_split_count", lambda *_: 2)
+    monkeypatch.setattr(program, "_PROGRAMS", {})
+    monkeypatch.setattr(kernels, "run", lambda code, _, buffers: calls.append((code, buffers)))
+    return calls
+
+
+def fields_by_operation():
+    """From the C header: for each word of a launch, whether it is a pointer."""
+    header = re.sub("//.*", "", (Path(__file__).parents[2] / "csrc/api.h").read_text())
+    structs = {"Sp24Queue": []}
+    for name, body in re.findall(r"struct (\w+) {(.*?)};", header, re.DOTALL)[1:]:
+        structs[name] = [
+            is_pointer
+            for declaration in body.split(";")[:-1]
+            for field in declaration.split(",")
+            for is_pointer in structs.get(declaration.split()[0], ["*" in field])
+        ]
+    return {
+        it: structs.get(f"Sp24{it.name.title().replace('_', '')}Args") for it in kernels.Operation
+    }
+
+
+@pytest.mark.parametrize("fewest_outputs", [0, 1 << 30], ids=["native", "dense"])
+@pytest.mark.parametrize("options", SETTINGS, ids=str)
+def test_each_pass_is_one_call_that_fits_the_header(options, fewest_outputs, monkeypatch, c_calls):
+    monkeypatch.setattr(backends, "FEWEST_OUTPUTS", fewest_outputs)
+    fields = fields_by_operation()
+    for call in calls_of_layers("cpu", options):
+        c_calls.clear()
+        call()
+        assert len(c_calls) == 2
+        for code, buffers in c_calls:
+            words = iter(array("q", code))
+            while operation := next(words):
+                count, relative = next(words), next(words)
+                assert count == len(fields[operation])
+                for place, (is_pointer, word) in enumerate(zip(fields[operation], words)):  # noqa: B905
+                    if relative >> place & 1:
+                        assert is_pointer
+                        assert word >> 48 < len(buffers)
+                    elif is_pointer:  # no other address outlives the call that was recorded
+                        assert word in (0, noise.key(torch.device("cpu")).data_ptr())
+
+
+def test_a_dispatch_mode_sees_the_layers_work(c_calls):
+    seen = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append(operator.name())
+            return operator(*args, **(kwargs or {}))
+
+    call = next(calls_of_layers("cpu", {}))
+    with Watch():
+        call()
+    assert {"lightning_sp24::linear_forward", "lightning_sp24::linear_backward"} <= set(seen)
+    assert len(c_calls) == 2

@@ -1,0 +1,309 @@
+"""Runs of two real processes, and the runs of one process that they must equal.
+
+`python -m tests.distributed.scenarios FOLDER DEVICE SHARE SHARES` is one rank. It plays many
+scenarios, because starting up takes longer than any of them, and leaves what it saw in FOLDER.
+"""
+
+import contextlib
+import datetime
+import gc
+import os
+import sys
+import traceback
+import warnings
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import lightning
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy
+from torch.distributed.fsdp._flat_param import FlatParamHandle
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.data import DataLoader
+
+import lightning_sp24.backends
+from lightning_sp24 import Sparse24Callback, Sparse24TrainerCallback, Sparse24Warning
+from lightning_sp24.backends import noise
+from lightning_sp24.pruning import mlp_samples
+from tests import models
+from tests.callbacks.runs import small_llama
+from tests.distributed.engines import (
+    CASES,
+    SCHEDULE,
+    SHARDINGS,
+    STEPS,
+    Module,
+    fit_huggingface,
+    fit_lightning,
+    lightning_trainer,
+    outcome,
+    place,
+    sgd,
+    shard_blocks,
+)
+
+
+@contextlib.contextmanager
+def all_reduced_bytes():
+    """The size of every asynchronous all-reduce, which is how gradients travel."""
+    sizes, all_reduce = [], dist.all_reduce
+
+    def counting(tensor, *args, async_op=False, **kwargs):
+        sizes.append(tensor.nbytes * async_op)
+        return all_reduce(tensor, *args, async_op=async_op, **kwargs)
+
+    dist.all_reduce = counting
+    try:
+        yield sizes
+    finally:
+        dist.all_reduce = all_reduce
+
+
+def traffic(device):
+    by_step = []
+
+    class Meter(lightning.Callback):
+        def on_train_batch_end(self, *_):
+            by_step.append(sum(sizes) - sum(by_step))
+
+    callbacks = [Sparse24Callback(schedule=SCHEDULE), Meter()]
+    with all_reduced_bytes() as sizes:
+        trainer = lightning_trainer("ddp", device, callbacks, max_steps=STEPS)
+        trainer.fit(models.LanguageModule(small_llama()), models.loader())
+    return by_step
+
+
+def best_model_under_fsdp2(root, device):
+    evaluating = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    earliest = {"metric_for_best_model": "loss", "greater_is_better": True}
+    return fit_huggingface("fsdp2", "llama", device, root / "best", **evaluating, **earliest)
+
+
+def traffic_in_huggingface(root, device):
+    with all_reduced_bytes() as sizes:
+        fit_huggingface("ddp", "llama", device, root / "traffic")
+    return sum(sizes)
+
+
+def with_another_hook(device):
+    class Hook(lightning.Callback):
+        def on_fit_start(self, trainer, module):
+            trainer.model.register_comm_hook(None, allreduce_hook)
+
+    trainer = lightning_trainer("ddp", device, [Hook(), Sparse24Callback(schedule=SCHEDULE)])
+    trainer.fit(models.LanguageModule(small_llama()), models.loader())
+
+
+class OneExpertPerRank(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.experts = nn.ModuleList([models.mlp(), models.mlp()])
+
+    def training_step(self, batch):
+        return self.experts[self.global_rank](batch).square().mean()
+
+    def configure_optimizers(self):
+        return sgd(self.parameters())
+
+
+def estimate_noise(device):
+    """The keys that this rank's weight-gradient estimates start from, step by step."""
+    keys = []
+
+    class Watcher(lightning.Callback):
+        def on_before_backward(self, trainer, module, loss):
+            keys.append(noise.key(loss.device).item())
+
+    callbacks = [Sparse24Callback(weight_grad="mvue"), Watcher()]
+    trainer = lightning_trainer("ddp", device, callbacks, max_steps=3)
+    trainer.fit(models.LanguageModule(small_llama()), models.loader())
+    return keys
+
+
+def conditional_layers(device, **options):
+    module, callback = OneExpertPerRank(), Sparse24Callback(schedule=SCHEDULE, **options)
+    data = DataLoader(torch.randn(64, 16), batch_size=4)
+    lightning_trainer("ddp", device, [callback]).fit(module, data)
+    return outcome(module, callback)
+
+
+def memory_held_for_backward(device):
+    """Bytes that autograd keeps alive after the forward pass of a sharded model."""
+    held = {}
+
+    class Weighed(Module):
+        def training_step(self, batch):
+            saved = []
+            with torch.autograd.graph.saved_tensors_hooks(
+                lambda t: saved.append(t) or t, lambda t: t
+            ):
+                loss = self.model(**batch).loss
+            storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved}
+            states = [getattr(it, "sp24", None) for it in self.modules()]
+            assert not any(state.group.packed for state in states if state)
+            held["sparse" if any(states) else "dense"] = sum(storages.values())
+            return loss
+
+    def shard(model, mesh):
+        shard_blocks(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+
+    for callbacks in ([], [Sparse24Callback()]):
+        module = Weighed(small_llama(hidden_size=128, intermediate_size=512), sgd, shard)
+        trainer = lightning_trainer("fsdp2", device, callbacks, max_steps=2, precision="32-true")
+        trainer.fit(module, DataLoader(models.token_examples(length=2)))
+    return held
+
+
+def failure_inside_the_forward_pass(engine, device):
+    def fail(*_):
+        if module.global_step == 2:
+            raise OSError
+
+    module, callback = Module(small_llama(), sgd, SHARDINGS.get(engine)), Sparse24Callback()
+    module.model.model.layers[0].mlp.down_proj.register_forward_hook(fail)
+    trainer = lightning_trainer(engine, device, [callback])
+    with contextlib.suppress(OSError):
+        trainer.fit(module, models.loader())
+    return trainer.global_step, outcome(module.model, callback)
+
+
+def split_tensors(model, mesh):
+    plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel()}
+    parallelize_module(model.model.layers[0].mlp, mesh, plan | {"down_proj": RowwiseParallel()})
+
+
+def with_flat_parameters(device):
+    trainer = lightning_trainer("fsdp1", device, [Sparse24Callback()])
+    trainer.strategy.kwargs["use_orig_params"] = False
+    trainer.fit(models.LanguageModule(small_llama(), sgd), models.loader())
+
+
+def with_fsdp1_in_huggingface(root, device):
+    wrapped = FullyShardedDataParallel(small_llama(), device_id=place(device))
+    args = transformers.TrainingArguments(str(root), use_cpu=True)
+    Sparse24TrainerCallback().on_train_begin(args, None, None, model=wrapped)
+
+
+EQUAL_TO_ONE_PROCESS = [
+    *(("lightning", engine, case) for engine in ("ddp", "fsdp2", "fsdp1") for case in CASES),
+    ("lightning", "fsdp1 root", "llama"),
+    *(("lightning", engine, "llama") for engine in SHARDINGS if engine != "fsdp2"),
+    *(("huggingface", engine, case) for engine in ("ddp", "fsdp2") for case in ("llama", "keep")),
+    ("huggingface", "fsdp2", "prune"),
+]
+RESUMED = [
+    (trainer, engine, one_file)
+    for trainer in ("lightning", "huggingface")
+    for engine, one_file in (("ddp", True), ("fsdp2", True), ("fsdp2", False))
+] + [("lightning", "fsdp1", True), ("lightning", "fsdp1", False)]
+FITS = {"lightning": fit_lightning, "huggingface": fit_huggingface}
+
+
+def folder_for(root, *key):
+    return root / "-".join(map(str, key))
+
+
+def stop_and_resume(root, device, trainer, engine, one_file):
+    fit, folder = FITS[trainer], folder_for(root, trainer, engine, one_file)
+    unbroken = fit(engine, "llama", device, folder, one_file=one_file)
+    checkpoint = folder / ("step=2.ckpt" if trainer == "lightning" else "checkpoint-2")
+    return unbroken, fit(engine, "llama", device, folder / "again", checkpoint, one_file=one_file)
+
+
+def resume_in_calibration(root, device):
+    folder = root / "calibration"
+    unbroken = fit_lightning("ddp", "prune", device, folder)
+    return unbroken, fit_lightning("ddp", "prune", device, None, folder / "step=2.ckpt")
+
+
+REFITTING = ("ddp", "fsdp2", "fsdp1", "fsdp1 root")
+
+
+def refitting(engine, device):
+    """The final weights, and on the rank that refits, what it was given and what it found."""
+    noted, refit = {}, mlp_samples.refit
+
+    def note(problem, pruned, rows, steps):
+        found = refit(problem, pruned, rows, steps)
+        assert found is not pruned
+        tensors = [*problem.dense.values(), *problem.biases.values(), rows.sort(0).values]
+        noted["given"] = [it.cpu() for it in tensors]
+        noted["found"] = {name: weight.cpu() for name, weight in found.items()}
+        return found
+
+    with mock.patch.object(mlp_samples, "refit", note):
+        return fit_lightning(engine, "refit", device) | noted
+
+
+def scenarios(root, device):
+    for engine in REFITTING:
+        yield ("refit", engine), refitting, (engine, device)
+    for key in EQUAL_TO_ONE_PROCESS:
+        trainer, engine, case = key
+        folder = folder_for(root, *key) if trainer == "huggingface" else None
+        yield key, FITS[trainer], (engine, case, device, folder)
+    for key in RESUMED:
+        yield key, stop_and_resume, (root, device, *key)
+    for play in (
+        traffic,
+        with_another_hook,
+        estimate_noise,
+        conditional_layers,
+        memory_held_for_backward,
+    ):
+        yield play.__name__, play, (device,)
+    yield "calibration", resume_in_calibration, (root, device)
+    yield "conditional calibration", partial(conditional_layers, recipe="prune"), (device,)
+    yield "traffic in huggingface", traffic_in_huggingface, (root, device)
+    yield "best model in huggingface", best_model_under_fsdp2, (root, device)
+    yield "failure", failure_inside_the_forward_pass, ("fsdp2", device)
+    yield "flat parameters", with_flat_parameters, (device,)
+    yield "fsdp1 in huggingface", with_fsdp1_in_huggingface, (root, device)
+    split = ("fsdp2", "llama", device, None, None, False, split_tensors)
+    yield "tensor parallelism", fit_lightning, split
+
+
+def main(root, device, share=0, shares=1):
+    rank = int(os.environ["RANK"])
+    backend = "gloo"
+    if device == "cuda":
+        lightning_sp24.backends.FEWEST_OUTPUTS = 0  # as in conftest.py
+        # NCCL lets two ranks share one GPU only if it takes them for two hosts.
+        os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo"}
+        os.environ |= {"NCCL_NET": "Socket", "NCCL_RAS_ENABLE": "0"}
+        backend = "cpu:gloo,cuda:nccl"
+    dist.init_process_group(
+        backend,
+        f"file://{root}/store{share}",
+        datetime.timedelta(seconds=60),
+        world_size=2,
+        rank=rank,
+    )
+    gc.freeze()  # as in conftest.py
+    if device == "cpu":
+        # Here FSDP1's offloading would free the very tensor that it has not had to copy.
+        FlatParamHandle.to_cpu = lambda handle: contextlib.nullcontext()
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # torch.load refuses the default, "cpu:0"
+    results = {}
+    # Lightning first: accelerate keeps state for the whole process.
+    ordered = sorted(scenarios(root, device), key=lambda scenario: "huggingface" in scenario[0])
+    for key, play, arguments in ordered[share::shares]:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", Sparse24Warning)
+            try:
+                results[key] = {"value": play(*arguments)}
+            except Exception:
+                results[key] = {"error": traceback.format_exc()}
+        results[key]["warnings"] = " ".join(str(it.message) for it in caught)
+        torch.save(results, root / f"rank{rank}-{share}.pt")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:]))

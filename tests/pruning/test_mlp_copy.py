@@ -1,0 +1,133 @@
+"""Which modules count as an MLP, and that a copy computes what the module does."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from lightning_sp24.conversion import structure
+from lightning_sp24.pruning.mlp_copy import Mlp
+from tests import models
+
+SIZES = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 40, "num_hidden_layers": 1}
+
+
+def find(model):
+    names = {it: name for name, it in model.named_modules() if structure.is_linear(it)}
+    candidates = Mlp.candidates(model, names)
+    return [it for it in candidates if it.probe(torch.device("cpu"), torch.float32)]
+
+
+def family(kind, **extra):
+    config = transformers.AutoConfig.for_model(kind, num_attention_heads=2, **SIZES, **extra)
+    return transformers.AutoModel.from_config(config)
+
+
+def t5():
+    config = transformers.T5Config(d_model=16, d_ff=40, num_layers=1, dropout_rate=0.5)
+    return transformers.T5EncoderModel(config)
+
+
+@pytest.mark.parametrize(
+    ("make_model", "last"),
+    [
+        (lambda: models.llama(mlp_bias=True), "down_proj"),
+        (models.gpt2, "c_proj"),
+        (lambda: family("gpt_neox"), "dense_4h_to_h"),
+        (lambda: family("phi3", pad_token_id=0), "down_proj"),
+        (t5, "wo"),
+        (lambda: nn.Sequential(models.mlp()), "2"),
+    ],
+)
+def test_a_copy_computes_what_the_module_does_without_dropout(make_model, last):
+    model = make_model().train()
+    random_state = torch.get_rng_state()
+    mlp = find(model)[0]
+    assert torch.get_rng_state().equal(random_state)
+    assert all(module.training for module in model.modules())
+
+    parent, _, name = mlp.last.rpartition(".")
+    layers = {name: model.get_submodule(name) for name in mlp.shapes}
+    weights = {
+        name: it.weight if isinstance(it, nn.Linear) else it.weight.T for name, it in layers.items()
+    }
+    biases = {name: it.bias.data.normal_() for name, it in layers.items() if it.bias is not None}
+    rows = torch.randn(5, mlp.width)
+    hidden, output = mlp(rows, weights, biases)
+    assert name == last
+    torch.testing.assert_close(output, model.get_submodule(parent).eval()(rows))
+    torch.testing.assert_close(output, layers[mlp.last](hidden))
+
+
+class Custom(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.up, self.down, self.function = nn.Linear(16, 40), nn.Linear(40, 16), function
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: x + m.down(m.up(x).relu()),
+        lambda m, x: m.down(m.up(2 * x).relu()),
+        lambda m, x: m.down(m.up(x).cumsum(1)),
+        lambda m, x: m.down(m.up(x) * m.up(x)),
+        lambda m, x: m.down(m.up(x).detach()),
+        lambda m, x: (m.down(m.up(x)), None),
+        lambda m, x: m.down(m.up(x.flatten(1, 2).mT.unflatten(2, (4, 4)))),
+    ],
+    ids=["residual", "scaled", "mixes tokens", "twice", "no gradient", "tuple", "images"],
+)
+def test_a_module_that_does_something_else_is_left_out(function):
+    assert find(Custom(lambda m, x: m.down(m.up(x).relu())))
+    assert not find(Custom(function))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda mlp: mlp[1].register_forward_hook(lambda _, __, output: -output),
+        lambda mlp: mlp[2].register_forward_pre_hook(lambda _, args: -args[0]),
+        lambda mlp: setattr(mlp[1], "forward", torch.tanh),
+        lambda mlp: mlp.insert(1, nn.LayerNorm(40)),
+    ],
+    ids=["hook", "pre-hook", "patch", "other weights"],
+)
+def test_a_module_that_a_copy_would_not_match_is_left_out(change):
+    mlp = models.mlp()
+    change(mlp)
+    assert not find(mlp)
+
+
+def test_a_module_with_an_optional_argument_is_left_out():
+    class Scaled(Custom):
+        def forward(self, x, scale=1.0):
+            return self.down(scale * self.up(x).relu())
+
+    assert not find(Scaled(None))
+
+
+def test_a_copy_leaves_the_modules_containers_alone():
+    module = Custom(lambda m, x: m.seen.append(x) or m.down(m.up(x).relu()))
+    module.seen = []
+    assert find(module)
+    assert not module.seen
+
+
+def test_a_module_may_work_in_chunks_and_change_the_dtype():
+    module = Custom(lambda m, x: torch.cat([m.down(m.up(it)) for it in x.split(8, 1)], 1).double())
+    (mlp,) = find(module)
+    rows, weights = torch.randn(20, 16), {"up": module.up.weight, "down": module.down.weight}
+    hidden = rows @ weights["up"].T
+    torch.testing.assert_close(mlp(rows, weights, {}), (hidden, hidden @ weights["down"].T))
+
+
+def test_a_scripted_module_is_passed_over():
+    assert len(find(nn.Sequential(models.mlp(), torch.jit.script(nn.LayerNorm(16))))) == 1
+
+
+def test_layers_under_two_parents_are_left_out():
+    assert not find(family("bert"))
