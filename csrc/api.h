@@ -1,5 +1,6 @@
 // The whole C interface. lightning_sp24/backends/kernels.py fills these structs, so any change to
-// them, to an enum or to the packed format must raise SP24_INTERFACE_VERSION here and in library.py.
+// them, to an enum or to the packed format must raise SP24_INTERFACE_VERSION here and in
+// library.py.
 //
 // Every field is one 8-byte word, which leaves no padding to agree on. Strides count elements.
 // Launches take no device memory and never synchronise, so they can be captured in a CUDA graph.

@@ -1,10 +1,13 @@
-"""The names under which released versions pickled things that have moved or changed since."""
+"""Names that released versions pickled or offered, and that have moved or changed since."""
 
 import importlib
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 from lightning_sp24.autograd.config import LayerConfig
+from lightning_sp24.backends import noise
+from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.weights.sparse_weight import SparseWeight
 
 _MOVED = {
@@ -21,8 +24,17 @@ _MOVED = {
 }
 
 
+@dataclass(frozen=True)
 class Products:
-    """Holds `weight_grad` and `fp8`."""
+    weight_grad: str = "exact"
+    fp8: bool = False
+
+
+def use_products(self: SparseLayer, products: Products) -> None:
+    checked = LayerConfig.parse(*self.sp24.config[:4], products.weight_grad, products.fp8)
+    self.sp24.configure(weight_grad=checked.weight_grad, fp8=checked.fp8)
+    if checked.weight_grad == "mvue":
+        noise.restart(self.weight.device)
 
 
 class LayerState:
@@ -35,5 +47,6 @@ class LayerState:
         self.__init__(config, old["usage"], old["mask"], old["known_used"])
 
 
+SparseLayer.use_products = use_products  # type: ignore[attr-defined]
 for _old, _new in _MOVED.items():
     sys.modules[f"lightning_sp24.{_old}"] = importlib.import_module(f"lightning_sp24.{_new}")

@@ -41,7 +41,7 @@ struct Library {
   void* file = dlopen("libcublasLt.so.13", RTLD_LAZY | RTLD_NOLOAD)
                    ?: dlopen("libcublasLt.so.12", RTLD_LAZY | RTLD_NOLOAD);
 
-#define SP24_LT(name, ...)  \
+#define SP24_LT(name, ...)   \
   int (*name)(__VA_ARGS__) = \
       reinterpret_cast<int (*)(__VA_ARGS__)>(file ? dlsym(file, "cublasLt" #name) : nullptr)
   SP24_LT(Create, Handle*);

@@ -20,7 +20,7 @@ constexpr cudaDataType kTypes[] = {CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F, CUDA_R_8
 struct Descriptor {
   int (*destroy)(Handle);
   Handle handle = nullptr;
-  ~Descriptor() { handle && destroy(handle); }
+  ~Descriptor() { handle&& destroy(handle); }
 };
 
 // Up to the 256 bytes that the library can make use of.
@@ -84,10 +84,23 @@ using Shape = std::array<int64_t, 17>;
 
 Shape shape_of(const Sp24DenseGemmArgs& args) {
   const Sp24DenseOperand &l = args.left, &r = args.right;
-  return {args.queue.device, args.m, args.n, args.k, args.workspace_bytes, args.bias != nullptr,
-          l.stride, l.transposed, l.dtype, alignment(l.data),
-          r.stride, r.transposed, r.dtype, alignment(r.data),
-          args.out_dtype, alignment(args.out), args.accumulate};
+  return {args.queue.device,
+          args.m,
+          args.n,
+          args.k,
+          args.workspace_bytes,
+          args.bias != nullptr,
+          l.stride,
+          l.transposed,
+          l.dtype,
+          alignment(l.data),
+          r.stride,
+          r.transposed,
+          r.dtype,
+          alignment(r.data),
+          args.out_dtype,
+          alignment(args.out),
+          args.accumulate};
 }
 
 }  // namespace

@@ -122,11 +122,13 @@ Status select_masks(const Sp24WeightsArgs& args) {
 }
 
 Status decay(const Sp24WeightsArgs& args) {
-  return with_type(args.dtype, [&](auto t) { return launch(sp24_decay_kernel<decltype(t)>, args); });
+  return with_type(args.dtype,
+                   [&](auto t) { return launch(sp24_decay_kernel<decltype(t)>, args); });
 }
 
 Status tally(const Sp24WeightsArgs& args) {
-  return with_type(args.dtype, [&](auto t) { return launch(sp24_tally_kernel<decltype(t)>, args); });
+  return with_type(args.dtype,
+                   [&](auto t) { return launch(sp24_tally_kernel<decltype(t)>, args); });
 }
 
 }  // namespace sp24

@@ -38,7 +38,7 @@ class MaskedDenseBackend(ReferenceBackend):
 
     # fp32 stays with torch, whose settings say whether it may use TF32.
     def column_sums(self, matrix: Tensor) -> Tensor:
-        return (_NATIVE if matrix.itemsize == 2 else super()).column_sums(matrix)
+        return (_NATIVE.column_sums if matrix.itemsize == 2 else super().column_sums)(matrix)
 
     def dense_matmul(
         self,
@@ -49,5 +49,5 @@ class MaskedDenseBackend(ReferenceBackend):
         out_dtype: torch.dtype,
         total: Tensor | None = None,
     ) -> Tensor:
-        backend = _NATIVE if left.itemsize == 2 else super()
-        return backend.dense_matmul(left, right, scales, bias, out_dtype, total)
+        matmul = _NATIVE.dense_matmul if left.itemsize == 2 else super().dense_matmul
+        return matmul(left, right, scales, bias, out_dtype, total)

@@ -1,7 +1,7 @@
 """FSDP2: each rank holds one chunk of a DTensor, along its mesh's last dimension."""
 
 import sys
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import torch
@@ -34,11 +34,11 @@ class Fsdp2Store(WeightStore):
         return weight if is_dtensor(weight) else self._shard
 
     @property
-    def kind(self) -> Hashable:
+    def kind(self) -> tuple[object, ...]:
         return super().kind, self._ranks, self._dim, self._holds_whole_tiles
 
     def local(self, like_parameter: Any = None) -> Tensor:
-        tensor = self.parameter if like_parameter is None else like_parameter
+        tensor: Any = self.parameter if like_parameter is None else like_parameter
         with torch.no_grad():
             return super().local(tensor.to_local() if is_dtensor(tensor) else tensor)
 

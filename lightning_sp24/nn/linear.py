@@ -101,7 +101,8 @@ class _SparseLinear(SparseLayer, nn.Linear):
             )
         if any(hooks for name, hooks in vars(linear).items() if name.endswith("_hooks")):
             raise ValueError("A new layer would lose this one's hooks. convert(layer) keeps them.")
-        layer = cls(linear.in_features, linear.out_features, device="meta", **options)
+        construct: Callable[..., Self] = cls  # a subclass, with nn.Linear's arguments
+        layer = construct(linear.in_features, linear.out_features, device="meta", **options)
         layer.weight, layer.bias = linear.weight, linear.bias
         layer._start(layer.sp24.config)
         return layer.train(linear.training)
@@ -181,7 +182,7 @@ def forward_nested(forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor
 def make_sparse(module: Any, config: LayerConfig) -> None:
     """Change a layer's class in place, which keeps its parameters, hooks and every reference."""
     if not isinstance(module, SparseLayer):
-        module.__class__ = _sparse_class(type(module), config.target)
+        module.__class__ = _sparse_class(module.__class__, config.target)
     else:
         module.sp24.release()
         if not is_users_subclass(module):

@@ -30,7 +30,7 @@ class Setup:
     decisions: list[Decision]
     stores: dict[nn.Module, WeightStore]
     fixed: dict[str, FixedMask]
-    converted_by_user: set[nn.Module]
+    converted_by_user: set[SparseLayer]
 
     @classmethod
     def make(

@@ -4,7 +4,7 @@
 whole weight, and is the same on every rank.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -49,7 +49,7 @@ class WeightStore:
         return self.layer.weight
 
     @property
-    def kind(self) -> Hashable:
+    def kind(self) -> tuple[object, ...]:
         """Stores of one kind can choose their masks together."""
         return type(self), is_transposed(self.layer), self.device, self.parameter.dtype
 

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from lightning_sp24.backends import noise
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from lightning_sp24 import Sparse24Linear, convert
+from lightning_sp24.backends import noise
 from tests import oracle
 
 BOTH = [{"weight_grad": "mvue"}, {"weight_grad": "mvue", "fp8": True}]

@@ -7,7 +7,7 @@ from torch import nn
 
 from lightning_sp24 import convert
 from tests import models
-from tests.nn.test_families import DECODER, encoder
+from tests.conversion.test_families import DECODER, encoder
 
 
 def rows(report):

@@ -114,3 +114,13 @@ def test_the_interface_has_only_grown():
         added = [it for it in now["signatures"][name] if it not in parameters]
         assert [it for it in now["signatures"][name] if it not in added] == parameters, name
         assert all(kind == "KEYWORD_ONLY" and "_empty" not in it for _, kind, it in added), name
+
+
+def test_a_layer_still_takes_its_options_in_their_released_form():
+    from lightning_sp24.nn.products import Products
+
+    layer, x = lightning_sp24.Sparse24Linear(32, 32), torch.randn(8, 32)
+    layer.use_products(Products(fp8=True))
+    assert layer(x).equal(lightning_sp24.Sparse24Linear.from_dense(layer.to_dense(), fp8=True)(x))
+    with pytest.raises(ValueError, match="weight_grad"):
+        layer.use_products(Products("approximate"))
