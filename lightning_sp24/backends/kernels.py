@@ -132,7 +132,7 @@ def over_weights(
         addresses(previous_masks),
     )
     rows: Any = zip(*fields, strict=False)
-    table = array("q", chain.from_iterable(chain.from_iterable(rows)))
+    table = array("q", list(chain.from_iterable(chain.from_iterable(rows))))
     weights = len(values), table.buffer_info()[0], CODES[values[0].dtype]
     options = rule, _double(decay), address(grad_scale), address(tallies)
     launch(operation, values[0], *weights, *options)

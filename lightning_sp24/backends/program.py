@@ -5,6 +5,7 @@ choices and argument building happen once for each layout, and a torch operation
 would miss raises instead.
 """
 
+import functools
 import math
 from array import array
 from collections.abc import Callable, Hashable, Sequence
@@ -20,10 +21,12 @@ _MOST_PROGRAMS = 8192  # each new token count adds a few
 _ALIGNMENT = 256
 _SLOT_SHIFT = 48
 
+_Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
 
 class Program(NamedTuple):
     code: bytes
-    allocations: tuple[tuple[tuple[int, ...], torch.dtype], ...]
+    allocations: tuple[_Layout, ...]
     """One for each new result, and one that all temporaries share."""
     pick_results: Callable[[Sequence[Any]], Any]
     """From the arguments, the allocations and a last None."""
@@ -51,13 +54,21 @@ def replay(function: Callable[..., Any], static: Hashable, *tensors: Any) -> Any
             _PROGRAMS.clear()
         program = _PROGRAMS[key] = _record(function, static, tensors)
 
-    new, results = tensors[0].new_empty, list(tensors)
-    for shape, dtype in program.allocations:
-        results.append(it := new(shape, dtype=dtype))
+    device, results = key[5], list(tensors)
+    # Compiled code allocates so too: it skips the dispatcher, but knows only the current GPU.
+    new = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    if device < 0 or device != torch._C._cuda_getDevice():
+        new = functools.partial(_allocate_beside, tensors[0])
+    for layout in program.allocations:
+        results.append(it := new(*layout))
         buffers.append(it.data_ptr())
-    kernels.run(program.code, key[5], buffers)
+    kernels.run(program.code, device, buffers)
     results.append(None)
     return program.pick_results(results)
+
+
+def _allocate_beside(like: torch.Tensor, *layout: Any) -> torch.Tensor:
+    return like.new_empty_strided(*layout[:2], dtype=layout[2])
 
 
 @dataclass(eq=False)
@@ -161,7 +172,7 @@ def _record(function: Callable[..., Any], static: Hashable, tensors: Sequence[An
         arguments[place] = Buffer(recording, memory, it.dtype, it.shape, it.stride())
 
     places = {id(it): place for place, it in enumerate(arguments)} | {id(None): -1}
-    allocations: list[tuple[tuple[int, ...], torch.dtype]] = []
+    allocations: list[_Layout] = []
     results = function(static, *arguments)
     for it in results:
         if id(it) not in places:
@@ -170,7 +181,7 @@ def _record(function: Callable[..., Any], static: Hashable, tensors: Sequence[An
             assert it.memory.slot is None
             it.memory.slot = len(given) + len(allocations)
             places[id(it)] = len(tensors) + len(allocations)
-            allocations.append((it.shape, it.dtype))
+            allocations.append((it.shape, _contiguous_strides(it.shape), it.dtype))
 
     code, scratch_bytes = array("q"), 0
     for operation, words in recording.launches:
@@ -185,7 +196,7 @@ def _record(function: Callable[..., Any], static: Hashable, tensors: Sequence[An
         code.extend((operation, len(words), relative, *encoded))
     code.append(kernels.Operation.END)
     if scratch_bytes:
-        allocations.append(((scratch_bytes,), torch.uint8))
+        allocations.append(((scratch_bytes,), (1,), torch.uint8))
     return Program(
         code.tobytes(), tuple(allocations), itemgetter(*[places[id(r)] for r in results])
     )

@@ -5,7 +5,9 @@ user steps by hand. torch's global hooks see the same moment in all of them.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Set
+from itertools import chain
+from operator import itemgetter
 from typing import Any, Protocol
 
 from torch.optim.optimizer import (
@@ -23,6 +25,21 @@ class StepListener(Protocol):
 
     def after_update(self) -> None:
         """Some weights may have changed."""
+
+
+_OWNED: weakref.WeakKeyDictionary[Optimizer, Set[int]] = weakref.WeakKeyDictionary()
+
+
+def parameter_ids(optimizer: Optimizer) -> set[int]:
+    return set(map(id, chain.from_iterable(map(itemgetter("params"), optimizer.param_groups))))
+
+
+def owned_by(optimizer: Optimizer, ids: set[int]) -> set[int]:
+    """Those of the parameters' `ids` that it has held. Listing a model's takes a millisecond."""
+    if ids <= _OWNED.get(optimizer, frozenset()):
+        return ids
+    _OWNED[optimizer] = owned = parameter_ids(optimizer)
+    return ids & owned
 
 
 class OptimizerHooks:

@@ -8,8 +8,7 @@ rank has to make the same calls.
 import weakref
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import chain
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 
 import torch
 from torch import nn
@@ -27,7 +26,7 @@ from lightning_sp24.pruning.saved import SavedCalibration
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.metrics import statistics
 from lightning_sp24.training.metrics.flip_watch import FlipWatch
-from lightning_sp24.training.optimizer_hooks import OptimizerHooks
+from lightning_sp24.training.optimizer_hooks import OptimizerHooks, owned_by, parameter_ids
 from lightning_sp24.training.options import Options
 from lightning_sp24.training.schedule import BEFORE_FIRST_PHASE, Timeline
 from lightning_sp24.training.setup import Setup
@@ -159,7 +158,7 @@ class Session:
             running += len(group.weights) * group.weights[0].config.enabled
         # Layers that were 2:4 already run before the others do.
         if running > self._checked_layers:
-            self._check_calls(_parameter_ids(optimizer))
+            self._check_calls(parameter_ids(optimizer))
         if self._phase.masked_decay:
             self._add_masked_decay(optimizer)
         self.weights_changed()
@@ -317,12 +316,16 @@ class Session:
         # Nested optimizers report one step twice. Only a new pass makes a new gradient.
         passes = self._batches, sum(map(attrgetter("calls"), self._usages))
         done = self._decayed[1] if self._decayed[0] == passes else set()
-        updated = _parameter_ids(optimizer) - done
-        self._decayed = passes, done | updated
+        self._decayed = passes, done
+
+        def claim(ids: set[int]) -> set[int]:
+            done.update(new := owned_by(optimizer, ids) - done)
+            return new
+
         # A fused optimizer unscales fp16 gradients itself, inside its step.
         grad_scale = getattr(optimizer, "grad_scale", None)
         for group in self._groups:
-            group.add_masked_decay(updated, self._phase.masked_decay, grad_scale)
+            group.add_masked_decay(claim, self._phase.masked_decay, grad_scale)
 
     def _has_had_its_turn(self, running: Iterable[ManagedWeight], owned: set[int]) -> bool:
         """Another optimizer can step before the converted layers have been called."""
@@ -365,7 +368,3 @@ def _release_abandoned_runs(model: nn.Module) -> None:
 def _stop_caching(groups: Iterable[WeightGroup]) -> None:
     for group in groups:
         group.stop_caching()
-
-
-def _parameter_ids(optimizer: Optimizer) -> set[int]:
-    return set(map(id, chain.from_iterable(map(itemgetter("params"), optimizer.param_groups))))

@@ -5,7 +5,7 @@ What happens at every step loops over the weights in C only, through `map` and b
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, repeat
 from operator import and_, attrgetter, is_not, itemgetter
 from typing import Any, Self
@@ -126,12 +126,14 @@ class WeightGroup:
             self._layers_choose, self._has_expired = len(self.called) == len(self.weights), False
         self.settle_masks()
 
-    def add_masked_decay(self, updated: Set[int], decay: float, grad_scale: Tensor | None) -> None:
-        """To the gradients of the parameters whose ids are among the `updated`."""
+    def add_masked_decay(
+        self, claim: Callable[[set[int]], set[int]], decay: float, grad_scale: Tensor | None
+    ) -> None:
+        """`claim` says which parameters, by their ids, are about to be updated."""
         weights = self.masked()
         parameters = self._parameters(weights)
-        grads = _each("grad", parameters)
-        is_updated = map(updated.__contains__, map(id, parameters))
+        grads, ids = _each("grad", parameters), list(map(id, parameters))
+        is_updated = map(claim(set(ids)).__contains__, ids)
         chosen = list(map(and_, is_updated, map(is_not, grads, repeat(None))))
         if any(chosen):
             weights = list(compress(weights, chosen))

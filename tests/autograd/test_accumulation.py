@@ -31,7 +31,7 @@ def test_a_later_micro_batch_is_added_by_the_gemm(device):
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         loss.backward()
     called = {event.name for event in profiler.events()}
-    assert "aten::addmm" in called
+    assert "_LinearBackward" in called
     assert "aten::add_" not in called
     oracle.assert_same(passes.layer.weight.grad, sum(passes.gradients))
 
