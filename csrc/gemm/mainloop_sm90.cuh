@@ -57,6 +57,8 @@ class Consumer {
       Sums<C> sums;
       if constexpr (C::kPromote) {
         multiply_promoting(sums, tile.end_step - tile.first_step);
+      } else if constexpr (C::kFp8) {
+        multiply_carrying(sums, tile.end_step - tile.first_step);
       } else {
         multiply(sums, tile.end_step - tile.first_step);
       }
@@ -69,13 +71,13 @@ class Consumer {
   __device__ static int lane() { return threadIdx.x % 32; }
 
   // Each half of a stage has its own fragment, loaded while the other half is being multiplied.
-  __device__ void multiply(Sums<C>& sums, int steps) {
+  __device__ void multiply(Sums<C>& sums, int steps, bool continues = false) {
     SparseFragment first, second;
     int previous = 0;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring_.advance()) {
       barrier_wait(shared_.full(ring_.stage), ring_.parity);
-      issue<0>(sums, first, step > 0);
+      issue<0>(sums, first, continues || step > 0);
       wgmma_wait<1>();
       if (step > 0) release(previous);
       issue<1>(sums, second, true);
@@ -87,7 +89,39 @@ class Consumer {
     pin(sums);
   }
 
-  // FP8 instructions accumulate with fewer bits than fp32, so each stage starts a new sum.
+  // FP8 instructions cut each term off some 14 bits below the running sum, which shrinks a long
+  // sum. A second fp32 sum does not fit in registers. So the leading bits are carried to one in
+  // bf16, and the exact remainder stays. The consumers take turns at that, to keep the tensor cores
+  // fed.
+  __device__ void multiply_carrying(Sums<C>& sums, int steps) {
+    // A sparse e5m2 operand is a gradient's estimate, and all of wgrad's terms may agree in sign.
+    constexpr int kCarrySteps = std::is_same_v<typename C::Sparse, e5m2> ? 4 : 16;
+    uint32_t leading[C::kN / 4] = {};
+    int run = steps <= kCarrySteps ? steps : kCarrySteps - index_ * (kCarrySteps / 2);
+#pragma unroll 1
+    for (int done = 0;; run = min(steps - done, kCarrySteps)) {
+      multiply(sums, run, done > 0);
+      if (done > 0) add_pairs(sums, leading, 1.0f);
+      if ((done += run) == steps) return;
+#pragma unroll
+      for (int i = 0; i < C::kN / 4; ++i) {
+        leading[i] = round_pair<bf16>(sums[2 * i], sums[2 * i + 1]);
+      }
+      add_pairs(sums, leading, -1.0f);
+      pin(sums);
+    }
+  }
+
+  __device__ static void add_pairs(Sums<C>& sums, const uint32_t* pairs, float sign) {
+#pragma unroll
+    for (int i = 0; i < C::kN / 4; ++i) {
+      const float2 pair = widen_pair<bf16>(pairs[i]);
+      sums[2 * i] += sign * pair.x;
+      sums[2 * i + 1] += sign * pair.y;
+    }
+  }
+
+  // The same at every stage, which costs less with a second sum in fp32 and a narrow tile.
   __device__ void multiply_promoting(Sums<C>& sums, int steps) {
 #pragma unroll
     for (float& sum : sums) sum = 0.0f;

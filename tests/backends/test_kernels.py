@@ -138,6 +138,30 @@ def test_an_fp8_estimate_as_the_sparse_operand(kernel):
     oracle.assert_same(result, ops.unpack(estimate, 70, 300, E5M2, "native").float() @ x.float())
 
 
+@pytest.mark.parametrize("kernel", gemm_kernels()[1:])
+@pytest.mark.parametrize("depth", [2176, pytest.param(262144, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize(
+    ("dtypes", "tolerance"),
+    [((E4M3, E4M3), 0.02), ((E4M3, E5M2), 0.02), ((E5M2, E4M3), 0.005)],
+    ids=["forward", "dgrad", "wgrad"],
+)
+def test_a_long_fp8_sum_keeps_its_size(kernel, depth, dtypes, tolerance):
+    """The `tolerance` is for the worst case, in which every term has one sign."""
+    one = torch.ones((), device="cuda")
+    for make, allowed in ((lambda it: it + 0.5, 0.005), (torch.abs, tolerance)):
+        left, right = (make(torch.randn(n, depth, device="cuda")) for n in (130, 70))
+        if dtypes[0] == E5M2:
+            gradient = left.t().bfloat16()
+            storage = ops.prepare(gradient, E5M2, one, Forms(estimate=True), "native").estimate
+        else:
+            storage = ops.sparsify(left.to(E4M3), E4M3, Rule.ROWWISE_ABS, "native").rows
+        right = right.to(dtypes[1])
+        exact = ops.unpack(storage, 130, depth, dtypes[0], "native").double() @ right.double().t()
+        options = (one, one), None, True, torch.bfloat16, True
+        result = NativeBackend(kernel).scaled_matmul(storage, dtypes[0], 130, right, *options)
+        assert abs((result * exact).sum() / exact.square().sum() - 1) < allowed
+
+
 @pytest.mark.parametrize("shape", [(1, 3), (139, 76), (256, 192)], ids=str)
 @pytest.mark.parametrize("layout", ["contiguous", "transposed", "offset"])
 @pytest.mark.parametrize("source_dtype", HALF_DTYPES)
