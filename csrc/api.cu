@@ -43,6 +43,8 @@ Status dispatch(const Sp24Launch* launch, const Sp24Queue* queue) {
     case SP24_SELECT_MASKS: return call(select_masks, launch, queue);
     case SP24_DECAY: return call(decay, launch, queue);
     case SP24_TALLY: return call(tally, launch, queue);
+    case SP24_ACTIVATE: return call(activate, launch, queue);
+    case SP24_ADD: return call(add, launch, queue);
     default: return "there is no such operation";
   }
 }

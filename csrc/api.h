@@ -8,7 +8,7 @@
 
 #include <stdint.h>
 
-#define SP24_INTERFACE_VERSION 4
+#define SP24_INTERFACE_VERSION 5
 #define SP24_EXPORT extern "C" __attribute__((visibility("default")))
 
 enum Sp24Dtype : int64_t { SP24_BF16, SP24_FP16, SP24_FP32, SP24_E4M3, SP24_E5M2 };
@@ -21,6 +21,14 @@ enum Sp24Rule : int64_t {
   SP24_GREEDY_ABS,
   SP24_GREEDY_SIGNED,
   SP24_CAUSAL,
+};
+
+enum Sp24Activation : int64_t {
+  SP24_SILU,
+  SP24_GELU,
+  SP24_GELU_TANH,
+  SP24_RELU,
+  SP24_SQUARED_RELU
 };
 
 enum Sp24Kernel : int64_t {
@@ -93,6 +101,26 @@ struct Sp24SumArgs {
   int64_t parts, count;
   const float* source;
   float* out;
+};
+
+// Without `grad`, out = act(source) * factor. With it, `out` and `factor_grad` are the gradients of
+// `source` and of `factor`, and `out` may be `grad`. A null `factor` stands for 1. Here and in the
+// next, arrays are contiguous and start on 16 bytes, and `count` is a multiple of 8.
+struct Sp24ActivateArgs {
+  Sp24Queue queue;
+  int64_t count;
+  Sp24Dtype dtype;
+  Sp24Activation activation;
+  const void *source, *factor, *grad;
+  void *out, *factor_grad;
+};
+
+struct Sp24AddArgs {
+  Sp24Queue queue;
+  int64_t count;
+  Sp24Dtype dtype, out_dtype;
+  const void *left, *right;
+  void* out;
 };
 
 struct Sp24Weight {
@@ -183,6 +211,8 @@ enum Sp24Operation : int64_t {
   SP24_SELECT_MASKS,
   SP24_DECAY,
   SP24_TALLY,
+  SP24_ACTIVATE,
+  SP24_ADD,
 };
 
 // A program is a run of launches that ends in SP24_END. Each header is followed by the words of its

@@ -94,6 +94,8 @@ Status copy(const Sp24CopyArgs& args);
 Status unpack(const Sp24UnpackArgs& args);
 Status fp8_scale(const Sp24ScaleArgs& args);
 Status sum(const Sp24SumArgs& args);
+Status activate(const Sp24ActivateArgs& args);
+Status add(const Sp24AddArgs& args);
 Status select_masks(const Sp24WeightsArgs& args);
 Status decay(const Sp24WeightsArgs& args);
 Status tally(const Sp24WeightsArgs& args);

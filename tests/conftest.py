@@ -4,8 +4,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from lightning_sp24 import backends
-from lightning_sp24.autograd import plan
+from lightning_sp24 import Phase, Sparse24Callback, backends
+from lightning_sp24.autograd import mlp, plan
+from lightning_sp24.training.session import Session
 from lightning_sp24.weights.managed import ManagedWeight
 
 settings.register_profile(
@@ -55,7 +56,8 @@ def sparse_at_any_size():
 @pytest.fixture
 def undecided():
     """For a test that changes what the cached decisions rest on, or expects a first warning."""
-    caches = backends.device_obstacle, backends._for_gemms, backends._fall_back, plan._cached
+    caches = backends.device_obstacle, backends._for_gemms, backends._fall_back
+    caches += plan._cached, mlp.plan_for
     for cache in caches:
         cache.cache_clear()
     yield
@@ -69,3 +71,19 @@ def packs(monkeypatch):
     calls, take = [], ManagedWeight.take
     monkeypatch.setattr(ManagedWeight, "take", lambda *args: calls.append(1) or take(*args))
     return calls
+
+
+@pytest.fixture
+def in_a_run():
+    """Puts a model into the first sparse batch of a run, and gives the session."""
+    sessions = []
+
+    def start(model, gradient="ste", **options):
+        callback = Sparse24Callback(schedule=[Phase(0, gradient)], **options)
+        sessions.append(session := Session(callback._options, model, total_steps=10))
+        session.begin_batch(0, ends_step=True, measured=False)
+        return session
+
+    yield start
+    for session in sessions:
+        session.finish(prune=False)

@@ -1,16 +1,23 @@
-"""The autograd function of every 2:4 layer."""
+"""The autograd functions of every 2:4 layer, and of a fused MLP."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from lightning_sp24 import ops
-from lightning_sp24.autograd import operators, passes
+from lightning_sp24.autograd import mlp, operators, passes
 from lightning_sp24.autograd.accumulation import accumulated_gradient
 from lightning_sp24.autograd.passes import Maybe
 from lightning_sp24.autograd.plan import Plan
 from lightning_sp24.ops.usage import Usage
+from lightning_sp24.tensor import Sparse24Tensor
+
+_NO_SECOND_DERIVATIVE = (
+    "2:4 layers have no second derivative, so create_graph=True cannot pass through one. Leave the "
+    "layers that a gradient penalty goes through dense, with `exclude`."
+)
 
 Parts = tuple[Maybe, Maybe, Maybe, Maybe]
 """The fields of a `Packed`."""
@@ -38,41 +45,69 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Maybe, plan: Plan, owner: Owner
     ) -> Tensor:
-        (rows, columns, mask, scale), new_mask = owner.lend(plan, weight)
+        (rows, _, mask, scale), new_mask = loan = owner.lend(plan, weight)
         y, dense, dense_scale, *packed = passes.run(
             passes.forward, plan, x.contiguous(), weight, bias, mask, new_mask, rows, scale
         )
-        if rows is None:
-            rows, columns, chosen, scale = packed
-            if mask is None:
-                mask = chosen if new_mask is None else new_mask
-            owner.take((rows, columns, mask, scale))
-        owner.usage.record(plan.backend, x, mask)
-        ctx.owner = owner
-        _save(ctx, plan, weight, dense, dense_scale, rows, columns, mask, scale)
+        ctx.plan, ctx.owner = plan, owner
+        ctx.save_for_backward(dense, dense_scale, *_settle(plan, owner, x, weight, loan, packed))
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
         if torch.is_grad_enabled():
-            raise RuntimeError(
-                "2:4 layers have no second derivative, so create_graph=True cannot pass through "
-                "one. Leave the layers that a gradient penalty goes through dense, with `exclude`."
-            )
-        plan, total = ctx.plan, None
+            raise RuntimeError(_NO_SECOND_DERIVATIVE)
+        plan = ctx.plan
         if ctx.owner is None or not ops.is_eager(grad):
             return *operators.backward(plan, grad, *ctx.saved_tensors), None, None
-        if plan.weight_grad == torch.float32 and not (
-            plan.masks_gradient or plan.fp8 or plan.estimates or plan.sparse_input
-        ):
-            total = accumulated_gradient(ctx.next_functions[1][0])
+        total = _total(plan, ctx.next_functions[1][0])
         grad_x, grad_weight, grad_bias = passes.run(
             passes.backward, plan, grad.contiguous(), None, *ctx.saved_tensors, total
         )
         ctx.owner.after_backward()
-        if total is not None:
-            torch.autograd.graph.increment_version(total)
         return grad_x, grad_weight if total is None else None, grad_bias, None, None
+
+
+class _Mlp(torch.autograd.Function):
+    """`parameters` are the layers' weights, then their biases. Each pass is one C call."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, plan: mlp.MlpPlan, owners: Sequence[Owner], *parameters: Maybe
+    ) -> Tensor:
+        loans, held, biases = [], list[Maybe](), parameters[len(owners) :]
+        for i, owner in enumerate(owners):
+            (rows, _, mask, scale), new_mask = loan = owner.lend(plan.layers[i], parameters[i])
+            loans.append(loan)
+            held += parameters[i], biases[i], mask, new_mask, rows, scale
+        y, *results = passes.run(mlp.forward, plan, x.contiguous(), *held)
+        saved, packed = results[: mlp.SAVED], results[mlp.SAVED :]
+        for i, owner in enumerate(owners):
+            own = packed[4 * i : 4 * i + 4]
+            saved += _settle(plan.layers[i], owner, x, parameters[i], loans[i], own)
+        ctx.plan, ctx.owners = plan, owners
+        ctx.save_for_backward(*saved)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(_NO_SECOND_DERIVATIVE)
+        plan, saved, nodes = ctx.plan, ctx.saved_tensors, ctx.next_functions
+        totals, held = [], list[Maybe]()
+        for i, owner in enumerate(ctx.owners):
+            totals.append(_total(plan.layers[i], nodes[1 + i][0]))
+            held += *saved[mlp.SAVED + 3 * i : mlp.SAVED + 3 * i + 3], totals[i]
+            owner.after_backward()
+        if isinstance(grad, Sparse24Tensor):
+            grad = grad.to_dense()
+        grad_x, *grads = passes.run(
+            mlp.backward, plan, grad.contiguous(), *saved[: mlp.SAVED], *held
+        )
+        for i, total in enumerate(totals):
+            if total is not None:
+                grads[i] = None
+        return grad_x, None, None, *grads
 
 
 class _TracedLinear(_Linear):
@@ -86,26 +121,47 @@ class _TracedLinear(_Linear):
             plan, operand, dense_scale, sparse, bias, *held
         )
         mask = chosen if held[0] is None else held[0]
-        ctx.owner = None
-        _save(ctx, plan, weight, saved, dense_scale, rows, columns, mask, scale)
+        ctx.plan, ctx.owner = plan, None
+        for_backward = _for_backward(plan, weight, rows, columns, mask, scale)
+        ctx.save_for_backward(saved, dense_scale, *for_backward)
         return y
 
 
-def _save(
-    ctx: Any, plan: Plan, weight: Tensor, dense: Maybe, dense_scale: Maybe, *packed: Maybe
-) -> None:
+def _settle(
+    plan: Plan, owner: Owner, x: Tensor, weight: Tensor, loan: Any, packed: Sequence[Maybe]
+) -> tuple[Maybe, Maybe, Maybe]:
+    """Tell the owner what a forward pass did with its `loan`, and give what backward needs."""
+    (rows, columns, mask, scale), new_mask = loan
+    if rows is None:
+        rows, columns, chosen, scale = packed
+        if mask is None:
+            mask = chosen if new_mask is None else new_mask
+        owner.take((rows, columns, mask, scale))
+    owner.usage.record(plan.backend, x, mask)
+    return _for_backward(plan, weight, rows, columns, mask, scale)
+
+
+def _for_backward(plan: Plan, weight: Tensor, *packed: Maybe) -> tuple[Maybe, Maybe, Maybe]:
     """What is saved depends on the plan alone, as activation checkpointing requires."""
     rows, columns, mask, scale = packed
     sparse = None
     if (plan.weight_grad if plan.sparse_input else plan.input_grad) is not None:
         sparse = weight if plan.repacks else columns if plan.transposable else rows
-    needs_mask = plan.masks_gradient or plan.repacks
-    ctx.plan = plan
-    ctx.save_for_backward(dense, dense_scale, sparse, scale, mask if needs_mask else None)
+    return sparse, scale, mask if plan.masks_gradient or plan.repacks else None
+
+
+def _total(plan: Plan, node: Any) -> Tensor | None:
+    """The gradient so far, if wgrad is about to add to it."""
+    is_plain = not (plan.masks_gradient or plan.fp8 or plan.estimates or plan.sparse_input)
+    total = accumulated_gradient(node) if is_plain and plan.weight_grad == torch.float32 else None
+    if total is not None:
+        torch.autograd.graph.increment_version(total)
+    return total
 
 
 eager_linear = super(torch.autograd.Function, _Linear).apply  # type: ignore[misc]
 """Without `Function.apply`'s Python, which serves only functorch."""
+eager_mlp = super(torch.autograd.Function, _Mlp).apply  # type: ignore[misc]
 
 
 def traced_linear(

@@ -35,9 +35,9 @@ class Operand(NamedTuple):
     packed_dtype: Any = None
 
 
-def run(function: Callable[..., Any], plan: Plan, *tensors: Maybe) -> Any:
-    """One of the passes below. The first tensor is the one that holds the tokens."""
-    if plan.replays and tensors[0].numel() and plan.out_features and plan.in_features:
+def run(function: Callable[..., Any], plan: Any, *tensors: Maybe) -> Any:
+    """A layer's pass or an MLP's. The first tensor is the one that holds the tokens."""
+    if plan.replays and tensors[0].numel():
         return program.replay(function, plan, *tensors)
     first, *others = function(plan, *tensors)
     return None if first is None else first.detach(), *others  # a view could not be written to

@@ -14,7 +14,7 @@ from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.ops.gemm import autocast_on, under_autocast
 
 # A tensor's shape, dtype and device, and whether it requires a gradient.
-_Facts = tuple[torch.Size, torch.dtype, torch.device, bool]
+Facts = tuple[torch.Size, torch.dtype, torch.device, bool]
 
 
 class Plan(NamedTuple):
@@ -56,7 +56,7 @@ def plan_for(
 ) -> Plan:
     """With `caches`, later calls will reuse the packed weight."""
     device = weight.device
-    return (_cached if is_eager else _make)(
+    return (_cached if is_eager else make_plan)(
         config,
         (x.shape, x.dtype, x.device, x.requires_grad),
         (weight.shape, weight.dtype, device, weight.requires_grad),
@@ -68,11 +68,11 @@ def plan_for(
     )
 
 
-def _make(
+def make_plan(
     config: LayerConfig,
-    x: _Facts,
-    weight: _Facts,
-    bias: _Facts | None,
+    x: Facts,
+    weight: Facts,
+    bias: Facts | None,
     autocast: torch.dtype | None,
     grad_enabled: bool,
     caches: bool,
@@ -100,7 +100,8 @@ def _make(
     saves_packed = (weight_learns if sparse_input else x_learns) and not config.repacks
     # The GEMM writes fp32 at no extra cost, so that autograd need not cast.
     weight_grad = torch.float32 if weight_dtype == torch.float32 else dtype
-    is_covered = not fp8 or (in_features % FP8_LINE == 0 and out_features % FP8_LINE == 0)
+    line = FP8_LINE if fp8 else 1
+    is_covered = all(size > 0 and size % line == 0 for size in (in_features, out_features))
     return Plan(
         backend,
         dtype,
@@ -125,13 +126,13 @@ def _make(
     )
 
 
-_cached = functools.lru_cache(maxsize=8192)(_make)
+_cached = functools.lru_cache(maxsize=8192)(make_plan)
 
 
 def _check(
-    x: _Facts,
-    weight: _Facts,
-    bias: _Facts | None,
+    x: Facts,
+    weight: Facts,
+    bias: Facts | None,
     out_features: int,
     in_features: int,
     autocast: torch.dtype | None,

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from lightning_sp24.activations import Activation
 from lightning_sp24.rules import Rule
 
 FP8_LINE = 16
@@ -84,6 +85,19 @@ class Backend(Protocol):
 
     def dequantize(self, matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
         """An FP8 matrix times its scale."""
+
+    def activate(self, activation: Activation, source: Tensor, factor: Tensor | None) -> Tensor:
+        """`activation(source) * factor`. Here and in the next two, the tensors are GEMMs' results
+        whose rows are a multiple of eight long.
+        """
+
+    def activation_gradients(
+        self, activation: Activation, grad: Tensor, source: Tensor, factor: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Those of `source` and of `factor`. It may overwrite `grad`."""
+
+    def add(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+        """Their sum, in `dtype`."""
 
     def empty_storage(self, like: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
         """Uninitialised storage for one orientation, on the device of `like`."""

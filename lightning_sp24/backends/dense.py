@@ -1,5 +1,7 @@
 """Masked dense GEMMs on a GPU: the reference backend's storage, with our kernels around it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,17 @@ from lightning_sp24.backends.reference import ReferenceBackend
 from lightning_sp24.rules import Rule
 
 _NATIVE = native.NativeBackend()
+
+
+def _native_in_16_bits(method: str, operand: int) -> Any:
+    """fp32 stays with torch, whose settings say whether a GEMM may use TF32."""
+
+    def call(self: ReferenceBackend, *args: Any) -> Any:
+        if args[operand].itemsize == 2:
+            return getattr(_NATIVE, method)(*args)
+        return getattr(ReferenceBackend, method)(self, *args)
+
+    return call
 
 
 class MaskedDenseBackend(ReferenceBackend):
@@ -36,18 +49,8 @@ class MaskedDenseBackend(ReferenceBackend):
 
     apply_mask = staticmethod(_NATIVE.apply_mask)
 
-    # fp32 stays with torch, whose settings say whether it may use TF32.
-    def column_sums(self, matrix: Tensor) -> Tensor:
-        return (_NATIVE.column_sums if matrix.itemsize == 2 else super().column_sums)(matrix)
-
-    def dense_matmul(
-        self,
-        left: Tensor,
-        right: Tensor,
-        scales: tuple[Tensor, Tensor] | None,
-        bias: Tensor | None,
-        out_dtype: torch.dtype,
-        total: Tensor | None = None,
-    ) -> Tensor:
-        matmul = _NATIVE.dense_matmul if left.itemsize == 2 else super().dense_matmul
-        return matmul(left, right, scales, bias, out_dtype, total)
+    column_sums = _native_in_16_bits("column_sums", 0)
+    dense_matmul = _native_in_16_bits("dense_matmul", 0)
+    activate = _native_in_16_bits("activate", 1)
+    activation_gradients = _native_in_16_bits("activation_gradients", 1)
+    add = _native_in_16_bits("add", 0)

@@ -27,7 +27,8 @@ _TALLY_SLICES = 256
 
 Operation = IntEnum(
     "Operation",
-    "END SPARSIFY PREPARE COPY UNPACK SCALE SUM GEMM DENSE_GEMM SELECT_MASKS DECAY TALLY",
+    "END SPARSIFY PREPARE COPY UNPACK SCALE SUM GEMM DENSE_GEMM SELECT_MASKS DECAY TALLY "
+    "ACTIVATE ADD",
     start=0,
 )
 
@@ -84,6 +85,17 @@ def sum_parts(parts: Tensor) -> Tensor:
     return out
 
 
+def activate(activation: int, source: Tensor, *others: Tensor | None) -> None:
+    """`others` are the factor, the gradient, the result, and the factor's gradient."""
+    pointers = map(address, (source, *others))
+    launch(Operation.ACTIVATE, source, source.numel(), CODES[source.dtype], activation, *pointers)
+
+
+def add(left: Tensor, right: Tensor, out: Tensor) -> None:
+    dtypes = CODES[left.dtype], CODES[out.dtype]
+    launch(Operation.ADD, out, out.numel(), *dtypes, *map(address, (left, right, out)))
+
+
 def dense_gemm(
     left: Tensor,
     right: Tensor,
@@ -99,7 +111,7 @@ def dense_gemm(
         bias.dtype == out.dtype and bias.is_contiguous() and bias.data_ptr() % 16 == 0
     ):
         bias = out.new_empty(bias.shape).copy_(bias)
-    workspace = out.new_empty((_CUBLAS_WORKSPACE_BYTES,), dtype=torch.uint8)
+    workspace = _cublas_workspace(out)
     result = out.data_ptr(), CODES[out.dtype], accumulate, address(bias)
     spare = workspace.data_ptr(), _CUBLAS_WORKSPACE_BYTES
     launch(Operation.DENSE_GEMM, out, *out.shape, left.shape[1], *operands, *result, *spare)
@@ -159,6 +171,12 @@ def aligned_lines(dense: Tensor) -> tuple[Tensor, int, bool]:
             return dense, col_stride, True
     stride = cols + -cols % alignment
     return dense.new_empty((rows, stride)).narrow(1, 0, cols).copy_(dense), stride, False
+
+
+def _cublas_workspace(like: Any) -> Tensor:
+    """The GEMMs of a recording take turns with one."""
+    new = like.new_empty((_CUBLAS_WORKSPACE_BYTES,), dtype=torch.uint8)
+    return new if isinstance(like, Tensor) else like.recording.reused.setdefault("cublas", new)
 
 
 def _double(value: float) -> int:

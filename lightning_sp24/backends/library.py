@@ -5,7 +5,7 @@ import functools
 import sys
 from pathlib import Path
 
-INTERFACE_VERSION = 4
+INTERFACE_VERSION = 5
 FILE_NAME = "libsp24.so"
 
 _HOW_TO_BUILD = (

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_sp24 import masks
+from lightning_sp24.activations import Activation
 from lightning_sp24.backends import kernels, noise
 from lightning_sp24.backends.base import FP8_LINE, Forms, Packed, Prepared
 from lightning_sp24.backends.kernels import CODES, Operation, address, launch, strided
@@ -78,6 +79,24 @@ class NativeBackend:
 
     def dequantize(self, matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
         kernels.copy(matrix, out := matrix.new_empty(matrix.shape, dtype=dtype), scale)
+        return out
+
+    def activate(self, activation: Activation, source: Tensor, factor: Tensor | None) -> Tensor:
+        out = source.new_empty(source.shape)
+        kernels.activate(activation, source, factor, None, out, None)
+        return out
+
+    def activation_gradients(
+        self, activation: Activation, grad: Tensor, source: Tensor, factor: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        source, factor_grad = source.contiguous(), None
+        if factor is not None:
+            factor, factor_grad = factor.contiguous(), grad.new_empty(grad.shape)
+        kernels.activate(activation, source, factor, grad, grad, factor_grad)
+        return grad, factor_grad
+
+    def add(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+        kernels.add(left, right, out := left.new_empty(left.shape, dtype=dtype))
         return out
 
     def empty_storage(self, like: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:

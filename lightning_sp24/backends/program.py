@@ -90,6 +90,7 @@ class _Address(int):
 class _Recording:
     device: torch.device
     launches: list[tuple[int, tuple[int, ...]]] = field(default_factory=list)
+    reused: dict[str, "Buffer"] = field(default_factory=dict)
 
 
 class Buffer:

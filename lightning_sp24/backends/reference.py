@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_sp24 import masks
+from lightning_sp24.activations import Activation
 from lightning_sp24.backends import noise
 from lightning_sp24.backends.base import FP8_LINE, Forms, Packed, Prepared
 from lightning_sp24.backends.selection import select
@@ -73,6 +74,19 @@ class ReferenceBackend:
 
     def dequantize(self, matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
         return (matrix.float() * scale).to(dtype)
+
+    def activate(self, activation: Activation, source: Tensor, factor: Tensor | None) -> Tensor:
+        return activation.of(source) if factor is None else activation.of(source) * factor
+
+    def activation_gradients(
+        self, activation: Activation, grad: Tensor, source: Tensor, factor: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        if factor is None:
+            return activation.backward(grad, source), None
+        return activation.backward(grad * factor, source), grad * activation.of(source)
+
+    def add(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+        return left.to(dtype) + right.to(dtype)
 
     def empty_storage(self, like: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
         return like.new_empty((rows, cols), dtype=dtype)

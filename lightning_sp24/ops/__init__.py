@@ -9,10 +9,11 @@ from lightning_sp24.ops.batched import add_masked_decay_, select_masks_, tally
 from lightning_sp24.ops.gemm import autocast_dtype, fp8_scale, matmul, prepare, scaled_matmul
 from lightning_sp24.ops.masking import apply_mask, apply_mask_
 from lightning_sp24.ops.packing import map_values, select_mask, sparsify, unpack
-from lightning_sp24.ops.registry import is_eager
+from lightning_sp24.ops.registry import all_eager, is_eager
 
 __all__ = [
     "add_masked_decay_",
+    "all_eager",
     "apply_mask",
     "apply_mask_",
     "autocast_dtype",

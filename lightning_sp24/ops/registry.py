@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_sp24.backends.program import Buffer
 
-_PLAIN = (Tensor, torch.nn.Parameter, Buffer)
+_PLAIN = frozenset((Tensor, torch.nn.Parameter, Buffer))
 _LIBRARY = torch.library.Library("lightning_sp24", "DEF")
 _Body = TypeVar("_Body", bound=Callable[..., object])
 
@@ -19,6 +19,15 @@ def is_eager(tensor: Tensor) -> bool:
         not torch.compiler.is_compiling()
         and type(tensor) in _PLAIN
         and not torch._C._len_torch_dispatch_stack()
+    )
+
+
+def all_eager(*tensors: Tensor) -> bool:
+    """The same for a layer's tensors, which functorch must not have wrapped either."""
+    return (
+        is_eager(tensors[0])
+        and _PLAIN.issuperset(map(type, tensors))
+        and not torch._C._are_functorch_transforms_active()
     )
 
 

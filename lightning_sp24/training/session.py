@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from lightning_sp24 import distributed, masks
 from lightning_sp24.backends import noise
+from lightning_sp24.conversion import fusion
 from lightning_sp24.conversion.merge_guard import unguard_merges
 from lightning_sp24.distributed import ddp
 from lightning_sp24.distributed.ranks import Ranks
@@ -62,6 +63,8 @@ class Session:
         self._fixed_phase = setup.fixed_phase
         self.report, self.weights = setup.carry_out()
         self._groups = WeightGroup.partition(self.weights.values())
+        self._fused: list[fusion.FusedMethod] = []
+        self._fuses = False
         self._usages = [weight.usage for weight in self.weights.values()]
 
         devices = [weight.store.device for weight in self.weights.values()]
@@ -90,7 +93,7 @@ class Session:
         self._hooks = OptimizerHooks(self)
         _UNFINISHED.add(self)
         # Once nothing reports updates any more, a packed weight could go stale.
-        weakref.finalize(self, _stop_caching, self._groups)
+        weakref.finalize(self, _let_go, self._groups, self._fused)
 
     @property
     def is_running(self) -> bool:
@@ -140,6 +143,7 @@ class Session:
         for group in self._groups:
             phase = self._fixed_phase if group.is_fixed and self._fixed_phase else self._phase
             group.begin_batch(phase.enabled, phase.gradient, expires, ends_step, measured)
+        self._fuse(not self._calibration and any(group.has_masks for group in self._groups))
 
     def end_batch(self, ends_step: bool) -> None:
         """What calls the model from now on is not training it."""
@@ -255,6 +259,7 @@ class Session:
             return
         _UNFINISHED.remove(self)
         self._hooks.remove()
+        self._fuse(False)
         if self._calibration and remember:
             self._last_calibration = self._calibration.save()
         never_sparse, due = self.awaits_sparsity, self.dense_until or self._step + 1
@@ -284,7 +289,15 @@ class Session:
         self._phase_index, self._phase = timeline.index_at(step), timeline.phase_at(step)
         self._mask_step = timeline.mask_step(step)
 
+    def _fuse(self, fuses: bool) -> None:
+        if fuses != self._fuses:
+            self._fuses = fuses
+            for method in self._fused:
+                method.remove()
+            self._fused[:] = fusion.fuse(self.model) if fuses else ()
+
     def _start_calibration(self, saved: SavedRun | None) -> None:
+        self._fuse(False)  # calibration watches each layer, and copies the model's own MLPs
         self._stop_calibration()
         layers = {n: it for n, it in self.weights.items() if it.prunes_weight and not it.is_fixed}
         has_pruned = (
@@ -365,6 +378,8 @@ def _release_abandoned_runs(model: nn.Module) -> None:
             run.finish(prune=False)
 
 
-def _stop_caching(groups: Iterable[WeightGroup]) -> None:
+def _let_go(groups: Iterable[WeightGroup], fused: Iterable[fusion.FusedMethod]) -> None:
+    for method in fused:
+        method.remove()
     for group in groups:
         group.stop_caching()

@@ -189,7 +189,7 @@ class ManagedWeight(SparseWeight):
         known_key, parts = group.packed.get(self, (None, None))
         if known_key == key and (parts[1] is not None or not plan.gives_columns):
             return parts, None
-        self._lent = key if self._caches(weight) else ()
+        self._lent = key if self.caches(weight) else ()
         if group.masks_are_due and self not in group.called:
             return (None, None, None, None), self._mask
         return (None, None, self._mask, None), None
@@ -204,7 +204,7 @@ class ManagedWeight(SparseWeight):
         if self.group.frees_in_backward:  # so that memory is freed as the gradients grow
             self.group.packed.pop(self, None)
 
-    def _caches(self, weight: Tensor) -> bool:
+    def caches(self, weight: Tensor) -> bool:
         return self.group.caches and (weight.requires_grad or self.is_adapted)
 
     def _settled_mask(self) -> Tensor | None:

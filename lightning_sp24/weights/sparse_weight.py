@@ -79,8 +79,8 @@ class SparseWeight:
     # ---- A call of the layer ----
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, training: bool) -> Tensor:
-        if ops.is_eager(x) and ops.is_eager(weight) and not _in_functorch():
-            plan = plan_for(self.config, x, weight, bias, True, self._caches(weight), training)
+        if ops.all_eager(x, weight):
+            plan = plan_for(self.config, x, weight, bias, True, self.caches(weight), training)
             return eager_linear(x, weight, bias, plan, self)
         if isinstance(x, Sparse24Tensor):
             raise TypeError(
@@ -99,12 +99,10 @@ class SparseWeight:
     def after_backward(self) -> None:
         pass
 
-    def _caches(self, weight: Tensor) -> bool:
+    def caches(self, weight: Tensor) -> bool:
+        """Whether it will keep what a call packs."""
         return False
 
     def _settled_mask(self) -> Tensor | None:
         """None if the call has to choose its own. Unlike `mask`, a graph can trace it."""
         return self._mask
-
-
-_in_functorch = torch._C._are_functorch_transforms_active

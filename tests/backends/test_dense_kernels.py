@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from lightning_sp24 import masks, ops
+from lightning_sp24.activations import Activation
 from lightning_sp24.backends import BACKENDS, kernels
 from lightning_sp24.rules import Rule
 from tests import oracle
@@ -124,3 +125,31 @@ def test_our_cublaslt_constants_are_those_of_its_header():
     )
     assert len(ours) > 10
     assert ours == {name: theirs[name] for name in ours}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", Activation, ids=lambda it: it.name)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_activations_and_their_gradients(activation, dtype, is_gated):
+    source, factor, grad = (torch.randn(67, 40, device="cuda").to(dtype) * 3 for _ in range(3))
+    source[0, :5] = torch.tensor([0, -100, 50, -20, 1e-4])
+    leaves = [it.double().requires_grad_() for it in (source, factor)[: 1 + is_gated]]
+    exact = activation.of(leaves[0]) * (leaves[1] if is_gated else 1)
+    expected = exact, *torch.autograd.grad(exact, leaves, grad.double())
+
+    factor = factor if is_gated else None
+    results = [NATIVE.activate(activation, source, factor)]
+    results += NATIVE.activation_gradients(activation, grad, source, factor)[: 1 + is_gated]
+    for result, it in zip(results, expected, strict=True):
+        torch.testing.assert_close(result.double(), it, rtol=torch.finfo(dtype).eps, atol=1e-4)
+    source[0, :2] = torch.tensor([torch.nan, torch.inf])
+    assert not NATIVE.activate(activation, source, factor)[0, :2].isfinite().any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_adding(dtype):
+    left, right = (torch.randn(67, 40, device="cuda").to(dtype) for _ in range(2))
+    for out in (dtype, torch.float32):
+        oracle.assert_same(NATIVE.add(left, right, out), left.to(out) + right.to(out))

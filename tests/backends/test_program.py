@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from lightning_sp24 import backends, convert
 from lightning_sp24.backends import kernels, native, noise, program
 from tests import oracle
+from tests.autograd.test_mlp import Gated, Plain, data, results
 from tests.backends.test_kernels import needs_hopper
 
 SETTINGS = [
@@ -94,22 +95,38 @@ def fields_by_operation():
 @pytest.mark.parametrize("options", SETTINGS, ids=str)
 def test_each_pass_is_one_call_that_fits_the_header(options, fewest_outputs, monkeypatch, c_calls):
     monkeypatch.setattr(backends, "FEWEST_OUTPUTS", fewest_outputs)
-    fields = fields_by_operation()
     for call in calls_of_layers("cpu", options):
         c_calls.clear()
         call()
-        assert len(c_calls) == 2
-        for code, buffers in c_calls:
-            words = iter(array("q", code))
-            while operation := next(words):
-                count, relative = next(words), next(words)
-                assert count == len(fields[operation])
-                for place, (is_pointer, word) in enumerate(zip(fields[operation], words)):  # noqa: B905
-                    if relative >> place & 1:
-                        assert is_pointer
-                        assert word >> 48 < len(buffers)
-                    elif is_pointer:  # no other address outlives the call that was recorded
-                        assert word in (0, noise.key(torch.device("cpu")).data_ptr())
+        assert_two_well_formed(c_calls)
+
+
+@pytest.mark.parametrize("fewest_outputs", [0, 1 << 30], ids=["native", "dense"])
+@pytest.mark.parametrize("options", SETTINGS[:-1], ids=str)
+@pytest.mark.parametrize("kind", [Plain, Gated])
+def test_so_is_each_pass_of_an_mlp(kind, options, fewest_outputs, monkeypatch, c_calls, in_a_run):
+    monkeypatch.setattr(backends, "FEWEST_OUTPUTS", fewest_outputs)
+    in_a_run(model := kind(), **options)
+    for _ in ("packs", "reuses"):
+        c_calls.clear()
+        results(model, model, *data("cpu", 3, 43))
+        assert_two_well_formed(c_calls)
+
+
+def assert_two_well_formed(c_calls):
+    assert len(c_calls) == 2
+    fields = fields_by_operation()
+    for code, buffers in c_calls:
+        words = iter(array("q", code))
+        while operation := next(words):
+            count, relative = next(words), next(words)
+            assert count == len(fields[operation])
+            for place, (is_pointer, word) in enumerate(zip(fields[operation], words)):  # noqa: B905
+                if relative >> place & 1:
+                    assert is_pointer
+                    assert word >> 48 < len(buffers)
+                elif is_pointer:  # no other address outlives the call that was recorded
+                    assert word in (0, noise.key(torch.device("cpu")).data_ptr())
 
 
 def test_a_dispatch_mode_sees_the_layers_work(c_calls):

@@ -1,0 +1,163 @@
+"""A fused MLP's values and gradients."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers.activations import ACT2FN
+
+from lightning_sp24 import backends
+from lightning_sp24.backends import noise
+from tests import oracle
+
+ACTIVATIONS = ["silu", "gelu", "gelu_pytorch_tanh", "gelu_new", "relu", "relu2"]
+
+
+class Plain(nn.Module):
+    def __init__(self, activation="gelu", bias=True, width=48, hidden=80):
+        super().__init__()
+        self.act = ACT2FN[activation]
+        self.up, self.down = nn.Linear(width, hidden, bias), nn.Linear(hidden, width, bias)
+
+    def forward(self, x):
+        return self.down(self.act(self.up(x)))
+
+
+class Gated(Plain):
+    def __init__(self, activation="silu", bias=False, width=48, hidden=80):
+        super().__init__(activation, bias, width, hidden)
+        self.gate = nn.Linear(width, hidden, bias)
+
+    def forward(self, x):
+        return self.down(self.act(self.gate(x)) * self.up(x))
+
+
+def is_fused(output):
+    return output.grad_fn.name() == "_MlpBackward"
+
+
+def results(run, model, x, upstream, autocast=True):
+    noise.seek(x.device, 0, 0)
+    with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
+        y = run(x)
+    leaves = [it for it in (x, *model.parameters()) if it.requires_grad]
+    return y, *torch.autograd.grad(y, leaves, upstream.to(y.dtype))
+
+
+def data(device, *leading):
+    x = torch.randn(*leading, 48, device=device).bfloat16().float()
+    return x.requires_grad_(), torch.randn_like(x).bfloat16()
+
+
+def masked_copy(model):
+    copied = copy.deepcopy(model)
+    for layer in copied.modules():
+        if isinstance(layer, nn.Linear):
+            layer.weight.data *= oracle.optimal_mask(layer.weight)
+    return copied
+
+
+def relative_error(actual, expected):
+    return (actual.double() - expected.double()).norm() / expected.double().norm()
+
+
+@pytest.mark.parametrize("fewest_outputs", [0, 1 << 30], ids=["native", "dense"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize(("kind", "bias"), [(Plain, True), (Gated, False), (Gated, True)])
+def test_it_is_as_accurate_as_masked_dense_layers(
+    device, in_a_run, kind, bias, activation, fewest_outputs, monkeypatch, undecided
+):
+    monkeypatch.setattr(backends, "FEWEST_OUTPUTS", fewest_outputs)
+    model, (x, upstream) = kind(activation, bias).bfloat16().float().to(device), data(device, 3, 43)
+    masked = masked_copy(model)
+    in_a_run(model)
+    fused, plain = (results(it, it, x, upstream) for it in (model, masked))
+    exact = results(masked.double(), masked, x.double(), upstream, autocast=False)
+    assert is_fused(fused[0])
+    for ours, torchs, expected in zip(fused, plain, exact, strict=True):
+        assert (ours.shape, ours.dtype) == (torchs.shape, torchs.dtype)
+        assert relative_error(ours, expected) <= 1.5 * relative_error(torchs, expected) + 1e-3
+
+
+@pytest.mark.parametrize("kind", [Plain, Gated])
+@pytest.mark.parametrize("leading", [(), (64,), (3, 43)], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"pattern": "rowwise"},
+        {"gradient": "dense"},
+        {"weight_grad": "mvue"},
+        {"fp8": True},
+        {"weight_grad": "mvue", "fp8": True},
+    ],
+    ids=str,
+)
+def test_every_setting_agrees_with_the_layers(device, in_a_run, kind, leading, options):
+    """With ReLU, both round at the same places, and draw the same noise."""
+    model, (x, upstream) = kind("relu").to(device), data(device, *leading)
+    in_a_run(model, **options)
+    packing, cached = (results(model, model, x, upstream) for _ in range(2))
+    one_by_one = results(lambda x: kind.forward(model, x), model, x, upstream)
+    assert is_fused(packing[0])
+    assert not is_fused(one_by_one[0])
+    oracle.assert_same(packing, one_by_one)
+    oracle.assert_same(cached, one_by_one)
+
+
+@pytest.mark.parametrize("frozen", ["x", "x gate up", "down", "gate up down", "gate"])
+def test_only_what_learns_gets_a_gradient(device, in_a_run, frozen):
+    model, (x, upstream) = Gated("relu").to(device), data(device, 40)
+    for name in frozen.split():
+        (x if name == "x" else getattr(model, name)).requires_grad_(False)
+    in_a_run(model)
+    fused = results(model, model, x, upstream)
+    assert is_fused(fused[0]) == (frozen != "gate")
+    oracle.assert_same(fused, results(lambda x: Gated.forward(model, x), model, x, upstream))
+
+
+def test_micro_batches_add_up(device, in_a_run):
+    model, batches = Gated(bias=True).to(device), [data(device, 40) for _ in range(3)]
+    in_a_run(model)
+    apart = [results(model, model, *batch)[2:] for batch in batches]
+    for x, upstream in batches:
+        with torch.autocast(device, torch.bfloat16):
+            y = model(x)
+        y.backward(upstream)
+    for parameter, parts in zip(model.parameters(), zip(*apart, strict=True), strict=True):
+        torch.testing.assert_close(parameter.grad, sum(parts))
+
+
+def test_activation_checkpointing_changes_nothing(device, in_a_run):
+    model, (x, upstream) = Gated().to(device), data(device, 40)
+    in_a_run(model)
+    again = results(lambda x: checkpoint(model, x, use_reentrant=False), model, x, upstream)
+    oracle.assert_same(again, results(model, model, x, upstream))
+
+
+def test_fp32_without_autocast(device, in_a_run):
+    model, (x, upstream) = Gated().to(device), data(device, 40)
+    masked = masked_copy(model)
+    in_a_run(model)
+    fused, expected = (results(it, it, x, upstream, autocast=False) for it in (model, masked))
+    assert is_fused(fused[0])
+    torch.testing.assert_close(fused, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("shape", "hidden"), [((0, 48), 80), ((5, 48), 36)])
+def test_sizes_that_the_kernels_do_not_take_run_layer_by_layer(device, in_a_run, shape, hidden):
+    model = Gated(hidden=hidden).to(device)
+    masked, x = masked_copy(model), torch.randn(shape, device=device)
+    in_a_run(model)
+    assert not is_fused(model(x))
+    torch.testing.assert_close(model(x), masked(x), rtol=1e-4, atol=1e-4)
+
+
+def test_the_checks_of_a_layer_still_apply(in_a_run):
+    in_a_run(model := Plain())
+    with pytest.raises(RuntimeError, match="48 input features"):
+        model(torch.randn(4, 40))
+    x = torch.randn(4, 48, requires_grad=True)
+    with pytest.raises(RuntimeError, match="second derivative"):
+        torch.autograd.grad(model(x).sum(), x, create_graph=True)

@@ -1,0 +1,189 @@
+"""Which code is run as a fused MLP, and that nothing else is."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from transformers.activations import ACT2FN
+
+from lightning_sp24 import restore
+from lightning_sp24.activations import Activation, identify
+from tests import models, oracle
+from tests.autograd.test_mlp import Gated, Plain, is_fused, masked_copy
+
+SCALES = [1.0]
+
+
+def fused_nodes(loss):
+    seen, pending = set(), [loss.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [it for it, _ in node.next_functions]
+    return sum(node.name() == "_MlpBackward" for node in seen)
+
+
+def bert():
+    sizes = {"hidden_size": 32, "intermediate_size": 80, "num_attention_heads": 4}
+    config = transformers.BertConfig(vocab_size=models.VOCABULARY, num_hidden_layers=2, **sizes)
+    return transformers.BertForMaskedLM(config)
+
+
+@pytest.mark.parametrize("make", [models.llama, models.gpt2, bert])
+def test_real_models_are_fused_and_compute_the_same(device, in_a_run, make):
+    model, ids = make().to(device), torch.randint(models.VOCABULARY, (4, 12), device=device)
+    session = in_a_run(model)
+    restore(masked := copy.deepcopy(model))
+    losses = []
+    for it in (model, masked):
+        torch.manual_seed(1)  # dropout stays in its place
+        losses.append(it(ids, labels=ids).loss)
+        losses[-1].backward()
+    assert list(map(fused_nodes, losses)) == [2, 0]
+    assert {it.calls for it in session.report.converted} == {1}
+    torch.testing.assert_close(*losses)
+    for ours, expected in zip(model.parameters(), masked.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, expected.grad, rtol=1e-3, atol=1e-5)
+
+
+class Reversed(Gated):
+    def forward(self, x):
+        return x + self.down(self.up(x) * F.silu(self.gate(x)))
+
+
+class ReadsAFlag(Plain):
+    def forward(self, x):
+        return self.down(self.act(self.up(x))) if self.training else x
+
+
+class ReadsAGlobal(Plain):
+    def forward(self, x):
+        return self.down(self.act(self.up(x))) * SCALES[0]
+
+
+class KeepsItsHiddenValues(Plain):
+    def forward(self, x):
+        self.hidden = self.act(self.up(x))
+        return self.down(self.hidden)
+
+
+class UsesAValueTwice(Gated):
+    def forward(self, x):
+        hidden = self.act(self.up(x))
+        return self.down(hidden) + self.down(hidden * hidden)
+
+
+class GatesByAnotherInput(Gated):
+    def forward(self, x):
+        return self.down(self.act(self.gate(x)) * self.up(x * x))
+
+
+class AddsInPlace(Plain):
+    def forward(self, x):
+        y = self.down(self.act(self.up(x)))
+        y += x
+        return y
+
+
+def in_sequence(*middle):
+    return lambda: nn.Sequential(nn.Linear(48, 80), *middle, nn.Linear(80, 48))
+
+
+@pytest.mark.parametrize(
+    ("make", "count"),
+    [
+        (Reversed, 1),
+        (in_sequence(nn.ReLU(inplace=True), nn.Dropout(0.0), nn.Identity()), 1),
+        (lambda: nn.Sequential(*in_sequence(nn.GELU())(), nn.GELU(), *in_sequence(nn.SiLU())()), 2),
+        (lambda: nn.Sequential(Plain(), nn.GELU(), nn.Linear(48, 48), nn.GELU(), Gated()), 2),
+        (in_sequence(nn.GELU(), nn.Dropout(0.5)), 0),
+        (in_sequence(nn.GELU(), nn.LayerNorm(80)), 0),
+        (in_sequence(nn.RReLU()), 0),
+        (in_sequence(), 0),
+        (ReadsAFlag, 0),
+        (ReadsAGlobal, 0),
+        (KeepsItsHiddenValues, 0),
+        (UsesAValueTwice, 0),
+        (GatesByAnotherInput, 0),
+        (AddsInPlace, 0),
+    ],
+)
+def test_only_a_verified_mlp_is_fused(in_a_run, make, count):
+    model, x = make(), torch.randn(8, 48)
+    masked = masked_copy(model)
+    torch.manual_seed(1)
+    expected = masked(x)
+    torch.manual_seed(1)
+    in_a_run(model, layers=lambda name, module: True)
+    y = model(x)
+    assert fused_nodes(y) == count
+    torch.testing.assert_close(y, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("swish", Activation.SILU),
+        ("gelu_python", Activation.GELU),
+        ("gelu_fast", Activation.GELU_TANH),
+        ("relu2", Activation.SQUARED_RELU),
+        *((name, None) for name in ("gelu_10", "quick_gelu", "relu6", "leaky_relu", "prelu")),
+    ],
+)
+def test_an_activation_is_known_by_its_values(name, expected):
+    assert identify(ACT2FN[name]) is expected
+
+
+def doubled(module, args, output):
+    return 2 * output
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.up.register_forward_hook(doubled),
+        lambda model: model.act.register_forward_pre_hook(lambda _, args: (-args[0],)),
+        lambda model: setattr(model, "act", nn.Tanh()),
+        lambda model: setattr(model, "down", nn.Linear(80, 48)),
+        lambda model: setattr(model.act, "forward", torch.sin),
+        lambda model: restore(model.down),
+    ],
+)
+def test_a_later_change_to_the_model_is_honoured(in_a_run, change):
+    in_a_run(model := Gated())
+    x = torch.randn(8, 48)
+    assert is_fused(model(x))
+    change(model)
+    assert not is_fused(model(x))
+    oracle.assert_same(model(x), Gated.forward(model, x))
+
+
+def test_a_global_hook_sees_every_layer_for_as_long_as_it_is_there(in_a_run):
+    in_a_run(model := Plain())
+    x, seen = torch.randn(8, 48), []
+    with nn.modules.module.register_module_forward_hook(lambda it, *_: seen.append(it)):
+        model(x)
+    assert seen == [model.up, model.act, model.down, model]
+    assert is_fused(model(x))
+
+
+def test_copies_and_the_finished_model_keep_no_trace_of_it(in_a_run):
+    model, x = Gated(), torch.randn(8, 48)
+    attributes = set(vars(model))
+    session = in_a_run(model)
+    expected = model(x)
+    copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    session.finish(prune=True)
+    for it in (*copies, model):
+        assert set(vars(it)) == attributes
+        torch.testing.assert_close(it(x), expected)
+
+
+def test_a_compiled_block_is_one_graph(in_a_run):
+    in_a_run(model := Gated())
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x := torch.randn(8, 48)), model(x))
