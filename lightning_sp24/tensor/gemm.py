@@ -65,11 +65,8 @@ def _scaled_mm(
     wide = (torch.bfloat16, torch.float16, torch.float32)
     if sparse.dtype != FP8 or dense.dtype not in (FP8, torch.float8_e5m2):
         raise Unsupported("the 2:4 operand must be float8_e4m3fn, and the other FP8 too")
-    if any(
-        (s.numel(), s.dtype, s.device) != (1, torch.float32, left.device)
-        for s in (scale_a, scale_b)
-    ):
-        raise Unsupported("each scale must be one fp32 value on the operands' device")
+    _check_scale("scale_a", scale_a, (left.shape[0], 1), left.device)
+    _check_scale("scale_b", scale_b, (1, right.shape[1]), left.device)
     if scale_result is not None:
         raise Unsupported("`scale_result` is not available")
     if out_dtype not in wide:
@@ -80,8 +77,27 @@ def _scaled_mm(
         raise Unsupported("`bias` must be bf16, fp16 or fp32")
 
     storage, rows, backend = _along_sum(sparse, sparse_first)
-    operands = storage, FP8, rows, dense, (scale_a, scale_b), bias, sparse_first
-    return ops.scaled_matmul(*operands, backend, out_dtype, use_fast_accum)
+
+    def multiply(scales: tuple[Tensor, Tensor], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        operands = storage, FP8, rows, dense, scales, bias, sparse_first
+        return ops.scaled_matmul(*operands, backend, dtype, use_fast_accum)
+
+    if scale_a.numel() == 1 and scale_b.numel() == 1:
+        return multiply((scale_a, scale_b), bias, out_dtype)
+    # The kernels take one scale an operand. Scaling their fp32 sums still rounds to 16 bits once.
+    one = scale_a.new_ones(())
+    result = multiply((one, one), None, torch.float32)
+    result.mul_(scale_a.reshape(scale_a.numel(), 1)).mul_(scale_b.reshape(1, scale_b.numel()))
+    return (result if bias is None else result.add_(bias)).to(out_dtype)
+
+
+def _check_scale(name: str, scale: Tensor, row_wise: tuple[int, int], device: torch.device) -> None:
+    fits = scale.numel() == 1 or scale.shape == row_wise
+    if not fits or (scale.dtype, scale.device) != (torch.float32, device):
+        raise Unsupported(
+            f"each scale must be fp32 on {device}, and `{name}` one value or of shape {row_wise}, "
+            f"but it is a {tuple(scale.shape)} tensor of {scale.dtype} on {scale.device}"
+        )
 
 
 def _gemm(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:

@@ -222,10 +222,50 @@ def test_scaled_mm(device, fast, out_dtype, other_dtype, algo):
         oracle.assert_same(result, (exact / 8 + bias).to(out_dtype))
 
 
+@pytest.mark.parametrize("out_dtype", [*HALF_DTYPES, torch.float32], ids=str)
+@pytest.mark.parametrize("row_wise", ["a", "b", "ab"])
+@pytest.mark.parametrize("algo", ["optimal", "largest_abs_notranspose"])
+def test_scaled_mm_with_row_wise_scales(device, out_dtype, row_wise, algo):
+    def integers(*shape):
+        return torch.randint(-3, 4, shape, device=device).float()
+
+    def scale(name, *shape):
+        return (2 * integers(*shape if name in row_wise else (1, 1)) + 1) / 2**10
+
+    # The sums overflow fp16 before they are scaled.
+    x = 64 * integers(150, 300)
+    sparse = sparsify24(x.to(FP8), algo)
+    dense = x * sparse.mask()
+    left, right = 64 * integers(70, 150), 64 * integers(300, 70)
+    for pair, exact in (
+        ((sparse, right.to(FP8)), dense.double() @ right.double()),
+        ((left.to(FP8), sparse), left.double() @ dense.double()),
+    ):
+        rows, cols = exact.shape
+        scales = scale("a", rows, 1), scale("b", 1, cols)
+        for bias in (None, integers(cols).to(out_dtype)):
+            expected = exact * scales[0] * scales[1] + (0 if bias is None else bias)
+            result = torch._scaled_mm(*pair, *scales, bias, out_dtype=out_dtype)
+            oracle.assert_same(result, expected.to(out_dtype))
+
+
+def test_row_wise_scales_compile(device):
+    def gemm(x, other, *scales):
+        return torch._scaled_mm(sparsify24(x), other.t(), *scales, out_dtype=torch.float32)
+
+    x, other = (torch.randint(-3, 4, (n, 64), device=device).float() for n in (32, 16))
+    scales = torch.rand(32, 1, device=device), torch.rand(1, 16, device=device)
+    compiled = torch.compile(gemm, backend="aot_eager", fullgraph=True)
+    exact = (x * oracle.optimal_mask(x)).double() @ other.double().t() * scales[0] * scales[1]
+    torch.testing.assert_close(compiled(x.to(FP8), other.to(FP8), *scales), exact.float())
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"scale_a": torch.ones(16, 1)}, "each scale"),
+        ({"scale_a": torch.ones(1, 16)}, r"`scale_a` one value or of shape \(16, 1\)"),
+        ({"scale_b": torch.ones(16)}, r"`scale_b` one value or of shape \(1, 16\)"),
+        ({"scale_b": torch.ones(1, 16).double()}, "each scale must be fp32"),
         ({"scale_result": torch.ones(())}, "scale_result"),
         ({"out_dtype": None}, "out_dtype"),
     ],
