@@ -60,7 +60,7 @@ def for_masks(requested: str, device: torch.device, dtype: torch.dtype) -> str:
 
 def check_device(requested: str, device: torch.device, fp8: bool = False) -> None:
     """Raise now what the first GEMM would, as far as the device alone decides it."""
-    if requested == "reference":
+    if requested == "reference" or device.type == "meta":
         return
     obstacle = device_obstacle(device)
     if fp8 and device.type == "cuda" and (obstacle or not is_hopper(device)):
@@ -92,8 +92,9 @@ def _for_gemms(
     requested: str, device: torch.device, source: torch.dtype, compute: torch.dtype, fp8: bool
 ) -> str:
     check_device(requested, device, fp8)
-    if requested == "reference":
-        return requested
+    # Meta tensors have only shapes, which are the same on every backend.
+    if requested == "reference" or device.type == "meta":
+        return "reference"
     obstacle = device_obstacle(device)
     if not obstacle and (compute.itemsize != 2 or source not in SOURCE_DTYPES):
         obstacle = (

@@ -125,7 +125,7 @@ def _check_same_mask(left: Sparse24Tensor, right: Sparse24Tensor) -> None:
     ours, theirs = left.compact_mask, right.compact_mask
     if left.format.transposed != right.format.transposed:
         theirs = masks.transpose(theirs)
-    if ours is theirs:
+    if ours is theirs or ours.is_meta:  # which has no values to compare
         return
     if ops.is_eager(ours) and not (ours.is_cuda and torch.cuda.is_current_stream_capturing()):
         if not torch.equal(ours, theirs):
