@@ -25,7 +25,7 @@ def sparsify24(
             and "sparse" M * G packed, so that the GEMMs before `x` run on sparse tensor cores.
         backend: "auto", or one to force.
     """
-    return _select(x, algo, _as_text(gradient), backend, 1.0, 1.0)
+    return select_and_pack(x, algo, _as_text(gradient), backend, 1.0, 1.0)
 
 
 def sparsify24_ste(
@@ -36,7 +36,7 @@ def sparsify24_ste(
     bw_mul1: float = 1.0,
 ) -> Sparse24Tensor:
     """`sparsify24` with the gradient `bw_mul1 * M * G + bw_mul0 * (1 - M) * G`."""
-    return _select(x, algo, "ste", backend, bw_mul1, bw_mul0)
+    return select_and_pack(x, algo, "ste", backend, bw_mul1, bw_mul0)
 
 
 def sparsify24_like(
@@ -53,7 +53,7 @@ def sparsify24_like(
     """
     out_dense = out_dense or backend == "dense"
     backend = "auto" if backend == "dense" else backend
-    return _follow(x, pattern, _as_text(gradient), backend, out_dense)
+    return follow_mask(x, pattern, _as_text(gradient), backend, out_dense, 1.0, 1.0)
 
 
 def _as_text(gradient: str) -> str:
@@ -63,7 +63,7 @@ def _as_text(gradient: str) -> str:
 
 # Dynamo takes these two whole, and the next stage traces through them and the subclass.
 @torch.compiler.allow_in_graph
-def _select(
+def select_and_pack(
     x: Tensor, algo: str, gradient: str, backend: str, kept: float, pruned: float
 ) -> Sparse24Tensor:
     rule = rule_for_algo(algo)
@@ -79,7 +79,15 @@ def _select(
 
 
 @torch.compiler.allow_in_graph
-def _follow(x: Tensor, pattern: Tensor, gradient: str, backend: str, out_dense: bool) -> Tensor:
+def follow_mask(
+    x: Tensor,
+    pattern: Tensor,
+    gradient: str,
+    backend: str,
+    out_dense: bool,
+    kept: float,
+    pruned: float,
+) -> Any:
     if not isinstance(pattern, Sparse24Tensor):
         raise TypeError(f"`pattern` must be a Sparse24Tensor, not a {type(pattern).__name__}.")
     x = _checked(x)
@@ -95,6 +103,8 @@ def _follow(x: Tensor, pattern: Tensor, gradient: str, backend: str, out_dense: 
         pattern.format.transposed,
         requested,
         GradientMode.parse(gradient),
+        kept,
+        pruned,
     )
     return _Sparsify.apply(x, pattern.compact_mask, plan, out_dense)
 

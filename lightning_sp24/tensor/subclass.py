@@ -21,8 +21,11 @@ _HANDLERS: dict[object, Callable[..., Any]] = {}
 _KEEP_GRADIENTS_PACKED: set[object] = set()
 
 
-class Unsupported(NotImplementedError):
-    """Raised by a handler, with the reason why it cannot take these arguments."""
+class Unsupported(NotImplementedError, ValueError):
+    """Raised by a handler, with the reason why it cannot take these arguments.
+
+    Code written for xformers or torchao catches a ValueError for operands that do not fit.
+    """
 
 
 class Layout(NamedTuple):
@@ -200,7 +203,7 @@ class Sparse24Tensor(Tensor):
         if has_gradient and not writes_to_sparse:
             args, kwargs = tree_map_only(Sparse24Tensor, _unpack_gradient, (args, kwargs))
             return func(*args, **kwargs)
-        raise NotImplementedError(
+        raise (Unsupported if func in _HANDLERS else NotImplementedError)(
             f"Sparse24Tensor does not support {func} here: {reason}. Call .to_dense() on it first."
         )
 
