@@ -31,6 +31,8 @@ class Decision:
     target: Target | None
     reason: str = ""
     """Why the layer is skipped, if `target` is None."""
+    is_named: bool = False
+    """Whether a glob or a callable picked the layer, and not only a keyword."""
 
     @property
     def is_spare(self) -> bool:
@@ -72,8 +74,12 @@ class Selection:
                     )
                 if any(answers):
                     wanted[layer] = "weight"
+        named = set(wanted)
         for pattern, target in self.targets.items():  # so a later entry overrides an earlier one
-            wanted.update(dict.fromkeys(survey.chosen_by(pattern), target))
+            chosen = dict.fromkeys(survey.chosen_by(pattern), target)
+            wanted.update(chosen)
+            if pattern not in _KEYWORDS:
+                named.update(chosen)
         excluded = {layer for glob in self.exclude for layer in survey.matching(glob, "exclude")}
 
         decisions = []
@@ -81,7 +87,10 @@ class Selection:
             reason = "excluded" if layer in excluded else survey.obstacle(layer)
             if not reason and layer not in wanted:
                 reason = "head" if layer in survey.heads else "not selected"
-            decisions.append(Decision(name, layer, None if reason else wanted[layer], reason))
+            is_named = layer in named and layer not in excluded
+            decisions.append(
+                Decision(name, layer, None if reason else wanted[layer], reason, is_named)
+            )
         if not any(decision.target for decision in decisions):
             raise ValueError(_nothing_selected(decisions, wanted))
         return decisions
