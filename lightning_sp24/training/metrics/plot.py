@@ -93,7 +93,8 @@ def _draw_layers(axes: "Axes", records: Sequence[Record], key: str, layers: list
 def _label_layers(axes: "Axes", layers: list[str]) -> None:
     spacing = math.ceil(len(layers) / _MOST_LAYER_LABELS) or 1
     rows = range(0, len(layers), spacing)
-    axes.set_yticks([row + 0.5 for row in rows], layers[::spacing], size="x-small")
+    as_written = {"parse_math": False, "usetex": False}  # a name may hold what TeX would interpret
+    axes.set_yticks([row + 0.5 for row in rows], layers[::spacing], size="x-small", **as_written)
 
 
 def _edges(records: Sequence[Record]) -> list[int]:

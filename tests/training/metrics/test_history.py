@@ -70,6 +70,15 @@ def test_sparse_activations_get_their_own_column():
     assert plot_history(history).axes[0].get_title() == "Dropped activation energy"
 
 
+@pytest.mark.parametrize("name", ["cost_$_in_$", "$a$", r"a\$b"])
+def test_a_layers_name_is_drawn_as_written(name):
+    history = History()
+    history.append(1, {"sp24/kept_energy": 0.8}, {name: {"kept_energy": 0.8}})
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        plot_history(history).savefig(svg := io.StringIO(), format="svg")
+    assert f">{name}</text>" in svg.getvalue()
+
+
 def test_an_empty_history_is_refused():
     with pytest.raises(RuntimeError, match="nothing to plot"):
         plot_history(History())
