@@ -76,7 +76,7 @@ def check_device(requested: str, device: torch.device, fp8: bool = False) -> Non
 
 @functools.cache
 def device_obstacle(device: torch.device) -> str | None:
-    """Why our kernels cannot run on a device. Raises if they could but are not built."""
+    """Why our kernels cannot run on a device. Raises if only the library or driver is amiss."""
     if device.type != "cuda":
         return f"the tensors are on the {device.type} device, not on an NVIDIA GPU"
     if torch.version.hip:
@@ -84,6 +84,7 @@ def device_obstacle(device: torch.device) -> str | None:
     if torch.cuda.get_device_capability(device) < (8, 0):
         return f"the {torch.cuda.get_device_name(device)} has no sparse tensor cores"
     library.load()
+    library.check_driver(torch.cuda.current_device() if device.index is None else device.index)
     return None
 
 

@@ -1,12 +1,15 @@
 """Finding and loading the CUDA library."""
 
+import contextlib
 import ctypes
 import functools
 import sys
+from array import array
 from pathlib import Path
 
 INTERFACE_VERSION = 5
 FILE_NAME = "libsp24.so"
+_CUDA_13 = 13000  # as the driver counts
 
 _HOW_TO_BUILD = (
     "Build it by running `pip install .` in a checkout of lightning_sp24, on Linux with g++ "
@@ -15,7 +18,7 @@ _HOW_TO_BUILD = (
 
 
 class LibraryError(RuntimeError):
-    """The CUDA library is missing, or belongs to another version of the package."""
+    """The CUDA library is missing, is from another version, or needs a newer driver."""
 
 
 def _candidates() -> list[Path]:
@@ -45,3 +48,25 @@ def load() -> ctypes.CDLL:
     library.sp24_run.argtypes = [ctypes.c_char_p, ctypes.c_char_p]
     library.sp24_run.restype = ctypes.c_char_p
     return library
+
+
+def check_driver(device_index: int) -> None:
+    """Raise now what the first kernel would, if the driver is older than the library's CUDA."""
+    version = _driver_version()
+    if not 0 < version < _CUDA_13:
+        return
+    # A library built with the user's own nvcc may need less, so give it a program with no launch.
+    if load().sp24_run(array("q", (0, 0, 0)).tobytes(), array("q", (device_index, 0)).tobytes()):
+        raise LibraryError(
+            "lightning_sp24's kernels need an NVIDIA driver for CUDA 13 (580 or newer), and this "
+            f"one is for CUDA {version // 1000}.{version % 1000 // 10}. Update the driver, or pass "
+            "backend='reference' to run without sparse kernels."
+        )
+
+
+def _driver_version() -> int:
+    """The newest CUDA that the driver supports, or 0 if it does not say."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value
