@@ -4,13 +4,16 @@ import functools
 import json
 import pickle
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+
+from lightning_sp24.cli._nested import find_tensors
+from lightning_sp24.errors import listing
 
 # In order of preference. A Trainer's folder holds its optimizer and arguments too.
 _WEIGHT_FILES = (
@@ -22,6 +25,7 @@ _WEIGHT_FILES = (
 )
 _TORCH_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
 _SAVE_AGAIN = "If you trust it, load it yourself and save its state dict alone."
+_BYTES_PER_OPENING = 1 << 28
 
 
 class StoredTensor(NamedTuple):
@@ -30,13 +34,15 @@ class StoredTensor(NamedTuple):
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
-    """The model's tensors in a file or a model folder, by name."""
+    """The model's tensors in a file or a model folder, by name, in their stored order."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Give a local file or model folder.")
     files = _weight_files(path) if path.is_dir() else _shards(path)
     tensors: dict[str, StoredTensor] = {}
+    reader = _Reader()
     for file in files:
-        found = _list_safetensors(file) if file.suffix == ".safetensors" else _list_torch(file)
+        is_safetensors = file.suffix == ".safetensors"
+        found = _list_safetensors(file, reader) if is_safetensors else _list_torch(file)
         if repeated := found.keys() & tensors.keys():
             raise ValueError(f"{path} holds {min(repeated)} in several files. Name one file.")
         tensors |= found
@@ -66,25 +72,40 @@ def _shards(file: Path) -> list[Path]:
     try:
         names = set(json.loads(file.read_bytes())["weight_map"].values())
         shards = [file.parent / name for name in sorted(names)]
+    except RecursionError:
+        raise ValueError(f"{file} is damaged: it is nested too deeply to be an index.") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{file} is damaged: it has no readable 'weight_map'.") from error
     if missing := [shard.name for shard in shards if not shard.is_file()]:
-        raise FileNotFoundError(f"{file} names shards that are missing: {', '.join(missing)}.")
+        raise FileNotFoundError(f"{file} names shards that are missing: {listing(missing)}.")
     return shards
 
 
-def _list_safetensors(file: Path) -> dict[str, StoredTensor]:
-    def load(name: str) -> Tensor:
-        with safe_open(file, "pt") as stored:  # closing it releases the pages that were read
-            return stored.get_tensor(name)
+class _Reader:
+    """Keeps a safetensors file open, as opening parses the entries of all its tensors."""
 
+    def __init__(self) -> None:
+        self._file: Path | None = None
+        self._opened: Any = None
+        self._bytes_read = 0
+
+    def load(self, file: Path, name: str) -> Tensor:
+        # Only letting go of it releases the pages that were read.
+        if file != self._file or self._bytes_read > _BYTES_PER_OPENING:
+            self._file, self._opened, self._bytes_read = file, safe_open(file, "pt"), 0
+        tensor = self._opened.get_tensor(name)
+        self._bytes_read += tensor.nbytes
+        return tensor
+
+
+def _list_safetensors(file: Path, reader: _Reader) -> dict[str, StoredTensor]:
     try:
         with safe_open(file, "pt") as stored:
             shapes = {name: stored.get_slice(name).get_shape() for name in stored.offset_keys()}
     except SafetensorError as error:
         raise ValueError(f"{file} is damaged, or is not safetensors: {error}") from error
     return {
-        name: StoredTensor(tuple(shape), functools.partial(load, name))
+        name: StoredTensor(tuple(shape), functools.partial(reader.load, file, name))
         for name, shape in shapes.items()
     }
 
@@ -104,9 +125,8 @@ def _list_torch(file: Path) -> dict[str, StoredTensor]:
         raise ValueError(f"{file} is damaged, or is not a plain checkpoint: {error}") from error
     if isinstance(content, Mapping) and isinstance(content.get("state_dict"), Mapping):
         content = content["state_dict"]
-    return {
-        name: StoredTensor(tuple(tensor.shape), tensor.detach) for name, tensor in _walk(content)
-    }
+    tensors = find_tensors(content, file)
+    return {name: StoredTensor(tuple(it.shape), it.detach) for name, it in tensors.items()}
 
 
 class _Ignored:
@@ -126,11 +146,3 @@ def _load_without_code(file: Path) -> object:
     stand_ins: list[Any] = [(_Ignored, name) for name in named]
     with torch.serialization.safe_globals(stand_ins):
         return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-
-
-def _walk(content: object, name: str = "") -> Iterator[tuple[str, Tensor]]:
-    if isinstance(content, Tensor):
-        yield name or "(tensor)", content
-    elif isinstance(content, Mapping) and "param_groups" not in content:  # an optimizer's state
-        for key, value in content.items():
-            yield from _walk(value, f"{name}.{key}" if name else str(key))

@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     tensors = list_tensors(args.path)
-    findings = list(_examine(tensors))
+    findings = sorted(_examine(tensors), key=lambda finding: _natural_order(finding.name))
     sparse = [finding for finding in findings if finding.pattern in _SPARSE]
     entries = sum(math.prod(tensor.shape) for tensor in tensors.values())
     fraction = sum(finding.entries for finding in sparse) / max(entries, 1)
@@ -61,8 +61,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _examine(tensors: Mapping[str, StoredTensor]) -> Iterator[Finding]:
     transposed = _conv1d_weights(tensors)
-    for name in sorted(tensors, key=_natural_order):
-        shape, load = tensors[name]
+    for name, (shape, load) in tensors.items():
         if len(shape) not in (2, 3) or 0 in shape:  # three axes: a stack of experts
             continue
         tensor = load()

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import save_file
 
 from lightning_sp24 import Sparse24Callback, cli, convert, restore
+from lightning_sp24.cli import _weights
 from tests import models, oracle
 
 
@@ -164,3 +166,65 @@ def test_a_missing_shard(tmp_path, error):
     shard = max(tmp_path.glob("*.safetensors"))
     shard.unlink()
     assert f"missing: {shard.name}" in error(tmp_path)
+
+
+@pytest.fixture
+def openings(monkeypatch):
+    """Grows by one whenever a safetensors header is parsed."""
+    files = []
+    monkeypatch.setattr(_weights, "safe_open", lambda *a: files.append(a[0]) or safe_open(*a))
+    return files
+
+
+def test_a_header_is_not_parsed_for_every_tensor(tmp_path, patterns, openings):
+    for shard in (0, 1):  # whose names interleave
+        tensors = {f"{index}.weight": torch.ones(4, 4) for index in range(shard, 200, 2)}
+        save_file(tensors, tmp_path / f"{shard}.safetensors")
+    assert list(patterns(tmp_path)) == [f"{index}.weight" for index in range(200)]
+    assert len(openings) == 4
+
+
+def test_a_large_file_is_let_go_of_as_it_is_read(tmp_path, patterns, openings, monkeypatch):
+    monkeypatch.setattr(_weights, "_BYTES_PER_OPENING", 10 * 64 - 1)
+    save_file({str(index): torch.ones(4, 4) for index in range(50)}, tmp_path / "w.safetensors")
+    assert len(patterns(tmp_path)) == 50
+    assert len(openings) == 1 + 5
+
+
+@pytest.mark.parametrize("depth", [1000, 100_000])
+def test_a_deeply_nested_index(depth, tmp_path, error):
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text('{"weight_map":' * depth + "{}" + "}" * depth)
+    assert f"{index} is damaged" in error(tmp_path)
+
+
+def wrapped(times, keys):
+    content = {"weight": torch.ones(4, 4)}
+    for _ in range(times):
+        content = dict.fromkeys(keys, content)
+    return content
+
+
+def cyclic():
+    content = wrapped(1, "a")
+    content["a"]["back"] = content
+    return content
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (cyclic, "'a.back' contains itself"),
+        (lambda: wrapped(150, "a"), "nested over 100 deep"),
+        (lambda: wrapped(60, "ab"), "recur in it too often"),
+    ],
+    ids=["cycle", "deep", "doubling"],
+)
+def test_a_torch_file_without_end(make, message, tmp_path, error):
+    torch.save(make(), tmp_path / "w.pt")
+    assert message in error(tmp_path / "w.pt")
+
+
+def test_a_state_dict_saved_under_two_names(tmp_path, patterns):
+    torch.save(wrapped(1, ["best", "last"]), tmp_path / "w.pt")
+    assert list(patterns(tmp_path / "w.pt")) == ["best.weight", "last.weight"]
