@@ -1,12 +1,14 @@
 import bz2
 import csv
 import gzip
+import importlib.util
 import io
 import json
 import lzma
+import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from data_files import DataError, read_columns, read_labelled, read_texts
@@ -20,7 +22,6 @@ TIDY = {"a.txt": "\n".join(TEXTS) + "\n", "a.csv": CSV, "a.jsonl": JSONL}
 SAVED_AS = {
     "as is": str.encode,
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
-    "UTF-16": lambda text: text.encode("utf-16"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "blank rows": lambda text: ("\n" + text.replace("\n", "\n\n  \n")).encode(),
@@ -52,10 +53,7 @@ def test_the_way_of_saving_makes_no_difference(name, how, tmp_path):
         ("header-repeated.csv", CSV + "id,text\n"),
         ("one-column.csv", 'text\n"Well, no; not yet"\n"A ""café"""\nNA\n'),
         ("tabs.tsv", 'text\tid\nWell, no; not yet\t1\nA "café"\t2\nNA\t3\n'),
-        ("array.json", json.dumps([{"text": text} for text in [*TEXTS, None]], indent=2)),
-        ("fenced.csv", f"\n```csv\n{CSV}```\n"),
-        ("fenced-one-column.csv", '```\ntext\n"Well, no; not yet"\n"A ""café"""\nNA\n```'),
-        ("fenced.jsonl", f"~~~json\n{JSONL}~~~\n"),
+        ("array.json", json.dumps([{"text": text} for text in [*TEXTS, ""]], indent=2)),
         ("UPPER.CSV", CSV),
         ("a[1].csv.gz", gzip.compress(CSV.encode(), mtime=0)),
         ("a.jsonl.bz2", bz2.compress(JSONL.encode())),
@@ -77,22 +75,23 @@ def test_several_columns_and_long_cells(tmp_path):
     ("name", "content", "message"),
     [
         ("a.txt", "\n \n", "is empty"),
-        ("a.txt", "one\ncafé\n".encode("cp1252"), "line 2 is not UTF-8"),
-        ("a.xlsx", b"PK\3\4\0\0", "not a text file"),
+        ("a.txt", "one\ncafé\n".encode("cp1252"), "is not UTF-8"),
+        ("a.csv", CSV.encode("utf-16"), "is not UTF-8"),
+        ("a.txt", "one".encode("utf-16-le"), "not text in UTF-8"),
+        ("a.xlsx", b"PK\3\4\0\0", "not text in UTF-8"),
         ("a.txt.xz", lzma.compress(b"text")[:-9], "cannot be read"),
-        ("a.csv", "id,body\n1,x\n", "column 'text'.*'id,body'"),
+        ("a.csv", "id,body\n1,x\n", "no header.*'text'.*'id,body'"),
         ("a.csv", "", "is empty"),
         ("a.csv", "text\n", "no rows"),
-        ("a.csv", "Your file:\n```\ntext\na\n```\nEnjoy!\n", "line 5 is a Markdown fence"),
-        ("a.csv", "```\nid,text\n1,a\n2\n```\n", "line 4 has fewer cells"),
-        ("a.csv", "text,Text\na,b\n", "2 fields named 'text'"),
-        ("a.csv", "id,text\n1,a\n2,b, c\n", "line 3 has more cells"),
-        ("a.csv", "id,text\n1,a\n2\n", "line 3 has fewer cells"),
-        ("a.csv", 'id,text\n1,"a\n2,b\n', "quotes of the row on line 2"),
-        ("a.jsonl", '{"text": "a"}\n\n{"text": b}\n', "line 3 is not JSON"),
-        ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', "line 2 has no fields named 'text'.*body"),
-        ("a.jsonl", '{"text": ["a"]}\n', "line 1 has a list"),
-        ("a.jsonl", '"a"\n', "line 1 must hold objects"),
+        ("a.csv", "Your file:\n```\ntext\na\n```\nEnjoy!\n", "line 2 is a Markdown fence"),
+        ("a.csv", "text,Text\na,b\n", "one column 'text'.*'Text'"),
+        ("a.csv", "id,text\n1,a\n2,b, c\n", "too many cells.*line 3"),
+        ("a.csv", "id,text\n1,a\n2\n", "line 3 needs a text"),
+        ("a.csv", 'id,text\n1,"a\n2,b\n', "quote on line 2 does not close"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": b}\n', "a JSON object on each line"),
+        ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', "line 2 needs a text"),
+        ("a.jsonl", '{"text": ["a"]}\n', "line 1 needs a text"),
+        ("a.jsonl", '"a"\n', "one column 'text'"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
 )
@@ -139,14 +138,53 @@ def test_a_label_is_the_same_however_it_is_written(name, content, how, tmp_path)
         ("a.csv", "text,label\na,1\n\nb,\n", "line 4 has no 'label'"),
         ("a.csv", "id,text,label\n1,a,1\nTotal,,1\n", "line 3 has no 'text'"),
         ("a.csv", "text,label\na,spam\nb,Spam\n", r"'spam' \(line 2\) and 'Spam' \(line 3\)"),
-        ("a.jsonl", '{"text": "a", "label": NaN}\n', "line 1 has no 'label'"),
-        ("a.jsonl", '{"text": "a", "label": [1, 2]}\n', "line 1 has a list"),
+        ("a.jsonl", '{"text": "a", "label": NaN}\n', "line 1 needs a text or number"),
+        ("a.json", '[{"text": "a", "label": 1}, {"text": "b"}]', "object 2 needs"),
+        ("a.csv", 'Title\ntext,label\n"a\nb",1\nc,\n', "line 5 has no 'label'"),
+        ("a.jsonl", '{"text": "a", "label": [1, 2]}\n', "line 1 needs a text"),
     ],
     ids=lambda value: value if "\n" not in value else "",
 )
 def test_doubtful_labels_are_refused(name, content, message, tmp_path):
     with pytest.raises(DataError, match=message):
         read_labelled(write(tmp_path, name, content))
+
+
+@pytest.mark.parametrize(("name", "separator"), [("a.tsv", "\t"), ("a.csv", ","), ("a.csv", ";")])
+@pytest.mark.parametrize("order", [1, -1], ids=["label last", "label first"])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"It broke', 'Fits a 13"', "Fine"],
+        ['"It broke', "Fine", 'Fits a 13"'],
+        ['"It broke', 'A "good" buy', "Fine"],
+        ['"It broke', "Fine", "Fine"],
+        ['"Great" they said', "Fine", "Fine"],
+    ],
+)
+def test_a_stray_quote_never_joins_rows(name, separator, order, texts, tmp_path):
+    rows = [
+        ("text", "label"),
+        ('"Two\nlines"', "1"),
+        ("Poor", "0"),
+        *zip(texts, "010", strict=True),
+    ]
+    content = "".join(separator.join(row[::order]) + "\n" for row in rows)
+    with pytest.raises(DataError, match="quote on line 5 "):
+        read_labelled(write(tmp_path, name, content))
+
+
+def test_a_quoted_text_of_several_lines_is_one_row(tmp_path):
+    letter = "Hi, Ann\nno, thanks\nBest, Bo"
+    file = write(tmp_path, "a.csv", f'text,label\n"{letter}",yes\nb,no\n')
+    assert read_labelled(file) == [(letter, "yes"), ("b", "no")]
+
+
+def test_plain_text_needs_no_pandas(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    spec = importlib.util.find_spec("data_files")
+    spec.loader.exec_module(fresh := importlib.util.module_from_spec(spec))
+    assert fresh.read_texts(write(tmp_path, "a.txt", TIDY["a.txt"])) == TEXTS
 
 
 @given(
@@ -159,9 +197,10 @@ def test_doubtful_labels_are_refused(name, content, message, tmp_path):
     ),
     delimiter=st.sampled_from(",;\t|"),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
-def test_any_written_table_is_read_back(pairs, delimiter, quoting, encoding, tmp_path):
+def test_any_written_table_is_read_back(pairs, delimiter, quoting, tmp_path):
+    # A cell whose lines all hold tabs cannot be told from rows that stray quotes have joined.
+    assume(delimiter != "\t" or not any("\t" in text and "\n" in text for text, _ in pairs))
     table = io.StringIO()
     csv.writer(table, delimiter=delimiter, quoting=quoting).writerows([("Text", "LABEL"), *pairs])
-    assert read_labelled(write(tmp_path, "a.csv", table.getvalue().encode(encoding))) == pairs
+    assert read_labelled(write(tmp_path, "a.csv", table.getvalue())) == pairs
