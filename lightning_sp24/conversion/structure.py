@@ -1,6 +1,8 @@
 """Recognising linear layers, MLP blocks and heads from a model's structure."""
 
+import re
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -12,6 +14,9 @@ _WRAPPER_NAMES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_modu
 _HEAD_NAMES = {"classifier", "cls", "head", "heads", "lm_head", "pooler", "qa_outputs", "score"}
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _NOT_MLP = ("Attention", "Attn", "Mamba")  # their projections can have an MLP's proportions
+_MLP_CLASS = re.compile(r"mlp|ffn|feed_?forward", re.IGNORECASE)
+_ATTENTION_NAME = re.compile(r"att(n|ention)|qkv|query|(^|[._])w?[qkv](_?proj)?$", re.IGNORECASE)
+_HEAD_COUNTS = {"heads", "n_head", "n_heads", "nhead", "num_heads", "num_attention_heads"}
 
 
 def clean_name(name: str) -> str:
@@ -47,24 +52,43 @@ def find_mlp_layers(model: nn.Module) -> set[nn.Module]:
     """The layers of plain, gated and fused-gate MLPs, told by their proportions."""
     found: set[nn.Module] = set()
 
-    def visit(module: nn.Module) -> list[_Unclaimed]:
+    def visit(module: nn.Module, parent: nn.Module | None) -> list[_Unclaimed]:
         layer = adapted_layer(module) or module
         if is_linear(layer):
             return [_Unclaimed(layer, 0)]
-        # Grandchildren count because BERT keeps its two layers under different parents.
-        nearby = [
-            _Unclaimed(item.layer, item.depth + 1)
-            for child in module.children()
-            for item in visit(child)
-            if item.depth < 2
-        ]
-        if isinstance(module, _CONTAINERS) or any(n in type(module).__name__ for n in _NOT_MLP):
+        # No MLP has another inside it: that would pair a model's input and output projections.
+        runs: list[list[_Unclaimed]] = [[]]
+        for child in module.children():
+            known, items = len(found), visit(child, module)
+            if len(found) > known:
+                runs.append([])
+            else:
+                # Grandchildren count because BERT keeps its two layers under different parents.
+                runs[-1] += [_Unclaimed(it.layer, it.depth + 1) for it in items if it.depth < 2]
+        if _mixes_tokens(module):
             return []
-        found.update(_pair_up([item.layer for item in nearby]))
-        return [item for item in nearby if item.layer not in found]
+        if isinstance(module, _CONTAINERS):
+            layers = [item.layer for item in runs[0]]
+            if len(runs) == 1 and _is_listed_mlp(module, parent, layers):
+                found.update(layers)
+            return []
+        for run in runs:
+            found.update(_pair_up([item.layer for item in run]))
+        return [item for run in runs for item in run if item.layer not in found]
 
-    visit(model)
+    visit(model, None)
     return found
+
+
+def _mixes_tokens(module: nn.Module) -> bool:
+    return any(name in type(module).__name__ for name in _NOT_MLP)
+
+
+def _is_listed_mlp(container: nn.Module, parent: nn.Module | None, layers: list[nn.Module]) -> bool:
+    """A container's entries may be unrelated, unless an activation or dropout is among them."""
+    has_step = any(next(entry.parameters(), None) is None for entry in container.children())
+    is_chain = has_step or bool(_MLP_CLASS.search(type(parent).__name__))
+    return is_chain and len(layers) <= 3 and _pair_up(layers) == set(layers)
 
 
 def _pair_up(layers: list[nn.Module]) -> set[nn.Module]:
@@ -107,3 +131,15 @@ def find_heads(model: nn.Module, mlp_layers: set[nn.Module]) -> set[nn.Module]:
         if outputs < inputs:
             heads.add(layers[-1])
     return heads
+
+
+def attention_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The linear layers that attention seems to own, by their names or by what holds them."""
+    owned: set[nn.Module] = set()
+    for name, module in model.named_modules():
+        if _mixes_tokens(module):
+            owned.update(module.modules())
+        elif not _HEAD_COUNTS.isdisjoint(vars(module)):
+            owned.update(module.children())
+        if is_linear(module) and (module in owned or _ATTENTION_NAME.search(name)):
+            yield clean_name(name), module
