@@ -4,16 +4,16 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from itertools import accumulate
 from typing import cast, get_args
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_sp24.autograd.config import Target
-from lightning_sp24.conversion import structure
+from lightning_sp24.conversion import coverage, globs, structure
+from lightning_sp24.conversion.subclasses import is_plain_linear
 from lightning_sp24.distributed import fsdp2
-from lightning_sp24.errors import check_choice, did_you_mean
+from lightning_sp24.errors import check_choice, did_you_mean, listing, warn
 from lightning_sp24.nn.packed import PackedLayer
 
 Predicate = Callable[[str, nn.Module], bool]
@@ -92,7 +92,12 @@ class Selection:
                 Decision(name, layer, None if reason else wanted[layer], reason, is_named)
             )
         if not any(decision.target for decision in decisions):
-            raise ValueError(_nothing_selected(decisions, wanted))
+            raise ValueError(_nothing_selected(decisions, wanted) + _stacks_note(model, "*"))
+        if "auto" in self.targets and "all" not in self.targets:
+            selected = {decision.module for decision in decisions if decision.target}
+            fallback = set() if survey.mlp else selected - named
+            if doubts := coverage.doubts(model, selected, excluded & wanted.keys(), fallback):
+                warn(doubts)
         return decisions
 
 
@@ -100,15 +105,19 @@ class _Survey:
     """A model's linear layers, with all the names of each."""
 
     def __init__(self, model: nn.Module, allow_sharded: bool) -> None:
-        self._allow_sharded = allow_sharded
+        self._model, self._allow_sharded = model, allow_sharded
         self.names: dict[nn.Module, list[str]] = defaultdict(list)
-        self.module_names: list[str] = []
+        self._inside: dict[str, list[nn.Module]] = {}  # the layers at or below each module's name
         for raw_name, module in model.named_modules(remove_duplicate=False):
-            self.module_names.append(name := structure.clean_name(raw_name))
+            self._inside.setdefault(name := structure.clean_name(raw_name), [])
             if structure.is_linear(module):
                 self.names[module].append(name)
-        self.mlp = structure.find_mlp_layers(model)
-        self.heads = structure.find_heads(model, self.mlp)
+                for path in globs.lineage(name):
+                    self._inside.setdefault(path, []).append(module)
+        self._index = globs.NameIndex(self._inside)
+        mlp = structure.find_mlp_layers(model)
+        self.heads = structure.find_heads(model, mlp)
+        self.mlp = mlp - self.heads
 
         self._owners: Counter[int] = Counter()
         self._bypassed: set[nn.Module] = set()
@@ -123,29 +132,32 @@ class _Survey:
     def chosen_by(self, pattern: str) -> Iterable[nn.Module]:
         if pattern not in _KEYWORDS:
             return self.matching(pattern, "layers")
-        mlp = self.mlp - self.heads
-        return (
-            mlp
-            if pattern == "mlp" or (pattern == "auto" and mlp)
-            else self.names.keys() - self.heads
-        )
+        if pattern == "mlp" or (pattern == "auto" and self.mlp):
+            return self.mlp
+        return self.names.keys() - self.heads
 
     def matching(self, pattern: str, option: str) -> list[nn.Module]:
         """The layers that the pattern names, or that lie inside a module that it names."""
-        found = [
-            layer
-            for layer, names in self.names.items()
-            if any(fnmatchcase(path, pattern) for name in names for path in _lineage(name))
-        ]
-        if found or (
-            option == "exclude" and any(fnmatchcase(n, pattern) for n in self.module_names)
-        ):
+        paths = self._index.matching(pattern)
+        found = [layer for path in paths for layer in self._inside[path]]
+        if found or (option == "exclude" and paths):
             return found
+        raise ValueError(
+            f"The `{option}` pattern {pattern!r} matches no linear layer."
+            + self._advice(pattern, option)
+        )
+
+    def _advice(self, pattern: str, option: str) -> str:
+        if globs.looks_like_regex(pattern):
+            glob = globs.regex_as_glob(pattern)
+            return (
+                " Patterns are globs, not regular expressions: '*' stands for any text, and a dot "
+                "for itself." + f" Did you mean {glob!r}?" * bool(self._index.matching(glob))
+            )
         known = [name for names in self.names.values() for name in names]
         known += _KEYWORDS if option == "layers" else ()
-        raise ValueError(
-            f"The `{option}` pattern {pattern!r} matches no linear layer. A pattern is compared "
-            f"with whole names, so start it with '*' to match at any depth."
+        return _stacks_note(self._model, pattern) or (
+            " A pattern is compared with whole names, so start it with '*' to match at any depth."
             + did_you_mean(pattern, known, cutoff=0)
         )
 
@@ -162,7 +174,7 @@ class _Survey:
             return "adapter"
         if isinstance(layer, PackedLayer):
             return _PACKED
-        if cls is not nn.Linear and not structure.is_conv1d(cls):
+        if not (cls is nn.Linear or structure.is_conv1d(cls) or is_plain_linear(layer, cls)):
             return f"{cls.__name__} has its own behaviour"
         if "forward" in vars(layer):
             return "another tool has replaced its forward"
@@ -179,8 +191,18 @@ class _Survey:
         return ""
 
 
-def _lineage(name: str) -> Iterable[str]:
-    return accumulate(name.split("."), "{}.{}".format)
+def _stacks_note(model: nn.Module, pattern: str) -> str:
+    names = [
+        weight.name
+        for weight in coverage.list_weights(model)
+        if weight.is_stack and any(fnmatchcase(it, pattern) for it in globs.lineage(weight.name))
+    ]
+    if not names:
+        return ""
+    return (
+        f" {listing(names, limit=4)} are 3-D parameters, as MoE experts are, and only linear "
+        "layers can be made 2:4."
+    )
 
 
 def _as_patterns(option: str, value: object) -> list[str]:

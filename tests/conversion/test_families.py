@@ -77,6 +77,7 @@ FAMILIES = {
     # Its attention is wider than the model, as an MLP is.
     "qwen3": Family(hf("Qwen3ForCausalLM", DECODER, head_dim=16), tokens, "lm_head"),
     "phi3": Family(hf("Phi3ForCausalLM", DECODER), tokens, "lm_head"),
+    "falcon": Family(hf("FalconForCausalLM", SIZES, vocab_size=64), tokens, "lm_head"),
     "gpt2": Family(models.gpt2, tokens, "lm_head"),
     "gpt-neox": Family(hf("GPTNeoXForCausalLM", TEXT), tokens, "embed_out|lm_head"),
     "bert": Family(
@@ -123,6 +124,7 @@ def loss_of(model, batch):
     return output.float().square().mean() if isinstance(output, torch.Tensor) else output.loss
 
 
+@pytest.mark.filterwarnings("error::lightning_sp24.Sparse24Warning")
 def test_auto_selects_exactly_the_mlps(family):
     model = family.make()
     expected = linear_weights(model, family.mlp)
@@ -130,6 +132,26 @@ def test_auto_selects_exactly_the_mlps(family):
     assert [layer.name for layer in report.converted] == list(expected)
     covered = sum(weight.numel() for weight in expected.values())
     assert report.coverage == covered / sum(p.numel() for p in model.parameters())
+
+
+HEADS = {"attention_head_dim": 8, "num_attention_heads": 4, "in_channels": 4, "num_layers": 2}
+JOINT = HEADS | {"joint_attention_dim": 16, "pooled_projection_dim": 16}
+DIFFUSERS = {
+    "FluxTransformer2DModel": JOINT | {"num_single_layers": 1, "axes_dims_rope": (2, 2, 4)},
+    "SD3Transformer2DModel": JOINT | {"caption_projection_dim": 32, "out_channels": 4},
+    "DiTTransformer2DModel": HEADS,
+    "PixArtTransformer2DModel": HEADS | {"cross_attention_dim": 32, "caption_channels": 16},
+    "UNet2DConditionModel": {"use_linear_projection": True},
+}
+
+
+@pytest.mark.filterwarnings("ignore::lightning_sp24.Sparse24Warning")
+@pytest.mark.parametrize("name", DIFFUSERS)
+def test_auto_selects_exactly_the_feed_forward_layers_of_diffusers(name):
+    with torch.device("meta"):
+        model = getattr(pytest.importorskip("diffusers"), name)(**DIFFUSERS[name])
+    expected = linear_weights(model, r"\.ff(_context)?\.")
+    assert [layer.name for layer in convert(model).converted] == list(expected)
 
 
 def test_all_leaves_only_the_heads(family):
