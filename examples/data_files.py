@@ -65,6 +65,8 @@ def _read(path: Path) -> str:
     try:
         with files.open(path.absolute(), "rt", compression="infer", encoding="utf-8-sig") as file:
             text: str = file.read()
+    except FileNotFoundError:
+        raise DataError(f"{path} is missing.") from None
     except UnicodeDecodeError:
         raise DataError(f"{path} is not UTF-8. Save it as text or CSV in UTF-8.") from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
