@@ -4,6 +4,7 @@ Comparing outputs would not do: a LoRA-like layer starts as the plain one, and d
 evaluation. So its `forward` must be unable to read any state, and is then run on symbols.
 """
 
+import builtins
 import dis
 import inspect
 from collections.abc import Callable, Sequence
@@ -75,7 +76,7 @@ def _is_harmless(name: str, member: object, cls: type) -> bool:
 
 def _reads_no_state(forward: FunctionType, cls: type) -> bool:
     """Whether it can reach only its input, the weight, the bias and a few functions of torch."""
-    code, scope = forward.__code__, forward.__builtins__ | forward.__globals__
+    code, scope = forward.__code__, vars(builtins) | forward.__globals__
     takes_more = code.co_argcount != 2 or code.co_kwonlyargcount or _takes_any_arguments(code)
     if takes_more or code.co_exceptiontable or any(isinstance(c, CodeType) for c in code.co_consts):
         return False
