@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from lightning_sp24.conversion.report import Report
 from lightning_sp24.conversion.selection import Layers, Patterns
+from lightning_sp24.errors import warn
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.metrics.history import History
 from lightning_sp24.training.metrics.plot import plot_history
@@ -88,9 +90,18 @@ class BaseCallback:
         saved: SavedRun | None,
         world_size: int,
         is_main_process: bool,
-    ) -> None:
+        optimizers: Iterable[Optimizer],
+        is_trial: bool = False,
+    ) -> Session:
         session = Session(
-            self._options, model, total_steps, wrapper=wrapper, saved=saved, world_size=world_size
+            self._options,
+            model,
+            total_steps,
+            wrapper=wrapper,
+            saved=saved,
+            world_size=world_size,
+            optimizers=optimizers,
+            is_trial=is_trial,
         )
         self._session, self._report = session, session.report
         self.stats, self.layer_stats = {}, {}
@@ -98,6 +109,20 @@ class BaseCallback:
             self._history = History()
         if is_main_process:
             print(session.report, *_remarks(session), sep="\n", flush=True)
+        if self._options.is_default and saved is None and _prunes_loaded_weights(session):
+            warn(
+                "This model was loaded by from_pretrained, and the default recipe is for training "
+                "from scratch: it prunes by magnitude, which a short run does not recover from. "
+                "Pass recipe='prune', or recipe='sparse' to keep the default."
+            )
+        return session
+
+    def on_after_optimizer_step(self, *_: Any, **__: Any) -> None:
+        """The one event that Fabric sends by itself. No trainer sends it."""
+        raise TypeError(
+            f"Fabric sends {type(self).__name__} none of the events that it needs, so training "
+            "would stay dense. Call lightning_sp24.convert(model) before `fabric.setup` instead."
+        )
 
     @property
     def _running(self) -> Session | None:
@@ -123,6 +148,12 @@ class BaseCallback:
     def __getstate__(self) -> dict[str, Any]:
         # A run belongs to its process and its model. Launchers and tuners pickle callbacks.
         return {**vars(self), "_session": None}
+
+
+def _prunes_loaded_weights(session: Session) -> bool:
+    """transformers marks the parameters that it has read from a file."""
+    moving = (it for it in session.weights.values() if it.prunes_weight and not it.is_fixed)
+    return any(it.is_trained and hasattr(it.parameter, "_is_hf_initialized") for it in moving)
 
 
 def _remarks(session: Session) -> Iterator[str]:

@@ -13,8 +13,9 @@ except ModuleNotFoundError as error:
 from lightning_sp24.callbacks.base import BaseCallback
 from lightning_sp24.callbacks.huggingface_link import TrainerLink
 from lightning_sp24.distributed.fsdp1 import is_fsdp1
-from lightning_sp24.errors import Sparse24Warning
+from lightning_sp24.errors import Sparse24Warning, warn
 from lightning_sp24.training.checkpoint.format import SavedRun
+from lightning_sp24.training.session import Session
 from lightning_sp24.training.support import Unsupported
 
 
@@ -25,6 +26,17 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
     _micro_batch = 0
     _measured_step: int | None = None
     _has_unlogged_stats = False
+    _interval = 0
+    """Steps between statistics, the same on every rank. 0 follows the Trainer's logs."""
+
+    def setup(self, *_: Any, **__: Any) -> None:
+        """An event of Lightning's, which also asks for the two names below."""
+        raise TypeError(
+            "Sparse24TrainerCallback is for the HuggingFace Trainer. Give Lightning's a "
+            "Sparse24Callback, which takes the same options."
+        )
+
+    on_exception, state_key = setup, "Sparse24TrainerCallback"
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -34,17 +46,22 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
         if is_fsdp1(kwargs["model"]):
             raise Unsupported.HF_FSDP1.error()
         link = self._connect()
-        self._start(
+        if link:
+            link.finish_resuming()
+        session = self._start(
             kwargs["model"],
             link.trainer.model_wrapped if link else None,
             state.max_steps,
             link.load() if link else None,
             args.world_size,
             state.is_world_process_zero,
+            filter(None, [kwargs.get("optimizer")]),
         )
+        self._interval = session.ranks.first(self._options.log_every_n_steps or 0)
         self._link, self._measured_step, self._has_unlogged_stats = link, None, False
         if link:
             link.save_with_optimizer(lambda: self._collect(args))
+            _warn_of_reference(link.trainer, session)
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -65,7 +82,7 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
     ) -> None:
         if session := self._running:
             session.end_batch(ends_step=True)
-        interval = self._options.log_every_n_steps
+        interval = self._interval
         if not (state.global_step % interval == 0 if interval else control.should_log):
             return
         self._measure_once(state)
@@ -78,7 +95,7 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if control.should_log and not self._options.log_every_n_steps:
+        if control.should_log and not self._interval:
             self._measure_once(state)
 
     def on_log(
@@ -96,6 +113,8 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
     ) -> None:
         if session := self._running:
             if args.load_best_model_at_end and state.best_model_checkpoint is not None:
+                if self._link:
+                    self._link.load_renamed_weights(state.best_model_checkpoint)
                 session.rewind(int(state.best_model_checkpoint.rpartition("-")[2]))
             session.finish(prune=True)
         if self._link:
@@ -125,8 +144,9 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
 
     def _begin_batch(self, args: TrainingArguments, state: TrainerState) -> None:
         if session := self._running:
-            step = state.global_step
-            interval = self._options.log_every_n_steps or state.logging_steps
+            # Resuming a finished run takes one more step, which must not choose new masks.
+            step = min(state.global_step, state.max_steps - 1)
+            interval = self._interval or state.logging_steps
             measured = not self.stats or (interval > 0 and (step + 1) % interval == 0)
             ends_step = self._micro_batch + 1 >= args.gradient_accumulation_steps
             session.begin_batch(step, ends_step, measured)
@@ -152,3 +172,19 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
                 stacklevel=2,
             )
         return session.save(keep=args.should_save, with_frozen=not adapters_only)
+
+
+def _warn_of_reference(trainer: Any, session: Session) -> None:
+    """TRL's trainers hold the model that DPO and its relatives compare the policy with."""
+    moving = [it for it in session.weights.values() if not it.is_fixed]
+    if moving and getattr(trainer, "ref_model", None) is not None:
+        warn(
+            "The trainer has a reference model, which stays as it is while the policy is pruned. "
+            "The loss takes the difference for something learnt. Prune first, and use the 2:4 "
+            "model as both the policy and the reference."
+        )
+    if getattr(trainer.args, "sync_ref_model", False) and any(it.store.is_sharded for it in moving):
+        warn(
+            "Under FSDP, `sync_ref_model` copies unmasked weights to the reference model. Turn it "
+            "off, or train a model that is already 2:4."
+        )

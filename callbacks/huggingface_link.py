@@ -4,15 +4,19 @@ Events are given neither the Trainer nor the folder that it resumed from, and no
 save. `on_save` comes too late: by then the checkpoint looks complete, and older ones are deleted.
 """
 
+import copy
 import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from transformers import Trainer, TrainerCallback
+from safetensors import safe_open
+from transformers import PreTrainedModel, Trainer, TrainerCallback
 from transformers.trainer_callback import DefaultFlowCallback
 
+from lightning_sp24.conversion.structure import clean_name
+from lightning_sp24.errors import listing
 from lightning_sp24.training.checkpoint.format import SavedRun, damaged
 
 STATE_FILE = "lightning_sp24.pt"
@@ -48,6 +52,36 @@ class TrainerLink:
     def tensorboard_writers(self) -> list[Any]:
         callbacks = self.trainer.callback_handler.callbacks
         return [writer for it in callbacks if (writer := getattr(it, "tb_writer", None))]
+
+    def finish_resuming(self) -> None:
+        if self._resumed_from is not None:
+            self.load_renamed_weights(self._resumed_from)
+
+    def load_renamed_weights(self, folder: str) -> None:
+        """transformers renames some models' keys as it saves. The Trainer's reload skips those."""
+        model: Any = getattr(self.trainer.model, "_orig_mod", self.trainer.model)
+        if not isinstance(model, PreTrainedModel) or getattr(
+            model, "_hf_peft_config_loaded", False
+        ):
+            return
+        stored = set[str]()
+        for file in Path(folder).glob("model*.safetensors"):
+            with safe_open(file, "pt") as tensors:
+                stored.update(tensors.keys())
+        own = {clean_name(key): key for key in model.state_dict(keep_vars=True)}
+        if not (skipped := sorted(set(map(clean_name, stored)) - own.keys())):
+            return
+        if self.trainer.is_fsdp_enabled:  # which reloads files of its own
+            return
+        load: Any = type(model).from_pretrained
+        loaded, info = load(folder, config=copy.deepcopy(model.config), output_loading_info=True)
+        if info["missing_keys"]:
+            raise RuntimeError(
+                f"The Trainer has not loaded {listing(skipped)} from {folder}, as the model has no "
+                "such keys, and from_pretrained cannot rename them either."
+            )
+        weights = {own[key]: value for key, value in loaded.state_dict().items() if key in own}
+        model.load_state_dict(weights, strict=False)
 
     def load(self) -> SavedRun | None:
         state: Any = self.trainer.state

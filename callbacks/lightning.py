@@ -3,15 +3,18 @@
 import importlib
 import importlib.util
 import math
+import sys
 import warnings
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from lightning_sp24.callbacks.base import BaseCallback
 from lightning_sp24.errors import Sparse24Warning
-from lightning_sp24.training import support
+from lightning_sp24.training import outcome, support
 from lightning_sp24.training.checkpoint import averaging
 from lightning_sp24.training.checkpoint.evaluation import restore_sparse_activations
 from lightning_sp24.training.checkpoint.format import SavedRun
+from lightning_sp24.training.session import Session
 
 _PACKAGES = [
     importlib.import_module(name)
@@ -20,7 +23,9 @@ _PACKAGES = [
 ]
 if not _PACKAGES:
     raise ImportError("Sparse24Callback needs Lightning: run `pip install lightning`.")
-_AVERAGERS = tuple(package.callbacks.WeightAveraging for package in _PACKAGES)
+# An older package, installed beside the one in use, has no such callback.
+_AVERAGERS = tuple(getattr(package.callbacks, "WeightAveraging", ()) for package in _PACKAGES)
+_STOCHASTIC_AVERAGERS = tuple(package.callbacks.StochasticWeightAveraging for package in _PACKAGES)
 _TENSORBOARDS = tuple(package.loggers.TensorBoardLogger for package in _PACKAGES)
 
 if TYPE_CHECKING:
@@ -43,10 +48,22 @@ class Sparse24Callback(BaseCallback, Callback):
     _logged_step: int | None = None
     _dense_bests: frozenset[tuple[str, float]] | None = frozenset()
     """The best checkpoints when sparsity started. None until it has."""
+    _agreed_interval: int | None = None
+    """Rank 0's steps between statistics, as measuring is a collective."""
 
     @property
     def state_key(self) -> str:
+        # Lightning asks as it checks for duplicates, and would advise giving each its own key.
+        if (caller := sys._getframe(1)).f_code.co_name == "_validate_callbacks_list":
+            _refuse_doubles(caller.f_locals.get("callbacks", ()))
         return "Sparse24Callback"  # in subclasses too, which can then resume each other's runs
+
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        """An event of the HuggingFace Trainer's."""
+        raise TypeError(
+            "Sparse24Callback is for Lightning. Give the HuggingFace Trainer a "
+            "Sparse24TrainerCallback, which takes the same options."
+        )
 
     # ---- Training ----
 
@@ -56,6 +73,7 @@ class Sparse24Callback(BaseCallback, Callback):
             self._session = None
         if stage == "fit":
             support.check_engine(trainer.strategy)
+            _refuse_doubles(trainer.callbacks)  # type: ignore[attr-defined]
             self._move_past_averagers(trainer, after=False)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -70,17 +88,22 @@ class Sparse24Callback(BaseCallback, Callback):
             trainer.max_steps == -1 or steps != trainer.max_steps
         )
         continues = trainer.ckpt_path is not None or trainer.fit_loop.total_batch_idx >= 0
-        self._start(
+        session = self._start(
             pl_module,
             trainer.model,
             int(steps) if 0 <= steps < math.inf else None,
             self._saved_run() if continues else None,
             trainer.world_size,
             trainer.is_global_zero,
+            trainer.optimizers,
+            is_trial=bool(trainer.fast_dev_run),  # type: ignore[attr-defined]
         )
-        self._loaded = self._logged_step = None
-        if self._session and self._session.awaits_sparsity:
+        self._loaded = self._logged_step = self._agreed_interval = None
+        if trainer.world_size > 1:
+            self._agreed_interval = session.ranks.first(self._interval(trainer))
+        if session.awaits_sparsity:
             self._dense_bests = None
+        _bracket_averagers(trainer, session)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -118,6 +141,7 @@ class Sparse24Callback(BaseCallback, Callback):
             self._send_plot((board.experiment for board in boards), self._steps_done(trainer))
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _bracket_averagers(trainer, None)
         if session := self._running:
             session.finish(prune=True, remember=True)
             if session.is_sparse:
@@ -162,11 +186,13 @@ class Sparse24Callback(BaseCallback, Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        stored = checkpoint["callbacks"].get(self.state_key)
+        stored = checkpoint.get("callbacks", {}).get(self.state_key)
         if stored and "averaging_state" in checkpoint:
             saved = SavedRun.from_dict(stored)
             saved = averaging.mask_average(pl_module, checkpoint["state_dict"], saved)
             checkpoint["callbacks"][self.state_key] = saved.to_dict()
+        if session := self._running:
+            outcome.check_saved(session.weights, checkpoint["state_dict"])
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -214,9 +240,14 @@ class Sparse24Callback(BaseCallback, Callback):
     def _steps_done(self, trainer: Trainer) -> int:
         return trainer.fit_loop.total_batch_idx + 1 if self._counts_batches else trainer.global_step
 
+    def _interval(self, trainer: Any) -> int:
+        if self._agreed_interval is not None:
+            return self._agreed_interval
+        return self._options.log_every_n_steps or trainer.log_every_n_steps
+
     def _log_is_due(self, trainer: Any, step: int) -> bool:
         """Whether going on to `step` passes a multiple of the interval."""
-        interval = self._options.log_every_n_steps or trainer.log_every_n_steps
+        interval = self._interval(trainer)
         return interval > 0 and step // interval > self._step_at_batch_start // interval
 
     def _log(self, trainer: Trainer) -> None:
@@ -226,6 +257,41 @@ class Sparse24Callback(BaseCallback, Callback):
         # numbers a step's metrics by the steps that came before it.
         for logger in trainer.loggers:
             logger.log_metrics(stats, step=max(step - 1, 0))
+
+
+class _Bracket(Callback):
+    """A pair stands around each averaging callback, which so averages the unmasked weights."""
+
+    def __init__(self, action: Callable[[], None] | None) -> None:
+        self._action = action
+
+    def _act(self, *_: Any, **__: Any) -> None:
+        if self._action:
+            self._action()
+
+    on_train_epoch_start = on_train_batch_end = on_train_epoch_end = on_train_end = _act
+    on_validation_epoch_start = on_validation_epoch_end = _act
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Bracket, (None,)
+
+
+def _bracket_averagers(trainer: Any, session: Session | None) -> None:
+    callbacks: list[Any] = []
+    for it in trainer.callbacks:
+        if session and isinstance(it, (_AVERAGERS, _STOCHASTIC_AVERAGERS)):
+            callbacks += _Bracket(session.expose), it, _Bracket(session.cover)
+        elif not isinstance(it, _Bracket):
+            callbacks.append(it)
+    trainer.callbacks = callbacks
+
+
+def _refuse_doubles(callbacks: Iterable[object]) -> None:
+    if sum(isinstance(callback, Sparse24Callback) for callback in callbacks) > 1:
+        raise RuntimeError(
+            "The Trainer has more than one Sparse24Callback. Pass a single one, whose `layers` "
+            "names them all."
+        )
 
 
 def _best_checkpoints(trainer: Any) -> frozenset[tuple[str, float]]:

@@ -3,6 +3,8 @@
 import difflib
 import warnings
 from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
 
 
 class Sparse24Warning(UserWarning):
@@ -31,6 +33,13 @@ def listing(names: Iterable[str], limit: int = 8) -> str:
 
 def warn(message: str) -> None:
     warnings.warn(message, Sparse24Warning, stacklevel=3)
+
+
+def plain_number(value: Any) -> Any:
+    """NumPy's numbers as Python's, which a checkpoint can hold. Anything else as it is."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        return value
+    return int(value) if isinstance(value, Integral) else float(value)
 
 
 def is_positive_int(value: object) -> bool:

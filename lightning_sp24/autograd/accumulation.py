@@ -13,9 +13,11 @@ def accumulated_gradient(node: Any) -> Tensor | None:
     follow the node, as DDP's do, run all the same and find the sum in `.grad`.
     """
     parameter = getattr(node, "variable", None)
-    if parameter is None or parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+    if parameter is None or (total := parameter.grad) is None:
         return None
-    total = parameter.grad
+    with torch._C.DisableTorchFunctionSubclass():
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            return None
     if type(total) is not Tensor or total.layout != torch.strided or total.requires_grad:
         return None
     if total.dtype != torch.float32 or not total.is_contiguous():

@@ -18,6 +18,7 @@ from lightning_sp24.autograd.plan import Plan
 from lightning_sp24.backends import BACKENDS
 from lightning_sp24.ops.registry import as_results, operator, spread
 from lightning_sp24.ops.usage import Usage
+from lightning_sp24.rules import Rule
 
 
 def multiply(
@@ -79,8 +80,11 @@ def _forward(
     text: str, dense: Tensor, scale: Maybe, sparse: Tensor, bias: Maybe, mask: Maybe, token: Tensor
 ) -> list[Tensor]:
     plan = _from_text(text)
+    if (usage := Usage.of(token)) and usage.is_concealed and mask is not None:
+        matrix = sparse.t() if plan.transposed else sparse
+        mask = ops.select_mask(matrix, Rule(plan.rule), "auto" if plan.replays else "reference")
     results = passes.run(passes.multiply, plan, dense, scale, sparse, bias, mask)
-    if usage := Usage.of(token):
+    if usage:
         usage.record(plan.backend, sparse, results[3])
     return _results(plan, results)
 

@@ -43,6 +43,11 @@ class Converter:
         return self.config._replace(target=target, rule=rule)
 
     def apply(self, model: nn.Module, decisions: list[Decision]) -> Report:
+        if signed := [it.name for it in decisions if it.target and _ranks_by_sign(it.module)]:
+            warn(
+                f"These layers rank their weights by signed value, and will now compute something "
+                f"else: {listing(signed)}. To keep their function, call restore(model) first."
+            )
         for decision in decisions:
             if decision.target is not None:
                 make_sparse(decision.module, self.config_for(decision.target))
@@ -142,6 +147,12 @@ def _prune_used_layers(layers: Mapping[str, SparseLayer]) -> None:
         enabled[name].prune_()
     if unused:
         warn(f"These layers were never called, so they stay dense: {listing(unused)}.")
+
+
+def _ranks_by_sign(layer: nn.Module) -> bool:
+    return (
+        isinstance(layer, SparseLayer) and layer.sp24.masks_weight and layer.sp24.config.rule.signed
+    )
 
 
 def _is_rowwise(decision: Decision) -> bool:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -71,7 +71,7 @@ def doubts(
 def list_weights(model: nn.Module) -> Iterator[Weight]:
     """Each parameter once, with its whole size even where FSDP1 has left only a flat slice."""
     seen: set[int] = set()
-    shapes = _unflattened_shapes(model)
+    shapes = fsdp1.whole_shapes(model)
     for prefix, module in model.named_modules():
         for name, parameter in module.named_parameters(prefix, recurse=False):
             if is_lazy(parameter) or id(parameter) in seen:
@@ -87,16 +87,6 @@ def list_weights(model: nn.Module) -> Iterator[Weight]:
                 # The outermost unit lies above the model, so only the class is left to go by.
                 is_stack, is_slice = "Experts" in type(module).__name__, True
             yield Weight(structure.clean_name(name), module, math.prod(shape), is_stack, is_slice)
-
-
-def _unflattened_shapes(model: nn.Module) -> dict[int, tuple[int, ...]]:
-    units: list[Any] = [module for module in model.modules() if fsdp1.is_fsdp1(module)]
-    flats = [unit._handle.flat_param for unit in units if unit._handle]
-    return {
-        id(parameter): shape
-        for flat in flats
-        for parameter, shape in zip(flat._params or (), flat._shapes, strict=False)
-    }
 
 
 def _vocabulary_layers(model: nn.Module) -> set[nn.Module]:

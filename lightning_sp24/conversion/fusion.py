@@ -25,6 +25,7 @@ class FusedMethod:
     def __init__(self, module: nn.Module, name: str, trace: Trace) -> None:
         self._module, self._name, self._method = module, name, getattr(type(module), name)
         self._assumptions, self._arity = trace.assumptions, len(trace.arguments)
+        self.__name__, self.__code__ = name, self._method.__code__  # torch.export reads these
         self.__signature__ = inspect.signature(self._method.__get__(module))
 
         places = {step: i for i, step in enumerate((*trace.arguments, *trace.steps))}

@@ -15,6 +15,7 @@ from lightning_sp24.conversion.subclasses import is_plain_linear
 from lightning_sp24.distributed import fsdp2
 from lightning_sp24.errors import check_choice, did_you_mean, listing, warn
 from lightning_sp24.nn.packed import PackedLayer
+from lightning_sp24.weights.watch import PARAMETERS
 
 Predicate = Callable[[str, nn.Module], bool]
 Layers = str | Sequence[str] | Mapping[str, str] | Predicate
@@ -182,7 +183,7 @@ class _Survey:
             return "its weight is not a plain parameter"
         is_shard = self._allow_sharded and fsdp2.is_dtensor(weight)
         if (
-            not (is_shard or type(weight) in (nn.Parameter, Tensor))
+            not (is_shard or type(weight) in (*PARAMETERS, Tensor))
             or not weight.is_floating_point()
         ):
             return f"its weight is a {type(weight).__name__} of {weight.dtype}"

@@ -15,6 +15,7 @@ class Fsdp1Store(WeightStore):
     """A part is a matrix of one row, or the whole weight under NO_SHARD or on a single rank."""
 
     is_sharded = True
+    state_dict_has_views = False
 
     def __init__(self, layer: Any, unit: Any, start: int, bias_start: int | None) -> None:
         self._slice, self._bias = layer.weight, layer.bias
@@ -26,6 +27,10 @@ class Fsdp1Store(WeightStore):
     @property
     def parameter(self) -> Tensor:
         return self._slice
+
+    @property
+    def has_gradient(self) -> bool:
+        return self._slice.requires_grad  # an empty slice never has one
 
     def local(self, like_parameter: Tensor | None = None) -> Tensor:
         own = self._slice if like_parameter is None else like_parameter
@@ -97,6 +102,15 @@ def entries_on_other_ranks(wrapper: nn.Module) -> int:
         sum(flat._numels) - sum(parameter.numel() for parameter in flat._params)
         for _, flat in _flat_parameters(wrapper)
     )
+
+
+def whole_shapes(wrapper: nn.Module) -> dict[int, tuple[int, ...]]:
+    """By the id of each slice."""
+    return {
+        id(parameter): shape
+        for _, flat in _flat_parameters(wrapper)
+        for parameter, shape in zip(flat._params or (), flat._shapes, strict=False)
+    }
 
 
 def is_fsdp1(layer: nn.Module) -> bool:

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from lightning_sp24.autograd.config import LayerConfig, Target
 from lightning_sp24.backends import noise
+from lightning_sp24.nn.state_dict import is_masking_state_dict
 from lightning_sp24.ops.usage import Usage
 from lightning_sp24.rules import rule_for_algo, rule_for_pattern
 from lightning_sp24.weights.sparse_weight import SparseWeight
 from lightning_sp24.weights.store import is_transposed, oriented
+from lightning_sp24.weights.watch import unwatched
 
 
 class SparseLayer(nn.Module):
@@ -35,7 +37,7 @@ class SparseLayer(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         owner = self.sp24
-        if not owner.config.enabled:
+        if owner.rests or not owner.config.enabled:
             output, observer = F.linear(input, self.matrix, self.bias), owner.observer
             return output if observer is None else observer(input, output)
         if input.is_nested:
@@ -45,7 +47,8 @@ class SparseLayer(nn.Module):
     @torch.no_grad()
     def prune_(self) -> None:
         """Zero the weights that the forward pass leaves out."""
-        if self.sp24.masks_weight and not self.weight.is_meta:
+        if self.sp24.masks_weight and not self.sp24.rests and not self.weight.is_meta:
+            self.sp24.expose()
             self.sp24.zero_pruned_(self.matrix)
 
     def to_dense(self, masked: bool = True) -> nn.Module:
@@ -62,11 +65,30 @@ class SparseLayer(nn.Module):
         return ", ".join(filter(None, (super().extra_repr(), own)))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
+        if self.sp24.usage.is_concealed:
+            self.sp24.conceal()  # which takes over any write that is still on its way
+        with unwatched():
+            super()._apply(fn, recurse)
         self.sp24.follow(self.weight.device)
         if self.sp24.config.weight_grad == "mvue":
             noise.key(self.weight.device)  # now, as it must not be created inside a CUDA graph
         return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        owner = self.sp24
+        owner.conceal()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if owner.masks_weight and not keep_vars and not is_masking_state_dict(self):
+            owner.check_unmasked_save(self.matrix.detach())
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        if prefix + "weight" in state_dict:
+            self.sp24.before_load()
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.sp24.conceal()
+        return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

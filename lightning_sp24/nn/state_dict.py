@@ -9,11 +9,14 @@ from typing import Any
 from torch import nn
 
 from lightning_sp24.errors import Sparse24Warning
-from lightning_sp24.nn.linear import SparseLayer
+
+
+def is_masking_state_dict(layer: nn.Module) -> bool:
+    return _mask_entry in layer._state_dict_hooks.values()
 
 
 def mask_state_dict(layer: nn.Module) -> None:
-    if _mask_entry not in layer._state_dict_hooks.values():
+    if not is_masking_state_dict(layer):
         layer.register_state_dict_post_hook(_mask_entry)
 
 
@@ -25,10 +28,11 @@ def unmask_state_dict(layer: nn.Module) -> None:
 
 def _mask_entry(layer: nn.Module, state_dict: dict[str, Any], prefix: str, _: object) -> None:
     # A plain function that reads the layer, so that it is right on a copy of the model too.
-    if not (isinstance(layer, SparseLayer) and layer.sp24.config.enabled and layer.sp24.is_used):
+    owner = vars(layer).get("sp24")
+    if not (owner and owner.config.enabled and owner.is_used):
         return
     key = f"{prefix}weight"
-    if layer.sp24.config.target == "activation":
+    if owner.config.target == "activation":
         warnings.warn(
             "This model prunes activations, which saved weights cannot express: loaded the plain "
             "way, it computes something else. After loading, call lightning_sp24.convert() with "
@@ -38,4 +42,4 @@ def _mask_entry(layer: nn.Module, state_dict: dict[str, Any], prefix: str, _: ob
         )
     # keep_vars=True asks for the live parameters, and bypassing FSDP1's wrapper for its slices.
     elif not isinstance(state_dict[key], nn.Parameter) and state_dict[key].dim() == 2:
-        state_dict[key] = layer.sp24.masked_copy(state_dict[key])
+        state_dict[key] = owner.state_dict_entry(state_dict[key])

@@ -8,9 +8,16 @@ from torch import Tensor
 
 from lightning_sp24.backends.program import Buffer
 
-_PLAIN = frozenset((Tensor, torch.nn.Parameter, Buffer))
+_PLAIN: set[type] = {Tensor, torch.nn.Parameter, Buffer}
 _LIBRARY = torch.library.Library("lightning_sp24", "DEF")
 _Body = TypeVar("_Body", bound=Callable[..., object])
+_Class = TypeVar("_Class", bound=type)
+
+
+def count_as_plain(cls: _Class) -> _Class:
+    """For a subclass that holds its data as a plain tensor does."""
+    _PLAIN.add(cls)
+    return cls
 
 
 def is_eager(tensor: Tensor) -> bool:
@@ -19,6 +26,7 @@ def is_eager(tensor: Tensor) -> bool:
         not torch.compiler.is_compiling()
         and type(tensor) in _PLAIN
         and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._is_tracing()
     )
 
 

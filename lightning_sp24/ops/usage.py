@@ -16,6 +16,9 @@ class Usage:
     whose body runs outside the graph and finds this record by it.
     """
 
+    is_concealed = False
+    """Whether other code may have written the weight, so that a call has to choose its own mask."""
+
     def __init__(self, device: torch.device) -> None:
         self.calls = 0
         self.backend: str | None = None
@@ -47,5 +50,5 @@ class Usage:
         _BY_TOKEN[id(self.token)] = self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        self.__dict__.update(state, is_concealed=False)
         self._issue_token(self.token.device)

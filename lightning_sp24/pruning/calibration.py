@@ -98,7 +98,8 @@ class Calibration:
         """Prune every layer that has been seen, and stop observing. A collective."""
         began = time.perf_counter()
         self._sum_on_first_rank()
-        unseen = dict.fromkeys(self._layers)
+        trained = [name for name, it in self._layers.items() if it.is_trained]
+        unseen = dict.fromkeys(trained)
         for source in sorted(self._grams.keys() & self._layers.keys()):
             inputs = self._curvature(source, layer_solver.INPUT_DAMPING)
             if inputs is None:
@@ -109,7 +110,7 @@ class Calibration:
         self.stop()
         if self._ranks.index == 0:
             print(
-                f"lightning_sp24: pruned {len(self._layers) - len(unseen)} layers by calibration "
+                f"lightning_sp24: pruned {len(trained) - len(unseen)} layers by calibration "
                 f"in {time.perf_counter() - began:.1f} s, and refitted "
                 f"{self._mlps.refitted_layers} of them as whole MLPs.",
                 flush=True,

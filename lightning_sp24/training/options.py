@@ -2,7 +2,7 @@
 
 from lightning_sp24.conversion.convert import Converter
 from lightning_sp24.conversion.selection import Layers, Patterns
-from lightning_sp24.errors import check_choice, is_positive_int
+from lightning_sp24.errors import check_choice, is_positive_int, plain_number
 from lightning_sp24.training.recipes import DEFAULT_RECIPE, RECIPES
 from lightning_sp24.training.schedule import Phase, Schedule, parse_schedule
 
@@ -24,6 +24,7 @@ class Options:
     ) -> None:
         if recipe is not None:
             check_choice("recipe", recipe, RECIPES)
+        log_every_n_steps = plain_number(log_every_n_steps)
         if not (log_every_n_steps is None or is_positive_int(log_every_n_steps)):
             raise ValueError(
                 "`log_every_n_steps` must be a positive int, or None for the trainer's own "
@@ -39,6 +40,7 @@ class Options:
         self.recipe, self.pattern = recipe, pattern
         self.keeps_masks = recipe in ("keep", "prune") or (recipe is None and schedule is None)
         """Whether weights that are already 2:4 keep their masks."""
+        self.is_default = recipe is None and schedule is None
         self.calibrates, self.forgets_pruned = defaults.calibrates, defaults.forgets_pruned
         self.selects_automatically = layers == "auto"
         self.converter = Converter(

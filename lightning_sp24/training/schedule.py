@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 from itertools import pairwise
 from typing import Any
 
-from lightning_sp24.errors import Sparse24Warning, check_choice, is_positive_int
+from lightning_sp24.errors import Sparse24Warning, check_choice, is_positive_int, plain_number
 from lightning_sp24.gradient_mode import GradientMode
 
 
@@ -37,6 +37,8 @@ class Phase:
     masked_decay: float = 0.0
 
     def __post_init__(self) -> None:
+        for name in ("start", "mask_interval", "masked_decay"):
+            object.__setattr__(self, name, plain_number(getattr(self, name)))
         end = math.inf if isinstance(self.start, int) else 1
         if not (_is_number(self.start) and 0 <= self.start < end):
             raise ValueError(
@@ -85,6 +87,11 @@ class Timeline:
     starts: tuple[int, ...]
 
     @classmethod
+    def for_trial(cls, phases: tuple[Phase, ...]) -> "Timeline":
+        """For a run of a few steps that only tries the code: the first sparse phase, at once."""
+        return cls((next(phase for phase in phases if phase.enabled),), (0,))
+
+    @classmethod
     def resolve(cls, phases: tuple[Phase, ...], total_steps: int | None) -> "Timeline":
         starts = tuple(_start_step(phase, total_steps) for phase in phases)
         if any(early > late for early, late in pairwise(starts)):
@@ -114,6 +121,9 @@ class Timeline:
     def first_sparse_step(self) -> int:
         return next(start for start in self.starts if self.phase_at(start).enabled)
 
+    def has_dense_phase_after(self, step: int) -> bool:
+        return not self.phases[-1].enabled and step < self.starts[-1]
+
     def index_at(self, step: int) -> int:
         """The phase's place in the schedule, or -1 before the first one."""
         return bisect_right(self.starts, step) - 1
@@ -127,14 +137,13 @@ class Timeline:
 
         A frozen phase inherits the mask of a sparse phase before it.
         """
-        phase = self.phase_at(step)
-        if not phase.enabled:
-            return None
-        start = self.starts[self.index_at(step)]
-        if phase.mask_interval is not None:
-            return step - (step - start) % phase.mask_interval
-        inherited = self.mask_step(start - 1)
-        return start if inherited is None else inherited
+        chosen = None
+        while (phase := self.phase_at(step)).enabled:
+            chosen = self.starts[self.index_at(step)]
+            if phase.mask_interval is not None:
+                return step - (step - chosen) % phase.mask_interval
+            step = chosen - 1
+        return chosen
 
 
 def step_at(fraction: float, total_steps: int) -> int:

@@ -6,7 +6,7 @@ rank has to make the same calls.
 """
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import replace
 from operator import attrgetter
 
@@ -24,15 +24,17 @@ from lightning_sp24.errors import listing, warn
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.pruning.calibration import Calibration
 from lightning_sp24.pruning.saved import SavedCalibration
+from lightning_sp24.training import outcome
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.metrics import statistics
 from lightning_sp24.training.metrics.flip_watch import FlipWatch
-from lightning_sp24.training.optimizer_hooks import OptimizerHooks, owned_by, parameter_ids
+from lightning_sp24.training.optimizer_hooks import OptimizerHooks
 from lightning_sp24.training.options import Options
+from lightning_sp24.training.roster import Roster
 from lightning_sp24.training.schedule import BEFORE_FIRST_PHASE, Timeline
 from lightning_sp24.training.setup import Setup
 from lightning_sp24.weights.group import WeightGroup
-from lightning_sp24.weights.managed import ManagedWeight
+from lightning_sp24.weights.watch import unwatched
 
 _UNFINISHED: weakref.WeakSet["Session"] = weakref.WeakSet()
 
@@ -50,17 +52,23 @@ class Session:
         wrapper: nn.Module | None = None,
         saved: SavedRun | None = None,
         world_size: int = 1,
+        optimizers: Iterable[Optimizer] = (),
+        is_trial: bool = False,
     ) -> None:
         """Check everything, then convert the model. A new run is dense until `begin_batch`.
 
-        `wrapper` is what the trainer calls in the model's place, such as DDP.
+        `wrapper` is what the trainer calls in the model's place, such as DDP. A trial is too short
+        for any schedule.
         """
         self.model, self._wrapper = model, model if wrapper is None else wrapper
         _release_abandoned_runs(model)
         setup = self._setup = Setup.make(options, model, self._wrapper, saved)
         phases = setup.phases(total_steps, saved)
-        self._timeline, self._total_steps = Timeline.resolve(phases, total_steps), total_steps
-        self._fixed_phase = setup.fixed_phase
+        self._timeline = (
+            Timeline.for_trial(phases) if is_trial else Timeline.resolve(phases, total_steps)
+        )
+        self._total_steps, self._fixed_phase = total_steps, setup.fixed_phase
+        roles = setup.roles(optimizers)
         self.report, self.weights = setup.carry_out()
         self._groups = WeightGroup.partition(self.weights.values())
         self._fused: list[fusion.FusedMethod] = []
@@ -68,16 +76,17 @@ class Session:
         self._usages = [weight.usage for weight in self.weights.values()]
 
         devices = [weight.store.device for weight in self.weights.values()]
-        self._ranks = Ranks(world_size, devices[0])
+        self.ranks = Ranks(world_size, devices[0])
         self._noisy_devices = set(devices if options.converter.config.weight_grad == "mvue" else ())
-        self.seed = self._ranks.first(torch.initial_seed()) if saved is None else saved.seed
+        self.seed = self.ranks.first(torch.initial_seed()) if saved is None else saved.seed
         self._step = self._phase_index = -1
         self._phase = BEFORE_FIRST_PHASE
         self._mask_step: int | None = None
         self._batches = 0
         self._decayed: tuple[object, set[int]] = None, set()
-        self._checked_layers = 0
-        self.has_updated = False
+        self._roster = Roster(model, self.weights, self.ranks, *roles)
+        self._is_in_batch = False
+        self.has_updated = self._has_rewound = False
         self._flips = FlipWatch()
         self._calibrates, self._forgets_pruned = options.calibrates, options.forgets_pruned
         self._calibration: Calibration | None = None
@@ -90,7 +99,8 @@ class Session:
 
         if any(phase.gradient == GradientMode.SPARSE for phase in phases):
             ddp.reduce_kept_halves(self._wrapper, self.weights.values())
-        self._hooks = OptimizerHooks(self)
+        self._hooks = OptimizerHooks(self, model)
+        self.cover()
         _UNFINISHED.add(self)
         # Once nothing reports updates any more, a packed weight could go stale.
         weakref.finalize(self, _let_go, self._groups, self._fused)
@@ -106,7 +116,7 @@ class Session:
     @property
     def awaits_sparsity(self) -> bool:
         """Whether the layers that were dense at the start all still are."""
-        moving = [it for it in self.weights.values() if not it.is_fixed]
+        moving = [it for it in self.weights.values() if it.is_trained and not it.is_fixed]
         return bool(moving) and not any(it.config.enabled or it.is_used for it in moving)
 
     @property
@@ -122,6 +132,8 @@ class Session:
 
         `ends_step` says that the update follows it, and `measured` that `measure` follows that.
         """
+        for group in self._groups:
+            group.take_writes()
         if step != self._step:
             for device in self._noisy_devices:
                 noise.seek(device, self.seed, step)
@@ -136,6 +148,7 @@ class Session:
         self._enter(step)
         if self._forgets_pruned and was_sparse and not self._phase.enabled:
             distributed.reshard(self._wrapper)
+            self.expose()
             for weight in self.weights.values():
                 if weight.store.parameter.requires_grad:  # a frozen weight could not grow back
                     weight.prune(remember=False)
@@ -144,27 +157,42 @@ class Session:
             phase = self._fixed_phase if group.is_fixed and self._fixed_phase else self._phase
             group.begin_batch(phase.enabled, phase.gradient, expires, ends_step, measured)
         self._fuse(not self._calibration and any(group.has_masks for group in self._groups))
+        self._hooks.forget_failed_step()
+        self._is_in_batch = True
+        self._roster.rest(in_batch=True)
+        self.cover()
 
     def end_batch(self, ends_step: bool) -> None:
         """What calls the model from now on is not training it."""
         if self._calibration:
             self._calibration.end_batch(ends_step)
+        self._is_in_batch = False
+        self._roster.rest(in_batch=False)
+        self.cover(for_views_too=not ends_step)
+
+    def expose(self) -> None:
+        """Let the parameters show their hidden values, until `cover`."""
+        for group in self._groups:
+            group.expose()
+
+    def cover(self, for_views_too: bool = False) -> None:
+        for group in self._groups:
+            group.watch(self._is_in_batch, for_views_too)
 
     def weights_changed(self) -> None:
         """Weights may have been written in a way that the layers cannot see."""
         for group in self._groups:
             group.weights_changed()
 
-    def before_update(self, optimizer: Optimizer) -> None:
+    def before_update(self, optimizer: Optimizer, owned: Set[int]) -> None:
         running = 0
         for group in self._groups:
             group.before_update()
             running += len(group.weights) * group.weights[0].config.enabled
-        # Layers that were 2:4 already run before the others do.
-        if running > self._checked_layers:
-            self._check_calls(parameter_ids(optimizer))
+        self._roster.see_gradients(owned)
+        self._roster.check_calls(running, owned)
         if self._phase.masked_decay:
-            self._add_masked_decay(optimizer)
+            self._add_masked_decay(optimizer, owned)
         self.weights_changed()
 
     def after_update(self) -> None:
@@ -174,13 +202,18 @@ class Session:
         self.weights_changed()
 
     def measure(self) -> statistics.Statistics:
-        self._agree_on_use()
+        self._roster.agree()
+        self._drop_replaced()
         parameters = self.report.model_parameters
-        overall, by_layer = statistics.measure(self.weights, self._groups, parameters, self._ranks)
+        with unwatched():
+            overall, by_layer = statistics.measure(
+                self.weights, self._groups, parameters, self.ranks
+            )
         if self._mask_step is not None:
             self._flips.see(self._mask_step, self._phase.mask_interval, overall["sp24/flip_rate"])
+        is_enabled = any(it.config.enabled and not it.is_released for it in self.weights.values())
         position = {
-            "sp24/enabled": float(any(it.config.enabled for it in self.weights.values())),
+            "sp24/enabled": float(is_enabled),
             "sp24/phase": float(self._phase_index),
         }
         return statistics.Statistics(position | overall, by_layer)
@@ -191,19 +224,26 @@ class Session:
         A rank that does not `keep` the result only helps to gather it. Without `with_frozen`, the
         checkpoint holds no frozen weights, as an adapter's does not.
         """
+        if self.is_running:
+            self._drop_replaced()
+        for group in self._groups:
+            group.settle_loads()
         layers = {}
         for name, weight in self.weights.items():
             if keep or weight.store.is_sharded:
-                saved = weight.save(with_frozen or weight.store.parameter.requires_grad)
+                with unwatched():
+                    saved = weight.save(with_frozen or weight.store.parameter.requires_grad)
                 layers[name] = saved if keep else replace(saved, pruned=None, kept=None)
         if not keep:
             return None
         calibration = self._calibration.save() if self._calibration else self._last_calibration
-        starts = list(self._timeline.starts)
-        return SavedRun(self.seed, self._step, self._phase_index, starts, layers, calibration)
+        position = self._step, self._phase_index, list(self._timeline.starts)
+        return SavedRun(self.seed, *position, layers, calibration, self._setup.inherits_layers)
 
     def load(self, saved: SavedRun) -> None:
         """Continue from `saved`. The model holds the masked weights that were saved with it."""
+        for group in self._groups:
+            group.forget_writes()
         self._start_calibration(saved)
         self._enter(saved.step)
         self._step, self._phase_index = saved.step, saved.phase
@@ -213,6 +253,9 @@ class Session:
         }
         for group in self._groups:
             group.loaded(has_previous_masks=not flipped.isdisjoint(group.weights))
+        self._roster.loaded({self.weights[n] for n, it in saved.layers.items() if it.trained})
+        self._roster.rest(self._is_in_batch)
+        self.cover()
         if strangers:
             warn(
                 f"These weights have been replaced since their masks were saved, so they get new "
@@ -227,6 +270,8 @@ class Session:
     def rewind(self, steps: int) -> None:
         """The model has been loaded from the checkpoint written after `steps` steps, for good."""
         distributed.reshard(self._wrapper)
+        for group in self._groups:
+            group.forget_writes()
         # The weights have the last word: the checkpoint may be older than this schedule.
         weights = self.weights.values()
         trained = [it for it in weights if it.is_masked and it.store.parameter.requires_grad]
@@ -248,6 +293,7 @@ class Session:
         for group in self._groups:
             if not group.is_fixed:
                 group.restart(enabled)
+        self._has_rewound = True
 
     def finish(self, *, prune: bool, remember: bool = False) -> None:
         """Hand the model back with its original classes, pruned if the last phase was sparse.
@@ -265,22 +311,46 @@ class Session:
         never_sparse, due = self.awaits_sparsity, self.dense_until or self._step + 1
         self._stop_calibration()
         distributed.reshard(self._wrapper)
-        weights = self.weights.items()
-        unused = [name for name, it in weights if it.config.enabled and not it.is_used]
-        for weight in self.weights.values() if prune else ():
-            weight.prune(remember)
-        for weight in self.weights.values():
-            self._setup.hand_back(weight)
-        for group in self._groups:
-            group.finish()
-        unguard_merges(self.model)
-        if prune and unused:
-            warn(f"These layers were never called, so they stay dense: {listing(unused)}.")
+        if prune:
+            self._drop_replaced()
+        try:
+            self.expose()
+        finally:
+            self._hand_back(prune, remember)
+        is_cut_short = self._timeline.has_dense_phase_after(self._step) and not self._has_rewound
+        if prune and self.is_sparse and is_cut_short:
+            warn(
+                f"The run ended after {self._step + 1} steps, before its last, dense phase would "
+                f"start at step {self._timeline.starts[-1]}. So the model is 2:4, not dense. Train "
+                "it further without the callback, or plan a shorter run."
+            )
         if prune and never_sparse:
             warn(
                 f"The run ended after {self._step + 1} steps, before sparsity started, so the "
                 f"model is not 2:4. Train past step {due}, or give a `schedule` that starts sooner."
             )
+
+    def _hand_back(self, prune: bool, remember: bool) -> None:
+        weights = {name: it for name, it in self.weights.items() if not it.is_released}
+        masked = {name: it for name, it in weights.items() if prune and it.is_masked}
+        for weight in self.weights.values() if prune else ():
+            weight.prune(remember)
+        outcome.mask_optimizer_copies(masked.values(), self._hooks.known)
+        faulty = [name for name, it in masked.items() if not it.is_pruned()]
+        for weight in weights.values():
+            self._setup.hand_back(weight)
+        for group in self._groups:
+            group.finish()
+        unguard_merges(self.model)
+        if prune:
+            outcome.warn_of_surprises(weights, masked, faulty)
+
+    def _drop_replaced(self) -> None:
+        if replaced := self._roster.check_in_place():
+            self._fuse(False)
+            for weight in replaced:
+                self._setup.hand_back(weight)
+            self.cover()
 
     def _enter(self, step: int) -> None:
         timeline = self._timeline
@@ -307,7 +377,7 @@ class Session:
         )
         if self._calibrates and layers and not has_pruned:
             self._calibration = Calibration(
-                self.model, layers, self._ranks, self._timeline.first_sparse_step, self._total_steps
+                self.model, layers, self.ranks, self._timeline.first_sparse_step, self._total_steps
             )
             if saved is not None and saved.calibration is not None:
                 self._calibration.load(saved.calibration)
@@ -317,57 +387,20 @@ class Session:
             self._calibration.stop()
             self._calibration = None
 
-    def _agree_on_use(self) -> None:
-        """With conditional layers, another rank may have made calls that this one has not."""
-        weights = self.weights.values()
-        if not all(it.known_used for it in weights):
-            counts = self._ranks.sum([it.is_used for it in weights])
-            for weight, count in zip(weights, counts, strict=True):
-                weight.known_used = bool(count)
-
-    def _add_masked_decay(self, optimizer: Optimizer) -> None:
+    def _add_masked_decay(self, optimizer: Optimizer, owned: Set[int]) -> None:
         # Nested optimizers report one step twice. Only a new pass makes a new gradient.
         passes = self._batches, sum(map(attrgetter("calls"), self._usages))
         done = self._decayed[1] if self._decayed[0] == passes else set()
         self._decayed = passes, done
 
         def claim(ids: set[int]) -> set[int]:
-            done.update(new := owned_by(optimizer, ids) - done)
+            done.update(new := (ids & owned) - done)
             return new
 
         # A fused optimizer unscales fp16 gradients itself, inside its step.
         grad_scale = getattr(optimizer, "grad_scale", None)
         for group in self._groups:
             group.add_masked_decay(claim, self._phase.masked_decay, grad_scale)
-
-    def _has_had_its_turn(self, running: Iterable[ManagedWeight], owned: set[int]) -> bool:
-        """Another optimizer can step before the converted layers have been called."""
-        trained = [it.store.parameter for it in running if it.store.parameter.requires_grad]
-        # Every rank has to give one answer, and an empty slice never has a gradient.
-        is_sharded = any(it.store.is_sharded for it in running)
-        return any(
-            id(parameter) in owned and (is_sharded or parameter.grad is not None)
-            for parameter in trained or self.model.parameters()
-        )
-
-    def _check_calls(self, owned: set[int]) -> None:
-        running = {name: it for name, it in self.weights.items() if it.config.enabled}
-        if not self._has_had_its_turn(running.values(), owned):
-            return
-        self._checked_layers = len(running)
-        self._agree_on_use()
-        cause = "The model may read their weights directly, as fused kernels do"
-        unused = [name for name, it in running.items() if not it.is_used]
-        if len(unused) == len(running):
-            raise RuntimeError(
-                f"No converted layer was called in the first sparse step, so training would stay "
-                f"dense: {listing(unused)}. {cause}. Turn that off, or select other layers."
-            )
-        if unused:
-            warn(
-                f"These converted layers were not called in the first sparse step: "
-                f"{listing(unused)}. {cause}. They stay dense unless they are called later."
-            )
 
 
 def _release_abandoned_runs(model: nn.Module) -> None:

@@ -1,19 +1,23 @@
 """Deciding what a run will do to a model. All that can be refused is, before anything changes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
 from torch import nn
+from torch.optim import Optimizer
 
 from lightning_sp24 import backends, distributed
 from lightning_sp24.conversion.report import Report
 from lightning_sp24.conversion.selection import Decision
 from lightning_sp24.distributed import fsdp1
+from lightning_sp24.errors import listing, warn
 from lightning_sp24.nn.linear import SparseLayer, make_dense
 from lightning_sp24.nn.state_dict import mask_state_dict, unmask_state_dict
 from lightning_sp24.training import support
 from lightning_sp24.training.checkpoint.format import SavedRun
-from lightning_sp24.training.keep import FixedMask, find_fixed_masks
+from lightning_sp24.training.keep import FixedMask, find_fixed_masks, warn_of_unkept
+from lightning_sp24.training.optimizer_hooks import parameter_ids
 from lightning_sp24.training.options import Options
 from lightning_sp24.training.recipes import RECIPES
 from lightning_sp24.training.schedule import Phase
@@ -31,6 +35,7 @@ class Setup:
     stores: dict[nn.Module, WeightStore]
     fixed: dict[str, FixedMask]
     converted_by_user: set[SparseLayer]
+    inherits_layers: bool
 
     @classmethod
     def make(
@@ -45,6 +50,10 @@ class Setup:
         stores = distributed.find_stores(wrapper, eligible.values())
         decisions, fixed = find_fixed_masks(options, decisions, stores, saved)
 
+        selected = decisions
+        if saved and saved.older_selection and not any(it.is_named for it in decisions):
+            decisions = _as_saved(decisions, saved)
+
         chosen = [decision for decision in decisions if decision.target]
         pruned = {it.module for it in chosen if it.target == "weight" and it.name not in fixed}
         support.check_adapters(model, pruned)
@@ -53,8 +62,12 @@ class Setup:
         if saved is not None:
             rules = {name: mask.rule for name, mask in fixed.items()}
             saved.check_layers(chosen, dict.fromkeys(eligible, config.rule) | rules)
+        if fixed and saved is None:
+            warn_of_unkept(model, decisions)
         by_user = {it.module for it in chosen if isinstance(it.module, SparseLayer)}
-        return cls(options, model, wrapper, decisions, stores, fixed, by_user)
+        return cls(
+            options, model, wrapper, decisions, stores, fixed, by_user, decisions != selected
+        )
 
     @property
     def fixed_phase(self) -> Phase | None:
@@ -67,6 +80,33 @@ class Setup:
             return (self.fixed_phase,)
         sparse_since = None if saved is None or saved.awaits_sparsity else saved.starts[0]
         return self.options.phases(total_steps, sparse_since)
+
+    def roles(self, optimizers: Iterable[Optimizer]) -> tuple[set[str], set[str]]:
+        """The layers that no optimizer trains and so stay dense, and those that are 2:4 anyway."""
+        owned = set[int]().union(*map(parameter_ids, optimizers))
+        exempt = {it.name for it in self.decisions if it.target == "activation"} | self.fixed.keys()
+        chosen = [it for it in self.decisions if it.target == "weight" and it.name not in exempt]
+        idle = [
+            it
+            for it in chosen
+            if not (parameter := self.stores[it.module].parameter).requires_grad
+            or (owned and id(parameter) not in owned)
+        ]
+        # A base that is partly 2:4 has its dense layers on purpose.
+        bases = _peft_bases(self.model) if not self.fixed or self.options.recipe else set()
+        adapted = {it.name for it in idle if it.module in bases}
+        is_all_there_is = len(idle) == len(chosen) and not adapted and not self.fixed
+        asked = [
+            it.name for it in idle if it.name not in adapted and (it.is_named or is_all_there_is)
+        ]
+        if asked:
+            warn(
+                f"These layers are frozen or in no optimizer, and are pruned all the same, so they "
+                f"cannot recover from it: {listing(asked)}. If they are a teacher's or a "
+                "reference's, leave them out with `exclude`."
+            )
+        exempt |= {*adapted, *asked}
+        return {it.name for it in idle} - exempt, exempt
 
     def carry_out(self) -> tuple[Report, dict[str, ManagedWeight]]:
         report = self.options.converter.apply(self.model, self.decisions)
@@ -93,8 +133,24 @@ class Setup:
         # Sparse activations are not a property of the weights, so their layers have to stay.
         if weight.prunes_weight or not config.enabled:
             unmask_state_dict(layer)
-            if layer not in self.converted_by_user:
+            if layer not in self.converted_by_user and isinstance(layer, SparseLayer):
                 make_dense(layer)
+
+
+def _as_saved(decisions: list[Decision], saved: SavedRun) -> list[Decision]:
+    """The keywords have learnt of more kinds of layer, but a run goes on with those that it had."""
+    changed = {}
+    for it in decisions:
+        if it.target and it.name not in saved.layers:
+            changed[it.name] = replace(it, target=None, reason="not in the checkpoint")
+        elif it.is_spare and it.name in saved.layers:
+            changed[it.name] = replace(it, target="weight", reason="")
+    if changed:
+        warn(
+            f"The run goes on with the layers that its checkpoint has, although `layers` now "
+            f"decides otherwise on {listing(changed)}."
+        )
+    return [changed.get(it.name, it) for it in decisions]
 
 
 def _peft_bases(model: nn.Module) -> set[nn.Module]:

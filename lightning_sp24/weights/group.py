@@ -7,15 +7,17 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, repeat
-from operator import and_, attrgetter, is_not, itemgetter
+from operator import and_, attrgetter, is_, is_not, itemgetter
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_sp24 import ops
 from lightning_sp24.gradient_mode import GradientMode
+from lightning_sp24.weights.cover import Cover
 from lightning_sp24.weights.managed import ManagedWeight
+from lightning_sp24.weights.watch import unwatched
 
 Weights = Sequence[ManagedWeight]
 
@@ -43,27 +45,87 @@ class WeightGroup:
         self._layers_choose = self._has_expired = self._measures = False
         self._masked: Weights = ()
 
+        self.cover = Cover()
+        is_parameter = type(first.parameter) is nn.Parameter
+        self.is_covered = self.prunes_weights and is_parameter and not self.is_sharded
+        self.was_loaded = False
+        """Whether uncovered weights have been loaded, and await new masks."""
+        self._copies: dict[ManagedWeight, tuple[Tensor, tuple[int, int]]] = {}
+
     @classmethod
     def partition(cls, weights: Iterable[ManagedWeight]) -> list[Self]:
         alike = defaultdict(list)
         for it in weights:
-            role = it.is_fixed, it.is_adapted, it.is_constant
+            role = it.is_fixed, it.is_adapted, it.is_constant, type(it.parameter)
             alike[it.config, it.store.kind, role].append(it)
         return list(map(cls, alike.values()))
 
     def member_changed(self) -> None:
+        self.cover.lift()
         self.mode, self._masked = None, ()
         self.packed.clear()
 
     def stop_caching(self) -> None:
-        self.caches = False
+        self.cover.lift()
+        self.caches = self.is_covered = False
         self.packed.clear()
 
     def finish(self) -> None:
-        """Free the masks. A weight that is to be saved later has a copy on the CPU."""
-        self.has_masks = self.has_previous_masks = self.masks_are_due = False
+        """Let go of the masks and the parameters. What is to be saved later is on the CPU."""
+        self.has_masks = self.has_previous_masks = self.masks_are_due = self.is_covered = False
         for weight in self.weights:
-            vars(weight).update(_mask=None, _previous_mask=None)
+            vars(weight).update(_mask=None, _previous_mask=None, parameter=None)
+
+    # ---- Other code's reads and writes ----
+
+    def watch(self, in_batch: bool, views_too: bool) -> None:
+        if self.is_covered and self.has_masks:
+            self.cover.watch(weights := self.masked(), in_batch)
+            if views_too:
+                self.cover.conceal_viewed(weights)
+
+    def expose(self) -> None:
+        self.cover.lift()
+        self.take_writes()
+
+    def take_writes(self) -> None:
+        """Training is about to go on, or to end."""
+        self.cover.reveal()
+        self.settle_loads()
+        known = _each("parameter", self.weights)
+        if self.is_covered and not all(map(is_, known, self._parameters(self.weights))):
+            self.member_changed()
+            for weight in self.weights:
+                weight.follow_replacement()
+        copies, self._copies = self._copies, {}
+        if any(versions != _versions(it, copy) for it, (copy, versions) in copies.items()):
+            raise RuntimeError(
+                "Sharded 2:4 weights were written through state_dict(), which holds masked copies "
+                "of them, so the model did not change. Pass the dict to load_state_dict() too."
+            )
+
+    def forget_writes(self) -> None:
+        """The weights are a checkpoint's, and their masks are about to follow."""
+        for weight in list(self.cover.concealed):
+            weight.forget_hidden()
+        self.packed.clear()
+        self.was_loaded = False
+        self.expose()
+
+    def lend_copy(self, weight: ManagedWeight, entry: Tensor) -> Tensor:
+        copy = weight.masked_copy(entry)
+        if weight.store.state_dict_has_views and not copy.is_inference():
+            self._copies[weight] = copy, _versions(weight, copy)
+        return copy
+
+    def before_load(self) -> None:
+        self._copies.clear()
+        self.was_loaded = self.prunes_weights and not self.is_covered
+
+    def settle_loads(self) -> None:
+        if self.was_loaded and self.has_masks:
+            self.select_masks(self.weights)
+        self.was_loaded = False
 
     # ---- A step ----
 
@@ -107,7 +169,8 @@ class WeightGroup:
         if self.masks_are_due:
             if len(self.called) < len(self.weights):
                 is_late = map(False.__eq__, map(self.called.__contains__, self.weights))
-                self.select_masks(list(compress(self.weights, is_late)))
+                with unwatched():
+                    self.select_masks(list(compress(self.weights, is_late)))
             self.masks_are_due = False
 
     def select_masks(self, weights: Weights) -> None:
@@ -147,6 +210,9 @@ class WeightGroup:
             )
 
     def weights_changed(self) -> None:
+        self.settle_loads()
+        for weight in self.cover.concealed:
+            weight.take_mirrored_writes()
         if self.packed and not self._is_constant():
             self.packed.clear()
 
@@ -157,11 +223,15 @@ class WeightGroup:
 
     def tally(self) -> Tensor:
         """`ops.tally` of this rank's parts of the `masked` weights."""
+        self.settle_loads()
         self.settle_masks()
         weights = self.masked()
         masks = self._cut("_mask", weights)
         previous = self._cut("_previous_mask", weights) if self.has_previous_masks else masks
-        parts = self._parts(weights, self._parameters(weights))
+        if self.cover.concealed:
+            parts = [weight.unmasked_part() for weight in weights]
+        else:
+            parts = self._parts(weights, self._parameters(weights))
         return ops.tally(parts, masks, previous, weights[0].config.backend)
 
     # ---- Checkpoints ----
@@ -180,7 +250,10 @@ class WeightGroup:
             self.expire_masks(enabled)
 
     def _is_constant(self) -> bool:
-        return self._is_adapted and not any(_each("requires_grad", self._parameters(self.weights)))
+        if not self._is_adapted:
+            return False
+        with unwatched():
+            return not any(_each("requires_grad", self._parameters(self.weights)))
 
     def _is_scaled(self, weights: Weights) -> bool:
         return any(map(is_not, _each("input_norms", weights), repeat(None)))
@@ -204,6 +277,10 @@ class WeightGroup:
         if self.is_sharded:
             return [it.store.cut_mask(mask) for it, mask in zip(weights, masks, strict=True)]
         return masks
+
+
+def _versions(weight: ManagedWeight, copy: Tensor) -> tuple[int, int]:
+    return copy._version, weight.store.local(copy)._version
 
 
 def _each(attribute: str, objects: Iterable[object]) -> list[Any]:

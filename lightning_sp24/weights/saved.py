@@ -29,6 +29,8 @@ class SavedLayer:
     """What calibration found, by which every later mask weighs the columns."""
     kept: Tensor | None = None
     """The values that the mask keeps, if calibration changed a weight that is not being saved."""
+    trained: bool | None = None
+    """Whether the run has taken the layer as its own to prune. None in older formats."""
 
     def fault(self) -> str | None:
         if self.target not in ("weight", "activation"):

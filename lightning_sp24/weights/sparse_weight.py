@@ -4,14 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
 
-from lightning_sp24 import ops
+from lightning_sp24 import masks, ops
+from lightning_sp24.autograd import portable
 from lightning_sp24.autograd.config import LayerConfig
 from lightning_sp24.autograd.function import Parts, eager_linear, traced_linear
 from lightning_sp24.autograd.plan import Plan, plan_for
+from lightning_sp24.errors import warn
 from lightning_sp24.ops.usage import Usage
 from lightning_sp24.tensor import Sparse24Tensor
+from lightning_sp24.weights.watch import on_real_tensors, unwatched
 
 
 class SparseWeight:
@@ -21,6 +25,8 @@ class SparseWeight:
 
     observer: Callable[[Tensor, Tensor], Tensor] | None = None
     """Is shown the input and the output while the layer runs dense, and gives the output back."""
+    rests = False
+    """Whether the layer runs dense in a sparse phase, because its run is not training it."""
 
     def __init__(
         self,
@@ -61,6 +67,30 @@ class SparseWeight:
         self.zero_pruned_(copy.t() if self.config.transposed else copy)
         return copy
 
+    def state_dict_entry(self, entry: Tensor) -> Tensor:
+        """What `state_dict()` gives for the weight of a layer that is in a run, or was."""
+        return self.masked_copy(entry)
+
+    def check_unmasked_save(self, matrix: Tensor) -> None:
+        """A loop of the user's needs the unmasked weight to resume, so that is what is saved."""
+        is_readable = type(matrix) is Tensor and matrix.dim() == 2 and not matrix.is_meta
+        if is_readable and masks.is_24(matrix[:64, :64].cpu()):
+            return
+        warn(
+            "The state dict of a converted model holds unmasked weights: loaded without convert(), "
+            "it computes something else. To save the 2:4 model, call lightning_sp24.restore() on "
+            "it, or on a copy, first."
+        )
+
+    def conceal(self, for_graph: bool = False) -> None:
+        """Other code is about to read or write the weight."""
+
+    def expose(self) -> None:
+        """Our own code is about to change the unmasked weight."""
+
+    def before_load(self) -> None:
+        """`load_state_dict` is about to write the weight."""
+
     def follow(self, device: torch.device) -> None:
         """The weight has moved, or has been cast."""
         self.usage.follow(device)
@@ -73,20 +103,29 @@ class SparseWeight:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy computes the same function, but no run will tell it when its weight changes.
-        config = self.config._replace(repacks=False)
-        return SparseWeight, (config, self.usage, self.mask(), self.known_used)
+        # One of a concealed weight has its zeros, and as an EMA it has to be free to fill them in.
+        is_plain = self.rests or self.usage.is_concealed
+        config = self.config._replace(repacks=False, enabled=self.config.enabled and not is_plain)
+        with unwatched():
+            mask = None if is_plain else self.mask()
+        return SparseWeight, (config, self.usage, mask, self.known_used)
 
     # ---- A call of the layer ----
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, training: bool) -> Tensor:
         if ops.all_eager(x, weight):
-            plan = plan_for(self.config, x, weight, bias, True, self.caches(weight), training)
-            return eager_linear(x, weight, bias, plan, self)
+            with unwatched():
+                plan = plan_for(self.config, x, weight, bias, True, self.caches(weight), training)
+                return eager_linear(x, weight, bias, plan, self)
         if isinstance(x, Sparse24Tensor):
             raise TypeError(
                 "A 2:4 layer takes a dense input, as tensor cores take only one sparse operand. "
                 "Call .to_dense() on it, or give it to an ordinary nn.Linear."
             )
+        if portable.is_recording():
+            return portable.linear(self.config, x, weight, bias, self._mask_to_record(weight))
+        if torch._C._are_functorch_transforms_active():
+            return portable.linear(self.config, x, weight, bias, None)
         plan = plan_for(self.config, x, weight, bias, False)
         return traced_linear(x, weight, bias, plan, self._settled_mask(), self.usage.token)
 
@@ -102,6 +141,27 @@ class SparseWeight:
     def caches(self, weight: Tensor) -> bool:
         """Whether it will keep what a call packs."""
         return False
+
+    def _real_weight(self, weight: Tensor) -> Tensor:
+        return weight
+
+    def _mask_to_record(self, weight: Tensor) -> Tensor:
+        """A boolean matrix, which the recording holds as a constant."""
+        weight = self._real_weight(weight)
+        if (
+            self.config.target == "activation"
+            or not isinstance(weight, nn.Parameter)
+            or is_fake(weight)
+        ):
+            raise RuntimeError(
+                "torch.jit.trace and ONNX export cannot record a layer that chooses its mask at "
+                "every call. Call lightning_sp24.restore() on a copy of the model, and export that."
+            )
+        with on_real_tensors():
+            matrix = weight.t() if self.config.transposed else weight
+            if self.usage.is_concealed or (mask := self._settled_mask()) is None:
+                mask = ops.select_mask(matrix, self.config.rule, self.config.backend)
+            return masks.expand(mask, *matrix.shape)
 
     def _settled_mask(self) -> Tensor | None:
         """None if the call has to choose its own. Unlike `mask`, a graph can trace it."""

@@ -34,6 +34,8 @@ def features(layer: Any) -> tuple[int, int]:
 class WeightStore:
     is_sharded = False
     """Whether the forward pass sees only a short-lived copy. Then reading is a collective."""
+    state_dict_has_views = True
+    """Whether a write to a dense model's `state_dict()` would reach the weight."""
     parts = 1
     """How many ranks' parts make up the weight."""
 
@@ -47,6 +49,11 @@ class WeightStore:
     def parameter(self) -> Tensor:
         """What the optimizer updates."""
         return self.layer.weight
+
+    @property
+    def has_gradient(self) -> bool:
+        """The same on every rank, once the gradients are reduced."""
+        return self.parameter.grad is not None
 
     @property
     def kind(self) -> tuple[object, ...]:

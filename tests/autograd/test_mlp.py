@@ -111,7 +111,7 @@ def test_only_what_learns_gets_a_gradient(device, in_a_run, frozen):
     model, (x, upstream) = Gated("relu").to(device), data(device, 40)
     for name in frozen.split():
         (x if name == "x" else getattr(model, name)).requires_grad_(False)
-    in_a_run(model)
+    in_a_run(model, layers=["*"])
     fused = results(model, model, x, upstream)
     assert is_fused(fused[0]) == (frozen != "gate")
     oracle.assert_same(fused, results(lambda x: Gated.forward(model, x), model, x, upstream))

@@ -37,6 +37,12 @@ def weights(model):
     return {name: tensor.cpu().clone() for name, tensor in model.state_dict().items()}
 
 
+def unmasked(weight):
+    """What the optimizer would see of a weight that nothing has read since its step."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return weight.detach().clone()
+
+
 def is_24(model):
     return all(map(oracle.is_24_both_ways, models.mlp_weights(model).values()))
 
@@ -55,6 +61,7 @@ class LightningRun:
         self, model, folder, steps, device="cpu", after_step=None, optimizer=models.adamw, **options
     ):
         self.model, self.folder = model, folder
+        save_every = options.pop("save_every", 1)
         self.callback = None if options.pop("dense", False) else Sparse24Callback(**options)
 
         class Observer(lightning.Callback):
@@ -62,7 +69,7 @@ class LightningRun:
                 if after_step:
                     after_step(trainer.global_step)
 
-        saver = ModelCheckpoint(folder, "{step}", save_top_k=-1)
+        saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_epochs=save_every)
         callbacks = [it for it in (self.callback, Observer(), saver) if it]
         self.module = models.LanguageModule(model.train(), optimizer)
         self.trainer = models.lightning_trainer(
@@ -100,6 +107,7 @@ class HuggingFaceRun:
         self, model, folder, steps, device="cpu", after_step=None, optimizer=models.adamw, **options
     ):
         self.model, self.folder = model, folder
+        save_every = options.pop("save_every", 1)
         self.callback = None if options.pop("dense", False) else Sparse24TrainerCallback(**options)
 
         class Observer(transformers.TrainerCallback):
@@ -116,7 +124,7 @@ class HuggingFaceRun:
             optimizer,
             max_steps=steps,
             save_strategy="steps",
-            save_steps=1,
+            save_steps=save_every,
         )
 
     def fit(self, resume=None):

@@ -98,19 +98,21 @@ def test_saving_does_not_change_the_run(make_run, tmp_path):
 def test_the_stored_values_are_the_master_weights(make_run, tmp_path):
     model, live = small_llama(), {}
     weight = model.model.layers[0].mlp.up_proj.weight
-    run = make_run(model, tmp_path, 2, "cpu", lambda step: live.update({step: weight.data.clone()}))
+    run = make_run(
+        model, tmp_path, 2, "cpu", lambda step: live.update({step: runs.unmasked(weight)})
+    )
     state = run.fit().state(run.checkpoint(2))
     (entry,) = (it for name, it in state["layers"].items() if name.endswith("up_proj"))
     kept = oracle.optimal_mask(live[1])
     bits = (entry["mask"].unsqueeze(-1).int() >> torch.arange(16)) & 1
     assert torch.equal(oracle.untile(bits.bool(), kept.shape), kept)
     assert torch.equal(entry["pruned"], live[2][~kept])
-    assert list(state) == ["format", "seed", "step", "phase", "starts", "layers", "calibration"]
+    assert " ".join(state) == "format seed step phase starts layers calibration older_selection"
     assert " ".join(entry) == (
         "target out_features in_features transposable enabled used fixed mask previous_mask "
-        "pruned pruned_average input_norms kept"
+        "pruned pruned_average input_norms kept trained"
     )
-    assert (state["format"], state["step"], state["seed"]) == (3, 1, torch.initial_seed())
+    assert (state["format"], state["step"], state["seed"]) == (4, 1, torch.initial_seed())
 
 
 KILLED = """
@@ -197,7 +199,7 @@ def first_layer(state):
 @pytest.mark.parametrize(
     ("edit", "options", "message"),
     [
-        (lambda state: state.update(format=4), {}, "format 4.*Upgrade"),
+        (lambda state: state.update(format=5), {}, "format 5.*Upgrade"),
         (lambda state: state.pop("format"), {}, "damaged: it has no format"),
         (lambda state: state.update(seed="7"), {}, "damaged: it has no valid 'seed'"),
         (lambda state: state.update(starts=[]), {}, "damaged: it has no valid 'starts'"),

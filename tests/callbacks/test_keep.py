@@ -127,8 +127,9 @@ def test_lora_packs_the_base_once_and_trains_only_the_adapters(make_run, device,
     def check_gradients(step):
         assert all(p.grad is None for name, p in model.named_parameters() if "lora_" not in name)
 
-    run = make_run(model, tmp_path, 4, device, check_gradients).fit()
-    assert len(packs) == len(run.callback.report().converted) == 7
+    run = make_run(model, tmp_path, 4, device, check_gradients, save_every=3).fit()
+    assert len(run.callback.report().converted) == 7
+    assert len(packs) == 7 * 2  # and once more after the checkpoint, which could have written to it
     assert all(p.all() for name, p in model.named_parameters() if "lora_" in name)
     make_run(expected, tmp_path / "dense", 4, device, dense=True).fit()
     tolerance = 1e-5 if device == "cpu" else 0.05

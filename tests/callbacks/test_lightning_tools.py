@@ -23,6 +23,7 @@ from torch import nn
 from lightning_sp24 import Phase, Sparse24Callback
 from tests import models, oracle
 from tests.callbacks.regression import Regression, Steps, calls, data, fit, is_24
+from tests.callbacks.runs import unmasked
 
 
 @pytest.mark.parametrize("listed_first", [True, False])
@@ -62,10 +63,10 @@ def test_stochastic_weight_averaging_ends_with_the_masked_average(device):
 
     class Module(Regression):
         def on_train_epoch_start(self):
-            seen.append(self.net[0].weight.detach().cpu().clone())
+            seen.append(unmasked(self.net[0].weight).cpu())
 
         def on_train_batch_start(self, *_):
-            self.last_mask = oracle.optimal_mask(self.net[0].weight).cpu()
+            self.last_mask = oracle.optimal_mask(unmasked(self.net[0].weight)).cpu()
 
     module, swa = Module(lr=1.0), StochasticWeightAveraging(1.0, 2, 1, device=None)
     fit(module, swa, device=device, max_steps=-1, max_epochs=4)
@@ -180,7 +181,8 @@ def test_a_copy_made_during_the_run_is_independent_and_saves_masked():
     module = Module()
     fit(module, max_steps=2)
     oracle.assert_same(copies[-1].state_dict(), module.net.state_dict())
-    assert copies[-1][0].weight.all()
+    assert type(copies[-1][0].weight) is torch.nn.Parameter
+    assert copies[-1][0].weight.data_ptr() != module.net[0].weight.data_ptr()
     assert copies[-1].state_dict(keep_vars=True)["0.weight"] is copies[-1][0].weight
 
 

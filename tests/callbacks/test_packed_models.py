@@ -1,10 +1,14 @@
 """A trainer that meets a model after `pack_for_inference`."""
 
+import gc
+import weakref
+
 import pytest
 
 from lightning_sp24 import pack_for_inference, restore
 from tests import oracle
 from tests.callbacks import runs
+from tests.callbacks.regression import Regression, fit
 from tests.callbacks.runs import LightningRun, small_llama
 from tests.callbacks.test_keep import pruned_llama, zeros
 
@@ -26,3 +30,13 @@ def test_lightning_saves_a_model_that_was_packed_after_fit(tmp_path):
     run.trainer.save_checkpoint(tmp_path / "packed.ckpt")
     saved = run.load_plainly(tmp_path / "packed.ckpt")
     oracle.assert_same(runs.weights(saved.bfloat16()), expected)
+
+
+def test_packing_after_a_run_frees_the_dense_weights():
+    callback = fit(module := Regression())
+    dense = weakref.ref(module.net[0].weight)
+    pack_for_inference(module.bfloat16())
+    module.trainer.strategy.optimizers = []
+    gc.collect()
+    assert callback.report().converted
+    assert dense() is None

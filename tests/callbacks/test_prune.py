@@ -83,7 +83,7 @@ def test_a_moving_mask_weighs_the_inputs_too(make_run, tmp_path):
     weight = model.model.layers[0].mlp.up_proj.weight
 
     def note(step):
-        live[step] = weight.data.clone()
+        live[step] = runs.unmasked(weight)
 
     run = make_run(model, tmp_path, 6, "cpu", note, recipe="prune", schedule=MOVING).fit()
     layers = run.state(run.checkpoint(6))["layers"]

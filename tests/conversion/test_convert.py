@@ -121,7 +121,8 @@ def test_bad_options_change_nothing(options, message):
 
 def test_layers_that_must_not_be_touched_are_skipped_by_name():
     class Quantised(nn.Linear):
-        pass
+        def forward(self, x):
+            return super().forward(x).round()
 
     model = nn.ModuleDict({name: nn.Linear(8, 8) for name in ("plain", "normed", "hooked", "tied")})
     model["quantised"] = Quantised(8, 8)

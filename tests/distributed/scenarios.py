@@ -5,6 +5,7 @@ scenarios, because starting up takes longer than any of them, and leaves what it
 """
 
 import contextlib
+import copy
 import datetime
 import gc
 import os
@@ -19,6 +20,7 @@ import lightning
 import torch
 import torch.distributed as dist
 import transformers
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy
@@ -27,7 +29,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.data import DataLoader
 
 import lightning_sp24.backends
-from lightning_sp24 import Sparse24Callback, Sparse24TrainerCallback, Sparse24Warning
+from lightning_sp24 import Phase, Sparse24Callback, Sparse24TrainerCallback, Sparse24Warning
 from lightning_sp24.backends import noise
 from lightning_sp24.pruning import mlp_samples
 from tests import models
@@ -45,6 +47,7 @@ from tests.distributed.engines import (
     place,
     sgd,
     shard_blocks,
+    whole,
 )
 
 
@@ -173,6 +176,48 @@ def failure_inside_the_forward_pass(engine, device):
     return trainer.global_step, outcome(module.model, callback)
 
 
+def branch_of_rank_1(root, device):
+    """What rank 0 saves of a layer that it never calls, before any step has logged."""
+
+    class Late(OneExpertPerRank):
+        def training_step(self, batch):
+            return self.experts[self.global_rank and self.global_step >= 2](batch).square().mean()
+
+    saver = ModelCheckpoint(root / "branch", "{step}", every_n_train_steps=4)
+    callbacks = [Sparse24Callback(schedule=[Phase(0)]), saver]
+    trainer = lightning_trainer("ddp", device, callbacks, enable_checkpointing=True)
+    trainer.fit(Late(), DataLoader(torch.randn(64, 16), batch_size=4))
+    return torch.load(root / "branch" / "step=4.ckpt", "cpu")["state_dict"]
+
+
+def differing_log_intervals(device):
+    callback, interval = Sparse24Callback(), 2 + 48 * dist.get_rank()
+    trainer = lightning_trainer("ddp", device, [callback], log_every_n_steps=interval)
+    trainer.fit(models.LanguageModule(small_llama()), models.loader())
+    return callback.stats
+
+
+def rolled_back_under_fsdp2(device, loads):
+    """The weights of step 1 are written back as the run ends. Gives them, and the final ones."""
+    saved = {}
+
+    class RollBack(lightning.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            if trainer.global_step == 1:
+                saved.update(copy.deepcopy(module.model.state_dict()))
+
+        def on_train_end(self, trainer, module):
+            for key, entry in (entries := module.model.state_dict()).items():
+                entry.copy_(saved[key])
+            if loads:
+                module.model.load_state_dict(entries)
+
+    callback = Sparse24Callback(schedule=[Phase(0)])
+    module = Module(small_llama(), models.adamw, shard_blocks)
+    lightning_trainer("fsdp2", device, [callback, RollBack()]).fit(module, models.loader())
+    return {key: whole(it) for key, it in saved.items()}, outcome(module.model, callback)["weights"]
+
+
 def split_tensors(model, mesh):
     plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel()}
     parallelize_module(model.model.layers[0].mlp, mesh, plan | {"down_proj": RowwiseParallel()})
@@ -256,8 +301,12 @@ def scenarios(root, device):
         estimate_noise,
         conditional_layers,
         memory_held_for_backward,
+        differing_log_intervals,
     ):
         yield play.__name__, play, (device,)
+    yield "branch of rank 1", branch_of_rank_1, (root, device)
+    for loads in (True, False):
+        yield ("rolled back", loads), rolled_back_under_fsdp2, (device, loads)
     yield "calibration", resume_in_calibration, (root, device)
     yield "conditional calibration", partial(conditional_layers, recipe="prune"), (device,)
     yield "traffic in huggingface", traffic_in_huggingface, (root, device)

@@ -231,3 +231,25 @@ def test_other_engines_are_refused_by_name(pair, key, message):
 def test_the_estimates_noise_differs_between_ranks_and_steps(pair):
     first, second = pair.values("estimate_noise")
     assert len({*first, *second}) == 6
+
+
+def test_a_branch_that_only_another_rank_calls_is_saved_24(pair):
+    saved, _ = pair.values("branch of rank 1")
+    matrices = [it for it in saved.values() if it.dim() == 2]
+    assert list(map(oracle.is_24_both_ways, matrices)) == [True] * 4
+
+
+def test_ranks_log_at_the_first_ranks_interval(pair):
+    first, second = pair.values("differing_log_intervals")
+    assert first == second
+    assert first["sp24/sparsity"] == 0.5
+
+
+def test_sharded_weights_that_are_loaded_get_their_own_masks(pair):
+    for saved, final in pair.values(("rolled back", True)):
+        oracle.assert_same(final, saved)
+
+
+def test_a_write_that_cannot_reach_sharded_weights_is_an_error(pair):
+    for rank in pair.ranks:
+        assert "Pass the dict to load_state_dict()" in rank["rolled back", False]["error"]

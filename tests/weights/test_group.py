@@ -44,11 +44,14 @@ def test_a_step_runs_no_python_for_each_layer(start, device, mask_interval):
         decay = 0.1 if device == "cuda" else 0.0
         session, model = start(blocks, masked_decay=decay, mask_interval=mask_interval)
         optimizer, counts = models.adamw(model.parameters()), []
+        owned = set(map(id, model.parameters()))
         for step in range(6):
             count = python_calls(session.begin_batch, step, True, False)
             with torch.autocast(device, torch.bfloat16):
                 model(torch.randn(8, 16, device=device)).sum().backward()
-            count += python_calls(session.before_update, optimizer)
+            count += python_calls(session.expose)
+            count += python_calls(session.before_update, optimizer, owned)
+            count += python_calls(session.cover, True)
             count += python_calls(session.after_update) + python_calls(session.end_batch, True)
             counts.append(count)
         return counts[4:]

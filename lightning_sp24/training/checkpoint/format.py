@@ -15,8 +15,8 @@ from lightning_sp24.rules import Rule
 from lightning_sp24.weights.saved import SavedLayer
 from lightning_sp24.weights.store import features
 
-FORMAT = 3
-_NEW_IN_FORMAT_2 = ("calibration", "input_norms", "kept")
+FORMAT = 4
+_NEW_IN_FORMAT = {"calibration": 2, "input_norms": 2, "kept": 2, "trained": 4}
 
 START_AFRESH = (
     "To start a new run from this checkpoint's masked weights, load them into the model and train "
@@ -45,11 +45,14 @@ class SavedRun:
     """The step at which each phase starts."""
     layers: dict[str, SavedLayer] = field(repr=False)
     calibration: SavedCalibration | None = field(default=None, repr=False)
+    older_selection: bool = False
+    """Whether `layers` may be what an older version made of "auto", "mlp" or "all"."""
 
     @property
     def awaits_sparsity(self) -> bool:
         """Whether the layers that were dense at the start all still are."""
-        used = [layer.used for layer in self.layers.values() if not layer.fixed]
+        moving = (it for it in self.layers.values() if not it.fixed)
+        used = [it.used for it in moving if it.trained is not False]
         return bool(used) and not any(used)
 
     def to_dict(self) -> dict[str, Any]:
@@ -66,13 +69,14 @@ class SavedRun:
                 f"This checkpoint's lightning_sp24 state has format {stored['format']}, and this "
                 f"version reads formats up to {FORMAT}. Upgrade lightning_sp24."
             )
-        absent = dict.fromkeys(_NEW_IN_FORMAT_2 if stored["format"] == 1 else ())
+        absent = {key: None for key, since in _NEW_IN_FORMAT.items() if stored["format"] < since}
+        is_older: dict[str, Any] = {"older_selection": True} if stored["format"] < 4 else {}
         calibration = stored.get("calibration")
         if calibration is not None:
             new_in_format_3: dict[str, Any] = {"samples": {}} if stored["format"] < 3 else {}
             calibration = _read(SavedCalibration, calibration, "its calibration", new_in_format_3)
             stored = {**stored, "calibration": calibration}
-        run = _read(cls, stored, "it", absent)
+        run = _read(cls, stored, "it", absent | is_older)
         if not run.starts or not all(isinstance(it, int) and it >= 0 for it in run.starts):
             raise damaged("it has no valid 'starts'")
         layers = {}

@@ -1,0 +1,70 @@
+"""Making sure that what a run hands back, or saves, is what it says."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_sp24 import masks
+from lightning_sp24.conversion.structure import clean_name
+from lightning_sp24.errors import listing, warn
+from lightning_sp24.weights.managed import ManagedWeight
+from lightning_sp24.weights.store import oriented
+
+# What schedule-free optimizers, Lookahead and ASGD turn into the weights once training is over.
+_COPIES_OF_WEIGHTS = ("z", "lookahead_slow_buff", "ax")
+
+
+def mask_optimizer_copies(
+    weights: Iterable[ManagedWeight], optimizers: Iterable[Optimizer]
+) -> None:
+    states = [optimizer.state for optimizer in optimizers]
+    for weight in weights:
+        parameter = weight.store.parameter
+        for state in (it.get(parameter, {}) for it in states):
+            for copy in map(state.get, _COPIES_OF_WEIGHTS):
+                if isinstance(copy, Tensor) and copy.shape == parameter.shape:
+                    weight.zero_part_(weight.store.local(copy))
+
+
+def warn_of_surprises(
+    weights: Mapping[str, ManagedWeight], masked: Mapping[str, ManagedWeight], faulty: list[str]
+) -> None:
+    """`masked` are the weights that the run has ended by pruning."""
+    if faulty:
+        warn(
+            f"These weights should be 2:4, and are not: {listing(faulty)}. They may hold NaN or "
+            "infinity, so check whether the run diverged."
+        )
+    running = {name: it for name, it in weights.items() if it.config.enabled}
+    if unused := [name for name, it in running.items() if not it.is_used]:
+        warn(
+            f"These layers were never trained, or never called, so they stay dense: "
+            f"{listing(unused)}."
+        )
+    if any(it.is_constant and not it.is_fixed for it in masked.values()):
+        warn(
+            "The run has pruned the base model under the adapters. Saved alone and loaded onto the "
+            "original base, they compute something else: save the base model too, or the result "
+            "of lightning_sp24.merge_lora()."
+        )
+
+
+@torch.no_grad()
+def check_saved(weights: Mapping[str, ManagedWeight], state_dict: Mapping[str, Tensor]) -> None:
+    """Other code may have had a hand in `state_dict`. A shard is left to the run's last check."""
+    entries = {clean_name(key): value for key, value in state_dict.items()}
+    faulty = [
+        name
+        for name, it in weights.items()
+        if it.is_masked
+        and not it.store.is_sharded
+        and (entry := entries.get(f"{name}.weight")) is not None
+        and not masks.is_24(oriented(it.store.layer, entry))
+    ]
+    if faulty:
+        warn(
+            f"These weights run 2:4, but are not in the checkpoint that is being written: "
+            f"{listing(faulty)}. Check what edits the state dict, and the loss for NaN."
+        )

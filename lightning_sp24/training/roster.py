@@ -1,0 +1,140 @@
+"""Which converted layers a run prunes: those that it trains, and calls in doing so.
+
+Any other rests. It runs dense and keeps its weight, as a teacher, an averaged copy, a scorer used
+in validation and a layer whose weight a fused kernel reads all have to.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Set
+
+from torch import nn
+
+from lightning_sp24.distributed.ranks import Ranks
+from lightning_sp24.errors import listing, warn
+from lightning_sp24.weights.managed import ManagedWeight
+
+_DIRECT_READS = "The model may read their weights directly, as fused kernels do"
+
+
+class Roster:
+    """A layer costs it work at each step only until it has had a gradient and a call."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        weights: Mapping[str, ManagedWeight],
+        ranks: Ranks,
+        untrained: Collection[str],
+        exempt: Collection[str],
+    ) -> None:
+        """The `exempt` are pruned without a gradient. The others are presumed to get one, unless
+        they are known to be `untrained`.
+        """
+        self._model, self._weights, self._ranks = model, weights, ranks
+        self._awaiting = [it for name, it in weights.items() if name not in exempt]
+        self._unproven = list(weights.values())
+        self._checked = 0
+        self._held = dict(weights)
+        for name in untrained:
+            weights[name].set_trained(False)
+
+    def loaded(self, decided: Set[ManagedWeight]) -> None:
+        self._awaiting = [it for it in self._awaiting if not (it in decided and it.is_trained)]
+        self._unproven = list(self._weights.values())
+
+    def rest(self, in_batch: bool) -> None:
+        for it in self._unproven:
+            it.rests = not (it.is_trained if in_batch else it.is_used)
+
+    def see_gradients(self, owned: Set[int]) -> None:
+        """An optimizer that holds the `owned` parameters is about to step. A collective."""
+        if due := [it for it in self._awaiting if id(it.store.parameter) in owned]:
+            for it in due:
+                it.set_trained(it.store.has_gradient)
+            proven = {it for it in due if it.is_trained}
+            self._awaiting = [it for it in self._awaiting if it not in proven]
+
+    def check_calls(self, running: int, owned: Set[int]) -> None:
+        """The same, with that many layers in a sparse phase."""
+        if running > self._checked:  # layers that were 2:4 already run before the others do
+            self._check_first_step(owned)
+        elif running and any(map(_may_have_run, self._unproven)):
+            self.agree()
+
+    def agree(self) -> None:
+        """With conditional layers, another rank may have made calls that this one has not."""
+        if unknown := [it for it in self._unproven if not it.known_used]:
+            counts = self._ranks.sum([it.is_used for it in unknown])
+            for weight, count in zip(unknown, counts, strict=True):
+                weight.known_used = bool(count)
+        awaiting = set(self._awaiting)
+        for it in self._unproven:
+            it.rests = it.rests and not it.known_used
+        self._unproven = [it for it in self._unproven if not it.known_used or it in awaiting]
+
+    def check_in_place(self) -> list[ManagedWeight]:
+        """Warns of the layers that other code has taken out of the run, and gives them."""
+        modules = set(self._model.modules())
+        gone = {name: it for name, it in self._held.items() if not it.is_in_charge(modules)}
+        if gone:
+            self._held = {name: it for name, it in self._held.items() if name not in gone}
+            warn(
+                f"These layers were replaced, restored or converted again during the run, which no "
+                f"longer keeps them 2:4: {listing(gone)}. Do that before training, or to a copy."
+            )
+        return list(gone.values())
+
+    def _check_first_step(self, owned: Set[int]) -> None:
+        running = {name: it for name, it in self._held.items() if it.config.enabled}
+        if not self._has_had_its_turn(running.values(), owned):
+            return
+        # One that has just had its first gradient rested in this step, and is judged at the next.
+        if any(it.rests and it.is_trained for it in running.values()):
+            return
+        self._checked = sum(it.config.enabled for it in self._weights.values())
+        is_any_awake = not all(it.rests for it in running.values())
+        self.agree()
+        (calls,) = self._ranks.sum([sum(it.usage.calls + it.known_used for it in running.values())])
+        if is_any_awake and not calls:
+            raise RuntimeError(
+                f"No converted layer was called in the first sparse step, so training would stay "
+                f"dense: {listing(running)}. {_DIRECT_READS}. Turn that off, or select other "
+                "layers."
+            )
+        unused = [
+            name for name, it in running.items() if not (it.is_used or _is_due_later(it, owned))
+        ]
+        frozen = {name for name in unused if not running[name].store.parameter.requires_grad}
+        if teachers := [name for name in unused if name in frozen and not running[name].is_trained]:
+            warn(
+                f"These converted layers are frozen, as a teacher's are, so they stay dense until "
+                f"they are trained: {listing(teachers)}. To prune one anyway, name it in `layers`."
+            )
+        if others := [name for name in unused if name not in frozen or running[name].is_trained]:
+            warn(
+                f"These converted layers are not trained, or were not called in the first sparse "
+                f"step: {listing(others)}. They may serve as a reference, or in validation only. "
+                f"{_DIRECT_READS}. They run dense, in evaluation too, until training calls them."
+            )
+
+    def _has_had_its_turn(self, running: Iterable[ManagedWeight], owned: Set[int]) -> bool:
+        """Another optimizer can step before the converted layers have been called."""
+        stores = [it.store for it in running if it.is_trained and it.store.parameter.requires_grad]
+        if stores:
+            return any(id(it.parameter) in owned and it.has_gradient for it in stores)
+        is_sharded = any(it.store.is_sharded for it in running)
+        return any(
+            id(parameter) in owned and (is_sharded or parameter.grad is not None)
+            for parameter in self._model.parameters()
+        )
+
+
+def _is_due_later(weight: ManagedWeight, owned: Set[int]) -> bool:
+    """Another optimizer's network may not have had its turn yet."""
+    parameter = weight.store.parameter
+    return weight.is_trained and parameter.requires_grad and id(parameter) not in owned
+
+
+def _may_have_run(weight: ManagedWeight) -> bool:
+    """The same on every rank, which a count of calls is not."""
+    is_open = weight.config.enabled and weight.is_trained and not weight.known_used
+    return is_open and (weight.store.has_gradient or not weight.store.parameter.requires_grad)
