@@ -16,7 +16,7 @@ demo: $(call needs,examples) ## Fine-tune a small model into 2:4, on a GPU or a 
 	$(python) examples/demo.py $(ARGS)
 
 test: $(call needs,dev) ## Run the tests; those that need a GPU skip without one
-	$(python) -m pytest $(ARGS)
+	$(python) -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
 
 lint: $(call needs,dev) ## Check style, formatting and types
 	$(python) -m ruff check .
@@ -30,18 +30,19 @@ format: $(call needs,dev) ## Format the Python code
 check-wheel: $(call needs,dev) ## Build a wheel, and train with it outside the checkout
 	$(python) tests/check_install.py $(ARGS)
 
-kernel_tests := $(addprefix tests/backends/test_,kernels.py dense_kernels.py program.py) \
-	tests/autograd/test_mlp.py
+kernel_tests := $(addprefix tests/backends/test_,kernels.py dense_kernels.py)
+layer_tests := tests/backends/test_program.py tests/autograd/test_mlp.py
 
 # Without torch's caching allocator each tensor is its own allocation, so overruns can be seen.
 sanitized = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(1) --error-exitcode 1 \
-	--kernel-name kns=sp24 $(python) -m pytest $(kernel_tests) -m "not heavy" $(ARGS)
+	--kernel-name kns=sp24 $(python) -m pytest -m "gpu and not heavy" $(2) $(ARGS)
 
+# racecheck itself aborts in cuBLASLt's kernels, so it gets the tests that launch none.
 sanitize: $(call needs,dev) ## Run the kernel tests under memcheck and racecheck (needs a GPU)
 	@command -v compute-sanitizer >/dev/null || \
 		{ echo "compute-sanitizer is not on the PATH. It comes with the CUDA toolkit." >&2; exit 1; }
-	$(call sanitized,memcheck)
-	$(call sanitized,racecheck)
+	$(call sanitized,memcheck,$(kernel_tests) $(layer_tests))
+	$(call sanitized,racecheck,$(kernel_tests) -k "not the_dense")
 
 benchmark: $(call needs,examples) ## Measure speed and memory against dense (needs a GPU)
 	$(python) -m benchmarks $(ARGS)

@@ -9,6 +9,10 @@ from lightning_sp24.autograd import mlp, plan
 from lightning_sp24.training.session import Session
 from lightning_sp24.weights.managed import ManagedWeight
 
+SIZE_RULE = backends.FEWEST_OUTPUTS
+DECISIONS = backends.device_obstacle, backends._for_gemms, backends._fall_back
+DECISIONS += plan._cached, mlp.plan_for
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -22,12 +26,34 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    """pytest-randomly shuffles the tests, alike in every run unless `--randomly-seed` is given."""
+    config.option.randomly_reset_seed = False
+    if getattr(config.option, "randomly_seed", None) == "default":
+        config.option.randomly_seed = 24
+
+
 def pytest_collection_modifyitems(items):
     if torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0):
         return
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU with sparse tensor cores"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """A GPU test's layers are small, and it is the sparse kernels that it is there to test."""
+    is_lifted = item.get_closest_marker("gpu") and not item.get_closest_marker("size_rule")
+    if (limit := 0 if is_lifted else SIZE_RULE) != backends.FEWEST_OUTPUTS:
+        backends.FEWEST_OUTPUTS = limit
+        forget_decisions()
+
+
+def forget_decisions():
+    for cache in DECISIONS:
+        cache.cache_clear()
 
 
 @pytest.fixture(autouse=True)
@@ -46,23 +72,19 @@ def _untuned(monkeypatch):
     monkeypatch.setenv("LIGHTNING_SP24_TUNE", "0")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def sparse_at_any_size():
-    """Otherwise "auto" would keep small layers from the kernels. Gives the real limit."""
-    limit, backends.FEWEST_OUTPUTS = backends.FEWEST_OUTPUTS, 0
-    return limit
-
-
 @pytest.fixture
 def undecided():
     """For a test that changes what the cached decisions rest on, or expects a first warning."""
-    caches = backends.device_obstacle, backends._for_gemms, backends._fall_back
-    caches += plan._cached, mlp.plan_for
-    for cache in caches:
-        cache.cache_clear()
+    forget_decisions()
     yield
-    for cache in caches:
-        cache.cache_clear()
+    forget_decisions()
+
+
+@pytest.fixture(autouse=True)
+def _own_precision():
+    """transformers and Lightning change this for the whole process."""
+    yield
+    torch.set_float32_matmul_precision("highest")
 
 
 @pytest.fixture

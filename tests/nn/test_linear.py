@@ -12,7 +12,6 @@ from lightning_sp24 import (
     GradientMode,
     Sparse24Linear,
     Sparse24Warning,
-    backends,
     convert,
     sparsify24,
 )
@@ -190,11 +189,9 @@ def test_forward_and_input_gradient_run_our_gemm():
 
 
 @pytest.mark.gpu
+@pytest.mark.size_rule
 @pytest.mark.parametrize("options", [{}, {"fp8": True, "weight_grad": "mvue"}], ids=str)
-def test_auto_keeps_small_gemms_on_dense_kernels(
-    monkeypatch, sparse_at_any_size, undecided, options
-):
-    monkeypatch.setattr(backends, "FEWEST_OUTPUTS", sparse_at_any_size)
+def test_auto_keeps_small_gemms_on_dense_kernels(undecided, options):
     layer = nn.Linear(512, 1024, device="cuda")
     (row,) = convert(layer, **options)
     with pytest.warns(Sparse24Warning, match="would be slower"):
