@@ -99,6 +99,22 @@ def test_and_ends_as_its_best_checkpoint(make_model, tmp_path):
     assert is_24(best)
 
 
+def test_an_older_checkpoint_keeps_the_layers_that_its_version_selected(make_run, tmp_path):
+    def as_format_3(state):
+        state["format"] = 3
+        del state["older_selection"]
+        for entry in state["layers"].values():
+            del entry["trained"]
+
+    whole = make_run(small_llama(), tmp_path, 4, exclude="*.down_proj").fit()
+    whole.edit_state(checkpoint := whole.checkpoint(2), as_format_3)
+    for step in (3, 4):  # and so do the checkpoints that follow from it
+        resumed = make_run(small_llama(), tmp_path / f"to {step}", 4)
+        with pytest.warns(Sparse24Warning, match=r"decides otherwise on \S*down_proj"):
+            checkpoint = resumed.fit(checkpoint).checkpoint(step)
+        oracle.assert_same(weights(resumed.model), weights(whole.model))
+
+
 def test_adapters_on_a_pruned_base_ask_for_the_base(tmp_path):
     model = peft.get_peft_model(small_llama(), peft.LoraConfig(r=2, target_modules=["up_proj"]))
     trainer = models.hf_trainer(model, [Sparse24TrainerCallback(recipe="prune")], tmp_path)
