@@ -115,6 +115,12 @@ class Calibration:
                 f"{self._mlps.refitted_layers} of them as whole MLPs.",
                 flush=True,
             )
+            reasons = {
+                n: it for n, it in self._mlps.unrefitted.items() if self._layers[n].is_trained
+            }
+            for reason in dict.fromkeys(reasons.values()):
+                names = [name for name in reasons if reasons[name] == reason]
+                print(f"Not refitted, because {reason}: {listing(names, 3)}.", flush=True)
         if unseen:
             warn(
                 f"These layers saw no input in the {self._steps} steps of calibration, so they are "

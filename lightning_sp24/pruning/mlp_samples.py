@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_sp24.conversion import structure
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.pruning import budget, layer_solver
@@ -19,6 +20,12 @@ from lightning_sp24.weights.managed import ManagedWeight
 
 _SAMPLE_BYTES = 4 << 30
 _TOKENS_PER_FEATURE = 4  # with fewer, the last layer's regression would mostly fit noise
+
+_UNCOPIED = "the MLP is patched, as Liger does, has hooks or adapters, or is not one module's alone"
+_UNKNOWN = "a trial run did not behave as an MLP's"
+_FEW_TOKENS = "calibration saw too few tokens"
+_UNPRUNED = "not all of the MLP was calibrated with whole Gram matrices"
+_NO_GAIN = "refitting found nothing better"
 
 
 class _Pruned(NamedTuple):
@@ -55,6 +62,14 @@ class MlpSamples:
         agreed = set.intersection(*ranks.gather({mlp.first for mlp in usable}))
         self._mlps = {mlp.first: mlp for mlp in usable if mlp.first in agreed}
         """By the layer whose inputs are sampled."""
+        in_mlps = structure.find_mlp_layers(model)
+        self.unrefitted = {
+            name: _UNCOPIED for name, it in layers.items() if it.store.layer in in_mlps
+        }
+        """Why each layer of an MLP has not been refitted, so far."""
+        for mlp in found:
+            reason = _UNKNOWN if _suffice(tokens, mlp) else _FEW_TOKENS
+            self._explain(mlp, _UNPRUNED if mlp in self._mlps.values() else reason)
         steps = budget.calibration_steps(total_steps, refits=True)
         self._tokens_per_step = -(-tokens // (steps * ranks.count))
 
@@ -110,16 +125,22 @@ class MlpSamples:
         if self._ranks.index == 0:
             self._samples = {name: [it.cpu()] for name, it in samples.items() if name in self._mlps}
 
+    def _explain(self, mlp: Mlp, reason: str) -> None:
+        self.unrefitted |= dict.fromkeys(mlp.shapes, reason)
+
     def _refit(self, mlp: Mlp, layers: Mapping[str, _Pruned]) -> None:
         ranks, pieces = self._ranks, self._samples.pop(mlp.first, [])
         if not ranks.first(_suffice(sum(map(len, pieces)), mlp)):
+            self._explain(mlp, _FEW_TOKENS)
             return
+        self._explain(mlp, _NO_GAIN)
         gathered = {name: self._layers[name].store.whole_bias() for name in layers}
         biases = {name: bias for name, bias in gathered.items() if bias is not None}
         better = self._solve(mlp, layers, biases, pieces) if ranks.index == 0 else None
         if ranks.first(better is not None):
             self.refitted_layers += len(layers)
             for name, it in layers.items():
+                del self.unrefitted[name]
                 own = torch.zeros_like(it.sparse) if better is None else better[name].contiguous()
                 self._layers[name].adopt(ranks.sum_(own), it.input_norms)
 

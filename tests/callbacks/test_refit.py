@@ -175,3 +175,16 @@ def test_too_little_memory_leaves_the_layers_pruned_and_warns(monkeypatch, tmp_p
     with pytest.warns(Sparse24Warning, match="Wanda"):
         run = HuggingFaceRun(narrow_llama(), tmp_path / "b", 8, **OPTIONS).fit()
     assert not run.state(run.checkpoint(2))["calibration"]["samples"]
+
+
+@pytest.mark.parametrize(
+    ("is_patched", "reason"), [(True, "is patched"), (False, "too few tokens")]
+)
+def test_an_mlp_that_is_not_refitted_is_named_with_the_reason(is_patched, reason, tmp_path, capsys):
+    mlp = (model := runs.small_llama()).model.layers[0].mlp
+    if is_patched:
+        mlp.forward = mlp.forward
+    runs.HuggingFaceRun(model, tmp_path, 3, recipe="prune", save_every=100).fit()
+    (line,) = (it for it in capsys.readouterr().out.splitlines() if it.startswith("Not refitted"))
+    assert reason in line
+    assert "mlp.gate_proj" in line
