@@ -60,9 +60,9 @@ class TrainerLink:
     def load_renamed_weights(self, folder: str) -> None:
         """transformers renames some models' keys as it saves. The Trainer's reload skips those."""
         model: Any = getattr(self.trainer.model, "_orig_mod", self.trainer.model)
-        if not isinstance(model, PreTrainedModel) or getattr(
-            model, "_hf_peft_config_loaded", False
-        ):
+        has_adapters = getattr(model, "_hf_peft_config_loaded", False)
+        # FSDP and adapters reload files of their own.
+        if self.trainer.is_fsdp_enabled or has_adapters or not isinstance(model, PreTrainedModel):
             return
         stored = set[str]()
         for file in Path(folder).glob("model*.safetensors"):
@@ -70,8 +70,6 @@ class TrainerLink:
                 stored.update(tensors.keys())
         own = {clean_name(key): key for key in model.state_dict(keep_vars=True)}
         if not (skipped := sorted(set(map(clean_name, stored)) - own.keys())):
-            return
-        if self.trainer.is_fsdp_enabled:  # which reloads files of its own
             return
         load: Any = type(model).from_pretrained
         loaded, info = load(folder, config=copy.deepcopy(model.config), output_loading_info=True)

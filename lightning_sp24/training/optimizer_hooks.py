@@ -5,12 +5,12 @@ user steps by hand. torch's global hooks see the same moment in all of them.
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Set
 from itertools import chain
 from operator import itemgetter
 from typing import Any, Protocol
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -35,11 +35,7 @@ class StepListener(Protocol):
 
 
 def parameter_ids(optimizer: Optimizer) -> set[int]:
-    return set(map(id, _parameters(optimizer)))
-
-
-def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
-    return chain.from_iterable(map(itemgetter("params"), optimizer.param_groups))
+    return set(map(id, chain.from_iterable(map(itemgetter("params"), optimizer.param_groups))))
 
 
 class OptimizerHooks:

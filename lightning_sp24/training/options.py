@@ -38,9 +38,9 @@ class Options:
                 "the schedule at step 0, and leave every phase enabled."
             )
         self.recipe, self.pattern = recipe, pattern
-        self.keeps_masks = recipe in ("keep", "prune") or (recipe is None and schedule is None)
-        """Whether weights that are already 2:4 keep their masks."""
         self.is_default = recipe is None and schedule is None
+        self.keeps_masks = recipe in ("keep", "prune") or self.is_default
+        """Whether weights that are already 2:4 keep their masks."""
         self.calibrates, self.forgets_pruned = defaults.calibrates, defaults.forgets_pruned
         self.selects_automatically = layers == "auto"
         self.converter = Converter(

@@ -46,7 +46,7 @@ class Roster:
             it.rests = not (it.is_trained if in_batch else it.is_used)
 
     def see_gradients(self, owned: Set[int]) -> None:
-        """An optimizer that holds the `owned` parameters is about to step. A collective."""
+        """An optimizer that holds the `owned` parameters is about to step."""
         if due := [it for it in self._awaiting if id(it.store.parameter) in owned]:
             for it in due:
                 it.set_trained(it.store.has_gradient)
@@ -54,7 +54,7 @@ class Roster:
             self._awaiting = [it for it in self._awaiting if it not in proven]
 
     def check_calls(self, running: int, owned: Set[int]) -> None:
-        """The same, with that many layers in a sparse phase."""
+        """The same, with that many layers in a sparse phase. A collective."""
         if running > self._checked:  # layers that were 2:4 already run before the others do
             self._check_first_step(owned)
         elif running and any(map(_may_have_run, self._unproven)):

@@ -7,7 +7,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, repeat
-from operator import and_, attrgetter, is_, is_not, itemgetter
+from operator import and_, attrgetter, is_not, itemgetter
 from typing import Any, Self
 
 import torch
@@ -92,8 +92,7 @@ class WeightGroup:
         """Training is about to go on, or to end."""
         self.cover.reveal()
         self.settle_loads()
-        known = _each("parameter", self.weights)
-        if self.is_covered and not all(map(is_, known, self._parameters(self.weights))):
+        if self.is_covered and self._has_new_parameters():
             self.member_changed()
             for weight in self.weights:
                 weight.follow_replacement()
@@ -254,6 +253,9 @@ class WeightGroup:
             return False
         with unwatched():
             return not any(_each("requires_grad", self._parameters(self.weights)))
+
+    def _has_new_parameters(self) -> bool:
+        return any(map(is_not, _each("parameter", self.weights), self._parameters(self.weights)))
 
     def _is_scaled(self, weights: Weights) -> bool:
         return any(map(is_not, _each("input_norms", weights), repeat(None)))

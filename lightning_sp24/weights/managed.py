@@ -91,7 +91,7 @@ class ManagedWeight(SparseWeight):
 
     def mask(self) -> Tensor | None:
         self.group.settle_masks()
-        return self._mask if self.group.has_masks and self.config.enabled else None
+        return self._settled_mask() if self.config.enabled else None
 
     def masked_copy(self, like_weight: Tensor) -> Tensor:
         copy = like_weight.clone()
