@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_sp24.autograd.config import Fp8
 from lightning_sp24.conversion.report import Report
 from lightning_sp24.conversion.selection import Layers, Patterns
 from lightning_sp24.errors import warn
@@ -36,7 +37,7 @@ class BaseCallback:
         exclude: Patterns = None,
         pattern: str | None = None,
         weight_grad: str = "exact",
-        fp8: bool = False,
+        fp8: Fp8 = False,
         backend: str = "auto",
         log_every_n_steps: int | None = None,
     ) -> None:
@@ -58,7 +59,8 @@ class BaseCallback:
                 of "prune".
             weight_grad: "exact", or "mvue" to put the weight gradient on sparse tensor cores too,
                 from an unbiased estimate of the output gradient.
-            fp8: Multiply in FP8. It needs a Hopper GPU.
+            fp8: True makes the sparse GEMMs FP8. "all" runs every eligible layer in FP8 in every
+                phase, sparse or dense. Both need a Hopper GPU.
             backend: "auto", or one to force.
             log_every_n_steps: Optimizer steps between statistics. Defaults to the trainer's own.
         """

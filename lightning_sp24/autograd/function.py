@@ -45,7 +45,7 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Maybe, plan: Plan, owner: Owner
     ) -> Tensor:
-        (rows, _, mask, scale), new_mask = loan = owner.lend(plan, weight)
+        (rows, _, mask, scale), new_mask = loan = _borrow(plan, owner, weight)
         y, dense, dense_scale, *packed = passes.run(
             passes.forward, plan, x.contiguous(), weight, bias, mask, new_mask, rows, scale
         )
@@ -77,7 +77,7 @@ class _Mlp(torch.autograd.Function):
     ) -> Tensor:
         loans, held, biases = [], list[Maybe](), parameters[len(owners) :]
         for i, owner in enumerate(owners):
-            (rows, _, mask, scale), new_mask = loan = owner.lend(plan.layers[i], parameters[i])
+            (rows, _, mask, scale), new_mask = loan = _borrow(plan.layers[i], owner, parameters[i])
             loans.append(loan)
             held += parameters[i], biases[i], mask, new_mask, rows, scale
         y, *results = passes.run(mlp.forward, plan, x.contiguous(), *held)
@@ -127,10 +127,17 @@ class _TracedLinear(_Linear):
         return y
 
 
+def _borrow(plan: Plan, owner: Owner, weight: Tensor) -> tuple[Parts, Tensor | None]:
+    return owner.lend(plan, weight) if plan.prunes else ((None, None, None, None), None)
+
+
 def _settle(
     plan: Plan, owner: Owner, x: Tensor, weight: Tensor, loan: Any, packed: Sequence[Maybe]
 ) -> tuple[Maybe, Maybe, Maybe]:
     """Tell the owner what a forward pass did with its `loan`, and give what backward needs."""
+    if not plan.prunes:
+        owner.usage.ran_dense_fp8 = True
+        return _for_backward(plan, weight, *packed)
     (rows, columns, mask, scale), new_mask = loan
     if rows is None:
         rows, columns, chosen, scale = packed

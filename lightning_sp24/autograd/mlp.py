@@ -38,7 +38,7 @@ def plan_for(
     *layers: tuple[LayerConfig, Facts, Facts | None, bool],
 ) -> MlpPlan | None:
     """None if the layers have to run one by one. The last of each one's entries is `caches`."""
-    if not math.prod(x[0]) or not all(it.enabled and it.target == "weight" for it, *_ in layers):
+    if not math.prod(x[0]) or not all(_takes_part(it) for it, *_ in layers):
         return None
 
     def plan(config: LayerConfig, weight: Facts, bias: Any, caches: bool, input: Facts) -> Plan:
@@ -52,11 +52,19 @@ def plan_for(
     is_whole_vectors = all(it > 0 and it % 8 == 0 for it in (first.in_features, down.in_features))
     if others not in ([], [first]) or not is_whole_vectors or first.backend == "cusparselt":
         return None
+    if (first.backend, first.fp8) != (down.backend, down.fp8):
+        return None
+    if not (first.fp8 or (first.prunes and down.prunes)):
+        return None
     input_grad = first.input_grad
     if others and input_grad:  # the two parts are cast as they are added
         first = first._replace(input_grad=first.dtype)
     plans = *[first] * len(firsts), down
     return MlpPlan(plans, activation, input_grad, first.replays and down.replays)
+
+
+def _takes_part(config: LayerConfig) -> bool:
+    return config.target == "weight" if config.enabled else config.dense_fp8
 
 
 def forward(plan: MlpPlan, x: Tensor, *held: Maybe) -> tuple[Maybe, ...]:

@@ -64,6 +64,8 @@ def _fake_forward(
     rows, cols = tokens if plan.sparse_input else plan.out_features, plan.in_features
     shapes = [(rows, cols)] * plan.gives_rows + [(cols, rows)] * plan.gives_columns
     storage, dtype = BACKENDS[plan.backend].empty_storage, passes.packed_dtype(plan)
+    if not plan.prunes:
+        storage = BACKENDS["reference"].empty_storage
     results = [dense.new_empty((tokens, plan.out_features), dtype=plan.dtype)]
     results += [storage(dense, *shape, dtype) for shape in shapes]
     if plan.gives_mask and mask is None:
@@ -84,7 +86,9 @@ def _forward(
         matrix = sparse.t() if plan.transposed else sparse
         mask = ops.select_mask(matrix, Rule(plan.rule), "auto" if plan.replays else "reference")
     results = passes.run(passes.multiply, plan, dense, scale, sparse, bias, mask)
-    if usage:
+    if usage and not plan.prunes:
+        usage.ran_dense_fp8 = True
+    elif usage:
         usage.record(plan.backend, sparse, results[3])
     return _results(plan, results)
 

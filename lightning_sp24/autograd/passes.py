@@ -24,6 +24,7 @@ GRADIENT_HEADROOM = 2  # an entry of the estimate is the sum of two magnitudes
 
 Maybe = Any
 """A tensor where the plan calls for one, and None otherwise."""
+NO_MASK: Maybe = None
 
 
 class Operand(NamedTuple):
@@ -91,7 +92,7 @@ def multiply(
         )
         gives = kept_rows, packed.columns, kept_mask, scale
 
-    packed_operand = Operand(rows, scale, matrix.shape[0], packed_dtype(plan))
+    packed_operand = _sparse_operand(plan, rows, scale, matrix.shape[0])
     if plan.sparse_input:
         x, weight = packed_operand, Operand(_oriented(plan, dense))
     else:
@@ -188,6 +189,10 @@ def _gradient_operands(plan: Plan, grad: Tensor, scale: Maybe) -> tuple[Operand,
     return g if cast is None else Operand(cast, scale), g_t, sums
 
 
+def _sparse_operand(plan: Plan, storage: Tensor, scale: Maybe, rows: int) -> Operand:
+    return Operand(storage, scale, rows if plan.prunes else None, packed_dtype(plan))
+
+
 def _sparse_transpose(plan: Plan, saved: Tensor, scale: Maybe, mask: Maybe, rows: int) -> Operand:
     """`saved` is the packed transpose, the packed rows of a row-wise mask, or the weight itself."""
     backend, dtype, columns = BACKENDS[plan.backend], packed_dtype(plan), plan.transposable
@@ -197,7 +202,7 @@ def _sparse_transpose(plan: Plan, saved: Tensor, scale: Maybe, mask: Maybe, rows
             columns
         ]
     if columns:
-        return Operand(storage, scale, plan.in_features, dtype)
+        return _sparse_operand(plan, storage, scale, plan.in_features)
     if plan.backend != "dense":
         storage = backend.unpack(storage, rows, plan.in_features, dtype)
     return Operand((backend.dequantize(storage, scale, plan.dtype) if plan.fp8 else storage).t())
@@ -212,6 +217,9 @@ def _pack(
     rows: bool,
     columns: bool,
 ) -> Packed:
+    if not plan.prunes:
+        cast: Any = BACKENDS[plan.backend].prepare(matrix, FP8_FORWARD, scale, Forms(rows, columns))
+        return Packed(cast.cast, cast.cast_t, NO_MASK, scale)
     if (given := new_mask if mask is None else mask) is not None:
         check_mask(given, matrix)
     keep, dtype = Rule(plan.rule) if mask is None else mask, packed_dtype(plan)

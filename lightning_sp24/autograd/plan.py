@@ -43,6 +43,10 @@ class Plan(NamedTuple):
     gives_mask: bool
     replays: bool
     """Whether each pass is made of our own launches alone, and so can be one C call."""
+    prunes: bool = True
+    """Otherwise the weight is only cast to FP8, and `gives_columns` its transpose."""
+    shares_input: bool = False
+    """Whether the cast input is worth handing on to a sibling."""
 
 
 def plan_for(
@@ -91,17 +95,18 @@ def make_plan(
     narrower = out_features if sparse_input else min(out_features, in_features)
     backend = backends.for_layer(backend, config.backend, tokens * narrower)
     # Dense kernels would gain nothing from an estimate, from rounding to FP8 or from a transpose.
-    is_sparse = backend != "dense"
-    fp8, estimates = is_sparse and config.fp8, is_sparse and config.weight_grad == "mvue"
-    transposable = is_sparse and config.rule.transposable
+    is_sparse, prunes = backend != "dense", config.enabled
+    is_whole_lines = not (in_features % FP8_LINE or out_features % FP8_LINE)
+    fp8 = is_sparse and config.fp8 and (prunes or is_whole_lines)
+    estimates = is_sparse and prunes and config.weight_grad == "mvue"
+    transposable = is_sparse and (config.rule.transposable or not prunes)
 
     x_learns, weight_learns = grad_enabled and x_learns, grad_enabled and weight_learns
-    masks_gradient = config.gradient is not GradientMode.STE
+    masks_gradient = prunes and config.gradient is not GradientMode.STE
     saves_packed = (weight_learns if sparse_input else x_learns) and not config.repacks
     # The GEMM writes fp32 at no extra cost, so that autograd need not cast.
     weight_grad = torch.float32 if weight_dtype == torch.float32 else dtype
-    line = FP8_LINE if fp8 else 1
-    is_covered = all(size > 0 and size % line == 0 for size in (in_features, out_features))
+    is_covered = in_features * out_features > 0 and (is_whole_lines or not fp8)
     return Plan(
         backend,
         dtype,
@@ -121,8 +126,10 @@ def make_plan(
         gives_rows=caches or (saves_packed and not transposable),
         # Reentrant checkpointing runs without gradients first, then again with them.
         gives_columns=transposable and (saves_packed or (caches and training)),
-        gives_mask=sparse_input or (grad_enabled and (masks_gradient or config.repacks)),
+        gives_mask=sparse_input or (grad_enabled and prunes and (masks_gradient or config.repacks)),
         replays=backend in ("native", "dense") and dtype.itemsize == 2 and is_covered,
+        prunes=prunes,
+        shares_input=config.shares_input and not sparse_input and (fp8 or x_dtype != dtype),
     )
 
 

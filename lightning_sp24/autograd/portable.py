@@ -11,6 +11,10 @@ from lightning_sp24.errors import warn
 from lightning_sp24.gradient_mode import GradientMode
 
 
+def is_needed() -> bool:
+    return is_recording() or torch._C._are_functorch_transforms_active()
+
+
 def is_recording() -> bool:
     """Whether `torch.jit.trace` or the ONNX exporter is."""
     if torch.compiler.is_exporting():

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from lightning_sp24 import masks
-from lightning_sp24.autograd.config import LayerConfig, Target
-from lightning_sp24.conversion import structure
+from lightning_sp24.autograd.config import Fp8, LayerConfig, Target
+from lightning_sp24.conversion import dense_fp8, fusion, structure
 from lightning_sp24.conversion.merge_guard import guard_merges, unguard_merges
 from lightning_sp24.conversion.report import LayerReport, Report
 from lightning_sp24.conversion.selection import Decision, Layers, Patterns, Selection
@@ -28,7 +28,7 @@ class Converter:
         pattern: str,
         backend: str,
         weight_grad: str,
-        fp8: bool,
+        fp8: Fp8,
         gradient: str = "ste",
     ) -> None:
         self.selection = Selection(layers, exclude)
@@ -42,15 +42,22 @@ class Converter:
         rule = self.config.rule if target == "weight" else Rule.ROWWISE_ABS
         return self.config._replace(target=target, rule=rule)
 
+    def dense_fp8_layers(self, model: nn.Module, decisions: list[Decision]) -> list[nn.Module]:
+        return dense_fp8.eligible(model, decisions) if self.config.dense_fp8 else []
+
     def apply(self, model: nn.Module, decisions: list[Decision]) -> Report:
         if signed := [it.name for it in decisions if it.target and _ranks_by_sign(it.module)]:
             warn(
                 f"These layers rank their weights by signed value, and will now compute something "
                 f"else: {listing(signed)}. To keep their function, call restore(model) first."
             )
+        fusion.unfuse(model)
+        for layer in self.dense_fp8_layers(model, decisions):
+            make_sparse(layer, self.config._replace(target=None, enabled=False))
         for decision in decisions:
             if decision.target is not None:
                 make_sparse(decision.module, self.config_for(decision.target))
+        fusion.share_inputs(model)
         disable_fused_evaluation(model)
         guard_merges(model)
         return Report.of(model, map(_describe, decisions))
@@ -64,7 +71,7 @@ def convert(
     pattern: str = "transposable",
     gradient: str = "ste",
     weight_grad: str = "exact",
-    fp8: bool = False,
+    fp8: Fp8 = False,
     backend: str = "auto",
 ) -> Report:
     """Make the selected layers 2:4 in place, and return the table of what was done.
@@ -80,14 +87,17 @@ def convert(
         pattern: "transposable" or "rowwise", for weights.
         gradient: "ste", "dense" or "sparse".
         weight_grad: "exact", or "mvue" for an unbiased estimate on sparse tensor cores.
-        fp8: Multiply in FP8. It needs a Hopper GPU.
+        fp8: True makes the sparse GEMMs FP8. "all" also runs every other eligible layer in dense
+            FP8, and these while they are switched off. Both need a Hopper GPU.
         backend: "auto", or one to force.
     """
     converter = Converter(layers, exclude, pattern, backend, weight_grad, fp8, gradient)
     decisions = converter.selection.decide(model)
     if converter.config.rule.transposable:
         warn_of_rowwise([it.name for it in decisions if _is_rowwise(it)], "pattern='rowwise'")
-    return converter.apply(model, decisions)
+    report = converter.apply(model, decisions)
+    fusion.fuse(model)
+    return report
 
 
 def warn_of_rowwise(names: list[str], remedy: str) -> None:
@@ -102,8 +112,8 @@ def set_sparsity(model: nn.Module, enabled: bool) -> int:
     """Switch every converted layer between sparse and dense, and return how many there are."""
     if not isinstance(enabled, bool):
         raise TypeError(f"`enabled` must be True or False, not {enabled!r}.")
-    layers = sparse_layers(model)
-    for layer in layers.values():
+    layers = [layer for layer in sparse_layers(model).values() if layer.sp24.config.target]
+    for layer in layers:
         layer.sp24.configure(enabled=enabled)
     return len(layers)
 
@@ -119,6 +129,7 @@ def restore(model: nn.Module, masked: bool = True) -> int:
         _prune_used_layers(layers)
     for layer in layers.values():
         make_dense(layer)
+    fusion.unfuse(model)
     unguard_merges(model)
     packed = [module for module in model.modules() if isinstance(module, PackedLayer)]
     for module in packed:
@@ -169,7 +180,9 @@ def _describe(decision: Decision) -> LayerReport:
     layer = decision.module
     shape = features(layer)
     if isinstance(layer, SparseLayer):  # now or by an earlier conversion
-        return LayerReport(decision.name, *shape, layer.sp24.config.target, "", layer.sp24.usage)
+        target = layer.sp24.config.target
+        reason = "" if target else decision.reason
+        return LayerReport(decision.name, *shape, target, reason, layer.sp24.usage)
     return LayerReport(decision.name, *shape, None, decision.reason, None)
 
 

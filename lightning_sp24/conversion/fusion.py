@@ -14,6 +14,7 @@ from lightning_sp24 import activations
 from lightning_sp24.conversion.tracing import Step, Trace
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.nn.mlp import FusedMlp
+from lightning_sp24.weights.store import features
 
 # BERT and its relatives split an MLP over two modules, and join them in the second of these.
 _METHODS = ("forward", "feed_forward_chunk")
@@ -54,7 +55,8 @@ class FusedMethod:
 
     def remove(self) -> None:
         self._arity = -1  # for whoever has wrapped it since
-        self._drop_from(vars(self._module))
+        if vars(self._module).get("__getstate__") == self._state_of_module:
+            self._drop_from(vars(self._module))
 
     def _covers(self, args: tuple[Any, ...]) -> bool:
         return list(map(type, args)) == [Tensor] * self._arity and self._assumptions.hold()
@@ -83,6 +85,22 @@ def fuse(model: nn.Module) -> list[FusedMethod]:
                 if (trace := _trace(module, name, holders)) and _join_mlps(trace):
                     fused.append(FusedMethod(module, name, trace))
     return fused
+
+
+def unfuse(model: nn.Module) -> None:
+    for module in model.modules():
+        for name in _METHODS:
+            if isinstance(method := vars(module).get(name), FusedMethod):
+                method.remove()
+
+
+def share_inputs(model: nn.Module) -> None:
+    """Mark the layers that have a sibling of their own input width."""
+    for module in model.modules():
+        layers = [it for it in module.children() if isinstance(it, SparseLayer)]
+        widths = Counter(features(it)[0] for it in layers)
+        for layer in layers:
+            layer.sp24.configure(shares_input=widths[features(layer)[0]] > 1)
 
 
 def _trace(module: nn.Module, name: str, entered: Container[nn.Module]) -> Trace | None:

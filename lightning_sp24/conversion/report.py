@@ -1,7 +1,7 @@
 """The table of a model's linear layers: which are sparse, which are not, and why."""
 
 import html
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -27,6 +27,16 @@ class LayerReport:
     reason: str
     """Why the layer was skipped."""
     _usage: Usage | None
+
+    @property
+    def dense_fp8(self) -> bool:
+        """Whether it has run dense in FP8, under `fp8="all"`."""
+        return self._usage is not None and self._usage.ran_dense_fp8
+
+    @property
+    def fusion(self) -> str:
+        """For a converted layer of an MLP: "fused", or why it runs layer by layer."""
+        return "" if self._usage is None else self._usage.fusion
 
     @property
     def converted(self) -> bool:
@@ -100,6 +110,8 @@ class Report:
     def _tables(self) -> Iterator[tables.Rows]:
         """Entries that differ only in their index share a row."""
         yield [("layer", "count", "in -> out", "status", "backend", "calls"), *self._layer_rows()]
+        if rows := list(self._fusion_rows()):
+            yield [("MLP layer", "count", "not fused, because"), *rows]
         if self.other_weights:
             yield [("not covered", "count", "shape", "held by", "fraction"), *self._other_rows()]
 
@@ -107,6 +119,8 @@ class Report:
         groups: dict[tuple[str, ...], list[LayerReport]] = defaultdict(list)
         for layer in self.layers:
             status = f"2:4 {layer.target}" if layer.converted else f"skipped: {layer.reason}"
+            if layer._usage is not None and not layer.converted:
+                status = "dense FP8"
             shape = f"{layer.in_features} -> {layer.out_features}"
             pattern = tables.without_indices(layer.name)
             groups[pattern, shape, status, layer.backend or "-"].append(layer)
@@ -114,6 +128,12 @@ class Report:
             name = pattern if len(group) > 1 else group[0].name or "(model)"
             calls = str(sum(layer.calls for layer in group)) if group[0].converted else "-"
             yield name, str(len(group)), shape, status, backend, calls
+
+    def _fusion_rows(self) -> Iterator[tuple[str, ...]]:
+        unfused = (it for it in self.layers if it.fusion not in ("", "fused"))
+        counts = Counter((tables.without_indices(it.name), it.fusion) for it in unfused)
+        for (pattern, reason), count in counts.items():
+            yield pattern, str(count), reason
 
     def _other_rows(self) -> Iterator[tuple[str, ...]]:
         groups: dict[tuple[str, ...], list[OtherWeight]] = defaultdict(list)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_sp24.autograd.config import LayerConfig, Target
+from lightning_sp24.autograd.config import Fp8, LayerConfig, Target
 from lightning_sp24.backends import noise
 from lightning_sp24.nn.state_dict import is_masking_state_dict
 from lightning_sp24.ops.usage import Usage
@@ -37,12 +37,13 @@ class SparseLayer(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         owner = self.sp24
-        if owner.rests or not owner.config.enabled:
-            output, observer = F.linear(input, self.matrix, self.bias), owner.observer
-            return output if observer is None else observer(input, output)
-        if input.is_nested:
+        if owner.rests or not (owner.config.enabled or owner.config.dense_fp8):
+            output = F.linear(input, self.matrix, self.bias)
+        elif input.is_nested:
             return forward_nested(self.forward, input)
-        return owner.linear(input, self.weight, self.bias, self.training)
+        else:
+            output = owner.linear(input, self.weight, self.bias, self.training)
+        return output if owner.observer is None else owner.observer(input, output)
 
     @torch.no_grad()
     def prune_(self) -> None:
@@ -62,6 +63,7 @@ class SparseLayer(nn.Module):
         config = self.sp24.config
         mode = f"gradient={config.gradient.value}" if config.enabled else "enabled=False"
         own = f"2:4 {config.target}, {config.rule.name.lower()}, {mode}"
+        own = own if config.target else "dense FP8"
         return ", ".join(filter(None, (super().extra_repr(), own)))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -139,7 +141,7 @@ class Sparse24Linear(_SparseLinear):
         gradient: "ste" gives the weight its whole gradient; "dense" and "sparse" mask it.
         weight_grad: "mvue" puts the weight gradient on sparse tensor cores too, from an unbiased
             estimate of the output gradient.
-        fp8: Multiply in FP8. It needs a Hopper GPU.
+        fp8: Multiply in FP8; with "all", while switched off too. It needs a Hopper GPU.
         backend: "auto", or one to force.
     """
 
@@ -154,7 +156,7 @@ class Sparse24Linear(_SparseLinear):
         pattern: str = "transposable",
         gradient: str = "ste",
         weight_grad: str = "exact",
-        fp8: bool = False,
+        fp8: Fp8 = False,
         backend: str = "auto",
     ) -> None:
         rule = rule_for_pattern(pattern)
@@ -216,7 +218,8 @@ def make_dense(layer: SparseLayer) -> nn.Module:
     """A user's subclass has no dense class to go back to, so it is only switched off."""
     layer.sp24.release()
     if is_users_subclass(layer):
-        layer.sp24 = SparseWeight(layer.sp24.config._replace(enabled=False), layer.sp24.usage)
+        config = layer.sp24.config._replace(enabled=False, dense_fp8=False)
+        layer.sp24 = SparseWeight(config, layer.sp24.usage)
         return layer
     del layer.sp24
     module: nn.Module = layer
@@ -242,8 +245,8 @@ def allow_fused_evaluation(module: nn.Module) -> None:
 
 
 @functools.cache
-def _sparse_class(dense_class: type, target: Target) -> type[SparseLayer]:
-    if dense_class is nn.Linear:
+def _sparse_class(dense_class: type, target: Target | None) -> type[SparseLayer]:
+    if dense_class is nn.Linear and target:
         return Sparse24Linear if target == "weight" else Sparse24ActivationLinear
 
     def reduce(self: SparseLayer, protocol: int) -> tuple[object, ...]:
@@ -251,9 +254,9 @@ def _sparse_class(dense_class: type, target: Target) -> type[SparseLayer]:
         return _blank_layer, (dense_class, target), self.__getstate__()
 
     members = {"dense_class": dense_class, "__reduce_ex__": reduce, "__repr__": nn.Module.__repr__}
-    name = f"Sparse24{'Activation' * (target == 'activation')}{dense_class.__name__}"
-    return type(name, (SparseLayer, dense_class), members)
+    prefix = {"weight": "Sparse24", "activation": "Sparse24Activation", None: "Fp8"}[target]
+    return type(prefix + dense_class.__name__, (SparseLayer, dense_class), members)
 
 
-def _blank_layer(dense_class: type, target: Target) -> SparseLayer:
+def _blank_layer(dense_class: type, target: Target | None) -> SparseLayer:
     return object.__new__(_sparse_class(dense_class, target))

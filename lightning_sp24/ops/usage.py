@@ -18,6 +18,9 @@ class Usage:
 
     is_concealed = False
     """Whether other code may have written the weight, so that a call has to choose its own mask."""
+    ran_dense_fp8 = False
+    fusion = ""
+    """How the layer's MLP runs: as one, or layer by layer and why."""
 
     def __init__(self, device: torch.device) -> None:
         self.calls = 0

@@ -1,5 +1,6 @@
 """The options that both callbacks take."""
 
+from lightning_sp24.autograd.config import Fp8
 from lightning_sp24.conversion.convert import Converter
 from lightning_sp24.conversion.selection import Layers, Patterns
 from lightning_sp24.errors import check_choice, is_positive_int, plain_number
@@ -18,7 +19,7 @@ class Options:
         exclude: Patterns,
         pattern: str | None,
         weight_grad: str,
-        fp8: bool,
+        fp8: Fp8,
         backend: str,
         log_every_n_steps: int | None,
     ) -> None:

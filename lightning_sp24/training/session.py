@@ -156,7 +156,9 @@ class Session:
         for group in self._groups:
             phase = self._fixed_phase if group.is_fixed and self._fixed_phase else self._phase
             group.begin_batch(phase.enabled, phase.gradient, expires, ends_step, measured)
-        self._fuse(not self._calibration and any(group.has_masks for group in self._groups))
+        has_masks = any(group.has_masks for group in self._groups)
+        runs_our_gemms = has_masks or self._setup.options.converter.config.dense_fp8
+        self._fuse(runs_our_gemms and not self._calibration)
         self._hooks.forget_failed_step()
         self._is_in_batch = True
         self._roster.rest(in_batch=True)
@@ -341,6 +343,7 @@ class Session:
             self._setup.hand_back(weight)
         for group in self._groups:
             group.finish()
+        self._setup.finish()
         unguard_merges(self.model)
         if prune:
             outcome.warn_of_surprises(weights, masked, faulty)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_sp24 import backends, distributed
+from lightning_sp24.conversion import fusion
 from lightning_sp24.conversion.report import Report
 from lightning_sp24.conversion.selection import Decision
 from lightning_sp24.distributed import fsdp1
@@ -36,6 +37,8 @@ class Setup:
     fixed: dict[str, FixedMask]
     converted_by_user: set[SparseLayer]
     inherits_layers: bool
+    dense_fp8: list[nn.Module]
+    """The layers that the run converts for FP8 alone."""
 
     @classmethod
     def make(
@@ -65,9 +68,9 @@ class Setup:
         if fixed and saved is None:
             warn_of_unkept(model, decisions)
         by_user = {it.module for it in chosen if isinstance(it.module, SparseLayer)}
-        return cls(
-            options, model, wrapper, decisions, stores, fixed, by_user, decisions != selected
-        )
+        inherits = decisions != selected
+        dense_fp8 = options.converter.dense_fp8_layers(model, decisions)
+        return cls(options, model, wrapper, decisions, stores, fixed, by_user, inherits, dense_fp8)
 
     @property
     def fixed_phase(self) -> Phase | None:
@@ -120,6 +123,8 @@ class Setup:
                 )
                 layer.sp24 = weights[it.name]
                 mask_state_dict(layer)
+        for layer in self._fp8_only():
+            layer.sp24.configure(repacks=self.stores[layer].is_sharded)
         parameters = report.model_parameters + fsdp1.entries_on_other_ranks(self.wrapper)
         return replace(report, model_parameters=parameters), weights
 
@@ -135,6 +140,18 @@ class Setup:
             unmask_state_dict(layer)
             if layer not in self.converted_by_user and isinstance(layer, SparseLayer):
                 make_dense(layer)
+
+    def finish(self) -> None:
+        """Every weight has been handed back."""
+        for layer in self._fp8_only():
+            make_dense(layer)
+        if self.converted_by_user:
+            fusion.fuse(self.model)
+
+    def _fp8_only(self) -> list[SparseLayer]:
+        """Without those that the user has restored or converted since."""
+        converted = [it for it in self.dense_fp8 if isinstance(it, SparseLayer)]
+        return [it for it in converted if it.sp24.config.target is None]
 
 
 def _as_saved(decisions: list[Decision], saved: SavedRun) -> list[Decision]:

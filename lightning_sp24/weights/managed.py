@@ -289,7 +289,7 @@ class ManagedWeight(SparseWeight):
             return None if tensor is None else tensor.to("cpu", copy=True)
 
         return SavedLayer(
-            self.config.target,
+            "weight" if self.prunes_weight else "activation",
             *self.store.shape,
             transposable=self.config.rule.transposable,
             enabled=self.config.enabled,

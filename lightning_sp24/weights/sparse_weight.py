@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 
@@ -105,7 +106,9 @@ class SparseWeight:
         # A copy computes the same function, but no run will tell it when its weight changes.
         # One of a concealed weight has its zeros, and as an EMA it has to be free to fill them in.
         is_plain = self.rests or self.usage.is_concealed
-        config = self.config._replace(repacks=False, enabled=self.config.enabled and not is_plain)
+        config = self.config._replace(repacks=False)
+        if is_plain:
+            config = config._replace(enabled=False, dense_fp8=False)
         with unwatched():
             mask = None if is_plain else self.mask()
         return SparseWeight, (config, self.usage, mask, self.known_used)
@@ -116,7 +119,10 @@ class SparseWeight:
         if ops.all_eager(x, weight):
             with unwatched():
                 plan = plan_for(self.config, x, weight, bias, True, self.caches(weight), training)
-                return eager_linear(x, weight, bias, plan, self)
+                if plan.prunes or plan.fp8:
+                    return eager_linear(x, weight, bias, plan, self)
+        if not (self.config.enabled or self._traces_dense_fp8(x, weight, bias)):
+            return F.linear(x, weight.t() if self.config.transposed else weight, bias)
         if isinstance(x, Sparse24Tensor):
             raise TypeError(
                 "A 2:4 layer takes a dense input, as tensor cores take only one sparse operand. "
@@ -127,7 +133,16 @@ class SparseWeight:
         if torch._C._are_functorch_transforms_active():
             return portable.linear(self.config, x, weight, bias, None)
         plan = plan_for(self.config, x, weight, bias, False)
-        return traced_linear(x, weight, bias, plan, self._settled_mask(), self.usage.token)
+        return traced_linear(x, weight, bias, plan, *self.for_graph())
+
+    def for_graph(self) -> tuple[Tensor | None, Tensor]:
+        """The mask, unless the call has to choose its own, and the token of its usage."""
+        return self._settled_mask() if self.config.enabled else None, self.usage.token
+
+    def _traces_dense_fp8(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+        if isinstance(x, Sparse24Tensor) or portable.is_needed():
+            return False
+        return plan_for(self.config, x, weight, bias, False).fp8
 
     def lend(self, plan: Plan, weight: Tensor) -> tuple[Parts, Tensor | None]:
         return (None, None, self._settled_mask(), None), None
