@@ -55,7 +55,7 @@ $(python):
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name it, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
-library_inputs := pyproject.toml $(wildcard csrc/*.* csrc/*/*.cu csrc/*/*.cuh)
+library_inputs := pyproject.toml $(wildcard csrc/*.* csrc/*/*.cu csrc/*/*.cuh csrc/*/*.h)
 
 $(VENV)/.has-examples: $(library_inputs) | $(python)
 	$(python) -m pip install --editable ".[examples]"

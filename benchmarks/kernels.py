@@ -1,5 +1,6 @@
 """Single kernels and single blocks, each beside its baselines."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator
 
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from benchmarks.holding import holding
 from benchmarks.table import Table
 from lightning_sp24 import convert, ops, sparsify24
 from lightning_sp24.backends import cusparselt, native
@@ -38,6 +40,7 @@ Contenders = dict[str, Callable[[], object]]
 def run() -> Iterator[Table]:
     yield _gemms("One GEMM, [tokens, in] x [out, in]^T, over cuBLAS bf16", SHAPES)
     yield _gemms("The same on awkward shapes", AWKWARD_SHAPES)
+    yield _held()
     yield _sparsify()
     yield _launch()
     yield _mlp()
@@ -71,6 +74,8 @@ def _gemm_contenders(tokens: int, depth: int, outputs: int) -> Contenders:
     }
     torch.testing.assert_close(contenders["ours"](), F.linear(x, masked), rtol=0.02, atol=0.5)
     if native.is_hopper(x.device):
+        portable = native.NativeBackend(gemm_kernel=0)
+        contenders["ours on mma.sp"] = lambda: portable.matmul(storage, outputs, x, None, False)
         one, x8, weight8 = torch.ones((), device="cuda"), x.to(FP8), weight.to(FP8)
         operands = _packed(weight8, FP8), FP8, outputs, x8, (one, one)
         contenders["ours FP8"] = lambda: ops.scaled_matmul(*operands, None, False, "native", BF16)
@@ -90,6 +95,24 @@ def _gemms(title: str, shapes: list[tuple[int, int, int]]) -> Table:
     for shape in shapes:
         times = device_times(_gemm_contenders(*shape))
         table.rows[", ".join(map(str, shape))] = _over("cuBLAS", times)
+    table.add_geometric_mean()
+    return table
+
+
+def _held() -> Table:
+    table = Table("The bf16 GEMM over cuBLAS, while another stream holds some SMs")
+    for shape in SHAPES:
+        x, weight = _random(*shape[:2]), _random(shape[2], shape[1])
+        contenders: Contenders = {
+            "cuBLAS": functools.partial(F.linear, x, weight),
+            "ours": functools.partial(
+                ops.matmul, _packed(weight, BF16), shape[2], x, None, False, "native"
+            ),
+        }
+        row = table.rows[", ".join(map(str, shape))] = {}
+        for count in (2, 16, 32):
+            times = device_times(contenders, meanwhile=holding(count))
+            row[f"{count} held x"] = times["cuBLAS"] / times["ours"]
     table.add_geometric_mean()
     return table
 

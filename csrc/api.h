@@ -8,7 +8,7 @@
 
 #include <stdint.h>
 
-#define SP24_INTERFACE_VERSION 5
+#define SP24_INTERFACE_VERSION 6
 #define SP24_EXPORT extern "C" __attribute__((visibility("default")))
 
 enum Sp24Dtype : int64_t { SP24_BF16, SP24_FP16, SP24_FP32, SP24_E4M3, SP24_E5M2 };
@@ -39,6 +39,7 @@ enum Sp24Kernel : int64_t {
 struct Sp24Queue {
   int64_t device;
   void* stream;
+  int64_t reserved_sms;  // the GEMMs leave this many to other kernels
 };
 
 struct Sp24Matrix {
@@ -58,19 +59,24 @@ struct Sp24SparsifyArgs {
   const float* scale;          // may be null; FP8 values are divided by it
 };
 
-// Outputs may be null. FP8 values are divided by `scale`, and FP8 lines are zero-padded to 16.
+// The forms in which a [rows, cols] matrix enters the GEMMs. Any may be null. FP8 values are
+// divided by `scale`, and FP8 lines are zero-padded to 16.
+struct Sp24Forms {
+  float* scale;
+  uint8_t* cast;      // FP8, [rows, cols]
+  uint8_t* cast_t;    // FP8, [cols, rows]
+  uint8_t* estimate;  // packed, [cols, rows]
+  float* column_sums;
+  float* block_sums;  // their workspace, with one row for every 64 of the matrix
+};
+
 struct Sp24PrepareArgs {
   Sp24Queue queue;
   int64_t rows, cols;
   Sp24Dtype source_dtype, dtype;
   Sp24Matrix source;
-  const float* scale;
-  uint64_t* noise_key;  // raised by one after an estimate
-  uint8_t* cast;        // FP8, [rows, cols]
-  uint8_t* cast_t;      // FP8, [cols, rows]
-  uint8_t* estimate;    // packed, [cols, rows]
-  float* column_sums;
-  float* block_sums;  // their workspace, with one row for every 64 of the source
+  uint64_t* noise_key;  // raised by one for each estimate
+  Sp24Forms forms;      // its scale is given
 };
 
 // out = source * scale * (M ? kept : pruned), in `out_dtype`. `out` may be `source`.
@@ -84,7 +90,8 @@ struct Sp24CopyArgs {
   double kept, pruned;
 };
 
-// The power of two at or below `factor` times the largest magnitude of contiguous values.
+// The power of two at or below `factor` times the largest magnitude of contiguous values, or
+// with a `factor` of 0 that magnitude itself.
 struct Sp24ScaleArgs {
   Sp24Queue queue;
   int64_t count;
@@ -92,7 +99,6 @@ struct Sp24ScaleArgs {
   const void* source;
   double factor;
   float* scale;
-  float* workspace;  // 1,024 values
 };
 
 // Adds up `parts` contiguous arrays of `count` values, in order.
@@ -103,18 +109,32 @@ struct Sp24SumArgs {
   float* out;
 };
 
-// Without `grad`, out = act(source) * factor. With it, `out` and `factor_grad` are the gradients of
-// `source` and of `factor`, and `out` may be `grad`. A null `factor` stands for 1. Here and in the
-// next, arrays are contiguous and start on 16 bytes, and `count` is a multiple of 8.
-struct Sp24ActivateArgs {
-  Sp24Queue queue;
-  int64_t count;
-  Sp24Dtype dtype;
-  Sp24Activation activation;
-  const void *source, *factor, *grad;
-  void *out, *factor_grad;
+// A contiguous matrix that starts on 16 bytes, and for FP8 its largest magnitude.
+struct Sp24Bounded {
+  const void* data;
+  const float* largest;
 };
 
+struct Sp24Result {
+  void* plain;      // 16-bit and contiguous; may be null
+  Sp24Forms forms;  // its scale, if not null, is written
+};
+
+// hidden = act(source) * factor, and with `grad` the gradients of `source` and of `factor`. A null
+// `factor` stands for 1. `cols` is a multiple of 8, and `source_grad.plain` may be `grad`. In FP8,
+// `hidden` is e4m3 and the gradients are e5m2.
+struct Sp24ActivateArgs {
+  Sp24Queue queue;
+  int64_t rows, cols;
+  Sp24Dtype dtype;
+  Sp24Activation activation;
+  Sp24Bounded source, factor, grad;
+  double hidden_factor, grad_factor;  // as in Sp24ScaleArgs
+  uint64_t* noise_key;
+  Sp24Result hidden, source_grad, factor_grad;
+};
+
+// Arrays are contiguous and start on 16 bytes, and `count` is a multiple of 8.
 struct Sp24AddArgs {
   Sp24Queue queue;
   int64_t count;
@@ -171,6 +191,7 @@ struct Sp24GemmArgs {
   Sp24Dtype bias_dtype;
   const float *sparse_scale, *dense_scale;  // FP8 only: both multiply the result
   int64_t promote;  // FP8 only: move the tensor cores' short sums to fp32 every 128 terms
+  float* largest;   // FP8 with a 16-bit `out` only, and may be null: gets its largest magnitude
   int64_t splits;   // an fp32 `out` holds this many partial sums, one matrix after another
   // An Sp24Kernel, or 0 for the mma.sp kernel, or one of Hopper's tiled kernels, which follow it up
   // to sp24_gemm_kernel_count().

@@ -6,6 +6,7 @@
 #include <cuda_fp8.h>
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <type_traits>
 
 #include "api.h"
@@ -41,6 +42,19 @@ Status enqueue(void (*kernel)(Params...), dim3 grid, dim3 block, const Sp24Queue
                const Args&... args) {
   kernel<<<grid, block, 0, static_cast<cudaStream_t>(queue.stream)>>>(args...);
   return check(cudaGetLastError());
+}
+
+// Those that the GEMMs may use. At least one cluster's worth.
+inline Status count_multiprocessors(const Sp24Queue& queue, int& count) {
+  SP24_TRY(check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, queue.device)));
+  count = std::max<int64_t>(count - queue.reserved_sms, 2);
+  return nullptr;
+}
+
+// The power of two at or below `largest * factor`, or infinity if that is not finite.
+__device__ inline float scale_for(float largest, float factor) {
+  const float bound = (largest < 1e-24f ? 1e-24f : largest) * factor;
+  return __uint_as_float(__float_as_uint(bound) & 0x7f800000);
 }
 
 // NaN if either is.

@@ -1,5 +1,6 @@
 """Timing GPU work as it runs in training: back to back, long enough to be power-capped."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
@@ -10,21 +11,25 @@ _CALLS_PER_GRAPH = 4
 
 
 def device_times(
-    contenders: Mapping[_Key, Callable[[], object]], seconds: float = 0.2, rounds: int = 2
+    contenders: Mapping[_Key, Callable[[], object]],
+    seconds: float = 0.2,
+    rounds: int = 2,
+    meanwhile: contextlib.AbstractContextManager[object] | None = None,
 ) -> dict[_Key, float]:
     """Seconds of GPU time for one call of each. Graph replay leaves CPU time out.
 
     Each runs for `seconds` in every round, and alternate rounds go in reverse order, so that none
-    has the cooler GPU to itself.
+    has the cooler GPU to itself. `meanwhile` is entered once everything has been captured.
     """
     pool = torch.cuda.graph_pool_handle()
     graphs = {name: _capture(run, pool) for name, run in contenders.items()}
     times = dict.fromkeys(graphs, 0.0)
-    for round_index in range(rounds):
-        for name in list(graphs)[:: -1 if round_index % 2 else 1]:
-            replays = max(int(seconds / _replay(graphs[name], 2)), 2)
-            _replay(graphs[name], replays // 4 + 1)
-            times[name] += _replay(graphs[name], replays) / _CALLS_PER_GRAPH / rounds
+    with meanwhile or contextlib.nullcontext():
+        for round_index in range(rounds):
+            for name in list(graphs)[:: -1 if round_index % 2 else 1]:
+                replays = max(int(seconds / _replay(graphs[name], 2)), 2)
+                _replay(graphs[name], replays // 4 + 1)
+                times[name] += _replay(graphs[name], replays) / _CALLS_PER_GRAPH / rounds
     return times
 
 

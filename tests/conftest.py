@@ -11,7 +11,7 @@ from lightning_sp24.weights.managed import ManagedWeight
 
 SIZE_RULE = backends.FEWEST_OUTPUTS
 DECISIONS = backends.device_obstacle, backends._for_gemms, backends._fall_back
-DECISIONS += plan._cached, mlp.plan_for
+DECISIONS += backends._say_unmeasured, plan._cached, mlp.plan_for
 
 settings.register_profile(
     "seeded",

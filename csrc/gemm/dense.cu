@@ -53,6 +53,9 @@ struct Gemm {
     if (args.left.scale) set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, args.left.scale);
     if (args.bias) set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     if (args.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, args.bias);
+    if (int count; args.queue.reserved_sms && !count_multiprocessors(args.queue, count)) {
+      set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, count);
+    }
   }
 
   // The library's first choice, which depends on no timing.
@@ -80,11 +83,12 @@ struct Gemm {
 };
 
 // All that the choice of an algorithm depends on.
-using Shape = std::array<int64_t, 17>;
+using Shape = std::array<int64_t, 18>;
 
 Shape shape_of(const Sp24DenseGemmArgs& args) {
   const Sp24DenseOperand &l = args.left, &r = args.right;
   return {args.queue.device,
+          args.queue.reserved_sms,
           args.m,
           args.n,
           args.k,

@@ -19,6 +19,7 @@ Status gemm(const Sp24GemmArgs& args) {
   if (args.kernel == 0 || (chooses && major != 9)) return gemm_sm80(args);
   if (major != 9) return "that kernel needs a Hopper GPU";
 
+  // Its splits, and so its rounding, follow the whole GPU. It is not persistent, so it shares well.
   SP24_TRY(check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device)));
   if (args.kernel == SP24_STREAMING_KERNEL ||
       (chooses && streaming_is_faster(args, multiprocessors))) {

@@ -32,8 +32,9 @@ inline Status map_matrix(CUtensorMap& map, const void* data, int element_bytes, 
   return result == CUDA_SUCCESS ? nullptr : "the copy engine cannot address an operand";
 }
 
+// Past `whole_columns` of whole tiles, half tiles cover the rest of n.
 template <class C>
-Status launch(const Sp24GemmArgs& args) {
+Status launch(const Sp24GemmArgs& args, int multiprocessors, int64_t whole_columns) {
   const auto kernel = sp24_gemm_sm90_kernel<C>;
 
   cudaLaunchAttribute attributes[2] = {};
@@ -60,14 +61,18 @@ Status launch(const Sp24GemmArgs& args) {
   p.m_blocks = ceil_div(args.m, kBlock);
   p.k_steps = ceil_div(args.k, C::kDepth);
   p.m_tiles = ceil_div(args.m, kM * C::kCluster);
-  p.n_tiles = ceil_div(args.n, C::kN);
+  p.n_tiles = whole_columns;
   p.band = ceil_div(p.m_tiles, ceil_div(args.m, kBandRows));
   p.steps_per_split = ceil_div(p.k_steps, args.splits);
   if ((args.splits - 1) * p.steps_per_split >= p.k_steps) return "a split of the sum is empty";
-  const int64_t tiles = args.splits * p.m_tiles * p.n_tiles;
+  const int64_t halves = std::max<int64_t>(ceil_div(args.n, C::kN / 2) - 2 * whole_columns, 0);
+  const int64_t tiles = (args.splits * whole_columns + halves) * p.m_tiles;
   if (tiles > INT_MAX) return "the GEMM is too large";
   p.tiles = tiles;
-  config.gridDim = dim3(std::min<int64_t>(tiles, clusters) * C::kCluster);
+  p.whole_tiles = tiles - halves * p.m_tiles;
+  clusters = std::min({int(tiles), clusters, multiprocessors / C::kCluster});
+  config.gridDim = dim3(clusters * C::kCluster);
+  if (tiles > clusters || args.largest) SP24_TRY(find_counters(args.queue, p.counters));
 
   CUtensorMap dense_map, out_map = {};
   constexpr int kBytes = sizeof(typename C::Dense);

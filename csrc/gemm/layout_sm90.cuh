@@ -1,6 +1,7 @@
-// The Hopper GEMM's tile shapes, its shared memory, and the order of its tiles.
+// The Hopper GEMM's tile shapes and its shared memory.
 #pragma once
 
+#include "counters.cuh"
 #include "format.cuh"
 #include "ptx/sm90.cuh"
 
@@ -19,6 +20,9 @@ constexpr int kThreads = (kConsumers + 1) * 128;
 template <int kN_, int kCluster_>
 struct Shape {
   static constexpr int kN = kN_, kCluster = kCluster_;
+  static constexpr bool kHasHalves = kN == 256 && kCluster == 2;
+
+  __device__ static int rank() { return kCluster > 1 ? cluster_rank() : 0; }
 };
 
 template <class S, class Sparse_, class Dense_, bool kDenseTransposed_ = false,
@@ -38,16 +42,17 @@ struct Config : S {
   static constexpr int kBarrierBytes = 256;
   static constexpr int kStages = (kSharedLimit - kOutputBytes - kBarrierBytes) / kStageBytes;
   static constexpr int kSharedBytes = kOutputBytes + kStages * kStageBytes + kBarrierBytes;
-  static_assert(16 * kStages <= kBarrierBytes);
+  static_assert(20 * kStages + 12 <= kBarrierBytes);
 };
 
 struct Problem {
   Sp24GemmArgs args;
+  Counters* counters;
   int m_blocks, k_steps;
-  int m_tiles, n_tiles;  // in whole clusters
+  int m_tiles, n_tiles;  // in whole clusters, and without the half tiles
   int band;              // m tiles that sweep n together, so that they stay in L2
   int steps_per_split;
-  uint32_t tiles;  // of all splits
+  uint32_t whole_tiles, tiles;  // of all splits
 };
 
 // Addresses in shared memory. Whatever is swizzled comes first, for its 1024-byte alignment.
@@ -62,6 +67,10 @@ struct Shared {
   }
   __device__ uint32_t full(int stage) const { return sparse(C::kStages, 0) + 8 * stage; }
   __device__ uint32_t empty(int stage) const { return full(C::kStages + stage); }
+  __device__ uint32_t mail_barrier() const { return empty(C::kStages); }
+  __device__ uint32_t mail() const { return mail_barrier() + 8; }
+  // Set when the stage is a tile's first.
+  __device__ uint32_t tile_index(int stage) const { return mail() + 4 + 4 * stage; }
 };
 
 template <int kStages>
@@ -74,34 +83,6 @@ struct RingCursor {
       stage = 0;
       parity ^= 1;
     }
-  }
-};
-
-// This CTA's sequence of output tiles.
-template <class C>
-struct TileWalk {
-  uint32_t index = blockIdx.x / C::kCluster;
-  int rank = C::kCluster > 1 ? cluster_rank() : 0;
-  int first_block, first_n;
-  int split, first_step, end_step;
-
-  __device__ bool next(const Problem& p) {
-    if (index >= p.tiles) return false;
-    const uint32_t split_tiles = p.m_tiles * p.n_tiles, band_tiles = p.band * p.n_tiles;
-    split = index / split_tiles;
-    first_step = split * p.steps_per_split;
-    end_step = min(first_step + p.steps_per_split, p.k_steps);
-
-    const uint32_t tile = index - split * split_tiles;
-    const uint32_t band = tile / band_tiles, within = tile % band_tiles;
-    const uint32_t height = min(p.band, p.m_tiles - int(band) * p.band);
-    // Odd bands sweep backward, and so start on dense tiles that are still in L2.
-    const int n_tile = band % 2 ? p.n_tiles - 1 - within / height : within / height;
-    const int m_tile = band * p.band + within % height;
-    first_block = (m_tile * C::kCluster + rank) * kConsumers;
-    first_n = n_tile * C::kN;
-    index += gridDim.x / C::kCluster;
-    return true;
   }
 };
 

@@ -1,7 +1,8 @@
 // The sparse GEMM for every GPU from compute capability 8.0 that has no kernel of its own.
 //
-// A CTA of 2 x 2 warps computes 128 x 128 outputs with mma.sp. Three cp.async stages hide the
-// loads from global memory, and fit the 99 KiB of shared memory of the smallest of these GPUs.
+// Each warp computes 64 x 64 outputs with mma.sp, from cp.async stages. L2's bandwidth is the
+// limit, so a CTA has 4 x 2 warps where its stages fit and there are tiles for every SM. Otherwise
+// it has 2 x 2, which fit the 99 KiB of shared memory of the smallest of these GPUs.
 // Fragments are loaded a quarter of a stage ahead of the MMAs that use them.
 #include <climits>
 
@@ -11,13 +12,24 @@ namespace sp24 {
 namespace {
 
 constexpr int kBlockBytes = Format<2>::kBlockBytes;
-constexpr int kThreads = 128;
-constexpr int kTile = 2 * kBlock;
-constexpr int kStages = 3;
-constexpr int kBand = 16;  // m tiles that sweep n together, so that they stay in L2
+constexpr int kTileN = 2 * kBlock;
+constexpr int kBandRows = 2048;  // which sweep n together, so that they stay in L2
 constexpr int kPanelBytes = kBlock * kBlock * 2;
 constexpr int kDenseBytes = 2 * kPanelBytes;
-constexpr int kStageBytes = kDenseBytes + 2 * kBlockBytes;
+
+template <int kWarpsM, int kStages_>
+struct Shape {
+  static constexpr int kStages = kStages_, kThreads = 64 * kWarpsM, kTileM = kWarpsM * kBlock;
+  static constexpr int kStageBytes = kDenseBytes + kWarpsM * kBlockBytes;
+  static constexpr int kSharedBytes = kStages * kStageBytes;
+
+  static int64_t tiles(const Sp24GemmArgs& args) {
+    return ceil_div(args.m, kTileM) * ceil_div(args.n, kTileN);
+  }
+};
+
+using Small = Shape<2, 3>;
+using Large = Shape<4, 3>;
 
 // A panel holds 64 lines of eight 16-byte chunks, swizzled so that ldmatrix meets no conflicts.
 __device__ inline int panel_offset(int line, int chunk) {
@@ -55,15 +67,21 @@ __device__ inline void mma_sparse(float (&d)[4], const SparseFragment& a, const 
 #undef SP24_MMA
 }
 
-template <class T, bool kDenseTransposed>
+template <class S, class T, bool kDenseTransposed>
 class TileGemm {
+  static constexpr int kStages = S::kStages, kBand = kBandRows / S::kTileM;
+
  public:
   __device__ TileGemm(const Sp24GemmArgs& args, uint8_t* memory) : args_(args), memory_(memory) {
-    const int m_tiles = ceil_div(args.m, kTile), n_tiles = ceil_div(args.n, kTile);
+    const int m_tiles = ceil_div(args.m, S::kTileM), n_tiles = ceil_div(args.n, kTileN);
     const int band = blockIdx.x / (kBand * n_tiles), within = blockIdx.x % (kBand * n_tiles);
     const int height = min(kBand, m_tiles - band * kBand);
-    first_m_ = (band * kBand + within % height) * kTile;
-    first_n_ = within / height * kTile;
+    first_m_ = (band * kBand + within % height) * S::kTileM;
+    first_n_ = within / height * kTileN;
+    // Rows past the edge repeat the last block. The store drops their results.
+    const int64_t row_block = min(first_m_ / kBlock + warp_m(), (int(args.m) - 1) / kBlock);
+    sparse_ = static_cast<const uint8_t*>(args.packed) + row_block * k_blocks_ * kBlockBytes +
+              threadIdx.x % 64 * 16;
   }
 
   __device__ void run() {
@@ -80,7 +98,7 @@ class TileGemm {
   __device__ static int warp_m() { return threadIdx.x / 64; }
   __device__ static int warp_n() { return threadIdx.x / 32 % 2; }
   __device__ uint32_t stage(int k) const {
-    return shared_address(memory_) + k % kStages * kStageBytes;
+    return shared_address(memory_) + k % kStages * S::kStageBytes;
   }
 
   __device__ void multiply() {
@@ -121,32 +139,31 @@ class TileGemm {
   }
 
   __device__ void fetch_dense(int k) const {
-    const int lines = kDenseTransposed ? args_.k : args_.n;
-    const int length = kDenseTransposed ? args_.n : args_.k;
-    const int chunk = threadIdx.x % 8;
-#pragma unroll 2  // any more, and the addresses crowd out the sums
-    for (int i = 0; i < 8; ++i) {
-      const int panel = i / 4, line = i % 4 * 16 + threadIdx.x / 8;
-      const int n = first_n_ + panel * kBlock;
-      const int row = (kDenseTransposed ? k * kBlock : n) + line;
-      const int col = (kDenseTransposed ? n : k * kBlock) + 8 * chunk;
-      const int count = row < lines ? max(min(length - col, 8), 0) : 0;
-      copy_async(stage(k) + panel * kPanelBytes + panel_offset(line, chunk),
-                 static_cast<const T*>(args_.dense) + (count ? row * args_.dense_stride + col : 0),
-                 2 * count);
+    constexpr int kLinesAtOnce = S::kThreads / 8, kPasses = kBlock / kLinesAtOnce;
+    const int line = threadIdx.x / 8, chunk = threadIdx.x % 8;
+    const int row = (kDenseTransposed ? k * kBlock : first_n_) + line;
+    const int col = (kDenseTransposed ? first_n_ : k * kBlock) + 8 * chunk;
+    const int rows_left = int(kDenseTransposed ? args_.k : args_.n) - row;
+    const int cols_left = int(kDenseTransposed ? args_.n : args_.k) - col;
+    const T* source = static_cast<const T*>(args_.dense) + row * args_.dense_stride + col;
+    const uint32_t target = stage(k) + panel_offset(line, chunk);
+#pragma unroll
+    for (int i = 0; i < 2 * kPasses; ++i) {
+      const int right = kDenseTransposed ? i / kPasses * kBlock : 0;
+      const int down = i * kLinesAtOnce - right;
+      const int count = down < rows_left ? max(min(cols_left - right, 8), 0) : 0;
+      copy_async(target + i * kLinesAtOnce * 128,
+                 count ? source + down * args_.dense_stride + right : args_.dense, 2 * count);
     }
   }
 
   __device__ void fetch_sparse(int k) const {
-    // Rows past the edge repeat the last block. The store drops their results.
-    const int64_t row_block = min(first_m_ / kBlock + warp_m(), (int(args_.m) - 1) / kBlock);
-    const auto* block =
-        static_cast<const uint8_t*>(args_.packed) + (row_block * k_blocks_ + k) * kBlockBytes;
-    const uint32_t target = stage(k) + kDenseBytes + warp_m() * kBlockBytes;
+    const uint8_t* source = sparse_ + int64_t{k} * kBlockBytes;
+    const int own = threadIdx.x % 64 * 16;
+    const uint32_t target = stage(k) + kDenseBytes + warp_m() * kBlockBytes + own;
 #pragma unroll
     for (int start = 0; start < kBlockBytes; start += 64 * 16) {
-      const int offset = start + threadIdx.x % 64 * 16;
-      if (offset < kBlockBytes) copy_async(target + offset, block + offset, 16);
+      if (start + own < kBlockBytes) copy_async(target + start, source + start, 16);
     }
   }
 
@@ -183,16 +200,21 @@ class TileGemm {
     const int m = first_m_ + warp_m() * kBlock, n = first_n_ + warp_n() * kBlock;
     const int first_row = kTranspose ? n : m, first_col = kTranspose ? m : n;
     const int rows = kTranspose ? args_.n : args_.m, cols = kTranspose ? args_.m : args_.n;
+    const auto bias_at = [&](int col) {
+      return args_.bias ? load_bias(args_.bias, args_.bias_dtype, first_col + col, cols) : 0.0f;
+    };
+    // Each 8x8 matrix of sums is a pair in every lane.
 #pragma unroll
-    for (int i = 0; i < 128; ++i) {
-      const int slab = i / 32, j = i / 4 % 8, e = i % 4;
-      const int in_m = 16 * slab + lane() / 4 + e / 2 * 8, in_n = 8 * j + lane() % 4 * 2 + e % 2;
-      const int row = kTranspose ? in_n : in_m, col = kTranspose ? in_m : in_n;
-      float value = sums_[slab][j][e];
-      if (args_.bias) {
-        value += load_bias(args_.bias, args_.bias_dtype, first_col + col, cols);
-      }
-      reinterpret_cast<T*>(panel + panel_offset(row, col / 8))[col % 8] = T(value);
+    for (int i = 0; i < 64; ++i) {
+      const int slab = i / 16, lower = i / 8 % 2, j = i % 8, in_m = 16 * slab + 8 * lower;
+      const float* sums = sums_[slab][j] + 2 * lower;
+      const int biased = kTranspose ? in_m + lane() / 4 : 8 * j + lane() % 4 * 2;
+      uint32_t pair =
+          round_pair<T>(sums[0] + bias_at(biased), sums[1] + bias_at(biased + !kTranspose));
+      if (kTranspose) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+      const int row = (kTranspose ? 8 * j : in_m) + lane() / 4;
+      reinterpret_cast<uint32_t*>(panel +
+                                  panel_offset(row, kTranspose ? in_m / 8 : j))[lane() % 4] = pair;
     }
     __syncwarp();
     // A line's stride is a multiple of eight, so a chunk that starts inside it fits whole.
@@ -209,32 +231,43 @@ class TileGemm {
   const int k_blocks_ = ceil_div(args_.k, kBlock);
   const FragmentOffsets<Format<2>> offsets_{0, lane()};
   int first_m_, first_n_;
+  const uint8_t* sparse_;
   float sums_[4][8][4] = {};
 };
 
-template <class T, bool kDenseTransposed>
-__global__ void __launch_bounds__(kThreads)
+template <class S, class T, bool kDenseTransposed>
+__global__ void __launch_bounds__(S::kThreads)
     sp24_gemm_sm80_kernel(const __grid_constant__ Sp24GemmArgs args) {
   extern __shared__ __align__(128) uint8_t memory[];
-  TileGemm<T, kDenseTransposed>(args, memory).run();
+  TileGemm<S, T, kDenseTransposed>(args, memory).run();
+}
+
+template <class S>
+Status launch(const Sp24GemmArgs& args) {
+  if (S::tiles(args) > INT_MAX) return "the GEMM is too large";
+  return with_16bit_type(args.dense_dtype, [&](auto type) {
+    using T = decltype(type);
+    const auto kernel = args.dense_transposed ? sp24_gemm_sm80_kernel<S, T, true>
+                                              : sp24_gemm_sm80_kernel<S, T, false>;
+    SP24_TRY(check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                        S::kSharedBytes)));
+    kernel<<<S::tiles(args), S::kThreads, S::kSharedBytes,
+             static_cast<cudaStream_t>(args.queue.stream)>>>(args);
+    return check(cudaGetLastError());
+  });
 }
 
 }  // namespace
 
 Status gemm_sm80(const Sp24GemmArgs& args) {
-  const int64_t tiles = ceil_div(args.m, kTile) * ceil_div(args.n, kTile);
-  if (tiles > INT_MAX) return "the GEMM is too large";
   if (args.out_dtype != args.dense_dtype) return "FP8 and fp32 results need a Hopper GPU";
-  return with_16bit_type(args.dense_dtype, [&](auto type) {
-    using T = decltype(type);
-    const auto kernel =
-        args.dense_transposed ? sp24_gemm_sm80_kernel<T, true> : sp24_gemm_sm80_kernel<T, false>;
-    constexpr int kSharedBytes = kStages * kStageBytes;
-    SP24_TRY(check(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes)));
-    kernel<<<tiles, kThreads, kSharedBytes, static_cast<cudaStream_t>(args.queue.stream)>>>(args);
-    return check(cudaGetLastError());
-  });
+  int multiprocessors = 0, shared_bytes = 0;
+  SP24_TRY(count_multiprocessors(args.queue, multiprocessors));
+  SP24_TRY(check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
+                                        args.queue.device)));
+  const bool is_large =
+      shared_bytes >= Large::kSharedBytes && Large::tiles(args) >= multiprocessors;
+  return is_large ? launch<Large>(args) : launch<Small>(args);
 }
 
 }  // namespace sp24

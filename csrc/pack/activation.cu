@@ -1,125 +1,138 @@
-// The element-wise work between an MLP's GEMMs. Each thread takes 16 bytes of every operand.
-#include <climits>
-
-#include "common.cuh"
+// The work between an MLP's GEMMs, in one pass each way: the activation or its derivative, straight
+// into the forms that the next GEMMs take.
+//
+// FP8 scales come from bounds on the results, so that nothing has to be read twice. FP8's range is
+// wide enough for a bound that is loose by a few powers of two.
+#include "pack/activation.cuh"
+#include "pack/forms.cuh"
 
 namespace sp24 {
 namespace {
 
-constexpr int kThreads = 256;
+// A patch as it lies in memory, which takes half the registers. Past the edge it is zero, and so is
+// every result.
+template <class T>
+struct RawPatch {
+  Vector<T, 8> rows[4] = {};
 
-struct Eight {
-  float at[8];
-
-  template <class T>
-  __device__ static Eight load(const void* data, int64_t index) {
-    const uint4 words = static_cast<const uint4*>(data)[index];
-    const float2 a = widen_pair<T>(words.x), b = widen_pair<T>(words.y);
-    const float2 c = widen_pair<T>(words.z), d = widen_pair<T>(words.w);
-    return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
-  }
-
-  template <class T>
-  __device__ void store(void* data, int64_t index) const {
-    if constexpr (sizeof(T) == 4) {
-      static_cast<float4*>(data)[2 * index] = {at[0], at[1], at[2], at[3]};
-      static_cast<float4*>(data)[2 * index + 1] = {at[4], at[5], at[6], at[7]};
-    } else {
-      static_cast<uint4*>(data)[index] = {round_pair<T>(at[0], at[1]), round_pair<T>(at[2], at[3]),
-                                          round_pair<T>(at[4], at[5]), round_pair<T>(at[6], at[7])};
+  __device__ RawPatch(const void* data, const BlockGrid& grid, const PatchPosition& at) {
+    const T* origin = static_cast<const T*>(data) + at.row * grid.cols + at.col;
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      if (data && r < at.height && at.width) {
+        rows[r] = *reinterpret_cast<const Vector<T, 8>*>(origin + r * grid.cols);
+      }
     }
   }
+
+  __device__ float operator[](int i) const { return rows[i / 8].get(i % 8); }
 };
 
-struct Point {
-  float value, slope;
-};
+__device__ inline float& entry(Patch& patch, int i) { return sp24::entry(patch, i / 8, i % 8); }
 
-// x * sigmoid(u), for a u whose slope is `du`.
-__device__ inline Point gated_by_sigmoid(float x, float u, float du) {
-  const float gate = __fdividef(1.0f, 1.0f + __expf(-u));
-  return {x * gate, gate == 0.0f || gate == 1.0f ? gate : gate * (1.0f + x * du * (1.0f - gate))};
-}
-
-template <Sp24Activation kActivation>
-__device__ inline Point evaluate(float x) {
-  if constexpr (kActivation == SP24_SILU) {
-    return gated_by_sigmoid(x, x, 1.0f);
-  } else if constexpr (kActivation == SP24_GELU_TANH) {  // (1 + tanh(v)) / 2 is sigmoid(2 v)
-    constexpr float kLinear = 1.5957691216f, kCubic = 0.044715f * kLinear;
-    return gated_by_sigmoid(x, x * (kLinear + kCubic * x * x), kLinear + 3 * kCubic * x * x);
-  } else if constexpr (kActivation == SP24_GELU) {
-    const float below = 0.5f * (1.0f + erff(x * 0.7071067812f));
-    return {x * below, below + x * 0.3989422804f * __expf(-0.5f * x * x)};
-  } else {
-    const float positive = max_or_nan(x, 0.0f);
-    if constexpr (kActivation == SP24_RELU) return {positive, float(x > 0.0f)};
-    return {positive * positive, 2.0f * positive};
-  }
-}
-
-template <class T, Sp24Activation kActivation, bool kBackward>
-__global__ void __launch_bounds__(kThreads) sp24_activation_kernel(const Sp24ActivateArgs args) {
-  const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (8 * i >= args.count) return;
-  const Eight x = Eight::load<T>(args.source, i);
-  const Eight factor =
-      args.factor ? Eight::load<T>(args.factor, i) : Eight{{1, 1, 1, 1, 1, 1, 1, 1}};
-  const Eight grad = kBackward ? Eight::load<T>(args.grad, i) : Eight{};
-  Eight out, factor_grad;
-#pragma unroll
-  for (int j = 0; j < 8; ++j) {
-    const Point point = evaluate<kActivation>(x.at[j]);
-    out.at[j] = factor.at[j] * (kBackward ? grad.at[j] * point.slope : point.value);
-    factor_grad.at[j] = grad.at[j] * point.value;
-  }
-  out.store<T>(args.out, i);
-  if (kBackward && args.factor) factor_grad.store<T>(args.factor_grad, i);
-}
-
+// `Out` is FP8 or T. The 16-bit forms are those of the rounded values, as if they had been stored.
 template <class T, class Out>
-__global__ void __launch_bounds__(kThreads) sp24_add_kernel(const Sp24AddArgs args) {
-  const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (8 * i >= args.count) return;
-  Eight sum = Eight::load<T>(args.left, i);
-  const Eight right = Eight::load<T>(args.right, i);
+__device__ inline void stage_result(FormWriter<Out>& writer, Patch& patch, float bound,
+                                    double factor, const Sp24Result& result, const BlockGrid& grid,
+                                    const PatchPosition& at, const uint64_t* noise_key = nullptr,
+                                    int draw = 0) {
+  if (result.plain) {
+    T* origin = static_cast<T*>(result.plain) + at.row * grid.cols + at.col;
 #pragma unroll
-  for (int j = 0; j < 8; ++j) sum.at[j] += right.at[j];
-  sum.store<Out>(args.out, i);
+    for (int r = 0; r < 4; ++r) {
+      const auto row = Vector<T, 8>::of([&](int c) { return entry(patch, 8 * r + c); });
+      if (r < at.height && at.width) *reinterpret_cast<Vector<T, 8>*>(origin + r * grid.cols) = row;
+    }
+  }
+  if (sizeof(Out) == 2 && (result.forms.estimate || result.forms.column_sums)) {
+#pragma unroll
+    for (int i = 0; i < 32; i += 2) {
+      const float2 pair = widen_pair<T>(round_pair<T>(entry(patch, i), entry(patch, i + 1)));
+      entry(patch, i) = pair.x;
+      entry(patch, i + 1) = pair.y;
+    }
+  }
+  const float scale = scale_for(bound, factor);
+  if (result.forms.scale && blockIdx.x + threadIdx.x == 0) *result.forms.scale = scale;
+  writer.stage(patch, scale, result.forms, grid, at, noise_key, draw);
 }
 
-template <class Args>
-Status launch(void (*kernel)(Args), const Args& args) {
-  const int64_t blocks = ceil_div(args.count, 8 * kThreads);
-  if (args.count % 8 || blocks > INT_MAX) return "an element-wise kernel cannot take this size";
-  return enqueue(kernel, blocks, kThreads, args.queue, args);
+// The hidden values have no other forms, and saying so spares the code for them.
+template <bool kFp8>
+__device__ inline Sp24Result casts_only(const Sp24Result& it) {
+  return kFp8 ? Sp24Result{nullptr, {it.forms.scale, it.forms.cast, it.forms.cast_t}}
+              : Sp24Result{it.plain};
 }
 
-template <class T, Sp24Activation kActivation = SP24_SILU>
-Status launch_activation(const Sp24ActivateArgs& args) {
-  if (args.activation == kActivation) {
-    return launch(args.grad ? sp24_activation_kernel<T, kActivation, true>
-                            : sp24_activation_kernel<T, kActivation, false>,
-                  args);
+template <class T, bool kFp8, bool kGated, bool kBackward>
+__global__ void __launch_bounds__(kPatchThreads, kBackward         ? 4
+                                                 : kFp8 || !kGated ? 7
+                                                                   : 5)
+    sp24_activation_kernel(BlockGrid grid, const __grid_constant__ Sp24ActivateArgs args) {
+  __shared__ FormWriter<std::conditional_t<kFp8, e4m3, T>> hidden_writer;
+  __shared__ FormWriter<std::conditional_t<kFp8, e5m2, T>> source_writer, factor_writer;
+  const PatchPosition at(grid, blockIdx.x);
+  const RawPatch<T> source(args.source.data, grid, at);
+  const RawPatch<T> factor(kGated ? args.factor.data : nullptr, grid, at);
+  const RawPatch<T> grad(kBackward ? args.grad.data : nullptr, grid, at);
+
+  Patch values, source_grad, factor_grad;
+  with_activation(args.activation, [&](auto activation) {
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const Point point = evaluate<decltype(activation)::value>(source[i]);
+      const float weight = kGated ? factor[i] : 1.0f;
+      entry(values, i) = point.value * weight;
+      entry(source_grad, i) = grad[i] * weight * point.slope;
+      entry(factor_grad, i) = grad[i] * point.value;
+    }
+  });
+
+  const Point bound = bounds(args.activation, kFp8 ? *args.source.largest : 1.0f);
+  const float factor_bound = kFp8 && kGated ? *args.factor.largest : 1.0f;
+  const float grad_bound = kFp8 && kBackward ? *args.grad.largest : 1.0f;
+  const Sp24Result hidden = casts_only<kFp8>(args.hidden);
+  stage_result<T>(hidden_writer, values, bound.value * factor_bound, args.hidden_factor, hidden,
+                  grid, at);
+  // The factor's estimate is drawn first, as it is when the layers run one by one.
+  if constexpr (kBackward && kGated) {
+    stage_result<T>(factor_writer, factor_grad, grad_bound * bound.value, args.grad_factor,
+                    args.factor_grad, grid, at, args.noise_key);
   }
-  if constexpr (kActivation < SP24_SQUARED_RELU) {
-    return launch_activation<T, Sp24Activation(kActivation + 1)>(args);
+  if constexpr (kBackward) {
+    stage_result<T>(source_writer, source_grad, grad_bound * factor_bound * bound.slope,
+                    args.grad_factor, args.source_grad, grid, at, args.noise_key, kGated);
   }
-  return "there is no such activation";
+
+  if (kBackward || hidden.forms.cast_t) __syncthreads();
+  if constexpr (kFp8) hidden_writer.write(hidden.forms, grid, at);
+  if constexpr (kBackward) source_writer.write(args.source_grad.forms, grid, at);
+  if constexpr (kBackward && kGated) factor_writer.write(args.factor_grad.forms, grid, at);
+}
+
+// Each flag in turn becomes a template argument.
+template <class T, bool... kFlags>
+Status launch(const Sp24ActivateArgs& args) {
+  const bool flags[] = {bool(args.source.largest), bool(args.factor.data), bool(args.grad.data)};
+  if constexpr (sizeof...(kFlags) < 3) {
+    return flags[sizeof...(kFlags)] ? launch<T, kFlags..., true>(args)
+                                    : launch<T, kFlags..., false>(args);
+  } else {
+    const int step = flags[0] ? Format<1>::kBlocksPerStage : 1;
+    return BlockGrid(args.rows, args.cols, step)
+        .launch(sp24_activation_kernel<T, kFlags...>, args.queue, args);
+  }
 }
 
 }  // namespace
 
 Status activate(const Sp24ActivateArgs& args) {
-  return with_16bit_type(args.dtype, [&](auto t) { return launch_activation<decltype(t)>(args); });
-}
-
-Status add(const Sp24AddArgs& args) {
-  return with_16bit_type(args.dtype, [&](auto type) {
-    return with_type(args.out_dtype, [&](auto out) {
-      return launch(sp24_add_kernel<decltype(type), decltype(out)>, args);
-    });
-  });
+  if (args.cols % 8) return "the activation kernel needs rows of whole vectors";
+  if (args.activation < SP24_SILU || args.activation > SP24_SQUARED_RELU)
+    return "there is no such activation";
+  SP24_TRY(with_16bit_type(args.dtype, [&](auto type) { return launch<decltype(type)>(args); }));
+  return finish_forms(args.queue, args.rows, args.cols, args.noise_key, args.source_grad.forms,
+                      args.factor_grad.forms);
 }
 
 }  // namespace sp24

@@ -1,6 +1,8 @@
-// Reductions over contiguous memory: an FP8 scale, and the sum of a split GEMM's parts.
+// Reductions over contiguous memory: an FP8 scale, and the sums of a split GEMM's parts and of two
+// input gradients.
 #include <algorithm>
 
+#include "counters.cuh"
 #include "pack/patch.cuh"
 
 namespace sp24 {
@@ -8,17 +10,16 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kLoadsInFlight = 4;
-constexpr int kMostPartials = 1024;
+constexpr int kMostBlocks = 1024;
 
-// Each CTA writes the largest magnitude that it saw. A grid of one has seen all, and so writes the
-// scale instead, which is infinite if any value is not finite.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    sp24_scale_kernel(const T* source, int64_t count, float factor, float* out) {
+    sp24_scale_kernel(const T* source, int64_t count, float factor, Counters* counters,
+                      float* out) {
   constexpr int kWidth = 16 / sizeof(T);
   const int64_t vectors = reinterpret_cast<uintptr_t>(source) % 16 ? 0 : count / kWidth;
   const int64_t first = blockIdx.x * kThreads + threadIdx.x, step = gridDim.x * kThreads;
-  float largest = 1e-24f;
+  float largest = 0.0f;
 #pragma unroll kLoadsInFlight
   for (int64_t i = first; i < vectors; i += step) {
     const auto vector = reinterpret_cast<const Vector<T, kWidth>*>(source)[i];
@@ -29,15 +30,14 @@ __global__ void __launch_bounds__(kThreads)
     largest = max_or_nan(largest, fabsf(float(source[i])));
   }
 
-  // As integers, magnitudes keep their order, and NaN comes last.
   __shared__ uint32_t by_warp[kThreads / 32];
   uint32_t bits = __reduce_max_sync(0xffffffff, __float_as_uint(largest));
   if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = bits;
   __syncthreads();
   if (threadIdx.x > 0) return;
   for (const uint32_t other : by_warp) bits = max(bits, other);
-  if (gridDim.x == 1) bits = __float_as_uint(__uint_as_float(bits) * factor) & 0x7f800000;
-  out[blockIdx.x] = __uint_as_float(bits);
+  if (!pool_largest(counters, gridDim.x, bits)) return;
+  *out = factor ? scale_for(__uint_as_float(bits), factor) : __uint_as_float(bits);
 }
 
 __global__ void __launch_bounds__(kThreads) sp24_sum_kernel(const Sp24SumArgs args) {
@@ -56,26 +56,44 @@ __global__ void __launch_bounds__(kThreads) sp24_sum_kernel(const Sp24SumArgs ar
   }
 }
 
+template <class T, class Out>
+__global__ void __launch_bounds__(kThreads) sp24_add_kernel(const Sp24AddArgs args) {
+  const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (8 * i >= args.count) return;
+  const auto left = static_cast<const Vector<T, 8>*>(args.left)[i];
+  const auto right = static_cast<const Vector<T, 8>*>(args.right)[i];
+  static_cast<Vector<Out, 8>*>(args.out)[i] =
+      Vector<Out, 8>::of([&](int j) { return left.get(j) + right.get(j); });
+}
+
 }  // namespace
 
 Status fp8_scale(const Sp24ScaleArgs& args) {
   return with_type(args.dtype, [&](auto type) -> Status {
     using T = decltype(type);
     const int64_t wanted = ceil_div(args.count, kThreads * kLoadsInFlight * 16 / sizeof(T));
-    const int64_t blocks = std::clamp<int64_t>(wanted, 1, kMostPartials);
-    const float factor = args.factor;
-    SP24_TRY(enqueue(sp24_scale_kernel<T>, blocks, kThreads, args.queue,
-                     static_cast<const T*>(args.source), args.count, factor,
-                     blocks == 1 ? args.scale : args.workspace));
-    if (blocks == 1) return nullptr;
-    return enqueue(sp24_scale_kernel<float>, 1, kThreads, args.queue, args.workspace, blocks,
-                   factor, args.scale);
+    Counters* counters;
+    SP24_TRY(find_counters(args.queue, counters));
+    return enqueue(sp24_scale_kernel<T>, std::clamp<int64_t>(wanted, 1, kMostBlocks), kThreads,
+                   args.queue, static_cast<const T*>(args.source), args.count, float(args.factor),
+                   counters, args.scale);
   });
 }
 
 Status sum(const Sp24SumArgs& args) {
   const int64_t blocks = ceil_div(args.count, kThreads * kLoadsInFlight);
   return enqueue(sp24_sum_kernel, blocks, kThreads, args.queue, args);
+}
+
+Status add(const Sp24AddArgs& args) {
+  const int64_t blocks = ceil_div(args.count, 8 * kThreads);
+  if (args.count % 8 || blocks > INT_MAX) return "the add kernel cannot take this size";
+  return with_16bit_type(args.dtype, [&](auto type) {
+    return with_type(args.out_dtype, [&](auto out) {
+      return enqueue(sp24_add_kernel<decltype(type), decltype(out)>, blocks, kThreads, args.queue,
+                     args);
+    });
+  });
 }
 
 }  // namespace sp24

@@ -90,6 +90,28 @@ __device__ inline void barrier_arrive_at(uint32_t barrier, uint32_t rank) {
       : "memory");
 }
 
+__device__ inline uint32_t load_word(uint32_t address) {
+  uint32_t word;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
+__device__ inline void store_word(uint32_t address, uint32_t word) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
+// Writes to another CTA of the cluster, and counts the four bytes on its barrier.
+__device__ inline void send_word(uint32_t address, uint32_t word, uint32_t barrier, uint32_t rank) {
+  asm volatile(
+      "{\n.reg .b32 target, signal;\n"
+      "mapa.shared::cluster.u32 target, %0, %3;\n"
+      "mapa.shared::cluster.u32 signal, %2, %3;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [target], %1, [signal];\n"
+      "}" ::"r"(address),
+      "r"(word), "r"(barrier), "r"(rank)
+      : "memory");
+}
+
 // ---- The copy engine ----
 
 __device__ inline void prefetch_map(const CUtensorMap& map) {
@@ -141,7 +163,7 @@ __device__ inline void fence_for_copy_engine() {
 }
 
 template <bool kTranspose>
-__device__ inline void store_matrices(uint32_t address, const uint32_t (&m)[4]) {
+__device__ inline void store_matrices(uint32_t address, const uint32_t* m) {
 #define SP24_STORE(MODIFIER)                                         \
   asm volatile("stmatrix.sync.aligned.m8n8.x4" MODIFIER              \
                ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), \
@@ -153,6 +175,17 @@ __device__ inline void store_matrices(uint32_t address, const uint32_t (&m)[4]) 
     SP24_STORE("");
   }
 #undef SP24_STORE
+}
+
+// Of two pairs of 16-bit values. NaN wins, and the signs of the result mean nothing.
+template <class T>
+__device__ inline uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
 }
 
 // ---- Sparse tensor cores ----
@@ -219,7 +252,7 @@ __device__ inline void pin(float (&accumulator)[kCount]) {
 // d[64, kN] (+)= a b^T, asynchronously, over 64 bytes of each line of b. A 16-bit metadata word
 // covers two such instructions, and kHalf says which this is.
 template <class A, class B, int kN, int kHalf, bool kTransposed>
-__device__ inline void wgmma_sparse(float (&d)[kN / 2], const uint32_t (&a)[4], uint32_t metadata,
+__device__ inline void wgmma_sparse(float* d, const uint32_t (&a)[4], uint32_t metadata,
                                     uint64_t b, bool accumulate) {
   static_assert(kN == 8 || kN == 16 || kN == 32 || (kN % 64 == 0 && kN <= 256));
   SP24_WGMMA_WIDTH(8, ", %12", "{%4,%5,%6,%7}, %8, %9, %10", "%11",

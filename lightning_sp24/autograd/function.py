@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_sp24 import ops
-from lightning_sp24.autograd import mlp, operators, passes
+from lightning_sp24.autograd import mlp, operators, passes, sharing
 from lightning_sp24.autograd.accumulation import accumulated_gradient
 from lightning_sp24.autograd.passes import Maybe
 from lightning_sp24.autograd.plan import Plan
@@ -46,9 +46,16 @@ class _Linear(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Maybe, plan: Plan, owner: Owner
     ) -> Tensor:
         (rows, _, mask, scale), new_mask = loan = _borrow(plan, owner, weight)
-        y, dense, dense_scale, *packed = passes.run(
-            passes.forward, plan, x.contiguous(), weight, bias, mask, new_mask, rows, scale
-        )
+        held = weight, bias, mask, new_mask, rows, scale
+        if cast := plan.shares_input and sharing.take(plan, x, owner):
+            operand, dense, dense_scale = cast
+            y, *packed = passes.run(passes.forward_after_cast, plan, x, operand, dense_scale, *held)
+        else:
+            y, operand, dense, dense_scale, *packed = passes.run(
+                passes.forward, plan, x.contiguous(), *held
+            )
+            if plan.shares_input:
+                sharing.offer(plan, x, owner, (operand, dense, dense_scale))
         ctx.plan, ctx.owner = plan, owner
         ctx.save_for_backward(dense, dense_scale, *_settle(plan, owner, x, weight, loan, packed))
         return y
@@ -93,16 +100,19 @@ class _Mlp(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(_NO_SECOND_DERIVATIVE)
-        plan, saved, nodes = ctx.plan, ctx.saved_tensors, ctx.next_functions
-        totals, held = [], list[Maybe]()
+        plan, saved = ctx.plan, ctx.saved_tensors
+        if isinstance(grad, Sparse24Tensor):
+            grad = grad.to_dense()
+        if ctx.owners is None or not ops.is_eager(grad):
+            grad_x, *grads = operators.mlp_backward(plan, grad, saved)
+            return grad_x, None, None, *grads
+        totals, held, nodes = [], list[Maybe](), ctx.next_functions
         for i, owner in enumerate(ctx.owners):
             totals.append(_total(plan.layers[i], nodes[1 + i][0]))
             held += *saved[mlp.SAVED + 3 * i : mlp.SAVED + 3 * i + 3], totals[i]
             owner.after_backward()
-        if isinstance(grad, Sparse24Tensor):
-            grad = grad.to_dense()
         grad_x, *grads = passes.run(
-            mlp.backward, plan, grad.contiguous(), *saved[: mlp.SAVED], *held
+            mlp.backward, plan, grad.contiguous(), None, *saved[: mlp.SAVED], *held
         )
         for i, total in enumerate(totals):
             if total is not None:
@@ -124,6 +134,23 @@ class _TracedLinear(_Linear):
         ctx.plan, ctx.owner = plan, None
         for_backward = _for_backward(plan, weight, rows, columns, mask, scale)
         ctx.save_for_backward(saved, dense_scale, *for_backward)
+        return y
+
+
+class _TracedMlp(_Mlp):
+    """Likewise. `held` has a mask and a usage token for each layer."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, plan: mlp.MlpPlan, held: Any, *parameters: Maybe) -> Tensor:
+        operand, saved_x, x_scale = passes.cast_dense(plan.layers[0], x)
+        y, *results = operators.mlp_multiply(plan, operand, x_scale, parameters, held)
+        saved, packed = [saved_x, x_scale, *results[: mlp.INNER]], results[mlp.INNER :]
+        for i, layer in enumerate(plan.layers):
+            rows, columns, chosen, scale = packed[4 * i : 4 * i + 4]
+            mask = chosen if held[i][0] is None else held[i][0]
+            saved += _for_backward(layer, parameters[i], rows, columns, mask, scale)
+        ctx.plan, ctx.owners = plan, None
+        ctx.save_for_backward(*saved)
         return y
 
 
@@ -174,9 +201,20 @@ eager_mlp = super(torch.autograd.Function, _Mlp).apply  # type: ignore[misc]
 def traced_linear(
     x: Tensor, weight: Tensor, bias: Maybe, plan: Plan, mask: Maybe, token: Tensor
 ) -> Tensor:
-    rows = x.flatten(0, -2) if x.dim() > 1 else x.unsqueeze(0)
+    rows = _as_rows(x)
     if not plan.sparse_input:  # cast in the graph, both ways, where it can be fused
         rows = rows.to(plan.dtype)
         plan = plan._replace(input_grad=None if plan.input_grad is None else plan.dtype)
     y = _TracedLinear.apply(rows, weight, bias, plan, (mask, token))
     return y if x.dim() == 2 else y.view(*x.shape[:-1], plan.out_features)
+
+
+def traced_mlp(x: Tensor, plan: mlp.MlpPlan, held: Sequence[Any], *parameters: Maybe) -> Tensor:
+    dtype = plan.layers[0].dtype
+    plan = plan._replace(input_grad=None if plan.input_grad is None else dtype)
+    y = _TracedMlp.apply(_as_rows(x).to(dtype), plan, tuple(held), *parameters)
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x.flatten(0, -2) if x.dim() > 1 else x.unsqueeze(0)

@@ -12,13 +12,18 @@ from torch import Tensor
 
 from lightning_sp24.activations import Activation
 from lightning_sp24.autograd import passes
+from lightning_sp24.autograd import plan as layer_plan
 from lightning_sp24.autograd.config import LayerConfig
 from lightning_sp24.autograd.passes import Maybe
-from lightning_sp24.autograd.plan import Facts, Plan, make_plan
+from lightning_sp24.autograd.plan import Facts, Plan
 from lightning_sp24.backends import BACKENDS
+from lightning_sp24.backends.base import Bounded, Forms, Wanted
 
-SAVED = 6
-"""The input and its scale, the activation's input and factor, then its output and that's scale."""
+INNER = 4
+"""The activation's input and its largest magnitude, then the same of its factor. Backward computes
+the hidden values from them again."""
+SAVED = 2 + INNER
+"""The input and its scale come first."""
 
 
 class MlpPlan(NamedTuple):
@@ -28,8 +33,7 @@ class MlpPlan(NamedTuple):
     replays: bool
 
 
-@functools.lru_cache(maxsize=8192)
-def plan_for(
+def make_plan(
     activation: Activation,
     x: Facts,
     autocast: torch.dtype | None,
@@ -38,29 +42,30 @@ def plan_for(
     *layers: tuple[LayerConfig, Facts, Facts | None, bool],
 ) -> MlpPlan | None:
     """None if the layers have to run one by one. The last of each one's entries is `caches`."""
-    if not math.prod(x[0]) or not all(_takes_part(it) for it, *_ in layers):
+    if math.prod(x[0]) == 0 or not all(_takes_part(it) for it, *_ in layers):
         return None
 
     def plan(config: LayerConfig, weight: Facts, bias: Any, caches: bool, input: Facts) -> Plan:
-        return make_plan(config, input, weight, bias, autocast, grad_enabled, caches, training)
+        call = input, weight, bias, autocast, grad_enabled, caches, training
+        return layer_plan.make_plan(config._replace(shares_input=False), *call)
 
     *firsts, last = layers
     first, *others = (plan(*layer, x) for layer in firsts)
-    hidden_learns = any((first.input_grad, first.weight_grad, first.bias_grad))
+    hidden_learns = (first.input_grad, first.weight_grad, first.bias_grad) != (None, None, None)
     hidden = torch.Size((*x[0][:-1], first.out_features)), first.dtype, x[2], hidden_learns
     down = plan(*last, hidden)
     is_whole_vectors = all(it > 0 and it % 8 == 0 for it in (first.in_features, down.in_features))
-    if others not in ([], [first]) or not is_whole_vectors or first.backend == "cusparselt":
+    if any(it != first for it in others) or not is_whole_vectors or first.backend == "cusparselt":
         return None
     if (first.backend, first.fp8) != (down.backend, down.fp8):
         return None
     if not (first.fp8 or (first.prunes and down.prunes)):
         return None
-    input_grad = first.input_grad
-    if others and input_grad:  # the two parts are cast as they are added
-        first = first._replace(input_grad=first.dtype)
     plans = *[first] * len(firsts), down
-    return MlpPlan(plans, activation, input_grad, first.replays and down.replays)
+    return MlpPlan(plans, activation, first.input_grad, first.replays and down.replays)
+
+
+plan_for = functools.lru_cache(maxsize=8192)(make_plan)
 
 
 def _takes_part(config: LayerConfig) -> bool:
@@ -68,39 +73,82 @@ def _takes_part(config: LayerConfig) -> bool:
 
 
 def forward(plan: MlpPlan, x: Tensor, *held: Maybe) -> tuple[Maybe, ...]:
-    """`held` has the last six arguments of `passes.forward` for each layer.
+    """The output, the `SAVED` tensors, and what `multiply` packed."""
+    operand, saved, scale = passes.cast_dense(plan.layers[0], x)
+    y, *others = multiply(plan, operand, scale, *held)
+    return y.view(*x.shape[:-1], y.shape[-1]), saved, scale, *others
 
-    Gives the output, the `SAVED` tensors, and the fields of a `Packed` for each layer.
+
+def multiply(plan: MlpPlan, x: Tensor, scale: Maybe, *held: Maybe) -> tuple[Maybe, ...]:
+    """`held` has the last six arguments of `passes.multiply_bounded` for each layer.
+
+    Gives the output as a matrix, the `INNER` tensors, and the fields of a `Packed` for each layer.
     """
-    first, down = plan.layers[0], plan.layers[-1]
-    operand, saved_x, scale = passes.cast_dense(first, x)
+    *firsts, down = plan.layers
     inner: list[Maybe] = [None, None]
     packed: list[Maybe] = []
-    for i in range(len(plan.layers) - 1):
-        result, *parts = passes.multiply(first, operand, scale, *held[6 * i : 6 * i + 6])
-        inner[i] = result.view(*x.shape[:-1], first.out_features)
+    for i, layer in enumerate(firsts):
+        inner[i], *parts = passes.multiply_bounded(
+            layer, layer.fp8, x, scale, *held[6 * i : 6 * i + 6]
+        )
         packed += parts
-    hidden = BACKENDS[first.backend].activate(plan.activation, *inner)
-    y, saved_hidden, hidden_scale, *parts = passes.forward(down, hidden, *held[-6:])
-    if down.input_grad is None:
-        inner = [None, None]
-    return y, saved_x, scale, *inner, saved_hidden, hidden_scale, *packed, *parts
+    wanted = Wanted(not down.fp8, Forms(cast=down.fp8))
+    (hidden,) = BACKENDS[down.backend].activate(plan.activation, inner[0], inner[1], wanted)
+    operand = hidden.prepared.cast if down.fp8 else hidden.plain
+    y, *parts = passes.multiply(down, operand, hidden.scale, *held[-6:])
+    saved = [part for it in inner for part in (saves_inner(plan) and it) or (None, None)]
+    return y, *saved, *packed, *parts
 
 
-def backward(plan: MlpPlan, grad: Tensor, *saved: Maybe) -> tuple[Maybe, ...]:
+def saves_inner(plan: MlpPlan) -> bool:
+    down = plan.layers[-1]
+    return down.input_grad is not None or down.weight_grad is not None
+
+
+def backward(plan: MlpPlan, grad: Tensor, grad_scale: Maybe, *saved: Maybe) -> tuple[Maybe, ...]:
     """`saved` has the `SAVED` tensors, then the last four arguments of `passes.backward` for each
     layer. Gives the gradients of the input, of each weight, and of each bias.
     """
-    x, scale, source, factor, hidden, hidden_scale, *held = saved
-    first, down, count = plan.layers[0], plan.layers[-1], len(plan.layers)
-    backend = BACKENDS[first.backend]
-    by_layer: list[Any] = [(None, None, None)] * count
-    by_layer[-1] = passes.backward(down, grad, None, hidden, hidden_scale, *held[-4:])
-    if down.input_grad is not None:
-        inner: Any = backend.activation_gradients(plan.activation, by_layer[-1][0], source, factor)
-        for i in reversed(range(count - 1)):
-            by_layer[i] = passes.backward(first, inner[i], None, x, scale, *held[4 * i : 4 * i + 4])
-    inputs, weights, biases = zip(*by_layer, strict=True)
-    if count == 3 and plan.input_grad is not None:
-        return backend.add(inputs[0], inputs[1], plan.input_grad), *weights, *biases
-    return inputs[0], *weights, *biases
+    x, x_scale, source, source_largest, factor, factor_largest, *flat = saved
+    held = [flat[i : i + 4] for i in range(0, len(flat), 4)]
+    first, down = plan.layers[0], plan.layers[-1]
+    backend, outer = (
+        BACKENDS[down.backend],
+        passes.prepare_gradient(down, passes.as_matrix(grad), grad_scale),
+    )
+
+    hidden, hidden_scale, inner = None, None, []
+    if saves_inner(plan):
+        for_hidden = None
+        if down.input_grad is not None:
+            sparse, scale, mask, _ = held[-1]
+            for_hidden = passes.dgrad(down, outer, None, sparse, scale, mask, down.fp8)
+        for_weight = down.weight_grad is not None
+        again, *inner = backend.activate(
+            plan.activation,
+            Bounded(source.contiguous(), source_largest),
+            None if factor is None else Bounded(factor.contiguous(), factor_largest),
+            Wanted(for_weight and not down.fp8, Forms(cast_t=for_weight and down.fp8)),
+            for_hidden,
+            passes.gradient_forms(first),
+        )
+        hidden, hidden_scale = again.prepared.cast_t if down.fp8 else again.plain, again.scale
+
+    by_layer: list[Any] = [(None, None)] * len(held)
+    by_layer[-1] = passes.parameter_gradients(
+        down, outer, hidden, hidden_scale, None, *held[-1][2:]
+    )
+    inputs = []
+    for i, it in enumerate(inner):
+        by_layer[i] = passes.parameter_gradients(first, it, x, x_scale, None, *held[i][2:])
+        if plan.input_grad is not None:
+            inputs.append(passes.dgrad(first, it, None, *held[i][:3]).values)
+    weights, biases = zip(*by_layer, strict=True)
+    if plan.input_grad is None:
+        return None, *weights, *biases
+    grad_x = (
+        backend.add(inputs[0], inputs[1], plan.input_grad)
+        if inputs[1:]
+        else inputs[0].to(plan.input_grad)
+    )
+    return grad_x.view(*grad.shape[:-1], first.in_features), *weights, *biases

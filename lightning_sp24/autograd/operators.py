@@ -6,19 +6,26 @@ operators, where a compiler can fuse them, and share them between layers that ha
 
 import ast
 import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_sp24 import masks, ops
-from lightning_sp24.autograd import passes
+from lightning_sp24.activations import Activation
+from lightning_sp24.autograd import mlp, passes
 from lightning_sp24.autograd.passes import Maybe
 from lightning_sp24.autograd.plan import Plan
 from lightning_sp24.backends import BACKENDS
+from lightning_sp24.backends.base import FP8_BACKWARD, GRADIENT_HEADROOM
 from lightning_sp24.ops.registry import as_results, operator, spread
 from lightning_sp24.ops.usage import Usage
 from lightning_sp24.rules import Rule
+
+_Gradient = tuple[Sequence[int], torch.dtype | None]
+"""A shape, and a dtype if the gradient is needed."""
 
 
 def multiply(
@@ -27,22 +34,71 @@ def multiply(
     """`passes.multiply`."""
     tensors = dense, scale, sparse, bias, mask, token
     results = torch.ops.lightning_sp24.linear_forward(_as_text(plan), *tensors)
-    gives_mask = plan.gives_mask and mask is None
-    return spread(results, [True, plan.gives_rows, plan.gives_columns, gives_mask, plan.fp8])
+    return spread(results, [True, *_packs(plan, mask)])
 
 
 def backward(plan: Plan, grad: Tensor, *saved: Maybe) -> list[Maybe]:
     """`passes.backward`."""
-    matrix, scale, grad_bias = grad.reshape(-1, plan.out_features), None, None
-    if plan.fp8:
-        scale = ops.fp8_scale(matrix, passes.FP8_BACKWARD, passes.GRADIENT_HEADROOM)
-    if plan.bias_grad is not None and not (plan.fp8 or plan.estimates):
-        grad_bias = matrix.sum(0, dtype=plan.bias_grad)
-        plan = plan._replace(bias_grad=None)
+    plan, scale, grad_bias = _reduce_in_graph(plan, grad)
     results = torch.ops.lightning_sp24.linear_backward(_as_text(plan), grad, scale, *saved)
     wanted = [it is not None for it in (plan.input_grad, plan.weight_grad, plan.bias_grad)]
     grad_x, grad_weight, sums = spread(results, wanted)
     return [grad_x, grad_weight, sums if grad_bias is None else grad_bias]
+
+
+def mlp_multiply(
+    plan: mlp.MlpPlan, x: Tensor, scale: Maybe, parameters: Sequence[Maybe], held: Sequence[Any]
+) -> list[Maybe]:
+    """`mlp.multiply`, from the weights and the biases, and from each layer's mask and token."""
+    tensors = [*parameters, *[it[0] for it in held], *[it[1] for it in held]]
+    results = torch.ops.lightning_sp24.mlp_forward(_mlp_as_text(plan), x, scale, tensors)
+    present = [True, *_saves(plan)]
+    for layer, (mask, _) in zip(plan.layers, held, strict=True):
+        present += _packs(layer, mask)
+    return spread(results, present)
+
+
+def mlp_backward(plan: mlp.MlpPlan, grad: Tensor, saved: Sequence[Maybe]) -> list[Maybe]:
+    """`mlp.backward`, with nothing to add the gradients to."""
+    down, scale, grad_bias = _reduce_in_graph(plan.layers[-1], grad)
+    plan = plan._replace(layers=(*plan.layers[:-1], down))
+    results = torch.ops.lightning_sp24.mlp_backward(_mlp_as_text(plan), grad, scale, list(saved))
+    gradients = spread(results, [dtype is not None for _, dtype in _mlp_gradients(plan, grad)])
+    return gradients if grad_bias is None else [*gradients[:-1], grad_bias]
+
+
+def _reduce_in_graph(plan: Plan, grad: Tensor) -> tuple[Plan, Maybe, Maybe]:
+    """What is left to do, the gradient's scale, and the bias's gradient if it needs a pass."""
+    matrix = grad.reshape(-1, plan.out_features)
+    if plan.fp8:
+        return plan, ops.fp8_scale(matrix, FP8_BACKWARD, GRADIENT_HEADROOM), None
+    if plan.bias_grad is None or plan.estimates:
+        return plan, None, None
+    return plan._replace(bias_grad=None), None, matrix.sum(0, dtype=plan.bias_grad)
+
+
+def _packs(plan: Plan, mask: Maybe) -> list[bool]:
+    """Which fields of a `Packed` a forward pass gives."""
+    return [plan.gives_rows, plan.gives_columns, plan.gives_mask and mask is None, plan.fp8]
+
+
+def _saves(plan: mlp.MlpPlan) -> list[bool]:
+    """Which of the `INNER` tensors it gives."""
+    source, fp8 = mlp.saves_inner(plan), plan.layers[0].fp8
+    factor = source and len(plan.layers) == 3
+    return [source, source and fp8, factor, factor and fp8]
+
+
+def _mlp_as_text(plan: mlp.MlpPlan) -> str:
+    own = f"{plan.activation.value} {plan.input_grad} {plan.replays}"
+    return ", ".join([own, *[_as_text(it) for it in plan.layers]])
+
+
+@functools.cache
+def _mlp_from_text(text: str) -> mlp.MlpPlan:
+    own, *layers = text.split(", ")
+    activation, input_grad, replays = map(_from_word, own.split())
+    return mlp.MlpPlan(tuple(map(_from_text, layers)), Activation(activation), input_grad, replays)
 
 
 def _as_text(plan: Plan) -> str:
@@ -52,8 +108,11 @@ def _as_text(plan: Plan) -> str:
 @functools.cache
 def _from_text(text: str) -> Plan:
     backend, *words = text.split()
-    fields = (getattr(torch, it[6:]) if "torch." in it else ast.literal_eval(it) for it in words)
-    return Plan(backend, *fields)
+    return Plan(backend, *map(_from_word, words))
+
+
+def _from_word(word: str) -> Any:
+    return getattr(torch, word[6:]) if "torch." in word else ast.literal_eval(word)
 
 
 def _fake_forward(
@@ -61,16 +120,20 @@ def _fake_forward(
 ) -> list[Tensor]:
     plan = _from_text(text)
     tokens = (sparse if plan.sparse_input else dense).shape[0]
-    rows, cols = tokens if plan.sparse_input else plan.out_features, plan.in_features
-    shapes = [(rows, cols)] * plan.gives_rows + [(cols, rows)] * plan.gives_columns
-    storage, dtype = BACKENDS[plan.backend].empty_storage, passes.packed_dtype(plan)
-    if not plan.prunes:
-        storage = BACKENDS["reference"].empty_storage
-    results = [dense.new_empty((tokens, plan.out_features), dtype=plan.dtype)]
-    results += [storage(dense, *shape, dtype) for shape in shapes]
-    if plan.gives_mask and mask is None:
-        results.append(dense.new_empty(masks.compact_shape(rows, cols), dtype=torch.int16))
-    return results + [dense.new_empty((), dtype=torch.float32)] * plan.fp8
+    y = dense.new_empty((tokens, plan.out_features), dtype=plan.dtype)
+    return [y, *_fake_packed(plan, y, mask)]
+
+
+def _fake_packed(plan: Plan, y: Tensor, mask: Maybe) -> list[Tensor]:
+    rows, cols = y.shape[0] if plan.sparse_input else plan.out_features, plan.in_features
+    storage = BACKENDS[plan.backend if plan.prunes else "reference"].empty_storage
+    every_field = (
+        storage(y, rows, cols, passes.packed_dtype(plan)),
+        storage(y, cols, rows, passes.packed_dtype(plan)),
+        y.new_empty(masks.compact_shape(rows, cols), dtype=torch.int16),
+        y.new_empty((), dtype=torch.float32),
+    )
+    return list(itertools.compress(every_field, _packs(plan, mask)))
 
 
 @operator(
@@ -82,38 +145,93 @@ def _forward(
     text: str, dense: Tensor, scale: Maybe, sparse: Tensor, bias: Maybe, mask: Maybe, token: Tensor
 ) -> list[Tensor]:
     plan = _from_text(text)
-    if (usage := Usage.of(token)) and usage.is_concealed and mask is not None:
-        matrix = sparse.t() if plan.transposed else sparse
-        mask = ops.select_mask(matrix, Rule(plan.rule), "auto" if plan.replays else "reference")
+    usage = Usage.of(token)
+    mask = _current_mask(plan, usage, sparse, mask)
     results = passes.run(passes.multiply, plan, dense, scale, sparse, bias, mask)
-    if usage and not plan.prunes:
-        usage.ran_dense_fp8 = True
-    elif usage:
-        usage.record(plan.backend, sparse, results[3])
+    _record(plan, usage, sparse, results[3])
     return _results(plan, results)
 
 
-def _fake_backward(text: str, grad: Tensor, *_: Maybe) -> list[Tensor]:
-    plan = _from_text(text)
+def _current_mask(plan: Plan, usage: Usage | None, weight: Tensor, mask: Maybe) -> Maybe:
+    if usage is None or not usage.is_concealed or mask is None:
+        return mask
+    matrix = weight.t() if plan.transposed else weight
+    return ops.select_mask(matrix, Rule(plan.rule), "auto" if plan.replays else "reference")
+
+
+def _record(plan: Plan, usage: Usage | None, sparse: Tensor, chosen: Maybe) -> None:
+    if usage and plan.prunes:
+        usage.record(plan.backend, sparse, chosen)
+    elif usage:
+        usage.ran_dense_fp8 = True
+
+
+def _gradients(plan: Plan, grad: Tensor) -> list[_Gradient]:
+    """Those of the input, the weight and the bias."""
     weight_shape = (plan.out_features, plan.in_features)[:: -1 if plan.transposed else 1]
-    gradients = (
+    return [
         ((*grad.shape[:-1], plan.in_features), plan.input_grad),
         (weight_shape, plan.weight_grad),
         ((plan.out_features,), plan.bias_grad),
-    )
+    ]
+
+
+def _mlp_gradients(plan: mlp.MlpPlan, grad: Tensor) -> list[_Gradient]:
+    by_layer = [_gradients(it, grad) for it in plan.layers]
+    of_input = by_layer[0][0][0], plan.input_grad
+    return [of_input, *[it[1] for it in by_layer], *[it[2] for it in by_layer]]
+
+
+def _fake_gradients(grad: Tensor, gradients: list[_Gradient]) -> list[Tensor]:
     return [grad.new_empty(shape, dtype=dtype) for shape, dtype in gradients if dtype is not None]
 
 
 @operator(
     "linear_backward(str plan, Tensor grad, Tensor? grad_scale, Tensor? dense, "
     "Tensor? dense_scale, Tensor? sparse, Tensor? sparse_scale, Tensor? mask) -> Tensor[]",
-    _fake_backward,
+    lambda text, grad, *_: _fake_gradients(grad, _gradients(_from_text(text), grad)),
 )
 def _backward(text: str, grad: Tensor, *others: Maybe) -> list[Tensor]:
     plan = _from_text(text)
     return _results(plan, passes.run(passes.backward, plan, grad, *others))
 
 
-def _results(plan: Plan, parts: Any) -> list[Tensor]:
+def _fake_mlp_forward(text: str, x: Tensor, scale: Maybe, layers: list[Maybe]) -> list[Tensor]:
+    plan = _mlp_from_text(text)
+    down, count = plan.layers[-1], len(plan.layers)
+    y = x.new_empty((x.shape[0], down.out_features), dtype=down.dtype)
+    inner = [((x.shape[0], down.in_features), down.dtype), ((), torch.float32)] * 2
+    results = [y, *(x.new_empty(s, dtype=d) for s, d in itertools.compress(inner, _saves(plan)))]
+    for layer, mask in zip(plan.layers, layers[2 * count :], strict=False):
+        results += _fake_packed(layer, y, mask)
+    return results
+
+
+@operator(
+    "mlp_forward(str plan, Tensor x, Tensor? scale, Tensor?[] layers) -> Tensor[]",
+    _fake_mlp_forward,
+)
+def _mlp_forward(text: str, x: Tensor, scale: Maybe, layers: list[Maybe]) -> list[Tensor]:
+    plan, held = _mlp_from_text(text), list[Maybe]()
+    for i, layer in enumerate(plan.layers):
+        weight, bias, mask, token = layers[i :: len(plan.layers)]
+        usage = Usage.of(token)
+        held += weight, bias, _current_mask(layer, usage, weight, mask), None, None, None
+        _record(layer, usage, weight, None)
+    return _results(plan, passes.run(mlp.multiply, plan, x, scale, *held))
+
+
+@operator(
+    "mlp_backward(str plan, Tensor grad, Tensor? grad_scale, Tensor?[] saved) -> Tensor[]",
+    lambda text, grad, *_: _fake_gradients(grad, _mlp_gradients(_mlp_from_text(text), grad)),
+)
+def _mlp_backward(text: str, grad: Tensor, scale: Maybe, saved: list[Maybe]) -> list[Tensor]:
+    plan, held = _mlp_from_text(text), saved[: mlp.SAVED]
+    for i in range(mlp.SAVED, len(saved), 3):
+        held += *saved[i : i + 3], None
+    return _results(plan, passes.run(mlp.backward, plan, grad, scale, *held))
+
+
+def _results(plan: Plan | mlp.MlpPlan, parts: Any) -> list[Tensor]:
     """A replay's results are new and contiguous, so they need no looking at."""
     return [it for it in parts if it is not None] if plan.replays else as_results(parts)

@@ -13,14 +13,19 @@ from torch import Tensor
 from lightning_sp24 import ops
 from lightning_sp24.autograd.plan import Plan
 from lightning_sp24.backends import BACKENDS, program
-from lightning_sp24.backends.base import Forms, Packed
+from lightning_sp24.backends.base import (
+    FP8_BACKWARD,
+    FP8_FORWARD,
+    GRADIENT_HEADROOM,
+    Bounded,
+    Forms,
+    Packed,
+    Prepared,
+    Result,
+    Wanted,
+)
 from lightning_sp24.ops.masking import check_mask
 from lightning_sp24.rules import Rule
-
-# Forward values need the precision of e4m3, and gradients the range of e5m2.
-FP8_FORWARD = torch.float8_e4m3fn
-FP8_BACKWARD = torch.float8_e5m2
-GRADIENT_HEADROOM = 2  # an entry of the estimate is the sum of two magnitudes
 
 Maybe = Any
 """A tensor where the plan calls for one, and None otherwise."""
@@ -45,11 +50,19 @@ def run(function: Callable[..., Any], plan: Any, *tensors: Maybe) -> Any:
 
 
 def forward(plan: Plan, x: Tensor, weight: Tensor, bias: Maybe, *held: Maybe) -> tuple[Maybe, ...]:
-    """The output, the dense operand and its scale for backward, then what `multiply` packed."""
+    """The output, what `cast_dense` gave, then what `multiply` packed. Of the dense operand for
+    forward, only one that the plan shares is given.
+    """
     dense, sparse = (weight, x) if plan.sparse_input else (x, weight)
     operand, saved, scale = cast_dense(plan, dense)
-    y, *packed = multiply(plan, operand, scale, sparse, bias, *held)
-    return y.view(*x.shape[:-1], plan.out_features), saved, scale, *packed
+    y, *packed = forward_after_cast(plan, x, operand, scale, sparse, bias, *held)
+    return y, operand if plan.shares_input else None, saved, scale, *packed
+
+
+def forward_after_cast(plan: Plan, x: Tensor, *arguments: Maybe) -> tuple[Maybe, ...]:
+    """`multiply`, with the output in the shape of `x`."""
+    y, *packed = multiply(plan, *arguments)
+    return y.view(*x.shape[:-1], plan.out_features), *packed
 
 
 def cast_dense(plan: Plan, dense: Tensor) -> tuple[Tensor, Maybe, Maybe]:
@@ -58,14 +71,21 @@ def cast_dense(plan: Plan, dense: Tensor) -> tuple[Tensor, Maybe, Maybe]:
     is_saved = (plan.input_grad if plan.sparse_input else plan.weight_grad) is not None
     if not plan.fp8:
         return dense, dense if is_saved else None, None
-    scale = ops.fp8_scale(matrix := _matrix(dense), FP8_FORWARD, 1, plan.backend)
+    scale = ops.fp8_scale(matrix := as_matrix(dense), FP8_FORWARD, 1, plan.backend)
     forms = Forms(cast=True, cast_t=is_saved)
     prepared: Any = ops.prepare(matrix, FP8_FORWARD, scale, forms, plan.backend)
     return prepared.cast, prepared.cast_t, scale
 
 
-def multiply(
+def multiply(plan: Plan, *arguments: Maybe) -> tuple[Maybe, ...]:
+    """The output as a matrix, then what `multiply_bounded` packed."""
+    y, *packed = multiply_bounded(plan, False, *arguments)
+    return y.values, *packed
+
+
+def multiply_bounded(
     plan: Plan,
+    finds_largest: bool,
     dense: Tensor,
     dense_scale: Maybe,
     sparse: Tensor,
@@ -75,11 +95,11 @@ def multiply(
     rows: Maybe = None,
     scale: Maybe = None,
 ) -> tuple[Maybe, ...]:
-    """The output as a matrix, then the fields of a `Packed`, of which only new ones are not None.
+    """The `Bounded` output, then the fields of a `Packed`, of which only new ones are not None.
 
     Unless its `rows` are given, `sparse` is packed: under `mask`, or else by the plan's rule.
     """
-    matrix = _matrix(sparse) if plan.sparse_input else _oriented(plan, sparse)
+    matrix = as_matrix(sparse) if plan.sparse_input else _oriented(plan, sparse)
     gives: tuple[Maybe, ...] = (None,) * 4
     if rows is None:
         if plan.fp8:
@@ -96,8 +116,8 @@ def multiply(
     if plan.sparse_input:
         x, weight = packed_operand, Operand(_oriented(plan, dense))
     else:
-        x, weight = Operand(_matrix(dense), dense_scale), packed_operand
-    return _gemm(plan, x, weight, plan.dtype, bias), *gives
+        x, weight = Operand(as_matrix(dense), dense_scale), packed_operand
+    return _gemm(plan, x, weight, plan.dtype, bias, finds_largest=finds_largest), *gives
 
 
 def backward(
@@ -112,33 +132,89 @@ def backward(
     total: Maybe = None,
 ) -> tuple[Maybe, Maybe, Maybe]:
     """The gradients of the input, the weight and the bias. The weight's is added to `total`."""
-    backend, matrix = BACKENDS[plan.backend], _matrix(grad)
-    g, g_t, grad_bias = _gradient_operands(plan, matrix, grad_scale)
-    grad_x = grad_weight = None
-
+    prepared = prepare_gradient(plan, as_matrix(grad), grad_scale)
+    grad_x = None
     if plan.input_grad is not None:
-        if plan.sparse_input:
-            weight_t = Operand(_oriented(plan, dense).t())
-        else:
-            weight_t = _sparse_transpose(plan, sparse, sparse_scale, mask, plan.out_features)
-        grad_x = _gemm(plan, g, weight_t, plan.dtype)
-        if plan.masks_gradient and plan.sparse_input:
-            backend.apply_mask(grad_x, mask, 1.0, 0.0, grad_x)
+        grad_x = dgrad(plan, prepared, dense, sparse, sparse_scale, mask).values
         grad_x = grad_x.to(plan.input_grad).view(*grad.shape[:-1], plan.in_features)
+    return grad_x, *parameter_gradients(plan, prepared, dense, dense_scale, sparse, mask, total)
 
-    if plan.weight_grad is not None:
-        if plan.sparse_input:
-            x_t = _sparse_transpose(plan, sparse, None, mask, matrix.shape[0])
-        else:
-            x_t = Operand(dense, dense_scale) if plan.fp8 else Operand(_matrix(dense).t())
-        # In the weight's own layout, so that autograd need not copy it.
-        left, right = (x_t, g_t) if plan.transposed else (g_t, x_t)
-        grad_weight = _gemm(plan, left, right, plan.weight_grad, total=total)
-        if plan.masks_gradient and not plan.sparse_input:
-            oriented = _oriented(plan, grad_weight)
-            backend.apply_mask(oriented, mask, 1.0, 0.0, oriented)
 
-    return grad_x, grad_weight, None if grad_bias is None else grad_bias.to(plan.bias_grad)
+def gradient_forms(plan: Plan) -> Wanted:
+    """What dgrad, wgrad and the bias need of the output's gradient."""
+    for_input, for_weight = plan.input_grad is not None, plan.weight_grad is not None
+    forms = Forms(
+        cast=for_input and plan.fp8 and plan.transposable,
+        cast_t=for_weight and plan.fp8 and not plan.estimates,
+        estimate=for_weight and plan.estimates,
+        column_sums=plan.bias_grad is not None,
+    )
+    return Wanted(
+        (for_input and not forms.cast) or (for_weight and not (plan.fp8 or plan.estimates)), forms
+    )
+
+
+def prepare_gradient(plan: Plan, grad: Tensor, scale: Maybe) -> Result:
+    backend, forms = BACKENDS[plan.backend], gradient_forms(plan).forms
+    if not (plan.fp8 or forms.estimate):
+        sums = backend.column_sums(grad) if forms.column_sums else None
+        return Result(grad, Prepared(None, None, None, sums), None)
+    if plan.fp8 and scale is None:
+        scale = backend.fp8_scale(grad, FP8_BACKWARD, GRADIENT_HEADROOM)
+    return Result(grad, backend.prepare(grad, _gradient_dtype(plan), scale, forms), scale)
+
+
+def dgrad(
+    plan: Plan,
+    grad: Result,
+    dense: Maybe,
+    sparse: Maybe,
+    sparse_scale: Maybe,
+    mask: Maybe,
+    finds_largest: bool = False,
+) -> Bounded:
+    plain: Maybe = grad.plain
+    g = Operand(plain) if (cast := grad.prepared.cast) is None else Operand(cast, grad.scale)
+    if plan.sparse_input:
+        weight_t = Operand(_oriented(plan, dense).t())
+    else:
+        weight_t = _sparse_transpose(plan, sparse, sparse_scale, mask, plan.out_features)
+    result = _gemm(plan, g, weight_t, plan.dtype, finds_largest=finds_largest)
+    if plan.masks_gradient and plan.sparse_input:
+        BACKENDS[plan.backend].apply_mask(result.values, mask, 1.0, 0.0, result.values)
+    return result
+
+
+def parameter_gradients(
+    plan: Plan,
+    grad: Result,
+    dense: Maybe,
+    dense_scale: Maybe,
+    sparse: Maybe,
+    mask: Maybe,
+    total: Maybe,
+) -> tuple[Maybe, Maybe]:
+    """wgrad, which is added to `total`, and the bias's gradient."""
+    plain: Maybe = grad.plain
+    _, cast_t, estimate, sums = grad.prepared
+    grad_bias = None if sums is None else sums.to(plan.bias_grad)
+    if plan.weight_grad is None:
+        return None, grad_bias
+    if estimate is not None:
+        g_t = Operand(estimate, grad.scale, plan.out_features, _gradient_dtype(plan))
+    else:
+        g_t = Operand(plain.t()) if cast_t is None else Operand(cast_t, grad.scale)
+    if plan.sparse_input:
+        x_t = _sparse_transpose(plan, sparse, None, mask, plain.shape[0])
+    else:
+        x_t = Operand(dense, dense_scale) if plan.fp8 else Operand(as_matrix(dense).t())
+    # In the weight's own layout, so that autograd need not copy it.
+    left, right = (x_t, g_t) if plan.transposed else (g_t, x_t)
+    grad_weight = _gemm(plan, left, right, plan.weight_grad, total=total).values
+    if plan.masks_gradient and not plan.sparse_input:
+        oriented = _oriented(plan, grad_weight)
+        BACKENDS[plan.backend].apply_mask(oriented, mask, 1.0, 0.0, oriented)
+    return grad_weight, grad_bias
 
 
 def packed_dtype(plan: Plan) -> torch.dtype:
@@ -152,41 +228,27 @@ def _gemm(
     out_dtype: torch.dtype,
     bias: Maybe = None,
     total: Maybe = None,
-) -> Tensor:
+    finds_largest: bool = False,
+) -> Bounded:
     """`left @ right.T + bias`. Only a dense one can be added to a `total`."""
     backend, sparse_first = BACKENDS[plan.backend], left.packed_rows is not None
     sparse, dense = (left, right) if sparse_first else (right, left)
     if (rows := sparse.packed_rows) is None:
         scales = None if left.scale is None else (left.scale, right.scale)
-        return backend.dense_matmul(left.data, right.data, scales, bias, out_dtype, total)
+        result = backend.dense_matmul(left.data, right.data, scales, bias, out_dtype, total)
+        return Bounded(result, backend.largest(result) if finds_largest else None)
     if sparse.scale is None:
-        return backend.matmul(sparse.data, rows, dense.data, bias, sparse_first, out_dtype)
+        return Bounded(
+            backend.matmul(sparse.data, rows, dense.data, bias, sparse_first, out_dtype), None
+        )
+    largest = sparse.scale.new_empty(()) if finds_largest else None
     operands = sparse.data, sparse.packed_dtype, rows, dense.data, (sparse.scale, dense.scale)
-    return backend.scaled_matmul(*operands, bias, sparse_first, out_dtype, True)
+    result = backend.scaled_matmul(*operands, bias, sparse_first, out_dtype, True, largest)
+    return Bounded(result, largest)
 
 
-def _gradient_operands(plan: Plan, grad: Tensor, scale: Maybe) -> tuple[Operand, Operand, Maybe]:
-    """The output's gradient for dgrad, its transpose for wgrad, and the sums of its columns."""
-    backend, g, g_t = BACKENDS[plan.backend], Operand(grad), Operand(grad.t())
-    for_weight, for_bias = plan.weight_grad is not None, plan.bias_grad is not None
-    if not (plan.fp8 or (plan.estimates and for_weight)):
-        return g, g_t, backend.column_sums(grad) if for_bias else None
-
-    dtype = FP8_BACKWARD if plan.fp8 else plan.dtype
-    if plan.fp8 and scale is None:
-        scale = backend.fp8_scale(grad, dtype, GRADIENT_HEADROOM)
-    forms = Forms(
-        cast=plan.fp8 and plan.transposable and plan.input_grad is not None,
-        cast_t=for_weight and not plan.estimates,
-        estimate=for_weight and plan.estimates,
-        column_sums=for_bias,
-    )
-    cast, cast_t, estimate, sums = backend.prepare(grad, dtype, scale, forms)
-    if estimate is not None:
-        g_t = Operand(estimate, scale, plan.out_features, dtype)
-    elif cast_t is not None:
-        g_t = Operand(cast_t, scale)
-    return g if cast is None else Operand(cast, scale), g_t, sums
+def _gradient_dtype(plan: Plan) -> torch.dtype:
+    return FP8_BACKWARD if plan.fp8 else plan.dtype
 
 
 def _sparse_operand(plan: Plan, storage: Tensor, scale: Maybe, rows: int) -> Operand:
@@ -226,7 +288,7 @@ def _pack(
     return BACKENDS[plan.backend].sparsify(matrix, dtype, keep, rows, columns, scale, new_mask)
 
 
-def _matrix(tokens: Tensor) -> Tensor:
+def as_matrix(tokens: Tensor) -> Tensor:
     if len(tokens.shape) == 2:
         return tokens
     return tokens.contiguous().view(math.prod(tokens.shape[:-1]), tokens.shape[-1])

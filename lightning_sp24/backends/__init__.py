@@ -103,6 +103,8 @@ def _for_gemms(
             "(use autocast or the trainer's mixed precision)"
         )
     if not obstacle:
+        if requested == "auto" and not is_hopper(device):
+            _say_unmeasured(torch.cuda.get_device_name(device))
         return "native" if requested == "auto" else requested
     if requested != "auto":
         raise _cannot_run(requested, obstacle)
@@ -114,7 +116,7 @@ def _for_gemms(
 def _too_small() -> str:
     return _fall_back(
         "dense",
-        "for some layers or batches sparse kernels would be slower, as tokens x the layer's "
+        "for some layers or batches sparse or FP8 kernels would be slower, as tokens x the layer's "
         f"narrower side is under {FEWEST_OUTPUTS:,} (the report shows which; backend='native' "
         "forces them)",
     )
@@ -129,6 +131,17 @@ def _fall_back(backend: str, reason: str) -> str:
         stacklevel=2,
     )
     return backend
+
+
+@functools.cache
+def _say_unmeasured(gpu: str) -> None:
+    warnings.warn(
+        f"lightning_sp24's speed has been measured on Hopper GPUs only. The {gpu} gets a portable "
+        "kernel, which may be slower than dense. To time your model's shapes on it, run "
+        "`python -m lightning_sp24 estimate MODEL`. backend='native' turns this notice off.",
+        Sparse24Warning,
+        stacklevel=2,
+    )
 
 
 def _cannot_run(requested: str, obstacle: str) -> RuntimeError:

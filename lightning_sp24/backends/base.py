@@ -12,6 +12,11 @@ from lightning_sp24.rules import Rule
 FP8_LINE = 16
 """Dense FP8 operands have their lines zero-padded to a multiple of this."""
 
+# Forward values need the precision of e4m3, and gradients the range of e5m2.
+FP8_FORWARD = torch.float8_e4m3fn
+FP8_BACKWARD = torch.float8_e5m2
+GRADIENT_HEADROOM = 2  # an entry of the estimate is the sum of two magnitudes
+
 
 class Packed(NamedTuple):
     """A pruned matrix in one backend's own storage.
@@ -46,6 +51,27 @@ class Prepared(NamedTuple):
     """In fp32 at least."""
 
 
+class Bounded(NamedTuple):
+    """A GEMM's contiguous result, whose rows are a multiple of eight long."""
+
+    values: Tensor
+    largest: Tensor | None
+    """Its largest magnitude, if and only if what is made of it is to be FP8."""
+
+
+class Result(NamedTuple):
+    """What an MLP's activation gives, in the forms that were asked for."""
+
+    plain: Tensor | None
+    prepared: Prepared
+    scale: Tensor | None
+
+
+class Wanted(NamedTuple):
+    plain: bool = False
+    forms: Forms = Forms()
+
+
 class Backend(Protocol):
     """Backends trust their arguments: `lightning_sp24.ops` and its callers check them."""
 
@@ -78,6 +104,9 @@ class Backend(Protocol):
     def fp8_scale(self, matrix: Tensor, dtype: torch.dtype, headroom: int = 1) -> Tensor:
         """The power of two that makes a matrix fit an FP8 dtype. Infinite if it is not finite."""
 
+    def largest(self, matrix: Tensor) -> Tensor:
+        """The largest magnitude, in fp32. NaN if there is one."""
+
     def apply_mask(
         self, source: Tensor, mask: Tensor, kept: float, pruned: float, out: Tensor
     ) -> None:
@@ -86,15 +115,18 @@ class Backend(Protocol):
     def dequantize(self, matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
         """An FP8 matrix times its scale."""
 
-    def activate(self, activation: Activation, source: Tensor, factor: Tensor | None) -> Tensor:
-        """`activation(source) * factor`. Here and in the next two, the tensors are GEMMs' results
-        whose rows are a multiple of eight long.
+    def activate(
+        self,
+        activation: Activation,
+        source: Bounded,
+        factor: Bounded | None,
+        hidden: Wanted,
+        grad: Bounded | None = None,
+        gradients: Wanted | None = None,
+    ) -> list[Result]:
+        """`activation(source) * factor`, then, with its `grad`, the gradients of `source` and of
+        `factor`. It may overwrite `grad`. The hidden values are plain, or else cast.
         """
-
-    def activation_gradients(
-        self, activation: Activation, grad: Tensor, source: Tensor, factor: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """Those of `source` and of `factor`. It may overwrite `grad`."""
 
     def add(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
         """Their sum, in `dtype`."""
@@ -140,8 +172,12 @@ class Backend(Protocol):
         sparse_first: bool,
         out_dtype: torch.dtype,
         fast_accum: bool,
+        largest: Tensor | None = None,
     ) -> Tensor:
-        """`matmul` for FP8 operands. Both scales multiply the result, before the bias."""
+        """`matmul` for FP8 operands. Both scales multiply the result, before the bias.
+
+        The largest magnitude of a 16-bit result is written to `largest`.
+        """
 
     def dense_matmul(
         self,

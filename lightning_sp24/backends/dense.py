@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_sp24.backends import native
-from lightning_sp24.backends.base import Packed
+from lightning_sp24.backends.base import Bounded, Packed
 from lightning_sp24.backends.kernels import SOURCE_DTYPES
 from lightning_sp24.backends.reference import ReferenceBackend
 from lightning_sp24.rules import Rule
@@ -18,7 +18,8 @@ def _native_in_16_bits(method: str, operand: int) -> Any:
     """fp32 stays with torch, whose settings say whether a GEMM may use TF32."""
 
     def call(self: ReferenceBackend, *args: Any) -> Any:
-        if args[operand].itemsize == 2:
+        first = args[operand]
+        if (first.values if isinstance(first, Bounded) else first).itemsize == 2:
             return getattr(_NATIVE, method)(*args)
         return getattr(ReferenceBackend, method)(self, *args)
 
@@ -52,5 +53,4 @@ class MaskedDenseBackend(ReferenceBackend):
     column_sums = _native_in_16_bits("column_sums", 0)
     dense_matmul = _native_in_16_bits("dense_matmul", 0)
     activate = _native_in_16_bits("activate", 1)
-    activation_gradients = _native_in_16_bits("activation_gradients", 1)
     add = _native_in_16_bits("add", 0)

@@ -22,8 +22,8 @@ CODES = {
     for code, dtype in enumerate((*SOURCE_DTYPES, torch.float8_e4m3fn, torch.float8_e5m2))
 }
 _CUBLAS_WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
-_SCALE_WORKSPACE = 1024
 _TALLY_SLICES = 256
+_reserved_sms = torch._C._get_sm_carveout_experimental
 
 Operation = IntEnum(
     "Operation",
@@ -44,7 +44,8 @@ def launch(operation: Operation, like: Any, *words: int) -> None:
 
 def run(code: bytes, device: int, buffers: Sequence[int]) -> None:
     # torch.cuda.current_stream() costs several microseconds; compiled code makes this same call.
-    call = array("q", (device, torch._C._cuda_getCurrentRawStream(device), *buffers))
+    stream, reserved = torch._C._cuda_getCurrentRawStream(device), _reserved_sms() or 0
+    call = array("q", (device, stream, reserved, *buffers))
     if failure := library.load().sp24_run(code, call.tobytes()):
         raise RuntimeError(f"lightning_sp24 could not launch a kernel: {failure.decode()}")
 
@@ -70,12 +71,12 @@ def copy(
     launch(Operation.COPY, source, *source.shape, *matrices, *factors)
 
 
-def fp8_scale(contiguous: Tensor, factor: float) -> Tensor:
-    scale, workspace = (
-        contiguous.new_empty(shape, dtype=torch.float32) for shape in ((), (_SCALE_WORKSPACE,))
-    )
-    source = contiguous.numel(), CODES[contiguous.dtype], contiguous.data_ptr()
-    launch(Operation.SCALE, scale, *source, _double(factor), scale.data_ptr(), workspace.data_ptr())
+def fp8_scale(matrix: Tensor, factor: float) -> Tensor:
+    """With a `factor` of 0, the largest magnitude itself."""
+    values = matrix.t() if matrix.t().is_contiguous() else matrix.contiguous()
+    scale = values.new_empty((), dtype=torch.float32)
+    source = values.numel(), CODES[values.dtype], values.data_ptr()
+    launch(Operation.SCALE, scale, *source, _double(factor), scale.data_ptr())
     return scale
 
 
@@ -85,10 +86,16 @@ def sum_parts(parts: Tensor) -> Tensor:
     return out
 
 
-def activate(activation: int, source: Tensor, *others: Tensor | None) -> None:
-    """`others` are the factor, the gradient, the result, and the factor's gradient."""
-    pointers = map(address, (source, *others))
-    launch(Operation.ACTIVATE, source, source.numel(), CODES[source.dtype], activation, *pointers)
+def activate(
+    activation: int,
+    inputs: Sequence[Tensor | None],
+    factors: Sequence[float],
+    outputs: Sequence[Tensor | None],
+) -> None:
+    """`outputs` are the noise key and the fields of the three results."""
+    source: Any = inputs[0]
+    words = *map(address, inputs), *map(_double, factors), *map(address, outputs)
+    launch(Operation.ACTIVATE, source, *source.shape, CODES[source.dtype], activation, *words)
 
 
 def add(left: Tensor, right: Tensor, out: Tensor) -> None:

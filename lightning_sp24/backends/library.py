@@ -7,7 +7,7 @@ import sys
 from array import array
 from pathlib import Path
 
-INTERFACE_VERSION = 5
+INTERFACE_VERSION = 6
 FILE_NAME = "libsp24.so"
 _CUDA_13 = 13000  # as the driver counts
 
@@ -56,7 +56,8 @@ def check_driver(device_index: int) -> None:
     if not 0 < version < _CUDA_13:
         return
     # A library built with the user's own nvcc may need less, so give it a program with no launch.
-    if load().sp24_run(array("q", (0, 0, 0)).tobytes(), array("q", (device_index, 0)).tobytes()):
+    program, queue = array("q", (0, 0, 0)), array("q", (device_index, 0, 0))
+    if load().sp24_run(program.tobytes(), queue.tobytes()):
         raise LibraryError(
             "lightning_sp24's kernels need an NVIDIA driver for CUDA 13 (580 or newer), and this "
             f"one is for CUDA {version // 1000}.{version % 1000 // 10}. Update the driver, or pass "

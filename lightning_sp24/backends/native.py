@@ -9,7 +9,18 @@ from torch import Tensor
 from lightning_sp24 import masks
 from lightning_sp24.activations import Activation
 from lightning_sp24.backends import kernels, noise
-from lightning_sp24.backends.base import FP8_LINE, Forms, Packed, Prepared
+from lightning_sp24.backends.base import (
+    FP8_BACKWARD,
+    FP8_FORWARD,
+    FP8_LINE,
+    GRADIENT_HEADROOM,
+    Bounded,
+    Forms,
+    Packed,
+    Prepared,
+    Result,
+    Wanted,
+)
 from lightning_sp24.backends.kernels import CODES, Operation, address, launch, strided
 from lightning_sp24.backends.reference import ReferenceBackend, fp8_factor
 from lightning_sp24.rules import Rule
@@ -48,20 +59,13 @@ class NativeBackend:
     def prepare(
         self, matrix: Tensor, dtype: torch.dtype, scale: Tensor | None, forms: Forms
     ) -> Prepared:
-        rows, cols = matrix.shape
-        new = matrix.new_empty
-        cast = new((rows, cols + -cols % FP8_LINE), dtype=dtype) if forms.cast else None
-        cast_t = new((cols, rows + -rows % FP8_LINE), dtype=dtype) if forms.cast_t else None
-        estimate = self.empty_storage(matrix, cols, rows, dtype) if forms.estimate else None
-        sums = block_sums = None
-        if forms.column_sums:
-            sums = new((cols,), dtype=torch.float32)
-            block_sums = sums.new_empty((_blocks(rows), cols))
-        source = rows, cols, CODES[matrix.dtype], CODES[dtype], *strided(matrix), address(scale)
+        prepared, block_sums = self._empty_forms(matrix, dtype, forms)
+        source = *matrix.shape, CODES[matrix.dtype], CODES[dtype], *strided(matrix)
         key = noise.key(matrix.device) if forms.estimate else None
-        outputs = map(address, (key, cast, cast_t, estimate, sums, block_sums))
-        launch(Operation.PREPARE, matrix, *source, *outputs)
-        return Prepared(cast, cast_t, estimate, sums)
+        launch(
+            Operation.PREPARE, matrix, *source, *map(address, (key, scale, *prepared, block_sums))
+        )
+        return prepared
 
     def column_sums(self, matrix: Tensor) -> Tensor:
         sums = self.prepare(matrix, matrix.dtype, None, Forms(column_sums=True)).column_sums
@@ -69,8 +73,10 @@ class NativeBackend:
         return sums
 
     def fp8_scale(self, matrix: Tensor, dtype: torch.dtype, headroom: int = 1) -> Tensor:
-        values = matrix.t() if matrix.t().is_contiguous() else matrix.contiguous()
-        return kernels.fp8_scale(values, fp8_factor(dtype, headroom))
+        return kernels.fp8_scale(matrix, fp8_factor(dtype, headroom))
+
+    def largest(self, matrix: Tensor) -> Tensor:
+        return kernels.fp8_scale(matrix, 0.0)
 
     def apply_mask(
         self, source: Tensor, mask: Tensor, kept: float, pruned: float, out: Tensor
@@ -81,19 +87,37 @@ class NativeBackend:
         kernels.copy(matrix, out := matrix.new_empty(matrix.shape, dtype=dtype), scale)
         return out
 
-    def activate(self, activation: Activation, source: Tensor, factor: Tensor | None) -> Tensor:
-        out = source.new_empty(source.shape)
-        kernels.activate(activation, source, factor, None, out, None)
-        return out
-
-    def activation_gradients(
-        self, activation: Activation, grad: Tensor, source: Tensor, factor: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        source, factor_grad = source.contiguous(), None
-        if factor is not None:
-            factor, factor_grad = factor.contiguous(), grad.new_empty(grad.shape)
-        kernels.activate(activation, source, factor, grad, grad, factor_grad)
-        return grad, factor_grad
+    def activate(
+        self,
+        activation: Activation,
+        source: Bounded,
+        factor: Bounded | None,
+        hidden: Wanted,
+        grad: Bounded | None = None,
+        gradients: Wanted | None = None,
+    ) -> list[Result]:
+        like, is_fp8 = source.values, source.largest is not None
+        asked: list[tuple[Wanted, torch.dtype, Tensor | None]] = [(hidden, FP8_FORWARD, None)]
+        if grad is not None and gradients is not None:
+            asked += [(gradients, FP8_BACKWARD, grad.values)]
+            asked += [(gradients, FP8_BACKWARD, None)] * (factor is not None)
+        results, outputs = [], list[Tensor | None]()
+        for wanted, fp8, spare in asked:
+            plain = (
+                None if not wanted.plain else like.new_empty(like.shape) if spare is None else spare
+            )
+            prepared, block_sums = self._empty_forms(
+                like, fp8 if is_fp8 else like.dtype, wanted.forms
+            )
+            scale = like.new_empty((), dtype=torch.float32) if is_fp8 else None
+            results.append(Result(plain, prepared, scale))
+            outputs += plain, scale, *prepared, block_sums
+        outputs += [None] * (len(outputs) // len(asked) * (3 - len(asked)))
+        key = noise.key(like.device) if gradients and gradients.forms.estimate else None
+        inputs = [part for it in (source, factor, grad) for part in it or (None, None)]
+        factors = fp8_factor(FP8_FORWARD, 1), fp8_factor(FP8_BACKWARD, GRADIENT_HEADROOM)
+        kernels.activate(activation, inputs, factors, (key, *outputs))
+        return results
 
     def add(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
         kernels.add(left, right, out := left.new_empty(left.shape, dtype=dtype))
@@ -149,8 +173,9 @@ class NativeBackend:
         sparse_first: bool,
         out_dtype: torch.dtype,
         fast_accum: bool,
+        largest: Tensor | None = None,
     ) -> Tensor:
-        fp8_args = scales[0].data_ptr(), scales[1].data_ptr(), not fast_accum
+        fp8_args = scales[0].data_ptr(), scales[1].data_ptr(), not fast_accum, address(largest)
         return self._gemm(
             storage, sparse_dtype, rows, dense, bias, sparse_first, out_dtype, fp8_args
         )
@@ -171,6 +196,20 @@ class NativeBackend:
         kernels.dense_gemm(left, right, scales or (None, None), bias, out, total is not None)
         return out
 
+    def _empty_forms(
+        self, like: Tensor, dtype: torch.dtype, forms: Forms
+    ) -> tuple[Prepared, Tensor | None]:
+        """With the workspace of the column sums."""
+        (rows, cols), new = like.shape, like.new_empty
+        prepared = Prepared(
+            new((rows, cols + -cols % FP8_LINE), dtype=dtype) if forms.cast else None,
+            new((cols, rows + -rows % FP8_LINE), dtype=dtype) if forms.cast_t else None,
+            self.empty_storage(like, cols, rows, dtype) if forms.estimate else None,
+            new((cols,), dtype=torch.float32) if forms.column_sums else None,
+        )
+        block_sums = new((_blocks(rows), cols), dtype=torch.float32) if forms.column_sums else None
+        return prepared, block_sums
+
     def _gemm(
         self,
         storage: Tensor,
@@ -180,7 +219,7 @@ class NativeBackend:
         bias: Tensor | None,
         sparse_first: bool,
         out_dtype: torch.dtype,
-        fp8_args: tuple[int, int, bool] = (0, 0, False),
+        fp8_args: tuple[int, int, bool, int] = (0, 0, False, 0),
     ) -> Tensor:
         count, depth = dense.shape
         height, width = (rows, count) if sparse_first else (count, rows)

@@ -13,7 +13,18 @@ from torch import Tensor
 from lightning_sp24 import masks
 from lightning_sp24.activations import Activation
 from lightning_sp24.backends import noise
-from lightning_sp24.backends.base import FP8_LINE, Forms, Packed, Prepared
+from lightning_sp24.backends.base import (
+    FP8_BACKWARD,
+    FP8_FORWARD,
+    FP8_LINE,
+    GRADIENT_HEADROOM,
+    Bounded,
+    Forms,
+    Packed,
+    Prepared,
+    Result,
+    Wanted,
+)
 from lightning_sp24.backends.selection import select
 from lightning_sp24.rules import Rule
 
@@ -58,12 +69,12 @@ class ReferenceBackend:
     def fp8_scale(self, matrix: Tensor, dtype: torch.dtype, headroom: int = 1) -> Tensor:
         if matrix.numel() == 0:
             return matrix.new_ones((), dtype=torch.float32)
+        return _scale_for(self.largest(matrix), dtype, headroom)
+
+    def largest(self, matrix: Tensor) -> Tensor:
         if torch.compiler.is_compiling():  # Inductor computes a whole-matrix norm's input twice
-            largest = torch.linalg.vector_norm(matrix.detach(), torch.inf, dim=1).amax().float()
-        else:
-            largest = torch.linalg.vector_norm(matrix.detach(), torch.inf).float()
-        bound = largest.clamp(min=1e-24) * fp8_factor(dtype, headroom)
-        return (bound.view(torch.int32) & 0x7F800000).view(torch.float32)
+            return torch.linalg.vector_norm(matrix.detach(), torch.inf, dim=1).amax().float()
+        return torch.linalg.vector_norm(matrix.detach(), torch.inf).float()
 
     def apply_mask(
         self, source: Tensor, mask: Tensor, kept: float, pruned: float, out: Tensor
@@ -75,15 +86,43 @@ class ReferenceBackend:
     def dequantize(self, matrix: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
         return (matrix.float() * scale).to(dtype)
 
-    def activate(self, activation: Activation, source: Tensor, factor: Tensor | None) -> Tensor:
-        return activation.of(source) if factor is None else activation.of(source) * factor
+    def activate(
+        self,
+        activation: Activation,
+        source: Bounded,
+        factor: Bounded | None,
+        hidden: Wanted,
+        grad: Bounded | None = None,
+        gradients: Wanted | None = None,
+    ) -> list[Result]:
+        dtype, is_fp8 = source.values.dtype, source.largest is not None
 
-    def activation_gradients(
-        self, activation: Activation, grad: Tensor, source: Tensor, factor: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        if factor is None:
-            return activation.backward(grad, source), None
-        return activation.backward(grad * factor, source), grad * activation.of(source)
+        def widened(it: Bounded | None) -> tuple[Any, Any]:
+            if it is None:
+                return 1, 1
+            return it.values.to(
+                torch.promote_types(dtype, torch.float32)
+            ), it.largest if is_fp8 else 1
+
+        def result(values: Tensor, bound: Any, wanted: Any, fp8: torch.dtype, room: int) -> Result:
+            plain, scale = values.to(dtype), _scale_for(bound, fp8, room) if is_fp8 else None
+            prepared = self.prepare(
+                *((values, fp8) if is_fp8 else (plain, dtype)), scale, wanted.forms
+            )
+            return Result(plain if wanted.plain else None, prepared, scale)
+
+        (x, x_bound), (y, y_bound), (g, g_bound) = map(widened, (source, factor, grad))
+        value, (value_bound, slope_bound) = activation.of(x), activation.bounds(x_bound)
+        parts = (
+            []
+            if grad is None
+            else [(activation.backward(g * y, x), g_bound * y_bound * slope_bound)]
+        )
+        if grad is not None and factor is not None:
+            parts.append((g * value, g_bound * value_bound))
+        # The factor's estimate is drawn first, as it is when the layers run one by one.
+        results = [result(*it, gradients, FP8_BACKWARD, GRADIENT_HEADROOM) for it in parts[::-1]]
+        return [result(value * y, value_bound * y_bound, hidden, FP8_FORWARD, 1), *results[::-1]]
 
     def add(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
         return left.to(dtype) + right.to(dtype)
@@ -126,10 +165,14 @@ class ReferenceBackend:
         sparse_first: bool,
         out_dtype: torch.dtype,
         fast_accum: bool,
+        largest: Tensor | None = None,
     ) -> Tensor:
         operands = storage, dense[:, : storage.shape[1]]
         left, right = operands if sparse_first else operands[::-1]
-        return self.dense_matmul(left, right, scales, bias, out_dtype)
+        result = self.dense_matmul(left, right, scales, bias, out_dtype)
+        if largest is not None:
+            largest.copy_(self.largest(result))
+        return result
 
     def dense_matmul(
         self,
@@ -163,6 +206,11 @@ class ReferenceBackend:
 def fp8_factor(dtype: torch.dtype, headroom: int) -> float:
     """A scale is the largest magnitude times this, rounded down to a power of two."""
     return 2 * headroom / torch.finfo(dtype).max
+
+
+def _scale_for(largest: Tensor, dtype: torch.dtype, headroom: int) -> Tensor:
+    bound = largest.clamp(min=1e-24) * fp8_factor(dtype, headroom)
+    return (bound.view(torch.int32) & 0x7F800000).view(torch.float32)
 
 
 def _cast(matrix: Tensor, dtype: torch.dtype, scale: Tensor | None) -> Tensor:

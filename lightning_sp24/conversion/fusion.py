@@ -1,16 +1,18 @@
-"""Finding the MLPs in a model's code, and running each as a `FusedMlp` while a run lasts."""
+"""Finding the MLPs in a model's code, and running each as a `FusedMlp`."""
 
-import contextlib
-import inspect
+import functools
 import operator
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
+from itertools import chain
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_sp24 import activations
+from lightning_sp24.conversion import structure
 from lightning_sp24.conversion.tracing import Step, Trace
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.nn.mlp import FusedMlp
@@ -18,16 +20,17 @@ from lightning_sp24.weights.store import features
 
 # BERT and its relatives split an MLP over two modules, and join them in the second of these.
 _METHODS = ("forward", "feed_forward_chunk")
+_ATTRIBUTE = "_sp24_fused"
+_CHANGED = "a hook is registered inside it or on all modules, or one of its modules has changed"
+_NO_MLP = "its layers are not all converted, or more than a known activation lies between them"
 
 
 class FusedMethod:
     """Stands in for a module's method, which still gets the calls that the trace does not cover."""
 
     def __init__(self, module: nn.Module, name: str, trace: Trace) -> None:
-        self._module, self._name, self._method = module, name, getattr(type(module), name)
+        self._module, self._method = module, getattr(type(module), name)
         self._assumptions, self._arity = trace.assumptions, len(trace.arguments)
-        self.__name__, self.__code__ = name, self._method.__code__  # torch.export reads these
-        self.__signature__ = inspect.signature(self._method.__get__(module))
 
         places = {step: i for i, step in enumerate((*trace.arguments, *trace.steps))}
         last_reader = {it: step for step in trace.steps for it in step.inputs}
@@ -41,57 +44,97 @@ class FusedMethod:
             )
             for step in trace.steps
         ]
-        vars(module).update({name: self, "__getstate__": self._state_of_module})
+        self._mlps = [it.function for it in trace.steps if isinstance(it.function, FusedMlp)]
+        self._overrides = {
+            name: MethodType(_stand_in(self._method), module),
+            _ATTRIBUTE: self,
+            "__getstate__": self._state_of_module,
+            "_replicate_for_data_parallel": self._replica_of_module,
+        }
+        vars(module).update(self._overrides)
+        self._holds()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or kwargs or not self._covers(args):
+        if kwargs or [type(it) for it in args] != [Tensor] * self._arity or not self._holds():
             return self._method(self._module, *args, **kwargs)
         values: list[Any] = list(args)
         for function, inputs, finished in self._calls:
-            values.append(function(*map(values.__getitem__, inputs)))
+            values.append(function(*[values[it] for it in inputs]))
             for place in finished:
                 values[place] = None
         return values[self._result]
 
     def remove(self) -> None:
-        self._arity = -1  # for whoever has wrapped it since
-        if vars(self._module).get("__getstate__") == self._state_of_module:
-            self._drop_from(vars(self._module))
+        self._drop_from(vars(self._module))
 
-    def _covers(self, args: tuple[Any, ...]) -> bool:
-        return list(map(type, args)) == [Tensor] * self._arity and self._assumptions.hold()
+    def _holds(self) -> bool:
+        if torch.compiler.is_compiling():
+            return self._assumptions.hold_in_graph()
+        if not (holds := self._assumptions.hold()):
+            for mlp in self._mlps:
+                mlp.report(_CHANGED)
+        return holds
 
     def _state_of_module(self) -> dict[str, Any]:
-        """A copy or a pickle of the module has no part in the run."""
+        """A copy or a pickle of the module runs its own code, on its own layers."""
         return self._drop_from(dict(type(self._module).__getstate__(self._module)))
 
+    def _replica_of_module(self) -> nn.Module:
+        replica = type(self._module)._replicate_for_data_parallel(self._module)
+        self._drop_from(vars(replica))
+        return replica
+
     def _drop_from(self, state: dict[str, Any]) -> dict[str, Any]:
-        state.pop("__getstate__", None)
-        if state.get(self._name) is self:
-            del state[self._name]
+        for name, override in self._overrides.items():
+            if state.get(name) is override:
+                del state[name]
         return state
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._method.__get__(self._module).__reduce__()
+
+@functools.cache
+def _stand_in(method: Callable[..., Any]) -> Callable[..., Any]:
+    """One function for a whole class. Dynamo guards a callable object by its identity, and so would
+    compile each block anew.
+    """
+
+    @functools.wraps(method)
+    def fused_method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if (fused := getattr(self, _ATTRIBUTE, None)) is None:  # another tool has kept this
+            return method(self, *args, **kwargs)
+        return fused(*args, **kwargs)
+
+    return fused_method
 
 
 def fuse(model: nn.Module) -> list[FusedMethod]:
     """Children come first, so that each MLP is fused in the smallest module that holds it."""
-    fused, holders = [], set[nn.Module]()
+    fused, holders = [], dict[nn.Module, list[SparseLayer]]()  # with the MLP layers yet to explain
+    mlp_layers = structure.find_mlp_layers(model)
     for module in reversed(list(model.modules())):
-        if any(it in holders or isinstance(it, SparseLayer) for it in module.children()):
-            holders.add(module)
-            for name in _METHODS:
-                if (trace := _trace(module, name, holders)) and _join_mlps(trace):
-                    fused.append(FusedMethod(module, name, trace))
+        own = [it for it in module.children() if isinstance(it, SparseLayer)]
+        below = [holders[it] for it in module.children() if it in holders]
+        if not (own or below):
+            continue
+        holders[module] = layers = [it for it in chain(own, *below) if it in mlp_layers]
+        for layer in own:
+            layer.sp24.usage.fusion = ""
+        reason = ""
+        for name in (it for it in _METHODS if hasattr(type(module), it)):
+            if not isinstance(trace := _trace(module, name, holders), str):
+                fused.append(FusedMethod(module, name, trace))
+                break
+            reason = trace
+        if layers and sum(it in mlp_layers for it in module.modules()) > 1:
+            for layer in layers:
+                layer.sp24.usage.fusion = layer.sp24.usage.fusion or reason
+            layers.clear()
     return fused
 
 
 def unfuse(model: nn.Module) -> None:
     for module in model.modules():
-        for name in _METHODS:
-            if isinstance(method := vars(module).get(name), FusedMethod):
-                method.remove()
+        if method := vars(module).get(_ATTRIBUTE):
+            method.remove()
 
 
 def share_inputs(model: nn.Module) -> None:
@@ -103,11 +146,18 @@ def share_inputs(model: nn.Module) -> None:
             layer.sp24.configure(shares_input=widths[features(layer)[0]] > 1)
 
 
-def _trace(module: nn.Module, name: str, entered: Container[nn.Module]) -> Trace | None:
-    if vars(module).keys().isdisjoint((name, "__getstate__")):  # or another tool has patched it
-        with contextlib.suppress(AttributeError, TypeError):
-            return Trace(module, getattr(type(module), name), entered)
-    return None
+def _trace(module: nn.Module, name: str, entered: Container[nn.Module]) -> Trace | str:
+    """With its MLPs joined. Or why there is none to join."""
+    method = f"{type(module).__name__}.{name}"
+    if not vars(module).keys().isdisjoint((name, "__getstate__")):
+        return f"another tool has replaced {method}"
+    if any(map(structure.adapted_layer, module.children())):
+        return "it has adapters"
+    try:
+        trace = Trace(module, getattr(type(module), name), entered)
+    except (AttributeError, TypeError) as error:
+        return f"{method} is not a known MLP: {error}"
+    return trace if _join_mlps(trace) else _NO_MLP
 
 
 def _join_mlps(trace: Trace) -> bool:

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from lightning_sp24 import tables
 from lightning_sp24.autograd.config import Target
 from lightning_sp24.conversion import structure
-from lightning_sp24.ops.usage import Usage
+from lightning_sp24.ops.usage import FUSED, Usage
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class Report:
             yield name, str(len(group)), shape, status, backend, calls
 
     def _fusion_rows(self) -> Iterator[tuple[str, ...]]:
-        unfused = (it for it in self.layers if it.fusion not in ("", "fused"))
+        unfused = (it for it in self.layers if it.fusion not in ("", FUSED))
         counts = Counter((tables.without_indices(it.name), it.fusion) for it in unfused)
         for (pattern, reason), count in counts.items():
             yield pattern, str(count), reason

@@ -26,7 +26,7 @@ class Step:
 
     def __init__(self, steps: list["Step"], function: Any, *inputs: "Step") -> None:
         if not all(isinstance(it, Step) for it in inputs):
-            raise TypeError("only tensors are traced")
+            raise TypeError("it passes something other than a tensor")
         self._steps, self.function, self.inputs = steps, function, inputs
         steps.append(self)
 
@@ -39,7 +39,7 @@ class Step:
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function not in _FUNCTIONS or len(args) != 1:
-            raise TypeError("only activations are traced")
+            raise TypeError("it calls a function that is no known activation")
         return Step(args[0]._steps, functools.partial(function, **kwargs or {}), *args)
 
 
@@ -75,6 +75,19 @@ class Assumptions:
             and list(map(type, self._modules)) == self._classes
         )
 
+    def hold_in_graph(self) -> bool:
+        """The same in terms that Dynamo can trace, and so guard."""
+        for holder, key, expected in zip(self._holders, self._keys, self._values, strict=True):
+            found: Any = holder.get(key)
+            if isinstance(expected, dict):
+                if len(found) != len(expected) or any(
+                    found.get(k) is not it for k, it in expected.items()
+                ):
+                    return False
+            elif found != expected:
+                return False
+        return all(type(it) is kind for it, kind in zip(self._modules, self._classes, strict=True))
+
 
 class Trace:
     """Raises `TypeError` or `AttributeError` for a method that it cannot vouch for."""
@@ -98,7 +111,7 @@ class Trace:
         if module not in self._entered or "forward" in vars(module):
             return Step(self.steps, module, *inputs)
         if type(module).__call__ is not nn.Module.__call__:
-            raise TypeError("a call of the module is more than its forward")
+            raise TypeError(f"a call of its {type(module).__name__} is more than a forward")
         self.assumptions.skip(module)
         return self._run(module, type(module).forward, *inputs)
 
@@ -108,7 +121,7 @@ class Trace:
             return functools.reduce(lambda x, child: self._call(child, x), module, *inputs)
         code, members = method.__code__, {}
         if code.co_freevars or any(isinstance(it, CodeType) for it in code.co_consts):
-            raise TypeError("the method has a closure")
+            raise TypeError("it has a closure")
         for name in code.co_names:
             if child := module._modules.get(name):
                 members[name] = functools.partial(self._call, child)
@@ -116,7 +129,7 @@ class Trace:
                 members[name] = vars(module)[name]
                 self.assumptions.expect(module, name, members[name])
             elif name not in _TORCH_NAMES:
-                raise TypeError(f"the method depends on {name}")
+                raise TypeError(f"it uses `{name}`")
         if not isinstance(result := method(SimpleNamespace(**members), *inputs), Step):
-            raise TypeError("the method does not return one tensor")
+            raise TypeError("it does not return one tensor")
         return result

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from lightning_sp24.ops.batched import tally
 
+FUSED = "fused"
+
 _BY_TOKEN: weakref.WeakValueDictionary[int, "Usage"] = weakref.WeakValueDictionary()
 
 
@@ -20,7 +22,7 @@ class Usage:
     """Whether other code may have written the weight, so that a call has to choose its own mask."""
     ran_dense_fp8 = False
     fusion = ""
-    """How the layer's MLP runs: as one, or layer by layer and why."""
+    """`FUSED`, or why the layer's MLP runs layer by layer."""
 
     def __init__(self, device: torch.device) -> None:
         self.calls = 0

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
-from lightning_sp24 import backends
+from lightning_sp24 import backends, convert, set_sparsity
 from lightning_sp24.backends import noise
 from tests import oracle
 
@@ -95,15 +95,62 @@ def test_it_is_as_accurate_as_masked_dense_layers(
     ids=str,
 )
 def test_every_setting_agrees_with_the_layers(device, in_a_run, kind, leading, options):
-    """With ReLU, both round at the same places, and draw the same noise."""
+    """With ReLU both draw the same noise, and only the layers round a product twice, for FP8."""
     model, (x, upstream) = kind("relu").to(device), data(device, *leading)
     in_a_run(model, **options)
     packing, cached = (results(model, model, x, upstream) for _ in range(2))
     one_by_one = results(lambda x: kind.forward(model, x), model, x, upstream)
     assert is_fused(packing[0])
     assert not is_fused(one_by_one[0])
-    oracle.assert_same(packing, one_by_one)
-    oracle.assert_same(cached, one_by_one)
+    oracle.assert_same(cached, packing)
+    if kind is Gated and "fp8" in options:
+        limit = 0.2 if "weight_grad" in options else 0.05  # a few dice fall the other way
+        assert max(map(relative_error, packing, one_by_one)) < limit
+    else:
+        oracle.assert_same(packing, one_by_one)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_new", "relu2"])
+@pytest.mark.parametrize("kind", [Plain, Gated])
+@pytest.mark.parametrize("is_sparse", [True, False], ids=["sparse", "dense"])
+def test_fp8_scales_from_bounds_cost_no_accuracy(device, kind, activation, is_sparse):
+    model, (x, upstream) = kind(activation, bias=True).to(device), data(device, 3, 43)
+    x.data[0, :2] *= 8  # outlying tokens are what makes a bound loose
+    exact = (masked_copy if is_sparse else copy.deepcopy)(model).double()
+    convert(model, fp8="all")
+    set_sparsity(model, is_sparse)
+    fused = results(model, model, x, upstream)
+    one_by_one = results(lambda x: kind.forward(model, x), model, x, upstream)
+    expected = results(exact, exact, x.double(), upstream, autocast=False)
+    assert is_fused(fused[0])
+    for ours, layers, it in zip(fused, one_by_one, expected, strict=True):
+        assert relative_error(ours, it) < min(1.2 * relative_error(layers, it) + 0.005, 0.2)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_hidden_values_are_not_saved(device, fp8):
+    convert(model := Gated().to(device), fp8=fp8)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        results(model, model, *data(device, 256))
+    assert sum(it.nbytes for it in saved if it.numel() == 256 * 80) == 2 * 2 * 256 * 80
+
+
+@pytest.mark.parametrize("kind", [Plain, Gated])
+@pytest.mark.parametrize("options", [{}, {"weight_grad": "mvue", "fp8": True}], ids=str)
+def test_compiled_with_any_token_count_and_checkpointing(device, kind, options):
+    torch.compiler.reset()
+    convert(model := kind(bias=True).to(device), gradient="dense", **options)
+    compiled = torch.compile(
+        lambda x: checkpoint(model, x, use_reentrant=False),
+        fullgraph=True,
+        dynamic=True,
+        backend="inductor" if device == "cuda" else "aot_eager",
+    )
+    for tokens in (43, 70):
+        x, upstream = data(device, 3, tokens)
+        ours, eager = (results(it, model, x, upstream) for it in (compiled, model))
+        assert max(map(relative_error, ours, eager)) < 2**-8
 
 
 @pytest.mark.parametrize("frozen", ["x", "x gate up", "down", "gate up down", "gate"])

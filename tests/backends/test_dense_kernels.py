@@ -11,7 +11,8 @@ import torch
 
 from lightning_sp24 import masks, ops
 from lightning_sp24.activations import Activation
-from lightning_sp24.backends import BACKENDS, kernels
+from lightning_sp24.backends import BACKENDS, kernels, noise
+from lightning_sp24.backends.base import Bounded, Forms, Wanted
 from lightning_sp24.rules import Rule
 from tests import oracle
 from tests.backends.test_kernels import E4M3, E5M2, needs_hopper, small_integers
@@ -53,6 +54,7 @@ def test_the_fp8_scale_sees_every_entry(shape, layout):
             matrix[place] = value
             scales = [backend.fp8_scale(matrix, E5M2, 2) for backend in (NATIVE, REFERENCE)]
             oracle.assert_same(*scales)
+            oracle.assert_same(NATIVE.largest(matrix), matrix.abs().max().float())
 
 
 @pytest.mark.gpu
@@ -138,13 +140,63 @@ def test_activations_and_their_gradients(activation, dtype, is_gated):
     exact = activation.of(leaves[0]) * (leaves[1] if is_gated else 1)
     expected = exact, *torch.autograd.grad(exact, leaves, grad.double())
 
-    factor = factor if is_gated else None
-    results = [NATIVE.activate(activation, source, factor)]
-    results += NATIVE.activation_gradients(activation, grad, source, factor)[: 1 + is_gated]
-    for result, it in zip(results, expected, strict=True):
-        torch.testing.assert_close(result.double(), it, rtol=torch.finfo(dtype).eps, atol=1e-4)
+    inputs = (
+        activation,
+        Bounded(source, None),
+        Bounded(factor, None) if is_gated else None,
+        Wanted(True),
+    )
+    results = NATIVE.activate(*inputs) + NATIVE.activate(*inputs, Bounded(grad, None), Wanted(True))
+    for result, it in zip(results, (exact, *expected), strict=True):
+        torch.testing.assert_close(
+            result.plain.double(), it, rtol=torch.finfo(dtype).eps, atol=1e-4
+        )
     source[0, :2] = torch.tensor([torch.nan, torch.inf])
-    assert not NATIVE.activate(activation, source, factor)[0, :2].isfinite().any()
+    assert not NATIVE.activate(*inputs)[0].plain[0, :2].isfinite().any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "activation", [Activation.RELU, Activation.SQUARED_RELU], ids=lambda it: it.name
+)
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@pytest.mark.parametrize("is_gated", [False, True])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_every_form_of_them_equals_the_reference(activation, dtype, is_gated, fp8):
+    for shape in ((1, 8), (139, 200)):
+        inputs, seen = [torch.randn(shape, device="cuda").to(dtype) for _ in range(3)], []
+        for backend in (NATIVE, REFERENCE):
+            noise.seek(inputs[0].device, 7, 0)
+            source, factor, grad = (
+                Bounded(it.clone(), backend.largest(it) if fp8 else None) for it in inputs
+            )
+            given = (
+                activation,
+                source,
+                factor if is_gated else None,
+                Wanted(not fp8, Forms(fp8, fp8)),
+            )
+            results = backend.activate(*given)
+            results += backend.activate(*given, grad, Wanted(True, Forms(fp8, fp8, True, True)))
+            exact, sums = [noise.key(inputs[0].device).clone()], []
+            for plain, (cast, cast_t, estimate, column_sums), scale in results:
+                if estimate is not None:
+                    estimate = backend.unpack(estimate, *shape[::-1], E5M2 if fp8 else dtype)
+                    sums.append(column_sums)
+                exact += [
+                    it.float() for it in (plain, cast, cast_t, estimate, scale) if it is not None
+                ]
+            seen.append((exact, sums))
+        oracle.assert_same(seen[0][0], seen[1][0])
+        torch.testing.assert_close(seen[0][1], seen[1][1], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("activation", Activation, ids=lambda it: it.name)
+def test_no_value_or_slope_exceeds_its_bound(activation):
+    x = torch.linspace(-20, 20, 40001, dtype=torch.float64)
+    value, slope = activation.bounds(x.abs())
+    assert (activation.of(x).abs() <= value).all()
+    assert (activation.backward(torch.ones_like(x), x).abs() <= slope).all()
 
 
 @pytest.mark.gpu

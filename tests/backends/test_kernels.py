@@ -1,11 +1,13 @@
 """What only the kernels can get wrong. `make sanitize` runs this file under compute-sanitizer."""
 
+import contextlib
 import subprocess
 import sys
 
 import pytest
 import torch
 
+from benchmarks.holding import holding
 from lightning_sp24 import Sparse24Linear, masks, ops
 from lightning_sp24.backends import blocks, library, noise
 from lightning_sp24.backends.base import Forms
@@ -95,12 +97,98 @@ def test_plain_torch_reads_and_writes_the_kernels_storage(shape):
     oracle.assert_same(result, (dense.float() @ masked.float().t()).bfloat16())
 
 
+@contextlib.contextmanager
+def leaving(sms):
+    """torch's carve-out. With few SMs, each computes many tiles of a small GEMM."""
+    total = torch.cuda.get_device_properties().multi_processor_count
+    torch._C._set_sm_carveout_experimental(total - sms)
+    try:
+        yield
+    finally:
+        torch._C._set_sm_carveout_experimental(None)
+
+
 @pytest.mark.parametrize("kernel", gemm_kernels())
-def test_a_cta_that_computes_several_tiles(kernel):
-    packed, masked = pack(small_integers(2200, 136))
-    dense = small_integers(2312, 136)
-    result = NativeBackend(kernel).matmul(packed.rows, 2200, dense, None, False)
-    oracle.assert_same(result, (dense.float() @ masked.float().t()).bfloat16())
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize("layout", ["padded", "transposed"])
+def test_a_cta_that_computes_several_tiles(kernel, dtype, layout):
+    """The largest tile ends in half ones on both of these grids."""
+    packed, masked = pack(small_integers(330, 200, dtype=dtype))
+    dense = lay_out(small_integers(777, 200, dtype=dtype), layout)
+    exact = dense.float() @ masked.float().t()
+    for sms, sparse_first, expected in ((4, False, exact), (10, True, exact.t())):
+        bias = small_integers(expected.shape[1], dtype=dtype)
+        with leaving(sms):
+            result = NativeBackend(kernel).matmul(packed.rows, 330, dense, bias, sparse_first)
+        oracle.assert_same(result, (expected + bias).to(dtype))
+
+
+@pytest.mark.parametrize("kernel", gemm_kernels()[1:])
+@pytest.mark.parametrize("dense_dtype", [E4M3, E5M2], ids=str)
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+def test_the_fp8_gemm_finds_its_largest_result(kernel, dense_dtype, dtype):
+    """The bias all but cancels each sum, so what lies past either edge would be larger."""
+    one, largest = torch.ones((), device="cuda"), torch.empty((), device="cuda")
+    storage = ops.sparsify(one.expand(330, 200).to(E4M3), E4M3, Rule.ROWWISE_ABS, "native").rows
+    for place, value in ((0, 2.0), (776, -8.0), (300, torch.nan)):
+        dense = torch.ones(777, 200, device="cuda")
+        dense[place, :4] = value
+        options = (one, one), one.expand(330) * -100, False, dtype, True, largest
+        with leaving(4):
+            result = NativeBackend(kernel).scaled_matmul(
+                storage, E4M3, 330, dense.to(dense_dtype), *options
+            )
+        expected = torch.zeros_like(result).index_fill_(
+            0, torch.tensor(place).cuda(), 2 * value - 2
+        )
+        oracle.assert_same((result, largest), (expected, expected.abs().max().float()))
+
+
+@needs_hopper
+@pytest.mark.heavy
+@pytest.mark.parametrize("dtype", [torch.bfloat16, E4M3], ids=str)
+def test_sharing_the_gpu_changes_no_bit(dtype):
+    weight, x = (torch.randn(n, 4224, device="cuda").to(dtype) for n in (4096, 4099))
+    storage = ops.sparsify(weight, dtype, Rule.OPTIMAL, "native").rows
+    one = torch.ones((), device="cuda")
+
+    def gemm():
+        if dtype == E4M3:
+            operands = storage, E4M3, 4096, x, (one, one)
+            return ops.scaled_matmul(*operands, None, False, "native", torch.bfloat16)
+        return ops.matmul(storage, 4096, x, None, False, "native")
+
+    alone, results = gemm(), [gemm() for _ in range(2)]
+    for context in (holding(2), holding(33), leaving(116), leaving(2)):
+        results.clear()  # so that no new memory is asked for while SMs are held
+        with context:
+            results += gemm(), gemm()
+            torch.cuda.current_stream().synchronize()
+        oracle.assert_same(results, [alone, alone])
+
+
+@needs_hopper
+@pytest.mark.heavy
+def test_streams_and_graphs_that_overlap_count_their_own_tiles():
+    packed, masked = pack(small_integers(2048, 256))
+    dense = small_integers(8192, 256)
+    exact = (dense.float() @ masked.float().t()).bfloat16()
+    graphs, streams, results = [], [torch.cuda.Stream() for _ in range(4)], []
+    with leaving(20):  # so that they do run side by side
+        for _ in range(3):  # the later ones take over the counters of graphs that have gone
+            graphs, results = [torch.cuda.CUDAGraph() for _ in range(2)], []
+            for graph in graphs:
+                with torch.cuda.graph(graph):
+                    results.append(ops.matmul(packed.rows, 2048, dense, None, False, "native"))
+            for stream, graph in zip(streams * 10, [*graphs, None, None] * 10, strict=True):
+                with torch.cuda.stream(stream):
+                    if graph:
+                        results[graphs.index(graph)].zero_()
+                        graph.replay()
+                    else:
+                        results.append(ops.matmul(packed.rows, 2048, dense, None, False, "native"))
+            torch.cuda.synchronize()
+            assert all(torch.equal(it, exact) for it in results)
 
 
 @pytest.mark.parametrize("kernel", gemm_kernels()[1:])

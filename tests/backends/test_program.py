@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.pytorch_utils import Conv1D
 
-from lightning_sp24 import backends, convert
+from lightning_sp24 import backends, convert, set_sparsity
 from lightning_sp24.backends import kernels, native, noise, program
 from tests import oracle
 from tests.autograd.test_mlp import Gated, Plain, data, results
@@ -68,6 +68,7 @@ def c_calls(monkeypatch, undecided):
     """Takes CPU tensors down the kernels' path, as far as the C call, which it only notes."""
     calls = []
     monkeypatch.setattr(backends, "device_obstacle", lambda device: None)
+    monkeypatch.setattr(backends, "is_hopper", lambda device: True)
     monkeypatch.setattr(native, "is_hopper", lambda device: True)
     monkeypatch.setattr(native, "_split_count", lambda *_: 2)
     monkeypatch.setattr(program, "_PROGRAMS", {})
@@ -111,6 +112,24 @@ def test_so_is_each_pass_of_an_mlp(kind, options, fewest_outputs, monkeypatch, c
         c_calls.clear()
         results(model, model, *data("cpu", 3, 43))
         assert_two_well_formed(c_calls)
+
+
+@pytest.mark.parametrize("kind", [Plain, Gated])
+def test_so_is_each_pass_in_dense_fp8(kind, monkeypatch, c_calls):
+    monkeypatch.setattr(backends, "FEWEST_OUTPUTS", 0)
+    convert(model := kind(), fp8="all")
+    set_sparsity(model, False)
+    results(model, model, *data("cpu", 3, 43))
+    assert_two_well_formed(c_calls)
+
+
+def test_an_unmeasured_gpu_is_named_once(monkeypatch, c_calls):
+    monkeypatch.setattr(backends, "FEWEST_OUTPUTS", 0)
+    monkeypatch.setattr(backends, "is_hopper", lambda device: False)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A100")
+    with pytest.warns(Warning, match="The A100 gets a portable kernel.*estimate") as caught:
+        [call() for call in calls_of_layers("cpu", {})]
+    assert len(caught) == 1
 
 
 def assert_two_well_formed(c_calls):

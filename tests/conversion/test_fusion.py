@@ -3,14 +3,16 @@
 import copy
 import pickle
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
 from transformers.activations import ACT2FN
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from lightning_sp24 import restore
+from lightning_sp24 import convert, restore
 from lightning_sp24.activations import Activation, identify
 from tests import models, oracle
 from tests.autograd.test_mlp import Gated, Plain, is_fused, masked_copy
@@ -157,9 +159,12 @@ def test_a_later_change_to_the_model_is_honoured(in_a_run, change):
     in_a_run(model := Gated())
     x = torch.randn(8, 48)
     assert is_fused(model(x))
+    (compiled := torch.compile(model, backend=(graphs := Graphs()), fullgraph=True))(x)
     change(model)
     assert not is_fused(model(x))
     oracle.assert_same(model(x), Gated.forward(model, x))
+    torch.testing.assert_close(compiled(x), model(x))
+    assert graphs.counts == [1, 0]
 
 
 def test_a_global_hook_sees_every_layer_for_as_long_as_it_is_there(in_a_run):
@@ -183,7 +188,77 @@ def test_copies_and_the_finished_model_keep_no_trace_of_it(in_a_run):
         torch.testing.assert_close(it(x), expected)
 
 
-def test_a_compiled_block_is_one_graph(in_a_run):
-    in_a_run(model := Gated())
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-    torch.testing.assert_close(compiled(x := torch.randn(8, 48)), model(x))
+class Graphs:
+    """A compiler backend that counts the fused MLPs in each graph."""
+
+    def __init__(self):
+        torch.compiler.reset()
+        self.counts = []
+
+    def __call__(self, graph, inputs):
+        code = "".join(it.code for it in graph.modules() if isinstance(it, torch.fx.GraphModule))
+        self.counts.append(code.count("lightning_sp24.mlp_forward("))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+
+@pytest.mark.parametrize("make", [models.llama, models.gpt2, bert])
+def test_compiled_blocks_share_one_fused_graph(device, make):
+    model, ids = make().to(device).eval(), torch.randint(models.VOCABULARY, (4, 12), device=device)
+    report, graphs = convert(model, fp8="all"), Graphs()
+
+    def results():
+        with torch.autocast(device, torch.bfloat16):
+            loss = model(ids, labels=ids, use_cache=False).loss
+        return loss, *torch.autograd.grad(loss, list(model.parameters()))
+
+    expected = results()
+    for block in model.modules():
+        if isinstance(block, GradientCheckpointingLayer):
+            block.compile(backend=graphs, fullgraph=True)
+    # The graph adds up an input's gradients in another order, and FP8 then rounds otherwise.
+    for ours, eager in zip(results(), expected, strict=True):
+        assert (ours - eager).norm() < 0.1 * eager.norm() + 1e-4
+    assert graphs.counts == [1]
+    assert {(it.calls, it.fusion) for it in report.converted} == {(2, "fused")}
+
+
+def with_lora():
+    return peft.get_peft_model(Gated(), peft.LoraConfig(target_modules=["up"]))
+
+
+def with_a_hook():
+    (model := Gated()).act.register_forward_hook(doubled)
+    return model
+
+
+def patched():
+    model = Plain()
+    model.forward = model.forward
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (with_lora, "it has adapters"),
+        (with_a_hook, "a hook is registered inside it"),
+        (patched, "another tool has replaced Plain.forward"),
+        (ReadsAFlag, "ReadsAFlag.forward is not a known MLP: it uses `training`"),
+        (in_sequence(nn.GELU(), nn.Dropout(0.5)), "more than a known activation"),
+        (lambda: Plain(hidden=60), "the kernels do not take their sizes"),
+    ],
+)
+def test_the_report_says_why_an_mlp_runs_layer_by_layer(make, reason):
+    report = convert(model := make())
+    model(torch.randn(8, 48))
+    assert all(reason in it.fusion for it in report.converted)
+    assert reason in str(report)
+
+
+def test_restoring_a_converted_model_leaves_no_trace():
+    attributes = set(vars(model := Gated()))
+    convert(model)
+    assert is_fused(model(torch.randn(8, 48)))
+    assert set(vars(model._replicate_for_data_parallel())) == attributes | {"_is_replica"}
+    restore(model)
+    assert set(vars(model)) == attributes
