@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lightning_sp24.cli._nested import find_tensors
+from lightning_sp24.conversion import packed_format
 from lightning_sp24.errors import listing
 
 # In order of preference. A Trainer's folder holds its optimizer and arguments too.
@@ -101,12 +102,23 @@ class _Reader:
 def _list_safetensors(file: Path, reader: _Reader) -> dict[str, StoredTensor]:
     try:
         with safe_open(file, "pt") as stored:
+            if packed_format.METADATA_KEY in (stored.metadata() or {}):
+                return _list_packed(file)
             shapes = {name: stored.get_slice(name).get_shape() for name in stored.offset_keys()}
     except SafetensorError as error:
         raise ValueError(f"{file} is damaged, or is not safetensors: {error}") from error
     return {
         name: StoredTensor(tuple(shape), functools.partial(reader.load, file, name))
         for name, shape in shapes.items()
+    }
+
+
+def _list_packed(file: Path) -> dict[str, StoredTensor]:
+    reader = packed_format.Reader(file)
+    return {
+        name: StoredTensor(shape, functools.partial(reader.read, name))
+        for name, shape in reader.shapes.items()
+        if name not in reader.derived
     }
 
 

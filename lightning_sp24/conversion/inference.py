@@ -58,16 +58,12 @@ def pack_for_inference(
     """
     if any(isinstance(module, packed.PackedLayer) for module in model.modules()):
         raise ValueError("The model is packed already. To pack other layers, restore(model) first.")
-    selection = Selection("*" if layers is None else layers, exclude)
-    if "activation" in selection.targets.values():
-        raise ValueError("Only weights can be packed, but `layers` asks for 'activation'.")
-    decisions = selection.decide(model)
-    if absent := [d.name for d in decisions if d.target and d.module.weight.is_meta]:
-        raise ValueError(f"These weights are on the meta device; load them: {_names(absent)}.")
-    has_run = any(isinstance(d.module, SparseLayer) and d.module.sp24.is_used for d in decisions)
-    skipped = {d.name: why for d in decisions if (why := d.reason or _obstacle(d, has_run))}
-    chosen: dict[str, Any] = {d.name: d.module for d in decisions if d.name not in skipped}
-    _check(chosen, skipped, must_be_24=layers is not None)
+    chosen, skipped = packable_layers(model, layers, exclude)
+    if wide := [name for name, it in chosen.items() if it.weight.dtype not in packed.DTYPES]:
+        raise ValueError(
+            f"Sparse tensor cores need bf16 or fp16, but these weights are "
+            f"{chosen[wide[0]].weight.dtype}: {_names(wide)}. Call model.to(torch.bfloat16) first."
+        )
 
     dense_bytes = sum(layer.weight.nbytes for layer in chosen.values())
     for layer in chosen.values():
@@ -88,6 +84,23 @@ def pack_for_inference(
             stacklevel=2,
         )
     return PackingReport(tuple(chosen), skipped, dense_bytes, packed_bytes)
+
+
+def packable_layers(
+    model: nn.Module, layers: Layers | None = None, exclude: Patterns = None
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The selected layers that are 2:4, in whatever dtype, and a reason for each of the others."""
+    selection = Selection("*" if layers is None else layers, exclude)
+    if "activation" in selection.targets.values():
+        raise ValueError("Only weights can be packed, but `layers` asks for 'activation'.")
+    decisions = selection.decide(model)
+    if absent := [d.name for d in decisions if d.target and d.module.weight.is_meta]:
+        raise ValueError(f"These weights are on the meta device; load them: {_names(absent)}.")
+    has_run = any(isinstance(d.module, SparseLayer) and d.module.sp24.is_used for d in decisions)
+    skipped = {d.name: why for d in decisions if (why := d.reason or _obstacle(d, has_run))}
+    chosen: dict[str, Any] = {d.name: d.module for d in decisions if d.name not in skipped}
+    _check(chosen, skipped, must_be_24=layers is not None)
+    return chosen, skipped
 
 
 def _obstacle(decision: Decision, has_run: bool) -> str:
@@ -111,17 +124,12 @@ def _check(chosen: dict[str, Any], skipped: dict[str, str], must_be_24: bool) ->
     if dense and (must_be_24 or not chosen):
         raise ValueError(
             f"{'These weights are not' if chosen or must_be_24 else 'No weight is'} 2:4, with two "
-            f"zeros or more in every four inputs: {_names(dense)}. Packing never prunes. Train the "
-            "model with a recipe that ends 2:4, or select only layers that are."
+            f"zeros or more in every four inputs: {_names(dense)}. Packing never prunes. Call prune, "
+            "train the model with a recipe that ends 2:4, or select only layers that are."
         )
     if not chosen:
         reasons = [f"{name or 'the model'} ({reason})" for name, reason in skipped.items()]
         raise ValueError(f"No layer can be packed: {listing(reasons)}.")
-    if wide := [name for name, it in chosen.items() if it.weight.dtype not in packed.DTYPES]:
-        raise ValueError(
-            f"Sparse tensor cores need bf16 or fp16, but these weights are "
-            f"{chosen[wide[0]].weight.dtype}: {_names(wide)}. Call model.to(torch.bfloat16) first."
-        )
 
 
 def _names(names: list[str]) -> str:

@@ -98,7 +98,7 @@ class PackedLayer(nn.Module):
             make_unpacked(self)
             return self._apply(fn, recurse)
         if target.dtype != self.weight_dtype:
-            packed = _pack(self._matrix().to(target.dtype))
+            packed = pack(self._matrix().to(target.dtype))
             self.packed, self.weight_dtype = packed, target.dtype
         super()._apply(fn, recurse)
         if self.packed.dtype != packed.dtype:  # Module.type() casts even bytes
@@ -136,9 +136,9 @@ class PackedLayer(nn.Module):
                     f"{key} is not 2:4, and its layer is packed. Call restore(model) first."
                 )
             elif assigns:
-                self.packed = _pack(matrix)
+                self.packed = pack(matrix)
             else:
-                self.packed.copy_(_pack(matrix))  # in place, for captured CUDA graphs
+                self.packed.copy_(pack(matrix))  # in place, for captured CUDA graphs
         super()._load_from_state_dict(
             others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
@@ -151,7 +151,7 @@ class PackedLayer(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.packed = _pack(self.packed)
+        self.packed = pack(self.packed)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedLayer":
         """The default would hold every dense weight until the whole model is copied."""
@@ -162,11 +162,14 @@ class PackedLayer(nn.Module):
 
 def make_packed(layer: Any) -> PackedLayer:
     """Change a dense layer's class in place, which keeps its bias, hooks and every reference."""
-    weight = layer.weight
-    matrix = oriented(layer, weight)
-    layer.register_buffer("packed", _pack(matrix.detach()), persistent=False)
-    layer.matrix_shape = tuple(matrix.shape)
-    layer.weight_dtype, layer.weight_requires_grad = weight.dtype, weight.requires_grad
+    return adopt_packed(layer, pack(oriented(layer, layer.weight).detach()), layer.weight.dtype)
+
+
+def adopt_packed(layer: Any, packed: Tensor, dtype: torch.dtype) -> PackedLayer:
+    """The same, with what `pack` made of another weight of the layer's shape."""
+    layer.register_buffer("packed", packed, persistent=False)
+    layer.matrix_shape = tuple(oriented(layer, layer.weight).shape)
+    layer.weight_dtype, layer.weight_requires_grad = dtype, layer.weight.requires_grad
     del layer.weight
     layer.__class__ = _packed_class(type(layer))  # type: ignore[arg-type]
     return layer
@@ -257,7 +260,7 @@ def _warn_of_unpacking(obstacle: str) -> None:
     )
 
 
-def _pack(matrix: Tensor) -> Tensor:
+def pack(matrix: Tensor) -> Tensor:
     with torch.inference_mode(False):  # so that it can be loaded into, and saved for backward
         if backends.device_obstacle(matrix.device):
             return blocks.pack(matrix)
