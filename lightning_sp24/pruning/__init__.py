@@ -1,1 +1,1 @@
-"""The "prune" recipe: calibrating on a run's batches, then solving for 2:4 weights."""
+"""Pruning a trained model to 2:4 by calibration: in one shot, or during a run."""

@@ -2,14 +2,14 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Mapping
-from typing import Self
+from collections.abc import Collection, Mapping
+from types import MethodType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_sp24.conversion import structure
 from lightning_sp24.nn.linear import SparseLayer, is_users_subclass, keep_forward_called
 from lightning_sp24.weights.store import features
 
@@ -17,7 +17,7 @@ Weights = Mapping[str, Tensor]
 """By a layer's name. Matrices are [out, in]."""
 
 
-class _Projection(nn.Module):
+class Projection(nn.Module):
     """Stands in for a linear layer, and notes the input and output of each call."""
 
     weight: Tensor
@@ -43,21 +43,11 @@ class Mlp:
     last: str
 
     def __init__(self, module: nn.Module, names: Mapping[nn.Module, str]) -> None:
-        layers = [child for child in module.children() if child in names]
+        layers = [part for part in module.modules() if part in names]
         self.shapes = {names[layer]: features(layer)[::-1] for layer in layers}
         self.width = features(layers[0])[0]
-        self._projections = {names[layer]: _Projection() for layer in layers}
-        self._module = _bare_copy(module, {it: self._projections[names[it]] for it in layers})
-
-    @classmethod
-    def candidates(cls, model: nn.Module, names: Mapping[nn.Module, str]) -> Iterator[Self]:
-        """The modules whose only weights are two or more of these layers. Each needs a `probe`."""
-        unclaimed = names.keys() & structure.find_mlp_layers(model)
-        for module in model.modules():
-            layers = unclaimed & set(module.children())
-            if len(layers) > 1 and all(_can_copy(it, module, layers) for it in module.modules()):
-                unclaimed -= layers
-                yield cls(module, names)
+        self._projections = {names[layer]: Projection() for layer in layers}
+        self._module = bare_copy(module, {it: self._projections[names[it]] for it in layers})
 
     @property
     def first(self) -> str:
@@ -108,26 +98,40 @@ def _same(one: Tensor, other: Tensor) -> bool:
     return one.flatten().equal(other.flatten())
 
 
-def _can_copy(part: nn.Module, whole: nn.Module, layers: set[nn.Module]) -> bool:
-    """A copy would lose whatever patches, inner hooks and other weights do."""
-    hooks = {*part._forward_pre_hooks.values(), *part._forward_hooks.values()}
-    if "forward" in vars(part) or (part is not whole and hooks - {keep_forward_called}):
-        return False
-    if part in layers:
-        return not (isinstance(part, SparseLayer) and is_users_subclass(part))
-    return not (part._parameters or part._buffers)
+def can_copy(whole: nn.Module, layers: Collection[nn.Module]) -> bool:
+    """A copy would lose whatever wrappers, inner hooks and other weights do."""
+    return all(
+        (part is whole or not has_hooks(part))
+        and ("forward" not in vars(part) or _is_method(part.forward, part))
+        and not (isinstance(part, SparseLayer) and is_users_subclass(part))
+        and (part in layers or not (part._parameters or part._buffers))
+        for part in whole.modules()
+    )
 
 
-def _bare_copy(module: nn.Module, stand_ins: Mapping[nn.Module, nn.Module]) -> nn.Module:
+def has_hooks(module: nn.Module) -> bool:
+    hooks = {*module._forward_pre_hooks.values(), *module._forward_hooks.values()}
+    return bool(hooks - {keep_forward_called})
+
+
+def _is_method(value: Any, module: nn.Module) -> bool:
+    """As Liger patches one in. With a closure, a copy of it could still reach the original."""
+    is_bound = isinstance(value, MethodType) and value.__self__ is module
+    return is_bound and getattr(value.__func__, "__closure__", ()) is None
+
+
+def bare_copy(module: nn.Module, stand_ins: Mapping[nn.Module, nn.Module]) -> nn.Module:
     """In evaluation mode. `copy` would not do: FSDP refuses it, and hooks would come along."""
     if module in stand_ins:
         return stand_ins[module]
     bare = object.__new__(type(module))
     for key, value in vars(module).items():  # some modules collect results in a container
         vars(bare)[key] = copy.copy(value) if isinstance(value, list | dict | set) else value
+        if _is_method(value, module):
+            vars(bare)[key] = MethodType(value.__func__, bare)
     bare._compiled_call_impl = None
     nn.Module.__init__(bare)
     bare.training = False
     for name, child in module._modules.items():
-        bare._modules[name] = None if child is None else _bare_copy(child, stand_ins)
+        bare._modules[name] = None if child is None else bare_copy(child, stand_ins)
     return bare

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -11,21 +11,25 @@ from torch import Tensor, nn
 from lightning_sp24.conversion import structure
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import Sparse24Warning
-from lightning_sp24.pruning import budget, layer_solver
+from lightning_sp24.pruning import budget, layer_solver, mlp_search
 from lightning_sp24.pruning.layer_solver import Curvature
 from lightning_sp24.pruning.mlp_copy import Mlp, Weights
 from lightning_sp24.pruning.mlp_solver import Problem, refit
+from lightning_sp24.pruning.prunable import Prunable
 from lightning_sp24.pruning.saved import SAMPLE_DTYPE
-from lightning_sp24.weights.managed import ManagedWeight
+from lightning_sp24.weights.store import features
 
 _SAMPLE_BYTES = 4 << 30
 _TOKENS_PER_FEATURE = 4  # with fewer, the last layer's regression would mostly fit noise
 
-_UNCOPIED = "the MLP is patched, as Liger does, has hooks or adapters, or is not one module's alone"
-_UNKNOWN = "a trial run did not behave as an MLP's"
+_PARTLY_SELECTED = "only part of the MLP is being pruned"
+_UNCOPIED = (
+    "the MLP has hooks, adapters, other weights or a wrapped forward, or does more than an MLP"
+)
 _FEW_TOKENS = "calibration saw too few tokens"
 _UNPRUNED = "not all of the MLP was calibrated with whole Gram matrices"
 _NO_GAIN = "refitting found nothing better"
+_FAILED = "refitting failed, as a warning has said"
 
 
 class _Pruned(NamedTuple):
@@ -41,42 +45,47 @@ class MlpSamples:
     def __init__(
         self,
         model: nn.Module,
-        layers: Mapping[str, ManagedWeight],
+        layers: Mapping[str, Prunable],
         ranks: Ranks,
-        total_steps: int | None,
+        sampled_steps: int,
+        refit_steps: int,
     ) -> None:
         """A collective."""
-        self._layers, self._ranks = layers, ranks
+        self._layers, self._ranks, self._steps = layers, ranks, refit_steps
         self._device = next(iter(layers.values())).store.device
         self._dtype = layer_solver.gemm_dtype(self._device)
-        self._steps = budget.refit_steps(total_steps)
 
-        found = list(Mlp.candidates(model, {it.store.layer: name for name, it in layers.items()}))
-        widths = sum(mlp.width for mlp in found)
+        names = {it.store.layer: name for name, it in layers.items()}
+        groups = mlp_search.find_groups(model)
+        widths = sum(features(it.layers[0])[0] for it in groups if names.keys() >= {*it.layers})
         tokens = _SAMPLE_BYTES // (SAMPLE_DTYPE.itemsize * max(widths, 1))
         tokens = min(tokens, budget.CALIBRATION_TOKENS)
-        with self._undisturbed(), torch.enable_grad():
-            usable = [
-                it for it in found if _suffice(tokens, it) and it.probe(self._device, self._dtype)
-            ]
+        self._tokens_per_step = -(-tokens // (sampled_steps * ranks.count))
+
+        in_mlps = structure.find_mlp_layers(model)
+        self.unrefitted = {name: _UNCOPIED for layer, name in names.items() if layer in in_mlps}
+        """Why each layer of an MLP has not been refitted, so far."""
+        usable = []
+        for group in groups:
+            selected = [names[layer] for layer in group.layers if layer in names]
+            if len(selected) < len(group.layers):
+                self._explain(selected, _PARTLY_SELECTED)
+            elif not self._suffice(tokens, selected):
+                self._explain(selected, _FEW_TOKENS)
+            else:
+                with self._undisturbed(), torch.enable_grad():
+                    if mlp := mlp_search.copy_mlp(group, names, self._device, self._dtype):
+                        usable.append(mlp)
         agreed = set.intersection(*ranks.gather({mlp.first for mlp in usable}))
         self._mlps = {mlp.first: mlp for mlp in usable if mlp.first in agreed}
         """By the layer whose inputs are sampled."""
-        in_mlps = structure.find_mlp_layers(model)
-        self.unrefitted = {
-            name: _UNCOPIED for name, it in layers.items() if it.store.layer in in_mlps
-        }
-        """Why each layer of an MLP has not been refitted, so far."""
-        for mlp in found:
-            reason = _UNKNOWN if _suffice(tokens, mlp) else _FEW_TOKENS
-            self._explain(mlp, _UNPRUNED if mlp in self._mlps.values() else reason)
-        steps = budget.calibration_steps(total_steps, refits=True)
-        self._tokens_per_step = -(-tokens // (steps * ranks.count))
+        for mlp in self._mlps.values():
+            self._explain(mlp.shapes, _UNPRUNED)
 
         self._fresh: dict[str, Tensor] = {}
         self._samples: dict[str, list[Tensor]] = {}
         self._pruned: dict[str, _Pruned] = {}
-        self.refitted_layers = 0
+        self.refitted: list[str] = []
 
     @property
     def has_work(self) -> bool:
@@ -125,20 +134,23 @@ class MlpSamples:
         if self._ranks.index == 0:
             self._samples = {name: [it.cpu()] for name, it in samples.items() if name in self._mlps}
 
-    def _explain(self, mlp: Mlp, reason: str) -> None:
-        self.unrefitted |= dict.fromkeys(mlp.shapes, reason)
+    def _explain(self, names: Iterable[str], reason: str) -> None:
+        self.unrefitted |= dict.fromkeys(names, reason)
+
+    def _suffice(self, tokens: int, names: Iterable[str]) -> bool:
+        return tokens >= _TOKENS_PER_FEATURE * max(self._layers[it].store.shape[1] for it in names)
 
     def _refit(self, mlp: Mlp, layers: Mapping[str, _Pruned]) -> None:
         ranks, pieces = self._ranks, self._samples.pop(mlp.first, [])
-        if not ranks.first(_suffice(sum(map(len, pieces)), mlp)):
-            self._explain(mlp, _FEW_TOKENS)
+        if not ranks.first(self._suffice(sum(map(len, pieces)), layers)):
+            self._explain(layers, _FEW_TOKENS)
             return
-        self._explain(mlp, _NO_GAIN)
+        self._explain(layers, _NO_GAIN)
         gathered = {name: self._layers[name].store.whole_bias() for name in layers}
         biases = {name: bias for name, bias in gathered.items() if bias is not None}
         better = self._solve(mlp, layers, biases, pieces) if ranks.index == 0 else None
         if ranks.first(better is not None):
-            self.refitted_layers += len(layers)
+            self.refitted += layers
             for name, it in layers.items():
                 del self.unrefitted[name]
                 own = torch.zeros_like(it.sparse) if better is None else better[name].contiguous()
@@ -162,11 +174,12 @@ class MlpSamples:
             best = refit(problem, sparse, rows, self._steps)
         except Exception as error:  # memory, or the model's own code: neither should end the run
             warnings.warn(
-                f"The 'prune' recipe could not refit the MLP of {mlp.last}, whose layers stay "
+                f"Pruning could not refit the MLP of {mlp.last}, whose layers stay "
                 f"pruned one by one. That loses more accuracy. The cause: {error!r}",
                 Sparse24Warning,
                 stacklevel=2,
             )
+            self._explain(layers, _FAILED)
             return None
         return None if best is sparse else best
 
@@ -178,7 +191,3 @@ class MlpSamples:
         eager = torch.compiler.set_stance("force_eager")
         with torch.inference_mode(False), torch.no_grad(), no_autocast, eager:
             yield
-
-
-def _suffice(tokens: int, mlp: Mlp) -> bool:
-    return tokens >= _TOKENS_PER_FEATURE * max(inputs for _, inputs in mlp.shapes.values())

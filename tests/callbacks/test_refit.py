@@ -1,7 +1,10 @@
 """The "prune" recipe's refitting of whole MLPs, in both trainers."""
 
+import functools
+
 import pytest
 import torch
+import transformers
 
 from lightning_sp24 import Phase, Sparse24Callback, Sparse24Warning
 from lightning_sp24.pruning import calibration, mlp_samples, mlp_solver
@@ -178,13 +181,21 @@ def test_too_little_memory_leaves_the_layers_pruned_and_warns(monkeypatch, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("is_patched", "reason"), [(True, "is patched"), (False, "too few tokens")]
+    ("is_patched", "reason"), [(True, "wrapped forward"), (False, "too few tokens")]
 )
 def test_an_mlp_that_is_not_refitted_is_named_with_the_reason(is_patched, reason, tmp_path, capsys):
     mlp = (model := runs.small_llama()).model.layers[0].mlp
     if is_patched:
-        mlp.forward = mlp.forward
+        mlp.forward = functools.partial(mlp.forward)
     runs.HuggingFaceRun(model, tmp_path, 3, recipe="prune", save_every=100).fit()
     (line,) = (it for it in capsys.readouterr().out.splitlines() if it.startswith("Not refitted"))
     assert reason in line
     assert "mlp.gate_proj" in line
+
+
+def test_berts_split_mlp_is_refitted(make_run, tmp_path, capsys):
+    sizes = {"hidden_size": 16, "intermediate_size": 20, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=models.VOCABULARY, num_hidden_layers=1, **sizes)
+    model = make_run(transformers.BertForMaskedLM(config), tmp_path, 8, **OPTIONS).fit().model
+    assert "refitted 2 of them" in capsys.readouterr().out
+    assert oracle.rows_are_24(model.bert.encoder.layer[0].output.dense.weight)

@@ -1,12 +1,14 @@
 """Which modules count as an MLP, and that a copy computes what the module does."""
 
+import types
+
 import pytest
 import torch
 import transformers
 from torch import nn
 
 from lightning_sp24.conversion import structure
-from lightning_sp24.pruning.mlp_copy import Mlp
+from lightning_sp24.pruning.mlp_search import copy_mlp, find_groups
 from tests import models
 
 SIZES = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 40, "num_hidden_layers": 1}
@@ -14,8 +16,8 @@ SIZES = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 40, "num_hidd
 
 def find(model):
     names = {it: name for name, it in model.named_modules() if structure.is_linear(it)}
-    candidates = Mlp.candidates(model, names)
-    return [it for it in candidates if it.probe(torch.device("cpu"), torch.float32)]
+    copies = (copy_mlp(it, names, torch.device("cpu"), torch.float32) for it in find_groups(model))
+    return [it for it in copies if it]
 
 
 def family(kind, **extra):
@@ -129,5 +131,63 @@ def test_a_scripted_module_is_passed_over():
     assert len(find(nn.Sequential(models.mlp(), torch.jit.script(nn.LayerNorm(16))))) == 1
 
 
-def test_layers_under_two_parents_are_left_out():
-    assert not find(family("bert"))
+def assert_copies(model, run):
+    """The copy must turn what the first layer sees in `run()` into what the last one gives."""
+    mlp, seen = find(model.train())[0], {}
+    layers = {name: model.get_submodule(name) for name in mlp.shapes}
+    for name, layer in layers.items():
+        layer.weight.data.normal_(std=0.5)
+        layer.register_forward_hook(lambda _, x, y, name=name: seen.update({name: (x[0], y)}))
+    model.eval()
+    run()
+    weights = {name: it.weight for name, it in layers.items()}
+    biases = {name: it.bias for name, it in layers.items() if it.bias is not None}
+    copied = mlp(seen[mlp.first][0].flatten(0, -2), weights, biases)
+    torch.testing.assert_close(copied, tuple(it.flatten(0, -2) for it in seen[mlp.last]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "extra"),
+    [
+        ("bert", {}),
+        ("roberta", {"hidden_act": "relu"}),
+        ("mpnet", {}),
+        ("opt", {"ffn_dim": 40, "word_embed_proj_dim": 16}),
+        ("bart", {"encoder_ffn_dim": 40, "decoder_layers": 0}),
+    ],
+)
+def test_an_mlp_that_is_no_module_of_its_own_is_rejoined(kind, extra):
+    model = family(kind, **extra)
+    assert_copies(model, lambda: model(torch.randint(4, 64, (2, 5))))
+
+
+def test_torchs_encoder_layer_is_rejoined():
+    layer = nn.TransformerEncoderLayer(16, 2, 40, batch_first=True)
+    assert_copies(layer, lambda: layer(torch.randn(2, 5, 16)))
+
+
+def test_a_split_mlp_with_a_further_step_is_left_out():
+    class Doubling(type(family("bert").encoder.layer[0])):
+        def feed_forward_chunk(self, x):
+            return self.output(2 * self.intermediate(x), x)
+
+    doubling, hooked = family("bert"), family("bert")
+    doubling.encoder.layer[0].__class__ = Doubling
+    hooked.encoder.layer[0].intermediate.register_forward_hook(lambda _, __, output: -output)
+    assert not find(doubling)
+    assert not find(hooked)
+
+
+def test_a_method_that_is_patched_in_as_liger_does_is_copied():
+    def forward(self, x):
+        return self.down_proj(self.gate_proj(x).tanh() * self.up_proj(x))
+
+    mlp = (model := models.llama()).model.layers[0].mlp
+    vars(mlp)["forward"] = types.MethodType(forward, mlp)
+    assert_copies(model, lambda: model(torch.randint(64, (2, 5))))
+
+
+def test_a_patch_that_calls_the_original_is_left_out():
+    original = (mlp := models.mlp()).forward
+    mlp.forward = types.MethodType(lambda self, x: original(x), mlp)
+    assert not find(mlp)
