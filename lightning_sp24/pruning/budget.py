@@ -19,3 +19,30 @@ def calibration_steps(total_steps: int | None, refits: bool) -> int:
 def refit_steps(total_steps: int | None) -> int:
     """No more than the run has, so that a short run is not spent on them."""
     return REFIT_STEPS if total_steps is None else min(total_steps, REFIT_STEPS)
+
+
+# ---- In one shot ----
+
+MOST_TOKENS = 524_288
+MOST_BATCHES = 1024
+"""Reading stops at whichever comes first, so the batches may be endless."""
+GRADIENT_TOKENS = 16_384
+GRADIENT_BATCHES = 64
+MOST_INPUTS = 32_768
+"""Of a layer. Its Gram matrix takes 4 GiB then, and solving several times that."""
+SAMPLE_LENGTH = 1024
+_FEWEST_TOKENS, _USUAL_TOKENS = 4096, 262_144
+
+
+def held_out_batches(batches: int) -> int:
+    return min(max(batches // 16, 1), 8, batches - 1)
+
+
+def oneshot_tokens(most_inputs: int, device_type: str) -> int:
+    """How much text to calibrate on when that is ours to choose. A CPU gets less work."""
+    per_input = 8 if device_type == "cpu" else 64
+    return min(max(per_input * most_inputs, _FEWEST_TOKENS), _USUAL_TOKENS)
+
+
+def oneshot_refit_steps(device_type: str) -> int:
+    return REFIT_STEPS // 4 if device_type == "cpu" else REFIT_STEPS

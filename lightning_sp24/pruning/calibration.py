@@ -151,9 +151,10 @@ class Calibration:
                 if widest > 1
                 else "Masks follow Wanda's score, and errors are not compensated"
             )
+            needed = self._pruner.gram_bytes(whole)
             warn(
                 f"The 'prune' recipe has {limit / 2**30:.1f} GiB for calibration, and whole Gram "
-                f"matrices would take {self._pruner.gram_bytes(whole) / 2**30:.1f} GiB. {instead}, which "
+                f"matrices would take {needed / 2**30:.1f} GiB. {instead}, which "
                 "loses more accuracy. Fewer `layers` need less."
             )
         return widest

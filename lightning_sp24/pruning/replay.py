@@ -1,0 +1,177 @@
+"""Bringing every batch to a block, without running the blocks before it again.
+
+The model's own `forward` is called each time, so masks, positions and whatever else lies between
+its blocks are right for any architecture. The earlier blocks answer from memory.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from lightning_sp24.pruning import blocks
+from lightning_sp24.pruning.batches import Batch, tensors_in
+from lightning_sp24.pruning.blocks import Forward
+from lightning_sp24.pruning.runner import Runner
+
+_TOLERANCE = 1e-3  # some GPU kernels sum in a different order each time
+
+
+class _Reached(BaseException):
+    """Ends a call. Not an `Exception`, which the model's code might catch."""
+
+
+class _Strayed(BaseException):
+    """The batch takes another way through the blocks than the traced one."""
+
+
+class _Trace(TorchDispatchMode):
+    """The order of the blocks in one call, and how long each one's output is needed."""
+
+    def __init__(self, runner: Runner, batch: Batch) -> None:
+        super().__init__()
+        self.order: list[nn.Module] = []
+        self.outputs: list[Any] = []
+        self.last_readers: list[float] = []
+        """By position. Infinite if code between the blocks reads it, as that always runs."""
+        self._runner, self._reader = runner, math.inf
+        self._producers: dict[int, int] = {}
+        self._held: list[Any] = []  # or their ids would be used again
+        with blocks.intercepted(runner.blocks, self._run), self:
+            runner.call(batch)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._note_reads((args, kwargs))
+        return func(*args, **kwargs or {})
+
+    def _run(self, block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        self._reader = len(self.order)
+        self._note_reads((args, kwargs))
+        output = self._runner.run_block(block, forward, *args, **kwargs)
+        self._note_reads(output)
+        self._producers |= dict.fromkeys(map(id, tensors_in(output)), len(self.order))
+        self.last_readers.append(len(self.order))
+        self.order.append(block)
+        self._held.append(output)
+        self.outputs.append(tree_map_only(Tensor, torch.clone, output))  # it may be written to
+        self._reader = math.inf
+        return output
+
+    def _note_reads(self, nest: Any) -> None:
+        for tensor in tensors_in(nest):
+            if (producer := self._producers.get(id(tensor))) is not None:
+                self.last_readers[producer] = max(self.last_readers[producer], self._reader)
+
+
+class Replay:
+    """Visit the blocks in `order`, and `advance` past each.
+
+    A batch for which memory cannot stand in runs through the whole model at each visit: one that
+    takes its own way, and all of them if a block is called twice or has side effects.
+    """
+
+    def __init__(self, runner: Runner, batches: Sequence[Batch]) -> None:
+        self._runner, self._batches = runner, batches
+        trace = _Trace(runner, batches[0])
+        self._traced, self._last_readers = trace.order, trace.last_readers
+        self.order = list(dict.fromkeys((*trace.order, *runner.blocks)))
+        self._outputs: dict[int, list[Any]] = {}
+        """For each batch that keeps to the traced way, what its blocks have returned so far."""
+        self._reached: dict[int, set[nn.Module]] = {}
+        """For the other batches."""
+        if len(set(trace.order)) == len(trace.order) and self._can_replay(trace):
+            self._outputs = {index: [] for index in range(len(batches))}
+
+    def visit(self, block: nn.Module) -> Iterator[None]:
+        """Calls the block, which is placed, with each batch that reaches it. Yields after each."""
+        if block not in self._traced:
+            self._outputs = {}
+        for index, batch in enumerate(self._batches):
+            if index in self._outputs and self._replay(block, batch, self._outputs[index]) is None:
+                del self._outputs[index]
+            if index not in self._outputs and block in self._reached.get(index, [block]):
+                self._reached[index] = self._run_whole(block, batch)
+            yield
+
+    def advance(self, block: nn.Module) -> None:
+        """Remembers what the block, which is placed, returns now, and forgets what it has used."""
+        if block not in self._traced:
+            self._outputs = {}
+        for index, outputs in list(self._outputs.items()):
+            if (output := self._replay(block, self._batches[index], outputs)) is None:
+                del self._outputs[index]
+                continue
+            position = len(outputs)
+            outputs.append(output)
+            for earlier, last_reader in enumerate(self._last_readers[: position + 1]):
+                if last_reader == position:
+                    outputs[earlier] = tree_map_only(Tensor, _placeholder, outputs[earlier])
+
+    def _replay(self, target: nn.Module, batch: Batch, outputs: list[Any]) -> Any:
+        """What the target returns, or None if the batch does not reach it by the traced way."""
+        runner, positions = self._runner, iter(range(len(outputs) + 1))
+
+        def answer(block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+            if self._traced[position := next(positions)] is not block:
+                raise _Strayed
+            if block is target:
+                raise _Reached(blocks.call_on(runner.device, runner.home, forward, args, kwargs))
+            if self._last_readers[position] < len(outputs):
+                return outputs[position]
+            return tree_map_only(Tensor, torch.clone, outputs[position])  # it may be written to
+
+        try:
+            with blocks.intercepted(runner.blocks, answer):
+                runner.call(batch)
+        except _Reached as reached:
+            return reached.args[0]
+        except _Strayed:
+            pass
+        return None
+
+    def _run_whole(self, target: nn.Module, batch: Batch) -> set[nn.Module]:
+        runner, reached = self._runner, set()
+
+        def run(block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+            reached.add(block)
+            if block is target:
+                return blocks.call_on(runner.device, runner.home, forward, args, kwargs)
+            return runner.run_block(block, forward, *args, **kwargs)
+
+        with blocks.intercepted(runner.blocks, run):
+            runner.call(batch)
+        return reached
+
+    def _can_replay(self, trace: _Trace) -> bool:
+        """Whether each block returns what it did when those before it really ran."""
+        runner = self._runner
+        with runner.streaming():  # so that whatever blocks leave behind is another batch's
+            runner.call(self._batches[-1])
+        for position, block in enumerate(trace.order):
+            try:
+                with blocks.placed(block, runner.device, {}):
+                    output = self._replay(block, self._batches[0], trace.outputs[:position])
+            except Exception:  # the model's own code, which misses a side effect
+                return False
+            found, wanted = tensors_in(output), tensors_in(trace.outputs[position])
+            if len(found) != len(wanted) or not all(map(_is_close, found, wanted)):
+                return False
+        return True
+
+
+def _is_close(found: Tensor, wanted: Tensor) -> bool:
+    if found.shape != wanted.shape:
+        return False
+    found, wanted = (it.float().nan_to_num(0, 0, 0) for it in (found, wanted))
+    return bool((found - wanted).norm() <= _TOLERANCE * wanted.norm())
+
+
+def _placeholder(tensor: Tensor) -> Tensor:
+    """Takes no memory. Were it read after all, the NaN would not go unnoticed."""
+    return (
+        tensor.new_full((), math.nan).expand(tensor.shape) if tensor.is_floating_point() else tensor
+    )

@@ -1,0 +1,49 @@
+"""What `prune` did."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from lightning_sp24 import tables
+from lightning_sp24.pruning.progress import duration
+
+
+@dataclass(frozen=True, repr=False)
+class PruningReport:
+    """Print it for a table."""
+
+    pruned: tuple[str, ...]
+    skipped: dict[str, str]
+    """The other linear layers, each with its reason."""
+    refitted: tuple[str, ...]
+    """The pruned layers whose MLP was then fitted as a whole."""
+    not_refitted: dict[str, str]
+    """The other pruned layers of MLPs, each with its reason."""
+    loss_before: float | None
+    loss_after: float | None
+    """None if the model gives no loss for these batches."""
+    output_error: float | None
+    """Without a loss: the norm of the change in the output, over that of the dense output."""
+    calibration_batches: int
+    held_out_batches: int
+    """With none, the scores come from the one batch that was calibrated on."""
+    seconds: float
+
+    def __repr__(self) -> str:
+        statuses = dict.fromkeys(self.pruned, "pruned")
+        statuses |= dict.fromkeys(self.refitted, "pruned and refitted")
+        statuses |= {name: f"pruned; not refitted: {it}" for name, it in self.not_refitted.items()}
+        statuses |= {name: f"skipped: {reason}" for name, reason in self.skipped.items()}
+        groups = Counter((tables.without_indices(name), it) for name, it in statuses.items())
+        rows = [(name or "(model)", str(count), it) for (name, it), count in groups.items()]
+        return (
+            f"lightning_sp24: pruned {len(self.pruned)} of {len(statuses)} linear layers to 2:4 "
+            f"on {self.calibration_batches} batches, in {duration(self.seconds)}\n"
+            f"{tables.as_text([('layer', 'count', 'status'), *rows])}\n{describe_scores(self)}"
+        )
+
+
+def describe_scores(report: PruningReport) -> str:
+    kind = "held-out" if report.held_out_batches else "calibration batch's"
+    if report.output_error is not None:
+        return f"{kind} output: changed by {report.output_error:.1%} (the batches give no loss)"
+    return f"{kind} loss: {report.loss_before:.3f} before, {report.loss_after:.3f} after"

@@ -1,0 +1,11 @@
+import pytest
+
+from lightning_sp24.pruning import budget, layer_solver
+
+
+@pytest.fixture
+def quick_solvers(monkeypatch):
+    """For a test of what reaches the solvers, and not of how well they do."""
+    monkeypatch.setattr(budget, "REFIT_STEPS", 8)
+    monkeypatch.setattr(layer_solver, "_ITERATIONS", 2)
+    monkeypatch.setattr(layer_solver, "_CHOOSING_ITERATIONS", 1)
