@@ -124,8 +124,8 @@ def _check(chosen: dict[str, Any], skipped: dict[str, str], must_be_24: bool) ->
     if dense and (must_be_24 or not chosen):
         raise ValueError(
             f"{'These weights are not' if chosen or must_be_24 else 'No weight is'} 2:4, with two "
-            f"zeros or more in every four inputs: {_names(dense)}. Packing never prunes. Call prune, "
-            "train the model with a recipe that ends 2:4, or select only layers that are."
+            f"zeros or more in every four inputs: {_names(dense)}. Packing never prunes. Call "
+            "prune, train the model with a recipe that ends 2:4, or select only layers that are."
         )
     if not chosen:
         reasons = [f"{name or 'the model'} ({reason})" for name, reason in skipped.items()]

@@ -1,0 +1,114 @@
+"""Prune a pretrained transformers model to 2:4, with no training.
+
+It calibrates on --data, or else on text that a causal language model samples itself. The model
+stays in CPU memory, and the GPU gets one block at a time. The folder appears whole, or not at all.
+"""
+
+import argparse
+import importlib.util
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from lightning_sp24 import data_files
+from lightning_sp24.cli import _pretrained
+from lightning_sp24.conversion.packed_file import save_packed
+from lightning_sp24.pruning import budget, oneshot, sampling
+from lightning_sp24.rules import rule_for_pattern
+
+PACKED_NAME = "model.sp24.safetensors"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, default = parser.add_argument, "default: %(default)s"
+    add("model", metavar="MODEL", help="a name on the hub, or a model folder")
+    add("--out", type=Path, required=True, metavar="FOLDER", help="a new or empty folder")
+    add("--data", type=Path, metavar="FILE", help="text, CSV or JSON Lines, compressed or not")
+    add("--column", default="text", help=f"the text's CSV column or JSON key ({default})")
+    add("--layers", nargs="+", default=["auto"], help="auto (the MLPs; default), all, or globs")
+    add("--exclude", nargs="+", default=[], metavar="GLOB", help="layers to leave dense")
+    add("--pattern", choices=("rowwise", "transposable"), default="rowwise", help=default)
+    add("--tokens", type=int, help="how many to calibrate and score on (default: by the model)")
+    add("--sequence-length", type=int, help=f"default: up to {budget.SAMPLE_LENGTH}")
+    add("--device", help="where the work is done (default: the GPU, if there is one)")
+    add("--packed", action="store_true", help=f"write the weights compact, as {PACKED_NAME}")
+
+
+def run(args: argparse.Namespace) -> int:
+    _check_sizes(args.tokens, args.sequence_length)
+    out = _check_folder(args.out)
+    device = oneshot.usable_device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if importlib.util.find_spec("transformers") is None:
+        raise ValueError("This command needs transformers: pip install transformers.")
+    texts = None if args.data is None else data_files.read_texts(args.data, args.column)
+    model, tokenizer = _pretrained.load(args.model, in_16_bits=args.packed)
+    chosen, _ = oneshot.select_layers(
+        model, args.layers, args.exclude, rule_for_pattern(args.pattern)
+    )
+
+    tokens = args.tokens or oneshot.default_tokens(chosen, device)
+    if texts is None:
+        rows = sampling.sample_text(model, tokens, args.sequence_length, device)
+    elif tokenizer is None:
+        raise ValueError(f"{args.model} has no tokenizer to read --data with. Save one there.")
+    else:
+        length = sampling.sequence_length(model, tokens, args.sequence_length)
+        rows = _pretrained.encode(texts, tokenizer, tokens, length)
+    report = oneshot.prune(
+        model,
+        sampling.as_batches(rows),
+        layers=args.layers,
+        exclude=args.exclude,
+        pattern=args.pattern,
+        device=device,
+    )
+    print(f"\n{report}\n")
+    _save(model, tokenizer, out, args.packed)
+    print(f"The model is in {args.out}.")
+    return 0
+
+
+def _check_sizes(tokens: int | None, length: int | None) -> None:
+    fewest, most = _pretrained.FEWEST_TOKENS, budget.MOST_TOKENS
+    if tokens is not None and not fewest <= tokens <= most:
+        raise ValueError(f"--tokens must be between {fewest} and {most}, not {tokens}.")
+    if length is not None and length < 4:
+        raise ValueError(f"--sequence-length must be 4 or more, not {length}.")
+
+
+def _check_folder(folder: Path) -> Path:
+    """Finds out now, and not after the work, whether it can be written."""
+    out = folder.resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise FileExistsError(f"{folder} exists, and is not an empty folder. Name another --out.")
+    if out == Path.cwd() or out.is_mount():
+        raise FileExistsError(f"{folder} is in use, and cannot be replaced. Name a folder in it.")
+    try:
+        tempfile.TemporaryDirectory(dir=next(it for it in out.parents if it.exists())).cleanup()
+    except OSError as error:
+        raise OSError(
+            f"{folder} cannot be written: {error.strerror}. Name another --out."
+        ) from None
+    return out
+
+
+def _save(model: Any, tokenizer: Any, out: Path, is_packed: bool) -> None:
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as scratch:
+        (folder := Path(scratch, out.name)).mkdir()
+        if is_packed:
+            save_packed(model, folder / PACKED_NAME)
+            model.config.save_pretrained(folder)
+            if model.can_generate():
+                model.generation_config.save_pretrained(folder)
+        else:
+            try:
+                model.save_pretrained(folder)
+            except SafetensorError as error:
+                raise OSError(f"{out} could not be written: {error}") from error
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+        folder.replace(out)

@@ -1,0 +1,125 @@
+"""`python -m lightning_sp24 prune`, from a model folder to a model folder."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from lightning_sp24 import cli, load_packed
+from lightning_sp24.cli import _pretrained
+from tests import models, oracle
+from tests.examples import samples
+from tests.pruning.conftest import quick_solvers  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("quick_solvers")
+TEXTS = [f"where is my card, number {n}" for n in range(40)]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return samples.write_language_model(tmp_path_factory.mktemp("source"))
+
+
+def run(model, out, *options):
+    return cli.main(["prune", str(model), "--out", str(out), "--tokens=128", *map(str, options)])
+
+
+def weights(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+
+
+def test_a_model_is_pruned_on_its_own_text(source, device, tmp_path, capsys):
+    out = tmp_path / "new/out"
+    assert run(source, out, "--device", device) == 0
+    assert "held-out loss" in capsys.readouterr().out
+    dense, pruned = weights(source), weights(out)
+    for name, weight in pruned.items():
+        assert oracle.rows_are_24(weight) if ".mlp." in name else weight.equal(dense[name])
+    assert transformers.AutoTokenizer.from_pretrained(out).encode("card")
+    assert [*out.parent.iterdir()] == [out]
+
+
+def test_a_packed_folder_loads_and_generates(source, tmp_path):
+    assert run(source, tmp_path, "--packed", "--layers", "all") == 0
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    load_packed(model, tmp_path / "model.sp24.safetensors")
+    assert repr(model).count("2:4 packed") == 7
+    ids = model.generate(torch.tensor([[1, 2]]), min_new_tokens=3, max_new_tokens=3)
+    assert ids.shape == (1, 5)
+
+
+def test_each_kind_of_data_file_gives_the_same_model(source, tmp_path):
+    files = {
+        "a.txt": ("\ufeff" + "\r\n".join(TEXTS)),
+        "b.csv": "\n".join(["id;text", *(f"1;{it}" for it in TEXTS)]),
+        "c.jsonl": "\n".join(json.dumps({"text": it}) for it in TEXTS),
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content.encode())
+        assert run(source, tmp_path / name[0], "--data", tmp_path / name) == 0
+        oracle.assert_same(weights(tmp_path / name[0]), weights(tmp_path / "a"))
+
+
+def test_an_encoder_needs_data_and_gets_its_special_tokens(tmp_path, capsys):
+    source, data = samples.write_encoder(tmp_path / "bert"), tmp_path / "data.txt"
+    data.write_text("\n".join(TEXTS))
+    assert run(source, tmp_path / "out") == 1
+    assert "cannot sample its own text" in capsys.readouterr().err
+    assert run(source, tmp_path / "out", "--data", data) == 0
+    model = transformers.BertModel.from_pretrained(tmp_path / "out")
+    assert oracle.rows_are_24(model.encoder.layer[0].output.dense.weight)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    rows = _pretrained.encode(TEXTS, tokenizer, 128, 10)
+    assert rows.shape == (16, 10)
+    assert rows[:, [0, -1]].tolist() == 16 * [[tokenizer.cls_token_id, tokenizer.sep_token_id]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--out", "."], "not an empty folder"),
+        (["--out", "short.txt/out"], "cannot be written"),
+        (["--data", "absent.txt"], "is missing"),
+        (["--data", "short.txt"], "Give more text"),
+        (["--tokens", "10000000"], "must be between"),
+        (["--sequence-length", "1000000"], "tokens at most"),
+        (["--device", "gpu"], "cannot be used"),
+        (["--layers", "fc"], "matches no linear layer"),
+    ],
+)
+def test_bad_options_are_refused(options, message, source, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "short.txt").write_text("card")
+    assert run(source, "out", *options) == 1
+    assert message in capsys.readouterr().err
+    assert [it.name for it in tmp_path.iterdir()] == ["short.txt"]
+
+
+def test_bad_models_are_refused(tmp_path, capsys):
+    def refusal(folder):
+        assert run(folder, tmp_path / "out") == 1
+        return capsys.readouterr().err
+
+    folder = tmp_path / "model"
+    assert "is not a folder" in refusal(folder)
+    (model := models.llama()).save_pretrained(folder)
+    model.config.num_hidden_layers = 3
+    model.config.save_pretrained(folder)
+    assert "lacks weights" in refusal(folder)
+    (folder / "model.safetensors").write_bytes(b"damaged")
+    assert "cannot be loaded" in refusal(folder)
+    transformers.T5Config().save_pretrained(folder)
+    assert "more than text alone" in refusal(folder)
+
+
+def test_a_failed_write_leaves_no_folder(source, tmp_path, monkeypatch, capsys):
+    def fail(*_, **__):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(transformers.PreTrainedTokenizerBase, "save_pretrained", fail)
+    assert run(source, tmp_path / "out") == 1
+    assert "No space left" in capsys.readouterr().err
+    assert not [*tmp_path.iterdir()]
