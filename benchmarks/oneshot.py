@@ -1,0 +1,134 @@
+"""One-shot pruning: perplexity beside the published methods, and its cost at 7B's width.
+
+Perplexity is by the usual protocol: the test text, joined, in disjoint windows of the model's
+context length. Every linear layer of the blocks is pruned row-wise, on the same calibration data.
+"""
+
+import argparse
+import copy
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import torch
+import transformers
+from torch import Tensor
+
+from benchmarks import baselines
+from benchmarks.table import Table
+from lightning_sp24 import data_files
+from lightning_sp24.cli import _pretrained
+from lightning_sp24.pruning import budget, sampling
+from lightning_sp24.pruning.oneshot import prune, usable_device
+
+LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32}
+BLOCKS_OF_7B = 32
+HELD_OUT = 8
+
+
+@torch.no_grad()
+def perplexity(model: Any, windows: Tensor) -> float:
+    losses = [float(model(ids, labels=ids).loss) for ids in windows.to(model.device).split(1)]
+    return math.exp(sum(losses) / len(losses))
+
+
+def accuracy(options: argparse.Namespace, device: torch.device) -> Table:
+    dense: Any = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
+    dense.to(device)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
+    length = options.length or min(dense.config.max_position_embeddings, 2048)
+    with fsspec.open(options.test, "rt", compression="infer", encoding="utf-8") as file:
+        ids = torch.tensor(tokenizer.encode(file.read(), verbose=False))
+    if len(ids) < length:
+        raise SystemExit(f"{options.test} has fewer than {length} tokens.")
+    windows = ids.unfold(0, length, length)[: options.windows]
+
+    tokens = (options.sequences + HELD_OUT) * length
+    if options.calibration is None:
+        sequences = sampling.sample_text(dense, tokens, length, device)
+    else:
+        texts = data_files.read_texts(options.calibration)
+        sequences = _pretrained.encode(texts, tokenizer, tokens, length)
+    batches = sequences.to(device).split(1)
+    calibration = batches[: len(batches) - budget.held_out_batches(len(batches))]
+
+    source = options.calibration or "text that the model sampled"
+    table = Table(
+        f"{options.model}: perplexity on {len(windows)} x {length} tokens of {options.test}, "
+        f"calibrated on {len(calibration)} x {length} tokens of {source}"
+    )
+    base = perplexity(dense, windows)
+    table.rows["dense"] = {"perplexity": base, "over dense": 1}
+    for name in (*baselines.METHODS, "lightning_sp24"):
+        model, began = copy.deepcopy(dense), _now(device)
+        if name in baselines.METHODS:
+            baselines.prune_with(baselines.METHODS[name], model, calibration)
+        else:
+            print(prune(model, batches, layers="all"))
+        seconds, score = _now(device) - began, perplexity(model, windows)
+        table.rows[name] = {"perplexity": score, "over dense": score / base, "seconds": seconds}
+    return table
+
+
+def cost(options: argparse.Namespace, device: torch.device, shape: dict[str, Any]) -> Table:
+    """The weights are random, and stay in CPU memory. Two depths part the blocks from the rest."""
+    length = options.length or 2048
+    title = f"Width {shape['hidden_size']}, bf16, {options.sequences} x {length} tokens"
+    table, seconds = Table(f"{title}, all layers"), {}
+    torch.linalg.eigh(torch.eye(256, device=device))  # which loads the solvers' libraries
+    for depth in (1, options.blocks):
+        config = transformers.LlamaConfig(**shape, num_hidden_layers=depth)
+        with device:
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype="bfloat16").cpu()
+        batches = torch.randint(config.vocab_size, (options.sequences + HELD_OUT, length)).split(1)
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(device)
+        report = prune(model, batches, layers="all", device=device)
+        seconds[depth] = report.seconds
+        row = {"seconds": report.seconds, "layers refitted": len(report.refitted)}
+        if device.type == "cuda":
+            row["GPU GiB"] = torch.cuda.max_memory_reserved(device) / 2**30
+        table.rows[f"depth {depth}"] = row
+    each = (seconds[options.blocks] - seconds[1]) / (options.blocks - 1)
+    total = seconds[1] + (BLOCKS_OF_7B - 1) * each
+    table.rows[f"depth {BLOCKS_OF_7B}, extrapolated"] = {"seconds": total}
+    return table
+
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.oneshot", description=__doc__)
+    add = parser.add_argument
+    add("--only", choices=("accuracy", "cost"))
+    add("--test", type=Path, help="the text to score, such as WikiText-2's raw test split")
+    add("--calibration", type=Path, help="other text (default: the model samples its own)")
+    add("--model", default="openai-community/gpt2")
+    add("--sequences", type=int, default=128, help="to calibrate on")
+    add("--length", type=int, help="of a sequence (default: the model's context, up to 2048)")
+    add("--windows", type=int, help="score only so many")
+    add("--blocks", type=int, default=3, choices=range(2, 33), metavar="N", help="to time")
+    add("--device", default="cuda")
+    options = parser.parse_args(argv)
+    if options.only != "cost" and options.test is None:
+        parser.error("name the text to score with --test, or pass --only cost")
+    try:
+        device = usable_device(options.device)
+    except ValueError as error:
+        parser.error(str(error))
+    if options.only != "cost":
+        print(accuracy(options, device).format(), flush=True)
+    if options.only != "accuracy":
+        print(cost(options, device, LLAMA_7B).format(), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""The one-shot benchmark, at sizes that say nothing about accuracy."""
+
+import argparse
+
+import pytest
+import torch
+
+from benchmarks import baselines, oneshot
+from tests import oracle
+from tests.examples import samples
+
+
+def test_sparsegpt_is_optimal_brain_surgeon_column_by_column(monkeypatch):
+    monkeypatch.setattr(baselines, "_LAZY_COLUMNS", 8)
+    weight, rows = torch.randn(3, 12).double(), (torch.randn(40, 12) @ torch.randn(12, 12)).double()
+    gram = rows.T @ rows
+    found = baselines.sparsegpt(weight, gram)
+    gram += 0.01 * gram.diagonal().mean() * torch.eye(12)
+    inverses = [gram[column:, column:].inverse()[0] for column in range(12)]
+    for row in weight:
+        for group in torch.arange(12).view(3, 4).tolist():
+            for column in sorted(sorted(group, key=lambda c: row[c] ** 2 / inverses[c][0])[:2]):
+                row[column:] -= row[column] / inverses[column][0] * inverses[column]
+    torch.testing.assert_close(found, weight)
+    assert oracle.rows_are_24(found)
+
+
+@pytest.mark.usefixtures("quick_solvers")
+def test_both_tables_are_printed(tmp_path, capsys):
+    model = samples.write_language_model(tmp_path / "model")
+    (text := tmp_path / "test.txt").write_text(30 * "where is my card\n")
+    options = ["--only=accuracy", "--sequences=4", "--length=8", "--windows=2", "--device=cpu"]
+    oneshot.main([*options, f"--model={model}", f"--test={text}", f"--calibration={text}"])
+    lines = [it.split("|") for it in capsys.readouterr().out.splitlines() if it.startswith("|")]
+    ratios = {cells[1].strip(): float(cells[3]) for cells in lines[2:]}
+    assert ratios == pytest.approx(
+        dict.fromkeys(["dense", *baselines.METHODS, "lightning_sp24"], 1), abs=0.3
+    )
+
+    shape = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "vocab_size": 9}
+    sizes = argparse.Namespace(length=8, sequences=1, blocks=2)
+    table = oneshot.cost(sizes, torch.device("cpu"), shape)
+    assert list(table.rows) == ["depth 1", "depth 2", "depth 32, extrapolated"]
