@@ -79,7 +79,10 @@ def _read(path: Path) -> str:
 def _read_table(path: Path, columns: Sequence[str]) -> Table:
     if _format(path) not in _CSV + _JSON:
         raise DataError(f"{path} must be a .csv, .tsv or .jsonl file to have columns.")
-    table = _read_csv(path, columns) if _format(path) in _CSV else _read_json(path)
+    try:
+        table = _read_csv(path, columns) if _format(path) in _CSV else _read_json(path)
+    except ImportError:
+        raise DataError(f"Reading {path} needs pandas: pip install pandas.") from None
     names = list(map(_key, table.columns))
     if wrong := [column for column in columns if names.count(_key(column)) != 1]:
         raise DataError(f"{path} must have one column {wrong[0]!r}, and has {[*table.columns]}.")

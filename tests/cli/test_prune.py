@@ -1,6 +1,7 @@
 """`python -m lightning_sp24 prune`, from a model folder to a model folder."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -61,6 +62,12 @@ def test_each_kind_of_data_file_gives_the_same_model(source, tmp_path):
         (tmp_path / name).write_bytes(content.encode())
         assert run(source, tmp_path / name[0], "--data", tmp_path / name) == 0
         oracle.assert_same(weights(tmp_path / name[0]), weights(tmp_path / "a"))
+
+
+def test_a_table_asks_for_pandas(source, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    assert run(source, tmp_path / "out", "--data", "a.csv") == 1
+    assert "pip install pandas" in capsys.readouterr().err
 
 
 def test_an_encoder_needs_data_and_gets_its_special_tokens(tmp_path, capsys):
