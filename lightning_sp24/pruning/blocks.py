@@ -52,21 +52,30 @@ def _layers(module: nn.Module) -> list[nn.Module]:
 
 @contextlib.contextmanager
 def placed(block: nn.Module, device: torch.device, staged: Staged) -> Iterator[None]:
-    """Lends the block frozen tensors on `device`. Its own are neither moved nor changed."""
-    lent: list[tuple[dict[str, Any], str, Tensor]] = []
+    """Lends the block frozen tensors on `device`. Its parameters and buffers stay as they are."""
+    owned: list[tuple[dict[str, Any], str, Tensor]] = []
     try:
         for module in block.modules():
-            holders: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
+            holders: list[dict[str, Any]] = [module._parameters, module._buffers]
             for holder in holders:
                 for name, own in holder.items():
-                    if isinstance(own, Tensor):
-                        lent.append((holder, name, own))
+                    if own is not None:
+                        owned.append((holder, name, own))
                         source = staged.get(module, own) if name == "weight" else own
                         holder[name] = source.detach().to(device)
+        _move_attributes(block, device)
         yield
     finally:
-        for holder, name, own in lent:
+        for holder, name, own in owned:
             holder[name] = own
+        if owned:
+            _move_attributes(block, owned[0][2].device)
+
+
+def _move_attributes(block: nn.Module, device: torch.device) -> None:
+    """Plain tensors, such as caches, which a call may add or replace."""
+    for members in map(vars, block.modules()):
+        members |= {name: it.to(device) for name, it in members.items() if isinstance(it, Tensor)}
 
 
 @contextlib.contextmanager

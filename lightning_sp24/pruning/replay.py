@@ -120,7 +120,9 @@ class Replay:
                 raise _Strayed
             if block is target:
                 raise _Reached(blocks.call_on(runner.device, runner.home, forward, args, kwargs))
-            if self._last_readers[position] < len(outputs):
+            last_reader = self._last_readers[position]
+            is_sent_away = runner.device != runner.home and last_reader < math.inf
+            if is_sent_away or last_reader < len(outputs):
                 return outputs[position]
             return tree_map_only(Tensor, torch.clone, outputs[position])  # it may be written to
 
@@ -151,7 +153,7 @@ class Replay:
         runner = self._runner
         with runner.streaming():  # so that whatever blocks leave behind is another batch's
             runner.call(self._batches[-1])
-        for position, block in enumerate(trace.order):
+        for position, block in reversed(list(enumerate(trace.order))):
             try:
                 with blocks.placed(block, runner.device, {}):
                     output = self._replay(block, self._batches[0], trace.outputs[:position])
