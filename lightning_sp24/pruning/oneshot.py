@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_sp24 import masks
 from lightning_sp24.autograd.config import LayerConfig
-from lightning_sp24.conversion import structure
+from lightning_sp24.conversion import coverage, structure
 from lightning_sp24.conversion.selection import Layers, Patterns, Selection
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import listing, warn
@@ -137,6 +137,9 @@ def select_layers(
             f"A layer may have {budget.MOST_INPUTS:,} inputs at most, as its Gram matrix grows "
             f"with their square. `exclude` these: {listing(wide, 3)}."
         )
+    stacks = [it.name for it in coverage.list_weights(model) if it.is_stack]
+    if stacks and "all" in selection.targets:  # "auto" has a warning of its own
+        warn(f"3-D parameters, as MoE experts are, stay dense: {listing(stacks, 3)}.")
     return chosen, skipped
 
 

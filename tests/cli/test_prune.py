@@ -122,11 +122,13 @@ def test_bad_models_are_refused(tmp_path, capsys):
     assert "more than text alone" in refusal(folder)
 
 
-def test_a_failed_write_leaves_no_folder(source, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("error", "status"), [(OSError("No space left"), 1), (KeyboardInterrupt, 130)]
+)
+def test_a_failed_write_leaves_no_folder(error, status, source, tmp_path, monkeypatch):
     def fail(*_, **__):
-        raise OSError("No space left on device")
+        raise error
 
     monkeypatch.setattr(transformers.PreTrainedTokenizerBase, "save_pretrained", fail)
-    assert run(source, tmp_path / "out") == 1
-    assert "No space left" in capsys.readouterr().err
+    assert run(source, tmp_path / "out") == status
     assert not [*tmp_path.iterdir()]

@@ -189,6 +189,14 @@ def test_a_layer_that_is_24_or_never_called_is_left_alone():
 
 
 @quick
+def test_experts_do_not_stay_dense_in_silence():
+    model = models.mlp()
+    model.experts = nn.Parameter(torch.ones(2, 4, 4))
+    with pytest.warns(Sparse24Warning, match="stay dense: experts"):
+        prune(model, [torch.randn(8, 16)], layers="all")
+
+
+@quick
 def test_an_interruption_leaves_the_model_as_it_was(monkeypatch):
     calls, solve = itertools.count(), Pruner.prune
 
