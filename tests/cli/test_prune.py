@@ -53,6 +53,7 @@ def test_a_packed_folder_loads_and_generates(source, tmp_path):
 
 
 def test_each_kind_of_data_file_gives_the_same_model(source, tmp_path):
+    pytest.importorskip("pandas")
     files = {
         "a.txt": ("\ufeff" + "\r\n".join(TEXTS)),
         "b.csv": "\n".join(["id;text", *(f"1;{it}" for it in TEXTS)]),
