@@ -17,8 +17,8 @@ from common import (
     print_outcome,
     training_arguments,
 )
-from data_files import DataError, read_labelled
 from lightning_sp24 import Sparse24TrainerCallback
+from lightning_sp24.data_files import DataError, read_labelled
 
 Pairs = list[tuple[str, str]]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, StackDataset
 
 from common import load_pretrained, plain_errors, training_arguments
-from data_files import DataError, read_texts
+from lightning_sp24.data_files import DataError, read_texts
 
 Example = dict[str, Tensor]
 

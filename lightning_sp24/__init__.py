@@ -6,9 +6,11 @@ from lightning_sp24 import _released, callbacks  # noqa: F401
 from lightning_sp24.conversion.convert import convert, restore, set_sparsity
 from lightning_sp24.conversion.inference import pack_for_inference
 from lightning_sp24.conversion.lora import merge_lora
+from lightning_sp24.conversion.packed_file import load_packed, save_packed
 from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.nn.linear import Sparse24ActivationLinear, Sparse24Linear
+from lightning_sp24.pruning.oneshot import prune
 from lightning_sp24.tensor import Sparse24Tensor, sparsify24, sparsify24_like, sparsify24_ste
 from lightning_sp24.training.schedule import Phase
 
@@ -27,9 +29,12 @@ __all__ = [
     "Sparse24Tensor",
     "Sparse24Warning",
     "convert",
+    "load_packed",
     "merge_lora",
     "pack_for_inference",
+    "prune",
     "restore",
+    "save_packed",
     "set_sparsity",
     "sparsify24",
     "sparsify24_like",

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from data_files import DataError, read_columns, read_labelled, read_texts
+from lightning_sp24.data_files import DataError, read_columns, read_labelled, read_texts
 
 TEXTS = ["Well, no; not yet", 'A "café"', "NA"]
 CSV = 'id,text\n1,"Well, no; not yet"\n2,"A ""café"""\n3,NA\n'
@@ -182,7 +182,7 @@ def test_a_quoted_text_of_several_lines_is_one_row(tmp_path):
 
 def test_plain_text_needs_no_pandas(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
-    spec = importlib.util.find_spec("data_files")
+    spec = importlib.util.find_spec("lightning_sp24.data_files")
     spec.loader.exec_module(fresh := importlib.util.module_from_spec(spec))
     assert fresh.read_texts(write(tmp_path, "a.txt", TIDY["a.txt"])) == TEXTS
 
