@@ -49,7 +49,7 @@ class _Unclaimed(NamedTuple):
 
 
 def find_mlp_layers(model: nn.Module) -> set[nn.Module]:
-    """The layers of plain, gated and fused-gate MLPs, told by their proportions."""
+    """The layers of plain, gated, fused-gate and parallel MLPs, told by their proportions."""
     found: set[nn.Module] = set()
 
     def visit(module: nn.Module, parent: nn.Module | None) -> list[_Unclaimed]:
@@ -106,30 +106,40 @@ def _pair_up(layers: list[nn.Module]) -> set[nn.Module]:
         outputs = [features(opener)[1] for opener in openers]
         if outputs == [hidden, hidden]:
             claimed.update(openers, [layer])
-        elif outputs[-1:] == [2 * hidden] or (outputs[-1:] == [hidden] and hidden > width):
+        elif outputs and _closes(outputs[-1], hidden, width):
             claimed.update((openers[-1], layer))
         else:
             opened[hidden].append(layer)
     return claimed
 
 
+def _closes(opened: int, hidden: int, width: int) -> bool:
+    """Whether `width -> opened` and `hidden -> width` make an MLP.
+
+    A parallel block, such as Flux's, gives its last layer the attention's output too.
+    """
+    return opened == 2 * hidden or (opened > width and hidden in (opened, opened + width))
+
+
 def find_heads(model: nn.Module, mlp_layers: set[nn.Module]) -> set[nn.Module]:
     """The layers that produce a model's predictions."""
     heads: set[nn.Module] = set()
-    layers = []
+    layers, outlets = [], []
     for name, module in model.named_modules():
         if is_linear(module):
             layers.append(module)
             parts = name.split(".")
+            if parts[-1] == "proj_out":  # diffusers' name for it, which need not come last
+                outlets.append(module)
             if any(part in _HEAD_NAMES or part.endswith("_head") for part in parts):
                 heads.add(module)
         elif hasattr(type(module), "get_output_embeddings"):
             owner: Any = module
             heads.add(owner.get_output_embeddings())
-    if len(layers) > 1 and layers[-1] not in mlp_layers:
-        inputs, outputs = features(layers[-1])
+    for layer in {*outlets, layers[-1]} - mlp_layers if len(layers) > 1 else ():
+        inputs, outputs = features(layer)
         if outputs < inputs:
-            heads.add(layers[-1])
+            heads.add(layer)
     return heads
 
 

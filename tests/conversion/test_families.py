@@ -140,7 +140,8 @@ DIFFUSERS = {
     "FluxTransformer2DModel": JOINT | {"num_single_layers": 1, "axes_dims_rope": (2, 2, 4)},
     "SD3Transformer2DModel": JOINT | {"caption_projection_dim": 32, "out_channels": 4},
     "DiTTransformer2DModel": HEADS,
-    "PixArtTransformer2DModel": HEADS | {"cross_attention_dim": 32, "caption_channels": 16},
+    "PixArtTransformer2DModel": HEADS
+    | {"cross_attention_dim": 32, "caption_channels": 16, "out_channels": 4},
     "UNet2DConditionModel": {"use_linear_projection": True},
 }
 
@@ -150,8 +151,23 @@ DIFFUSERS = {
 def test_auto_selects_exactly_the_feed_forward_layers_of_diffusers(name):
     with torch.device("meta"):
         model = getattr(pytest.importorskip("diffusers"), name)(**DIFFUSERS[name])
-    expected = linear_weights(model, r"\.ff(_context)?\.")
+    expected = linear_weights(model, r"\.ff(_context)?\.|^single_\w+\.\d\.proj_(mlp|out)$")
     assert [layer.name for layer in convert(model).converted] == list(expected)
+    head = linear_weights(model, r"^proj_out(_2)?$")
+    assert [layer.name for layer in convert(model, "all").skipped] == list(head)
+
+
+def test_flux_computes_with_its_masked_weights():
+    name = "FluxTransformer2DModel"
+    model = getattr(pytest.importorskip("diffusers"), name)(**DIFFUSERS[name])
+    masked = copy.deepcopy(model)
+    report, weights = convert(model), linear_weights(masked)
+    for layer in report.converted:
+        weights[layer.name].data *= oracle.optimal_mask(weights[layer.name])
+    inputs = torch.randn(2, 8, 4), torch.randn(2, 5, 16), torch.randn(2, 16), torch.rand(2)
+    positions = torch.rand(8, 3), torch.rand(5, 3)
+    torch.testing.assert_close(*(it(*inputs, *positions).sample for it in (model, masked)))
+    assert {layer.calls for layer in report.converted} == {1}
 
 
 def test_all_leaves_only_the_heads(family):
