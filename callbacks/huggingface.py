@@ -60,7 +60,9 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
         self._interval = session.ranks.first(self._options.log_every_n_steps or 0)
         self._link, self._measured_step, self._has_unlogged_stats = link, None, False
         if link:
+            link.let_go()  # a run that failed has not
             link.save_with_optimizer(lambda: self._collect(args))
+            link.report_losses(self._see_loss)
             _warn_of_reference(link.trainer, session)
 
     def on_step_begin(
@@ -116,9 +118,9 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
                 if self._link:
                     self._link.load_renamed_weights(state.best_model_checkpoint)
                 session.rewind(int(state.best_model_checkpoint.rpartition("-")[2]))
-            session.finish(prune=True)
+            self._finish(session, remember=False)
         if self._link:
-            self._link.stop_saving()
+            self._link.let_go()
             self._send_plot(self._link.tensorboard_writers(), state.global_step)
         self._session = self._link = None
 
@@ -150,6 +152,10 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
             measured = not self.stats or (interval > 0 and (step + 1) % interval == 0)
             ends_step = self._micro_batch + 1 >= args.gradient_accumulation_steps
             session.begin_batch(step, ends_step, measured)
+
+    def _see_loss(self, loss: object) -> None:
+        if session := self._running:
+            session.switches.see(loss, is_share=True)
 
     def _measure_once(self, state: TrainerState) -> None:
         if self._running and state.global_step != self._measured_step:

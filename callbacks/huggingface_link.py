@@ -22,6 +22,7 @@ from lightning_sp24.training.checkpoint.format import SavedRun, damaged
 STATE_FILE = "lightning_sp24.pt"
 _MARK = "lightning_sp24"
 _SAVE_OPTIMIZER = "_save_optimizer_and_scheduler"
+_TRAINING_STEP = "training_step"
 
 
 class TrainerLink:
@@ -99,7 +100,6 @@ class TrainerLink:
 
     def save_with_optimizer(self, collect: Callable[[], SavedRun | None]) -> None:
         """Call `collect` on every rank whenever the optimizer is saved, and write what it gives."""
-        self.stop_saving()  # a run that failed has not
         trainer: Any = self.trainer
         save_optimizer = getattr(trainer, _SAVE_OPTIMIZER)
 
@@ -110,12 +110,25 @@ class TrainerLink:
                 mark = {"step": trainer.state.global_step, "began": saved.step}
                 trainer.state.stateful_callbacks[_MARK] = mark
 
-        vars(save_both)[_MARK] = vars(trainer).get(_SAVE_OPTIMIZER)
-        setattr(trainer, _SAVE_OPTIMIZER, save_both)
+        self._stand_in(_SAVE_OPTIMIZER, save_both)
 
-    def stop_saving(self) -> None:
+    def report_losses(self, see: Callable[[object], None]) -> None:
+        """Each micro-batch's. The logs give only a mean over hundreds of steps."""
+        take_step = self.trainer.training_step
+
+        def training_step(*args: Any, **kwargs: Any) -> Any:
+            see(loss := take_step(*args, **kwargs))
+            return loss
+
+        self._stand_in(_TRAINING_STEP, training_step)
+
+    def let_go(self) -> None:
         attributes = vars(self.trainer)
-        if not hasattr(attributes.get(_SAVE_OPTIMIZER), _MARK):
-            return
-        if users_own := getattr(attributes.pop(_SAVE_OPTIMIZER), _MARK):
-            attributes[_SAVE_OPTIMIZER] = users_own
+        for name in (_SAVE_OPTIMIZER, _TRAINING_STEP):
+            is_ours = hasattr(attributes.get(name), _MARK)
+            if is_ours and (users_own := getattr(attributes.pop(name), _MARK)):
+                attributes[name] = users_own
+
+    def _stand_in(self, name: str, method: Callable[..., Any]) -> None:
+        vars(method)[_MARK] = vars(self.trainer).get(name)
+        setattr(self.trainer, name, method)

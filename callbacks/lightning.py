@@ -5,7 +5,7 @@ import importlib.util
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from lightning_sp24.callbacks.base import BaseCallback
@@ -126,6 +126,8 @@ class Sparse24Callback(BaseCallback, Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if session := self._running:
+            if isinstance(outputs := _[1] if len(_) > 1 else None, Mapping):
+                session.switches.see(outputs.get("loss"), is_share=True)
             session.end_batch(self._ends_step)
         if self._log_is_due(trainer, self._steps_done(trainer)):
             self._log(trainer)
@@ -143,7 +145,7 @@ class Sparse24Callback(BaseCallback, Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _bracket_averagers(trainer, None)
         if session := self._running:
-            session.finish(prune=True, remember=True)
+            self._finish(session, remember=True)
             if session.is_sparse:
                 self._warn_of_dense_bests(trainer)
 

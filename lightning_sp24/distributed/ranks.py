@@ -1,16 +1,18 @@
 """What the processes of a run tell each other."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_Value = TypeVar("_Value")
+
 
 class Ranks:
     """The processes of one run. Every method is a collective."""
 
-    def __init__(self, count: int, device: torch.device) -> None:
+    def __init__(self, count: int, device: torch.device | None) -> None:
         self.count = count
         self.index = dist.get_rank() if count > 1 else 0
         self._device = device
@@ -42,7 +44,7 @@ class Ranks:
             dist.gather_object(value, values or None, dst=0)
         return values
 
-    def first(self, value: int) -> int:
+    def first(self, value: _Value) -> _Value:
         """The value that rank 0 passed."""
         box = [value]
         if self.count > 1:

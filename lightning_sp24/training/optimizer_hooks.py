@@ -51,6 +51,8 @@ class OptimizerHooks:
         self.known = weakref.WeakKeyDictionary()
         """The sizes of each optimizer's groups, and which of the model's parameters they hold."""
         self._outermost: Optimizer | None = None
+        self.on_step: Callable[[Optimizer], None] | None = None
+        """Is told of each finished step, after the listener."""
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -86,6 +88,8 @@ class OptimizerHooks:
         def closure_then_listener() -> Any:
             listener.cover()
             loss = closure()
+            if self._outermost is None:  # a batch has begun in the closure
+                self._outermost = optimizer
             listener.expose()
             listener.before_update(optimizer, owned)
             return loss
@@ -100,3 +104,5 @@ class OptimizerHooks:
             if optimizer is self._outermost:  # one that wraps another still has work to do
                 self._outermost = None
                 listener.cover(for_views_too=True)
+                if self.on_step:
+                    self.on_step(optimizer)

@@ -14,6 +14,7 @@ from lightning_sp24.weights.store import oriented
 
 # What schedule-free optimizers, Lookahead and ASGD turn into the weights once training is over.
 _COPIES_OF_WEIGHTS = ("z", "lookahead_slow_buff", "ax")
+_CHOOSE_SPARSE = "To choose among 2:4 models only, set `eval_delay`."
 
 
 def mask_optimizer_copies(
@@ -26,6 +27,40 @@ def mask_optimizer_copies(
             for copy in map(state.get, _COPIES_OF_WEIGHTS):
                 if isinstance(copy, Tensor) and copy.shape == parameter.shape:
                     weight.zero_part_(weight.store.local(copy))
+
+
+def is_sparse(weights: Mapping[str, ManagedWeight]) -> bool:
+    trained = [it for it in weights.values() if it.prunes_weight and it.is_trained]
+    return any(it.is_masked for it in trained) and all(it.masks_weight for it in trained)
+
+
+def warn_of_missed_dense_phase(steps: int, start: int) -> None:
+    warn(
+        f"The run ended after {steps} steps, before its last, dense phase would start at step "
+        f"{start}. So the model is 2:4, not dense. Train it further without the callback, or plan "
+        "a shorter run."
+    )
+
+
+def warn_of_missed_sparsity(steps: int, due: int) -> None:
+    warn(
+        f"The run ended after {steps} steps, before sparsity started, so the model is not 2:4. "
+        f"Train past step {due}, or give a `schedule` that starts sooner."
+    )
+
+
+def warn_of_best_on_dense_base(step: int) -> None:
+    warn(
+        f"The best checkpoint, from step {step}, holds adapters for the dense base, which has been "
+        f"pruned since. Load them onto the original base. {_CHOOSE_SPARSE}"
+    )
+
+
+def warn_of_dense_best(step: int) -> None:
+    warn(
+        f"The best checkpoint, from step {step}, was written in a dense phase. The model that was "
+        f"loaded from it is not 2:4. {_CHOOSE_SPARSE}"
+    )
 
 
 def warn_of_surprises(

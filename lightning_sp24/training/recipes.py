@@ -35,8 +35,8 @@ class Recipe:
         if total_steps is None and self.dense_from is not None:
             raise ValueError(
                 f"This recipe turns dense at {self.dense_from:.0%} of the run, but the run's "
-                "length is unknown. Set the trainer's max_steps, or give a schedule whose starts "
-                "are steps."
+                "length is unknown. Set the trainer's max_steps or the session's total_steps, or "
+                "give a schedule whose starts are steps."
             )
         steps = ASSUMED_STEPS if total_steps is None else max(total_steps, 1)
         warm_up = min(step_at(self.sparse_from, steps), LONGEST_WARM_UP)

@@ -168,6 +168,7 @@ def _start_step(phase: Phase, total_steps: int | None) -> int:
     if total_steps is None:
         raise ValueError(
             f"A phase starts at {phase.start:.0%} of the run, but the run's length is unknown. "
-            "Set the trainer's max_steps, or give a schedule whose starts are steps."
+            "Set the trainer's max_steps or the session's total_steps, or give a schedule whose "
+            "starts are steps."
         )
     return step_at(phase.start, total_steps)

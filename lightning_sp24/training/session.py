@@ -28,6 +28,9 @@ from lightning_sp24.training import outcome
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.metrics import statistics
 from lightning_sp24.training.metrics.flip_watch import FlipWatch
+from lightning_sp24.training.metrics.pace import Kind, Pace
+from lightning_sp24.training.metrics.summary import Summary
+from lightning_sp24.training.metrics.switches import WINDOW, Switches
 from lightning_sp24.training.optimizer_hooks import OptimizerHooks
 from lightning_sp24.training.options import Options
 from lightning_sp24.training.roster import Roster
@@ -76,7 +79,8 @@ class Session:
         self._usages = [weight.usage for weight in self.weights.values()]
 
         devices = [weight.store.device for weight in self.weights.values()]
-        self.ranks = Ranks(world_size, devices[0])
+        self.device, self.ranks = devices[0], Ranks(world_size, devices[0])
+        self._pace, self.switches, self._ended_sparse = Pace(self.device), Switches(), False
         self._noisy_devices = set(devices if options.converter.config.weight_grad == "mvue" else ())
         self.seed = self.ranks.first(torch.initial_seed()) if saved is None else saved.seed
         self._step = self._phase_index = -1
@@ -85,7 +89,7 @@ class Session:
         self._batches = 0
         self._decayed: tuple[object, set[int]] = None, set()
         self._roster = Roster(model, self.weights, self.ranks, *roles)
-        self._is_in_batch = False
+        self.is_in_batch = False
         self.has_updated = self._has_rewound = False
         self._flips = FlipWatch()
         self._calibrates, self._forgets_pruned = options.calibrates, options.forgets_pruned
@@ -99,7 +103,7 @@ class Session:
 
         if any(phase.gradient == GradientMode.SPARSE for phase in phases):
             ddp.reduce_kept_halves(self._wrapper, self.weights.values())
-        self._hooks = OptimizerHooks(self, model)
+        self.hooks = OptimizerHooks(self, model)
         self.cover()
         _UNFINISHED.add(self)
         # Once nothing reports updates any more, a packed weight could go stale.
@@ -134,7 +138,7 @@ class Session:
         """
         for group in self._groups:
             group.take_writes()
-        if step != self._step:
+        if is_new_step := step != self._step or not self._batches:
             for device in self._noisy_devices:
                 noise.seek(device, self.seed, step)
         self._step, self._batches = step, self._batches + 1
@@ -146,6 +150,8 @@ class Session:
             self._calibration.begin_batch(step)
         last_mask_step, was_sparse = self._mask_step, self._phase.enabled
         self._enter(step)
+        if is_new_step:
+            self._begin_measuring(step)
         if self._forgets_pruned and was_sparse and not self._phase.enabled:
             distributed.reshard(self._wrapper)
             self.expose()
@@ -159,8 +165,8 @@ class Session:
         has_masks = any(group.has_masks for group in self._groups)
         runs_our_gemms = has_masks or self._setup.options.converter.config.dense_fp8
         self._fuse(runs_our_gemms and not self._calibration)
-        self._hooks.forget_failed_step()
-        self._is_in_batch = True
+        self.hooks.forget_failed_step()
+        self.is_in_batch = True
         self._roster.rest(in_batch=True)
         self.cover()
 
@@ -168,7 +174,9 @@ class Session:
         """What calls the model from now on is not training it."""
         if self._calibration:
             self._calibration.end_batch(ends_step)
-        self._is_in_batch = False
+        if ends_step:
+            self._pace.end()
+        self.is_in_batch = False
         self._roster.rest(in_batch=False)
         self.cover(for_views_too=not ends_step)
 
@@ -179,12 +187,18 @@ class Session:
 
     def cover(self, for_views_too: bool = False) -> None:
         for group in self._groups:
-            group.watch(self._is_in_batch, for_views_too)
+            group.watch(self.is_in_batch, for_views_too)
 
     def weights_changed(self) -> None:
         """Weights may have been written in a way that the layers cannot see."""
         for group in self._groups:
             group.weights_changed()
+
+    def choose_masks_afresh(self) -> None:
+        """Before the first update."""
+        for group in self._groups:
+            if group.has_masks and not group.is_fixed:
+                group.restart(enabled=True)
 
     def before_update(self, optimizer: Optimizer, owned: Set[int]) -> None:
         running = 0
@@ -219,6 +233,14 @@ class Session:
             "sp24/phase": float(self._phase_index),
         }
         return statistics.Statistics(position | overall, by_layer)
+
+    def summary(self) -> Summary:
+        seconds, phases = self._pace.step_seconds(), enumerate(self._timeline.phases)
+        is_sparse = outcome.is_sparse(self.weights) if self.is_running else self._ended_sparse
+        sparse_phases = frozenset(index for index, phase in phases if phase.enabled)
+        return Summary(
+            seconds, self._pace.speedup(), is_sparse, sparse_phases, self.switches.read()
+        )
 
     def save(self, *, keep: bool = True, with_frozen: bool = True) -> SavedRun | None:
         """What continues this run from its masked weights. It changes nothing.
@@ -256,7 +278,7 @@ class Session:
         for group in self._groups:
             group.loaded(has_previous_masks=not flipped.isdisjoint(group.weights))
         self._roster.loaded({self.weights[n] for n, it in saved.layers.items() if it.trained})
-        self._roster.rest(self._is_in_batch)
+        self._roster.rest(self.is_in_batch)
         self.cover()
         if strangers:
             warn(
@@ -269,6 +291,13 @@ class Session:
                 f"{saved.starts}, and from now on follow {list(self._timeline.starts)}."
             )
 
+    def give_way_to(self, saved: SavedRun) -> None:
+        """End this run for one that continues `saved`, whose weights the model has been given."""
+        self._setup.check_continues(saved)
+        for group in self._groups:
+            group.forget_writes()
+        self.finish(prune=False)
+
     def rewind(self, steps: int) -> None:
         """The model has been loaded from the checkpoint written after `steps` steps, for good."""
         distributed.reshard(self._wrapper)
@@ -280,18 +309,11 @@ class Session:
         enabled = self._timeline.phase_at(steps - 1).enabled and all(
             masks.pattern_of(it.store.nonzeros()) for it in trained
         )
-        remedy = "To choose among 2:4 models only, set `eval_delay`."
         base = [it for it in weights if it.is_constant]
         if steps <= self._pruning_step and any(it.input_norms is not None for it in base):
-            warn(
-                f"The best checkpoint, from step {steps}, holds adapters for the dense base, which "
-                f"has been pruned since. Load them onto the original base. {remedy}"
-            )
+            outcome.warn_of_best_on_dense_base(steps)
         elif self._phase.enabled and not enabled:
-            warn(
-                f"The best checkpoint, from step {steps}, was written in a dense phase. The model "
-                f"that was loaded from it is not 2:4. {remedy}"
-            )
+            outcome.warn_of_dense_best(steps)
         for group in self._groups:
             if not group.is_fixed:
                 group.restart(enabled)
@@ -306,7 +328,7 @@ class Session:
         if not self.is_running:
             return
         _UNFINISHED.remove(self)
-        self._hooks.remove()
+        self.hooks.remove()
         self._fuse(False)
         if self._calibration and remember:
             self._last_calibration = self._calibration.save()
@@ -321,24 +343,19 @@ class Session:
             self._hand_back(prune, remember)
         is_cut_short = self._timeline.has_dense_phase_after(self._step) and not self._has_rewound
         if prune and self.is_sparse and is_cut_short:
-            warn(
-                f"The run ended after {self._step + 1} steps, before its last, dense phase would "
-                f"start at step {self._timeline.starts[-1]}. So the model is 2:4, not dense. Train "
-                "it further without the callback, or plan a shorter run."
-            )
+            outcome.warn_of_missed_dense_phase(self._step + 1, self._timeline.starts[-1])
         if prune and never_sparse:
-            warn(
-                f"The run ended after {self._step + 1} steps, before sparsity started, so the "
-                f"model is not 2:4. Train past step {due}, or give a `schedule` that starts sooner."
-            )
+            outcome.warn_of_missed_sparsity(self._step + 1, due)
 
     def _hand_back(self, prune: bool, remember: bool) -> None:
         weights = {name: it for name, it in self.weights.items() if not it.is_released}
         masked = {name: it for name, it in weights.items() if prune and it.is_masked}
+        is_sparse = prune and outcome.is_sparse(weights)
         for weight in self.weights.values() if prune else ():
             weight.prune(remember)
-        outcome.mask_optimizer_copies(masked.values(), self._hooks.known)
+        outcome.mask_optimizer_copies(masked.values(), self.hooks.known)
         faulty = [name for name, it in masked.items() if not it.is_pruned()]
+        self._ended_sparse = is_sparse and not faulty
         for weight in weights.values():
             self._setup.hand_back(weight)
         for group in self._groups:
@@ -362,6 +379,14 @@ class Session:
         self._phase_index, self._phase = timeline.index_at(step), timeline.phase_at(step)
         self._mask_step = timeline.mask_step(step)
 
+    def _begin_measuring(self, step: int) -> None:
+        observer = self._observed.observer if self._calibration else None
+        calibrates = getattr(observer, "is_wanted", False)
+        kind: Kind = "other" if calibrates or any(it.is_fixed for it in self._groups) else "dense"
+        self._pace.begin(self._phase_index, "sparse" if self._phase.enabled else kind)
+        is_near = any(0 < start - step <= WINDOW for start in self._timeline.starts)
+        self.switches.begin_step(step, self._phase_index, is_near or calibrates)
+
     def _fuse(self, fuses: bool) -> None:
         if fuses != self._fuses:
             self._fuses = fuses
@@ -379,6 +404,7 @@ class Session:
             and any(saved.layers[name].used for name in layers)
         )
         if self._calibrates and layers and not has_pruned:
+            self._observed = next(iter(layers.values()))
             self._calibration = Calibration(
                 self.model, layers, self.ranks, self._timeline.first_sparse_step, self._total_steps
             )

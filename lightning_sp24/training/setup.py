@@ -51,6 +51,7 @@ class Setup:
         eligible = {it.name: it.module for it in decisions if it.target or it.is_spare}
         support.check_sharding(model, eligible)
         stores = distributed.find_stores(wrapper, eligible.values())
+        support.check_stores(stores.values())
         decisions, fixed = find_fixed_masks(options, decisions, stores, saved)
 
         selected = decisions
@@ -83,6 +84,10 @@ class Setup:
             return (self.fixed_phase,)
         sparse_since = None if saved is None or saved.awaits_sparsity else saved.starts[0]
         return self.options.phases(total_steps, sparse_since)
+
+    def check_continues(self, saved: SavedRun) -> None:
+        """Whether these options can continue `saved`. It changes nothing."""
+        self.make(self.options, self.model, self.wrapper, saved)
 
     def roles(self, optimizers: Iterable[Optimizer]) -> tuple[set[str], set[str]]:
         """The layers that no optimizer trains and so stay dense, and those that are 2:4 anyway."""

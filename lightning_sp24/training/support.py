@@ -1,15 +1,18 @@
 """Refusing, by name and before the first step, the set-ups in which a run would go wrong."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from lightning_sp24.conversion.structure import adapted_layer
 from lightning_sp24.distributed.fsdp1 import is_fsdp1
 from lightning_sp24.distributed.fsdp2 import is_dtensor, is_fsdp_class
 from lightning_sp24.errors import listing
+from lightning_sp24.training.optimizer_hooks import parameter_ids
+from lightning_sp24.weights.store import WeightStore
 
 _USE_FSDP2 = (
     "Use DDP, or shard with FSDP2: ModelParallelStrategy and `fully_shard` in Lightning, "
@@ -80,6 +83,28 @@ def check_sharding(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
     ]
     if split:
         raise Unsupported.TENSOR_PARALLELISM.error(f", which splits {listing(split)}")
+
+
+def check_stores(stores: Iterable[WeightStore]) -> None:
+    """An engine that the run knows nothing of would update the weights unseen."""
+    for weight in (it.parameter for it in stores if not it.is_sharded):
+        if is_dtensor(weight) or hasattr(weight, "_fsdp_flattened"):
+            raise RuntimeError(
+                "The model is sharded by an engine that lightning_sp24 was not given. Start the "
+                "session after sharding, with the model that `prepare`, `setup` or `initialize` "
+                "returns."
+            )
+
+
+def optimizers_of(wrapper: nn.Module, given: Iterable[Optimizer]) -> list[Optimizer]:
+    """Those that train the model."""
+    own = set(map(id, wrapper.parameters()))
+    if not (found := [it for it in given if not own.isdisjoint(parameter_ids(it))]):
+        raise ValueError(
+            "The optimizer holds none of the model's parameters, so the session would hear of no "
+            "step. Make it from `model.parameters()`, after any sharding."
+        )
+    return found
 
 
 def check_adapters(model: nn.Module, pruned: set[nn.Module]) -> None:

@@ -112,7 +112,7 @@ def test_the_stored_values_are_the_master_weights(make_run, tmp_path):
         "target out_features in_features transposable enabled used fixed mask previous_mask "
         "pruned pruned_average input_norms kept trained"
     )
-    assert (state["format"], state["step"], state["seed"]) == (4, 1, torch.initial_seed())
+    assert (state["format"], state["step"], state["seed"]) == (5, 1, torch.initial_seed())
 
 
 KILLED = """
@@ -199,7 +199,7 @@ def first_layer(state):
 @pytest.mark.parametrize(
     ("edit", "options", "message"),
     [
-        (lambda state: state.update(format=5), {}, "format 5.*Upgrade"),
+        (lambda state: state.update(format=6), {}, "format 6.*Upgrade"),
         (lambda state: state.pop("format"), {}, "damaged: it has no format"),
         (lambda state: state.update(seed="7"), {}, "damaged: it has no valid 'seed'"),
         (lambda state: state.update(starts=[]), {}, "damaged: it has no valid 'starts'"),

@@ -175,7 +175,7 @@ def test_fabric_is_refused_at_its_first_step():
         lightning.Fabric(accelerator="cpu", callbacks=[Sparse24Callback()]),
     )
     _, optimizer = fabric.setup(model, models.adamw(model.parameters()))
-    with pytest.raises(TypeError, match=r"Fabric.*convert\(model\)"):
+    with pytest.raises(TypeError, match=r"Fabric.*Sparse24Session\(model, optimizer\)"):
         optimizer.step()
 
 

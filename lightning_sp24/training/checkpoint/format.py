@@ -15,7 +15,7 @@ from lightning_sp24.rules import Rule
 from lightning_sp24.weights.saved import SavedLayer
 from lightning_sp24.weights.store import features
 
-FORMAT = 4
+FORMAT = 5
 _NEW_IN_FORMAT = {"calibration": 2, "input_norms": 2, "kept": 2, "trained": 4}
 
 START_AFRESH = (
@@ -70,13 +70,14 @@ class SavedRun:
                 f"version reads formats up to {FORMAT}. Upgrade lightning_sp24."
             )
         absent = {key: None for key, since in _NEW_IN_FORMAT.items() if stored["format"] < since}
-        is_older: dict[str, Any] = {"older_selection": True} if stored["format"] < 4 else {}
+        if stored["format"] < 5:
+            stored = {**stored, "older_selection": True}
         calibration = stored.get("calibration")
         if calibration is not None:
             new_in_format_3: dict[str, Any] = {"samples": {}} if stored["format"] < 3 else {}
             calibration = _read(SavedCalibration, calibration, "its calibration", new_in_format_3)
             stored = {**stored, "calibration": calibration}
-        run = _read(cls, stored, "it", absent | is_older)
+        run = _read(cls, stored, "it", absent)
         if not run.starts or not all(isinstance(it, int) and it >= 0 for it in run.starts):
             raise damaged("it has no valid 'starts'")
         layers = {}

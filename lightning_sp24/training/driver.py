@@ -1,0 +1,170 @@
+"""What the callbacks and the public session share: their options, and what they show the user."""
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_sp24.autograd.config import Fp8
+from lightning_sp24.conversion.report import Report
+from lightning_sp24.conversion.selection import Layers, Patterns
+from lightning_sp24.errors import warn
+from lightning_sp24.training.checkpoint.format import SavedRun
+from lightning_sp24.training.metrics.history import History
+from lightning_sp24.training.metrics.plot import plot_history
+from lightning_sp24.training.metrics.summary import Summary
+from lightning_sp24.training.options import Options
+from lightning_sp24.training.schedule import Schedule
+from lightning_sp24.training.session import Session
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Driver:
+    stats: dict[str, float]
+    """The latest logged statistics."""
+    layer_stats: dict[str, dict[str, float]]
+    """The same, for each layer that runs sparse."""
+
+    def __init__(
+        self,
+        *,
+        recipe: str | None = None,
+        schedule: Schedule | None = None,
+        layers: Layers = "auto",
+        exclude: Patterns = None,
+        pattern: str | None = None,
+        weight_grad: str = "exact",
+        fp8: Fp8 = False,
+        backend: str = "auto",
+        log_every_n_steps: int | None = None,
+    ) -> None:
+        """Train with 2:4 sparsity.
+
+        Args:
+            recipe: A named set of defaults. "sparse", the default, ends with a 2:4 model;
+                "speedup" trains sparse, then dense for the end of the run; "prune"
+                fine-tunes a pretrained model into 2:4, calibrated on the run's own batches; "keep"
+                trains weights that are already 2:4 under the masks that their zeros give. Such
+                weights also get "keep" under "prune", and with no recipe and no schedule.
+            schedule: A list of `Phase`. Training is dense before the first one starts.
+            layers: "auto" (the MLP blocks; with none, as "all"), "mlp", "all" (everything but
+                heads and tied weights), glob patterns, a callable `(name, module) -> bool`, or a
+                mapping from any of those strings to "weight" or "activation".
+            exclude: Glob patterns of layers to leave dense.
+            pattern: "transposable" speeds up the forward pass and the input gradient. "rowwise"
+                keeps more of each weight, and speeds up the forward pass only; it is the default
+                of "prune".
+            weight_grad: "exact", or "mvue" to put the weight gradient on sparse tensor cores too,
+                from an unbiased estimate of the output gradient.
+            fp8: True makes the sparse GEMMs FP8. "all" runs every eligible layer in FP8 in every
+                phase, sparse or dense. Both need a Hopper GPU.
+            backend: "auto", or one to force.
+            log_every_n_steps: Optimizer steps between statistics. Defaults to the trainer's own,
+                or to 50 in a loop of yours.
+        """
+        super().__init__()
+        self._options = Options(
+            recipe, schedule, layers, exclude, pattern, weight_grad, fp8, backend, log_every_n_steps
+        )
+        self._session: Session | None = None
+        self._report: Report | None = None
+        self._summary: Summary | None = None
+        self._history = History()
+        self.stats = {}
+        self.layer_stats = {}
+
+    def report(self) -> Report:
+        """The table of layers: converted or skipped and why, the backend that ran, calls seen."""
+        if self._report is None:
+            raise RuntimeError("There is no report until training has started.")
+        return self._report
+
+    def plot(self) -> "Figure":
+        """The phases, flip rate and kept energy over the run and by layer. Needs matplotlib."""
+        return plot_history(self._history)
+
+    def summary(self) -> Summary:
+        """What the run has got: each phase's step time, the speed-up, and whether it is 2:4."""
+        if session := self._running:
+            return session.summary()
+        if self._summary is None:
+            raise RuntimeError("There is no summary until training has started.")
+        return self._summary
+
+    def _start(
+        self,
+        model: nn.Module,
+        wrapper: nn.Module | None,
+        total_steps: int | None,
+        saved: SavedRun | None,
+        world_size: int,
+        is_main_process: bool,
+        optimizers: Iterable[Optimizer],
+        is_trial: bool = False,
+    ) -> Session:
+        session = Session(
+            self._options,
+            model,
+            total_steps,
+            wrapper=wrapper,
+            saved=saved,
+            world_size=world_size,
+            optimizers=optimizers,
+            is_trial=is_trial,
+        )
+        self._session, self._report = session, session.report
+        self.stats, self.layer_stats = {}, {}
+        if saved is None:
+            self._history = History()
+        if is_main_process:
+            print(session.report, *_remarks(session), sep="\n", flush=True)
+        if self._options.is_default and saved is None and _prunes_loaded_weights(session):
+            warn(
+                "This model was loaded by from_pretrained, and the default recipe is for training "
+                "from scratch: it prunes by magnitude, which a short run does not recover from. "
+                "Pass recipe='prune', or recipe='sparse' to keep the default."
+            )
+        return session
+
+    def _finish(self, session: Session, remember: bool) -> None:
+        session.finish(prune=True, remember=remember)
+        self._summary = session.summary()
+        if session.ranks.index == 0:
+            print(self._summary, flush=True)
+
+    @property
+    def _running(self) -> Session | None:
+        session = self._session
+        return session if session is not None and session.is_running else None
+
+    def _measure(self, step: int) -> dict[str, float]:
+        if session := self._running:
+            self.stats, self.layer_stats = session.measure()
+            self._history.append(step, self.stats, self.layer_stats)
+        return self.stats
+
+
+def _prunes_loaded_weights(session: Session) -> bool:
+    """transformers marks the parameters that it has read from a file."""
+    moving = (it for it in session.weights.values() if it.prunes_weight and not it.is_fixed)
+    return any(it.is_trained and hasattr(it.parameter, "_is_hf_initialized") for it in moving)
+
+
+def _remarks(session: Session) -> Iterator[str]:
+    layers = session.weights.values()
+    if fixed := [layer for layer in layers if layer.is_fixed]:
+        rowwise = sum(not layer.config.rule.transposable for layer in fixed)
+        yield (
+            f"{len(fixed)} layers are already 2:4 ({rowwise} of them along rows only), and get the "
+            "'keep' recipe: their masks are read from their zeros and never change."
+        )
+    if (step := session.dense_until) is not None:
+        yield f"Training is dense until step {step}."
+    if any(layer.is_constant for layer in layers):
+        yield (
+            "PEFT's own merge gives weights that are not 2:4. lightning_sp24.merge_lora() keeps "
+            "them 2:4."
+        )

@@ -1,0 +1,195 @@
+"""Everything that the callbacks do, for a hand-written loop."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_sp24.distributed.ranks import Ranks
+from lightning_sp24.errors import is_positive_int, plain_number, warn
+from lightning_sp24.training import support
+from lightning_sp24.training.checkpoint import sharing
+from lightning_sp24.training.checkpoint.format import SavedRun, damaged
+from lightning_sp24.training.driver import Driver
+from lightning_sp24.training.model_calls import ModelCall, entry_points, unwrapped
+from lightning_sp24.training.session import Session
+from lightning_sp24.training.step_counter import StepCounter
+
+_LOG_INTERVAL = 50
+
+
+class Sparse24Session(Driver):
+    """Trains with 2:4 sparsity in any loop: `with Sparse24Session(model, optimizer): ...`.
+
+    A step begins when the model is called with gradients on, and ends when the optimizers have
+    stepped. Where that call cannot be heard, the next step begins as soon as the last has ended.
+    """
+
+    step: int
+    """The optimizer steps taken, before a checkpoint too."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        *,
+        total_steps: int | None = None,
+        **options: Any,
+    ) -> None:
+        """Nothing changes until the session starts. In a distributed run, every rank makes one.
+
+        Args:
+            model: What the loop calls, after any wrapping, sharding and compiling.
+            optimizer: An optimizer, an engine's wrapper of one, or a list.
+            total_steps: The run's length in optimizer steps, by which a recipe places its phases.
+            **options: Those of the callbacks.
+        """
+        super().__init__(**options)
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"`model` must be an nn.Module, not a {type(model).__name__}.")
+        given = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        if not given or not all(hasattr(it, "param_groups") for it in given):
+            raise TypeError(
+                f"`optimizer` must be an optimizer or a list of them, not {optimizer!r}."
+            )
+        total_steps = plain_number(total_steps)
+        if not (total_steps is None or is_positive_int(total_steps)):
+            raise ValueError(f"`total_steps` must be a positive int or None, not {total_steps!r}.")
+        self._wrapper, self._optimizers, self._total_steps = model, given, total_steps
+        self._loaded: tuple[SavedRun, int] | None = None
+        self._listeners: list[ModelCall | StepCounter] = []
+        self.step = 0
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._end(measures=error_type is None)  # a failure may have stopped one rank only
+
+    def start(self) -> Self:
+        """Convert the model, and go on from the state that has been loaded, if any."""
+        if self._running:
+            raise RuntimeError("This session has started already. Use `with`, or `start()`, once.")
+        saved, steps = self._loaded or (None, 0)
+        model, ranks = unwrapped(self._wrapper), self._ranks()
+        optimizers = support.optimizers_of(self._wrapper, self._optimizers)
+        session = self._start(
+            model, self._wrapper, self._total_steps, saved, ranks.count, not ranks.index, optimizers
+        )
+        self._loaded, self.step = None, steps
+        self._interval = session.ranks.first(self._options.log_every_n_steps or _LOG_INTERVAL)
+        self._measured_step: int | None = None
+        self._calls, self._calls_per_step = 0, 1
+        self._is_new, self._is_checked = saved is None, False
+        self._stop_listening()
+        self._listeners = [counter := StepCounter(optimizers, self._end_step)]
+        self._listeners += (
+            ModelCall(it, self._before_call, self._after_call) for it in entry_points(self._wrapper)
+        )
+        session.hooks.on_step = counter.hear
+        if saved is None or saved.step == steps:
+            self._begin_batch(session)
+        return self
+
+    def finish(self) -> None:
+        """End the run: the layers get their classes back, pruned if the last phase was sparse."""
+        self._end(measures=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What continues the run, beside the model's and the optimizer's state.
+
+        For a sharded model every rank has to call it, and rank 0's result is the one to save.
+        """
+        if self._loaded is not None:
+            saved, steps = self._loaded
+            return {**saved.to_dict(), "steps_taken": steps}
+        if (session := self._session) is None:
+            raise RuntimeError("There is no state until the session has started.")
+        is_sharded = any(it.store.is_sharded for it in session.weights.values())
+        kept = session.save(keep=not (is_sharded and session.ranks.index))
+        return {**kept.to_dict(), "steps_taken": self.step} if kept else sharing.placeholder()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Call it on every rank: before `start()`, or after the model has been loaded."""
+        stored = sharing.from_first_rank(state_dict, self._ranks())
+        saved = SavedRun.from_dict(stored)
+        steps = stored.get("steps_taken", saved.step + 1)  # a callback's state has none
+        if steps not in (saved.step, saved.step + 1):
+            raise damaged("it has no valid 'steps_taken'")
+        if session := self._running:
+            session.give_way_to(saved)
+            self._stop_listening()
+        self._loaded, self.step = (saved, steps), steps
+        if session:
+            self.start()
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError("A session belongs to its process and its model. Save its state_dict().")
+
+    def _ranks(self) -> Ranks:
+        count = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+        return Ranks(count, None)
+
+    def _end(self, measures: bool) -> None:
+        self._stop_listening()
+        if session := self._running:
+            try:
+                if measures and self._measured_step != self.step:
+                    self._measure(self.step)
+            finally:
+                self._finish(session, remember=True)
+
+    def _stop_listening(self) -> None:
+        while self._listeners:
+            self._listeners.pop().remove()
+
+    def _before_call(self) -> None:
+        if (session := self._running) is None:
+            return
+        if not torch.is_grad_enabled():
+            if session.is_in_batch and not self._calls:  # an evaluation before the step
+                session.end_batch(ends_step=False)
+            return
+        if not self._is_checked:
+            support.check_stores(it.store for it in session.weights.values())
+            if self._is_new and not session.has_updated:  # weights may have been loaded since
+                session.choose_masks_afresh()
+            self._is_checked = True
+        if not self._calls:
+            session.weights_changed()  # evaluation filled the cache, and other code has run since
+        self._calls += 1
+        self._begin_batch(session)
+
+    def _after_call(self, output: Any) -> None:
+        if self._session is not None and torch.is_grad_enabled():
+            self._session.switches.see(getattr(output, "loss", None), is_share=False)
+
+    def _begin_batch(self, session: Session) -> None:
+        if self.step == self._total_steps:  # the model is to end with the masks that it trained
+            return
+        # Judged by the last step. A wrong guess costs only a packing.
+        ends_step = self._calls >= self._calls_per_step
+        is_last = self.step + 1 == self._total_steps
+        measured = not self.stats or is_last or (self.step + 1) % self._interval == 0
+        with torch.autocast(session.device.type, enabled=False):  # which the loop may have on
+            session.begin_batch(self.step, ends_step, measured)
+
+    def _end_step(self) -> None:
+        if (session := self._running) is None:
+            return
+        if self.step == self._total_steps:
+            warn(
+                f"The loop has gone on past total_steps={self._total_steps}, so the phases came "
+                "sooner than planned. Count the optimizer's steps, on one rank."
+            )
+        session.end_batch(ends_step=True)
+        self.step += 1
+        self._calls, self._calls_per_step = 0, self._calls
+        if self.step % self._interval == 0:
+            self._measured_step = self.step
+            self._measure(self.step)
+        if not self._calls_per_step:
+            self._begin_batch(session)
