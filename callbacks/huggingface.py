@@ -191,6 +191,6 @@ def _warn_of_reference(trainer: Any, session: Session) -> None:
         )
     if getattr(trainer.args, "sync_ref_model", False) and any(it.store.is_sharded for it in moving):
         warn(
-            "Under FSDP, `sync_ref_model` copies unmasked weights to the reference model. Turn it "
-            "off, or train a model that is already 2:4."
+            "With sharding, `sync_ref_model` copies unmasked weights to the reference model. Turn "
+            "it off, or train a model that is already 2:4."
         )

@@ -62,8 +62,9 @@ class TrainerLink:
         """transformers renames some models' keys as it saves. The Trainer's reload skips those."""
         model: Any = getattr(self.trainer.model, "_orig_mod", self.trainer.model)
         has_adapters = getattr(model, "_hf_peft_config_loaded", False)
-        # FSDP and adapters reload files of their own.
-        if self.trainer.is_fsdp_enabled or has_adapters or not isinstance(model, PreTrainedModel):
+        # FSDP, DeepSpeed and adapters reload files of their own.
+        is_sharded = self.trainer.is_fsdp_enabled or self.trainer.is_deepspeed_enabled
+        if is_sharded or has_adapters or not isinstance(model, PreTrainedModel):
             return
         stored = set[str]()
         for file in Path(folder).glob("model*.safetensors"):

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from lightning_sp24.callbacks.base import BaseCallback
+from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import Sparse24Warning
-from lightning_sp24.training import outcome, support
-from lightning_sp24.training.checkpoint import averaging
+from lightning_sp24.training import outcome
+from lightning_sp24.training.checkpoint import averaging, sharing
 from lightning_sp24.training.checkpoint.evaluation import restore_sparse_activations
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.session import Session
@@ -72,7 +73,6 @@ class Sparse24Callback(BaseCallback, Callback):
         if self._session is not None and self._session.model is not pl_module:
             self._session = None
         if stage == "fit":
-            support.check_engine(trainer.strategy)
             _refuse_doubles(trainer.callbacks)  # type: ignore[attr-defined]
             self._move_past_averagers(trainer, after=False)
 
@@ -179,8 +179,10 @@ class Sparse24Callback(BaseCallback, Callback):
     def state_dict(self) -> dict[str, Any]:
         if self._loaded is not None:
             return self._loaded
-        saved = self._session.save(keep=self._is_main_process) if self._session else None
-        return saved.to_dict() if saved else {}
+        if self._session is None:
+            return {}
+        saved = self._session.save(keep=self._is_main_process)
+        return saved.to_dict() if saved else sharing.placeholder()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = None if self._running else state_dict
@@ -189,7 +191,7 @@ class Sparse24Callback(BaseCallback, Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         stored = checkpoint.get("callbacks", {}).get(self.state_key)
-        if stored and "averaging_state" in checkpoint:
+        if stored and self._is_main_process and "averaging_state" in checkpoint:
             saved = SavedRun.from_dict(stored)
             saved = averaging.mask_average(pl_module, checkpoint["state_dict"], saved)
             checkpoint["callbacks"][self.state_key] = saved.to_dict()
@@ -203,6 +205,9 @@ class Sparse24Callback(BaseCallback, Callback):
         self._loaded = None
         if (stored := checkpoint["callbacks"].get(self.state_key)) is None:
             return
+        if hasattr(trainer.strategy, "deepspeed_engine"):  # in stage 3, each rank has its own file
+            stored = sharing.from_first_rank(stored, Ranks(trainer.world_size, None))
+            checkpoint["callbacks"][self.state_key] = stored
         saved = SavedRun.from_dict(stored)
         if session is not None:  # as a learning-rate finder does, to undo its sweep
             session.load(saved)

@@ -8,9 +8,8 @@ from typing import NamedTuple
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from lightning_sp24 import tables
+from lightning_sp24 import distributed, tables
 from lightning_sp24.conversion import structure
-from lightning_sp24.distributed import fsdp1
 from lightning_sp24.errors import listing
 from lightning_sp24.weights.store import features
 
@@ -69,9 +68,9 @@ def doubts(
 
 
 def list_weights(model: nn.Module) -> Iterator[Weight]:
-    """Each parameter once, with its whole size even where FSDP1 has left only a flat slice."""
+    """Each parameter once, with its whole size even where sharding has left only a flat slice."""
     seen: set[int] = set()
-    shapes = fsdp1.whole_shapes(model)
+    shapes = distributed.whole_shapes(model)
     for prefix, module in model.named_modules():
         for name, parameter in module.named_parameters(prefix, recurse=False):
             if is_lazy(parameter) or id(parameter) in seen:

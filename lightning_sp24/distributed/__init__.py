@@ -7,10 +7,10 @@ from collections.abc import Collection
 
 from torch import nn
 
-from lightning_sp24.distributed import fsdp1, fsdp2
+from lightning_sp24.distributed import fsdp1, fsdp2, zero
 from lightning_sp24.weights.store import WeightStore
 
-_ENGINES = fsdp1, fsdp2
+_ENGINES = fsdp1, fsdp2, zero
 
 
 def find_stores(wrapper: nn.Module, layers: Collection[nn.Module]) -> dict[nn.Module, WeightStore]:
@@ -18,6 +18,16 @@ def find_stores(wrapper: nn.Module, layers: Collection[nn.Module]) -> dict[nn.Mo
     for engine in _ENGINES:
         found |= engine.find_stores(wrapper, layers)
     return {layer: found.get(layer) or WeightStore(layer) for layer in layers}
+
+
+def entries_on_other_ranks(wrapper: nn.Module) -> int:
+    """What counting the model's parameters misses, where sharding hides their shapes."""
+    return fsdp1.entries_on_other_ranks(wrapper) + zero.entries_on_other_ranks(wrapper)
+
+
+def whole_shapes(wrapper: nn.Module) -> dict[int, tuple[int, ...]]:
+    """By the id of each such parameter."""
+    return fsdp1.whole_shapes(wrapper) | zero.whole_shapes(wrapper)
 
 
 def reshard(wrapper: nn.Module) -> None:

@@ -14,7 +14,7 @@ from lightning_sp24.weights.store import SelectInto, WeightStore, is_transposed,
 class Fsdp1Store(WeightStore):
     """A part is a matrix of one row, or the whole weight under NO_SHARD or on a single rank."""
 
-    is_sharded = True
+    is_sharded = is_gathered = True
     state_dict_has_views = False
 
     def __init__(self, layer: Any, unit: Any, start: int, bias_start: int | None) -> None:

@@ -13,7 +13,7 @@ from lightning_sp24.weights.store import SelectInto, WeightStore, is_transposed
 
 
 class Fsdp2Store(WeightStore):
-    is_sharded = True
+    is_sharded = is_gathered = True
 
     def __init__(self, layer: Any) -> None:
         self._shard = layer.weight

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_sp24.distributed.zero import is_engine
+
 # Where `Module.compile` puts its own call. Unlike a hook it is not copied, and is outside a graph.
 _SLOT = "_compiled_call_impl"
 
@@ -50,8 +52,7 @@ def entry_points(model: nn.Module) -> Iterator[nn.Module]:
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The user's own module, from which the names of layers start."""
-    is_engine = any(cls.__name__ == "DeepSpeedEngine" for cls in type(model).__mro__)
-    names = ["module"] if is_engine or isinstance(model, DistributedDataParallel) else []
+    names = ["module"] if is_engine(model) or isinstance(model, DistributedDataParallel) else []
     for name in (*names, "_original_module", "_orig_mod"):  # Fabric's, and torch.compile's
         if (inner := model._modules.get(name, vars(model).get(name))) is not None:
             return unwrapped(inner)

@@ -27,8 +27,14 @@ class StepListener(Protocol):
     def cover(self, for_views_too: bool = False) -> None:
         """Other code is about to run."""
 
-    def before_update(self, optimizer: Optimizer, owned: Set[int]) -> None:
-        """The gradients of the `owned` parameters are final: accumulated, reduced and clipped."""
+    def before_update(self, optimizer: Optimizer | None, owned: Set[int]) -> None:
+        """The gradients of the `owned` parameters are final: accumulated, reduced and clipped.
+
+        Without an `optimizer`, they are not until `add_masked_decay`.
+        """
+
+    def add_masked_decay(self, optimizer: Optimizer, owned: Set[int], scale: float = 1) -> None:
+        """The gradients are still `scale` times too large."""
 
     def after_update(self) -> None:
         """Some weights may have changed."""
@@ -43,10 +49,10 @@ class OptimizerHooks:
 
     def __init__(self, listener: StepListener, model: nn.Module) -> None:
         self._listener, self._model = weakref.ref(listener), model
-        self._handles = (
+        self._handles: list[Any] = [
             register_optimizer_step_pre_hook(self._before_step),
             register_optimizer_step_post_hook(self._after_step),
-        )
+        ]
         self.known: weakref.WeakKeyDictionary[Optimizer, tuple[list[int], Set[int]]]
         self.known = weakref.WeakKeyDictionary()
         """The sizes of each optimizer's groups, and which of the model's parameters they hold."""

@@ -18,7 +18,7 @@ from lightning_sp24 import distributed, masks
 from lightning_sp24.backends import noise
 from lightning_sp24.conversion import fusion
 from lightning_sp24.conversion.merge_guard import unguard_merges
-from lightning_sp24.distributed import ddp
+from lightning_sp24.distributed import ddp, zero
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.gradient_mode import GradientMode
@@ -36,6 +36,7 @@ from lightning_sp24.training.options import Options
 from lightning_sp24.training.roster import Roster
 from lightning_sp24.training.schedule import BEFORE_FIRST_PHASE, Timeline
 from lightning_sp24.training.setup import Setup
+from lightning_sp24.training.zero_hooks import ZeroHooks
 from lightning_sp24.weights.group import WeightGroup
 from lightning_sp24.weights.watch import unwatched
 
@@ -103,7 +104,11 @@ class Session:
 
         if any(phase.gradient == GradientMode.SPARSE for phase in phases):
             ddp.reduce_kept_halves(self._wrapper, self.weights.values())
-        self.hooks = OptimizerHooks(self, model)
+        self.hooks = (
+            OptimizerHooks(self, model)
+            if (engine := zero.find_engine(self._wrapper)) is None
+            else ZeroHooks(self, model, engine, self.weights.values())
+        )
         self.cover()
         _UNFINISHED.add(self)
         # Once nothing reports updates any more, a packed weight could go stale.
@@ -200,16 +205,33 @@ class Session:
             if group.has_masks and not group.is_fixed:
                 group.restart(enabled=True)
 
-    def before_update(self, optimizer: Optimizer, owned: Set[int]) -> None:
+    def before_update(self, optimizer: Optimizer | None, owned: Set[int]) -> None:
         running = 0
         for group in self._groups:
             group.before_update()
             running += len(group.weights) * group.weights[0].config.enabled
         self._roster.see_gradients(owned)
         self._roster.check_calls(running, owned)
-        if self._phase.masked_decay:
-            self._add_masked_decay(optimizer, owned)
+        if optimizer is not None:
+            self.add_masked_decay(optimizer, owned)
         self.weights_changed()
+
+    def add_masked_decay(self, optimizer: Optimizer, owned: Set[int], scale: float = 1) -> None:
+        if not self._phase.masked_decay:
+            return
+        # Nested optimizers report one step twice. Only a new pass makes a new gradient.
+        passes = self._batches, sum(map(attrgetter("calls"), self._usages))
+        done = self._decayed[1] if self._decayed[0] == passes else set()
+        self._decayed = passes, done
+
+        def claim(ids: set[int]) -> set[int]:
+            done.update(new := (ids & owned) - done)
+            return new
+
+        # A fused optimizer unscales fp16 gradients itself, inside its step.
+        grad_scale = getattr(optimizer, "grad_scale", None)
+        for group in self._groups:
+            group.add_masked_decay(claim, scale * self._phase.masked_decay, grad_scale)
 
     def after_update(self) -> None:
         self.has_updated = True
@@ -415,21 +437,6 @@ class Session:
         if self._calibration:
             self._calibration.stop()
             self._calibration = None
-
-    def _add_masked_decay(self, optimizer: Optimizer, owned: Set[int]) -> None:
-        # Nested optimizers report one step twice. Only a new pass makes a new gradient.
-        passes = self._batches, sum(map(attrgetter("calls"), self._usages))
-        done = self._decayed[1] if self._decayed[0] == passes else set()
-        self._decayed = passes, done
-
-        def claim(ids: set[int]) -> set[int]:
-            done.update(new := (ids & owned) - done)
-            return new
-
-        # A fused optimizer unscales fp16 gradients itself, inside its step.
-        grad_scale = getattr(optimizer, "grad_scale", None)
-        for group in self._groups:
-            group.add_masked_decay(claim, self._phase.masked_decay, grad_scale)
 
 
 def _release_abandoned_runs(model: nn.Module) -> None:

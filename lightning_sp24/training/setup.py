@@ -11,7 +11,7 @@ from lightning_sp24 import backends, distributed
 from lightning_sp24.conversion import fusion
 from lightning_sp24.conversion.report import Report
 from lightning_sp24.conversion.selection import Decision
-from lightning_sp24.distributed import fsdp1
+from lightning_sp24.distributed import zero
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.nn.linear import SparseLayer, make_dense
 from lightning_sp24.nn.state_dict import mask_state_dict, unmask_state_dict
@@ -92,6 +92,8 @@ class Setup:
     def roles(self, optimizers: Iterable[Optimizer]) -> tuple[set[str], set[str]]:
         """The layers that no optimizer trains and so stay dense, and those that are 2:4 anyway."""
         owned = set[int]().union(*map(parameter_ids, optimizers))
+        if (engine := zero.find_engine(self.wrapper)) is not None:
+            owned = zero.optimized_ids(engine)
         exempt = {it.name for it in self.decisions if it.target == "activation"} | self.fixed.keys()
         chosen = [it for it in self.decisions if it.target == "weight" and it.name not in exempt]
         idle = [
@@ -129,8 +131,8 @@ class Setup:
                 layer.sp24 = weights[it.name]
                 mask_state_dict(layer)
         for layer in self._fp8_only():
-            layer.sp24.configure(repacks=self.stores[layer].is_sharded)
-        parameters = report.model_parameters + fsdp1.entries_on_other_ranks(self.wrapper)
+            layer.sp24.configure(repacks=self.stores[layer].is_gathered)
+        parameters = report.model_parameters + distributed.entries_on_other_ranks(self.wrapper)
         return replace(report, model_parameters=parameters), weights
 
     def hand_back(self, weight: ManagedWeight) -> None:

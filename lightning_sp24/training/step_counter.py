@@ -26,8 +26,9 @@ class StepCounter:
 
     def hear(self, optimizer: Optimizer) -> None:
         self.heard += 1
-        self._known.add(turn := _identity(optimizer))
-        if turn in self._turns:  # the others are idle, as a discriminator is until it joins in
+        if (
+            turn := _identity(optimizer)
+        ) in self._turns:  # the others are idle, as a discriminator is until it joins in
             self._awaited, self._turns = self._turns, set()
             self._end_step()
         self._awaited.add(turn)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_sp24.conversion.structure import adapted_layer
+from lightning_sp24.distributed import zero
 from lightning_sp24.distributed.fsdp1 import is_fsdp1
 from lightning_sp24.distributed.fsdp2 import is_dtensor, is_fsdp_class
 from lightning_sp24.errors import listing
@@ -26,7 +27,7 @@ class Unsupported(Enum):
         "The HuggingFace Trainer uses it when it sees several GPUs. Launch DDP with torchrun or "
         "accelerate, or set CUDA_VISIBLE_DEVICES=0.",
     )
-    DEEPSPEED = "DeepSpeed", _USE_FSDP2
+    DEEPSPEED = "DeepSpeed", "Use ZeRO stage 1, 2 or 3 without that. CPU offload works."
     DEVICE_MAP = "a model spread out by device_map", f"Load it onto one device. {_USE_FSDP2}"
     DORA = (
         "DoRA on a base that is not 2:4 already",
@@ -41,24 +42,12 @@ class Unsupported(Enum):
         return RuntimeError(f"lightning_sp24 does not support {setup}{detail}. {remedy}")
 
 
-# By name, so that nothing has to be imported in order to be refused.
-_CLASSES = {
-    "DataParallel": Unsupported.DATA_PARALLEL,
-    "DeepSpeedEngine": Unsupported.DEEPSPEED,
-    "DeepSpeedStrategy": Unsupported.DEEPSPEED,
-}
-
-
-def check_engine(engine: object) -> None:
-    """`engine` is a strategy, or a module that may be wrapping the model."""
-    for cls in type(engine).__mro__:
-        if cls.__name__ in _CLASSES:
-            raise _CLASSES[cls.__name__].error()
-
-
 def check_model(wrapper: nn.Module) -> None:
     for module in wrapper.modules():
-        check_engine(module)
+        if isinstance(module, nn.DataParallel):
+            raise Unsupported.DATA_PARALLEL.error()
+        if zero.is_engine(module) and (feature := zero.unsupported_feature(module)):
+            raise Unsupported.DEEPSPEED.error(f" {feature}")
         attributes = vars(module)
         if is_fsdp1(module) and not module._use_orig_params:
             raise Unsupported.FLAT_FSDP1.error()
@@ -88,7 +77,7 @@ def check_sharding(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
 def check_stores(stores: Iterable[WeightStore]) -> None:
     """An engine that the run knows nothing of would update the weights unseen."""
     for weight in (it.parameter for it in stores if not it.is_sharded):
-        if is_dtensor(weight) or hasattr(weight, "_fsdp_flattened"):
+        if is_dtensor(weight) or zero.is_managed(weight) or hasattr(weight, "_fsdp_flattened"):
             raise RuntimeError(
                 "The model is sharded by an engine that lightning_sp24 was not given. Start the "
                 "session after sharding, with the model that `prepare`, `setup` or `initialize` "
@@ -97,12 +86,16 @@ def check_stores(stores: Iterable[WeightStore]) -> None:
 
 
 def optimizers_of(wrapper: nn.Module, given: Iterable[Optimizer]) -> list[Optimizer]:
-    """Those that train the model."""
+    """Those that train the model. ZeRO's is heard of through its engine."""
+    if zero.find_engine(wrapper) is not None:
+        return []
+    check_model(wrapper)
     own = set(map(id, wrapper.parameters()))
     if not (found := [it for it in given if not own.isdisjoint(parameter_ids(it))]):
         raise ValueError(
             "The optimizer holds none of the model's parameters, so the session would hear of no "
-            "step. Make it from `model.parameters()`, after any sharding."
+            "step. Make it from `model.parameters()`, after any sharding. With DeepSpeed, pass "
+            "the engine as the model."
         )
     return found
 

@@ -6,8 +6,8 @@ What happens at every step loops over the weights in C only, through `map` and b
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from itertools import compress, repeat
-from operator import and_, attrgetter, is_not, itemgetter
+from itertools import compress, repeat, starmap
+from operator import attrgetter, is_not, itemgetter
 from typing import Any, Self
 
 import torch
@@ -37,7 +37,7 @@ class WeightGroup:
         self.called: set[ManagedWeight] = set()
         """Those that have packed their weights eagerly since the masks last expired."""
         self.packed: dict[ManagedWeight, Any] = {}
-        self.caches = self.prunes_weights and not self.is_sharded
+        self.caches = self.prunes_weights and not first.store.is_gathered
         self.frees_in_backward = False
 
         self.mode: tuple[bool, str] | None = None
@@ -119,6 +119,7 @@ class WeightGroup:
 
     def before_load(self) -> None:
         self._copies.clear()
+        self.packed.clear()
         self.was_loaded = self.prunes_weights and not self.is_covered
 
     def settle_loads(self) -> None:
@@ -194,19 +195,28 @@ class WeightGroup:
         """`claim` says which parameters, by their ids, are about to be updated."""
         weights = self.masked()
         parameters = self._parameters(weights)
-        grads, ids = _each("grad", parameters), list(map(id, parameters))
-        is_updated = map(claim(set(ids)).__contains__, ids)
-        chosen = list(map(and_, is_updated, map(is_not, grads, repeat(None))))
-        if any(chosen):
-            weights = list(compress(weights, chosen))
-            ops.add_masked_decay_(
-                self._parts(weights, list(compress(grads, chosen))),
-                self._parts(weights, list(compress(parameters, chosen))),
-                self._cut("_mask", weights),
-                decay,
-                weights[0].config.backend,
-                grad_scale,
-            )
+        ids = list(map(id, parameters))
+        is_updated = list(map(claim(set(ids)).__contains__, ids))
+        weights, parameters = (list(compress(it, is_updated)) for it in (weights, parameters))
+        grads = _each("store.gradient", weights) if self.is_sharded else _each("grad", parameters)
+        if not any(chosen := list(map(is_not, grads, repeat(None)))):
+            return
+        weights, parameters, grads = (
+            list(compress(it, chosen)) for it in (weights, parameters, grads)
+        )
+        operands = (
+            grads if self.is_sharded else self._parts(weights, grads),
+            self._parts(weights, parameters),
+            self._cut("_mask", weights),
+        )
+        options = decay, weights[0].config.backend, grad_scale
+        if not self._is_offloaded(operands[0]):
+            ops.add_masked_decay_(*operands, *options)
+            return
+        for grad, *others in zip(*operands, strict=True):
+            moved, part, mask = self._on_device(grad, *others)
+            ops.add_masked_decay_(moved, part, mask, *options)
+            grad.copy_(moved[0])
 
     def weights_changed(self) -> None:
         self.settle_loads()
@@ -231,7 +241,11 @@ class WeightGroup:
             parts = [weight.unmasked_part() for weight in weights]
         else:
             parts = self._parts(weights, self._parameters(weights))
-        return ops.tally(parts, masks, previous, weights[0].config.backend)
+        backend = weights[0].config.backend
+        if not self._is_offloaded(parts):
+            return ops.tally(parts, masks, previous, backend)
+        moved = starmap(self._on_device, zip(parts, masks, previous, strict=True))
+        return torch.cat([ops.tally(part, mask, before, backend) for part, mask, before in moved])
 
     # ---- Checkpoints ----
 
@@ -253,6 +267,13 @@ class WeightGroup:
             return False
         with unwatched():
             return not any(_each("requires_grad", self._parameters(self.weights)))
+
+    def _is_offloaded(self, parts: list[Tensor]) -> bool:
+        """A trip to the GPU, a weight at a time, takes far less than the CPU would."""
+        return self.is_sharded and parts[0].is_cpu and self.weights[0].store.device.type == "cuda"
+
+    def _on_device(self, *tensors: Tensor) -> list[list[Tensor]]:
+        return [[it.to(self.weights[0].store.device)] for it in tensors]
 
     def _has_new_parameters(self) -> bool:
         return any(map(is_not, _each("parameter", self.weights), self._parameters(self.weights)))

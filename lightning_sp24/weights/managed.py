@@ -35,7 +35,7 @@ class ManagedWeight(SparseWeight):
         """A `fixed_mask` never changes. `is_adapted` marks part of a PEFT base."""
         self.prunes_weight = alone.config.target == "weight"
         config = alone.config._replace(
-            enabled=False, repacks=self.prunes_weight and store.is_sharded
+            enabled=False, repacks=self.prunes_weight and store.is_gathered
         )
         super().__init__(config, alone.usage, fixed_mask)
         self.store, self.is_fixed, self.is_adapted = store, fixed_mask is not None, is_adapted
@@ -94,12 +94,12 @@ class ManagedWeight(SparseWeight):
         return self._settled_mask() if self.config.enabled else None
 
     def masked_copy(self, like_weight: Tensor) -> Tensor:
-        copy = like_weight.clone()
-        if (local := self.store.local(copy)).shape == self.store.shape:
-            self.zero_pruned_(local)
-        else:
-            self.zero_part_(local)
+        self._zero_(self.store.local(copy := like_weight.clone()))
         return copy
+
+    def _zero_(self, whole_or_part: Tensor) -> None:
+        is_whole = whole_or_part.shape == self.store.shape
+        (self.zero_pruned_ if is_whole else self.zero_part_)(whole_or_part)
 
     def adopt(self, pruned: Tensor, input_norms: Tensor) -> None:
         """Take a whole weight that calibration has pruned. Its zeros give the next mask."""
@@ -124,6 +124,8 @@ class ManagedWeight(SparseWeight):
                 hidden = masks.hidden_values(store.local(), store.cut_mask(mask))
                 self._finished = replace(self._finished, pruned=hidden)
             self.zero_part_(store.local())
+            for copy in store.copies():
+                self._zero_(copy)
 
     def is_pruned(self) -> bool:
         """Whether the mask is 2:4, and this rank's part of the weight is zero outside it."""

@@ -33,7 +33,9 @@ def features(layer: Any) -> tuple[int, int]:
 
 class WeightStore:
     is_sharded = False
-    """Whether the forward pass sees only a short-lived copy. Then reading is a collective."""
+    """Whether the master copy is spread over ranks. Then reading is a collective."""
+    is_gathered = False
+    """Whether the forward pass sees only a short-lived copy, which nothing may outlive."""
     state_dict_has_views = True
     """Whether a write to a dense model's `state_dict()` would reach the weight."""
     parts = 1
@@ -56,6 +58,11 @@ class WeightStore:
         return self.parameter.grad is not None
 
     @property
+    def gradient(self) -> Tensor | None:
+        """This rank's part of what the optimizer is about to apply."""
+        return None if (grad := self.parameter.grad) is None else self.local(grad)
+
+    @property
     def kind(self) -> tuple[object, ...]:
         """Stores of one kind can choose their masks together."""
         return type(self), is_transposed(self.layer), self.device, self.parameter.dtype
@@ -64,6 +71,10 @@ class WeightStore:
         """A view of this rank's part of the weight, or of its gradient."""
         tensor = self.parameter if like_parameter is None else like_parameter
         return oriented(self.layer, tensor.detach())
+
+    def copies(self) -> list[Tensor]:
+        """What the layer computes with, if that is not the master: whole, or as `local` is."""
+        return []
 
     def cut(self, whole: Tensor) -> Tensor:
         """This rank's part of a whole matrix."""
@@ -97,7 +108,8 @@ class WeightStore:
         return self.gather(self.local())
 
     def write(self, whole: Tensor) -> None:
-        self.local().copy_(self.cut(whole))
+        for it in (self.local(), *self.copies()):
+            it.copy_(whole if it.shape == self.shape else self.cut(whole))
 
     def new_mask(self) -> Tensor:
         with torch.inference_mode(False):  # it is written in place, and saved for backward

@@ -181,21 +181,6 @@ def test_data_parallel_is_refused(tmp_path):
         train(tmp_path, prepare=see_two_gpus)
 
 
-def test_deepspeed_is_refused(tmp_path):
-    deepspeed = pytest.importorskip("deepspeed")
-
-    class Wrap(transformers.TrainerCallback):
-        """accelerate starts no engine on a CPU, so this puts a blank one where it would."""
-
-        def on_train_begin(self, *_, **__):
-            trainer.model_wrapped = deepspeed.DeepSpeedEngine.__new__(deepspeed.DeepSpeedEngine)
-            torch.nn.Module.__init__(trainer.model_wrapped)
-
-    trainer = models.hf_trainer(small_llama(), [Wrap(), Sparse24TrainerCallback()], tmp_path)
-    with pytest.raises(RuntimeError, match="does not support DeepSpeed"):
-        trainer.train()
-
-
 def test_two_callbacks_are_refused(tmp_path):
     with pytest.raises(ValueError, match="two Sparse24TrainerCallbacks"):
         train(tmp_path, prepare=lambda it: it.add_callback(Sparse24TrainerCallback()))

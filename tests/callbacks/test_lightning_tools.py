@@ -5,7 +5,6 @@ import gc
 import importlib
 import sys
 
-import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import (
@@ -161,14 +160,6 @@ def test_data_parallel_inside_the_module_is_refused():
     module.net = nn.DataParallel(module.net)
     with pytest.raises(RuntimeError, match="does not support DataParallel"):
         fit(module)
-
-
-def test_deepspeed_is_refused():
-    pytest.importorskip("deepspeed")
-    strategy = lightning.pytorch.strategies.DeepSpeedStrategy()
-    trainer = models.lightning_trainer([Sparse24Callback()], strategy=strategy)
-    with pytest.raises(RuntimeError, match="does not support DeepSpeed"):
-        trainer.callbacks[0].setup(trainer, Regression(), "fit")
 
 
 def test_a_copy_made_during_the_run_is_independent_and_saves_masked():

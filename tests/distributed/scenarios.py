@@ -1,19 +1,11 @@
 """Runs of two real processes, and the runs of one process that they must equal.
 
-`python -m tests.distributed.scenarios FOLDER DEVICE SHARE SHARES` is one rank. It plays many
-scenarios, because starting up takes longer than any of them, and leaves what it saw in FOLDER.
+`main` is one rank. It plays many scenarios, because starting up takes longer than any of them.
 """
 
 import contextlib
 import copy
-import datetime
-import gc
-import os
-import sys
-import traceback
-import warnings
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import lightning
@@ -28,12 +20,12 @@ from torch.distributed.fsdp._flat_param import FlatParamHandle
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader
 
-import lightning_sp24.backends
-from lightning_sp24 import Phase, Sparse24Callback, Sparse24TrainerCallback, Sparse24Warning
+from lightning_sp24 import Phase, Sparse24Callback, Sparse24TrainerCallback
 from lightning_sp24.backends import noise
 from lightning_sp24.pruning import mlp_samples
 from tests import models
 from tests.callbacks.runs import small_llama
+from tests.distributed import launch
 from tests.distributed.engines import (
     CASES,
     SCHEDULE,
@@ -318,41 +310,10 @@ def scenarios(root, device):
     yield "tensor parallelism", fit_lightning, split
 
 
-def main(root, device, share=0, shares=1):
-    rank = int(os.environ["RANK"])
-    backend = "gloo"
-    if device == "cuda":
-        lightning_sp24.backends.FEWEST_OUTPUTS = 0  # as in conftest.py
-        # NCCL lets two ranks share one GPU only if it takes them for two hosts.
-        os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo"}
-        os.environ |= {"NCCL_NET": "Socket", "NCCL_RAS_ENABLE": "0"}
-        backend = "cpu:gloo,cuda:nccl"
-    dist.init_process_group(
-        backend,
-        f"file://{root}/store{share}",
-        datetime.timedelta(seconds=60),
-        world_size=2,
-        rank=rank,
-    )
-    gc.freeze()  # as in conftest.py
+def main(root, device, share, shares):
     if device == "cpu":
         # Here FSDP1's offloading would free the very tensor that it has not had to copy.
         FlatParamHandle.to_cpu = lambda handle: contextlib.nullcontext()
-        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # torch.load refuses the default, "cpu:0"
-    results = {}
     # Lightning first: accelerate keeps state for the whole process.
     ordered = sorted(scenarios(root, device), key=lambda scenario: "huggingface" in scenario[0])
-    for key, play, arguments in ordered[share::shares]:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", Sparse24Warning)
-            try:
-                results[key] = {"value": play(*arguments)}
-            except Exception:
-                results[key] = {"error": traceback.format_exc()}
-        results[key]["warnings"] = " ".join(str(it.message) for it in caught)
-        torch.save(results, root / f"rank{rank}-{share}.pt")
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:]))
+    launch.play(root, share, ordered[share::shares])

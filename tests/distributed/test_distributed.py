@@ -1,68 +1,18 @@
 """DDP and FSDP in two real processes, which play `scenarios.py` once for all of these tests."""
 
-import contextlib
-import itertools
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
-from filelock import FileLock
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from tests import models, oracle
 from tests.callbacks import runs
 from tests.callbacks.runs import small_llama
-from tests.distributed import engines, scenarios
-
-
-class Pair:
-    def __init__(self, root):
-        self.root, self.ranks = root, [{}, {}]
-        for rank, results in enumerate(self.ranks):
-            for path in root.glob(f"rank{rank}-*.pt"):
-                results.update(torch.load(path))
-
-    def values(self, key):
-        for rank in self.ranks:
-            assert key in rank, f"A process died. See the logs in {self.root}."
-            assert "error" not in rank[key], rank[key]["error"]
-        return [rank[key]["value"] for rank in self.ranks]
-
-
-def play(root, device):
-    pairs = min(max(len(os.sched_getaffinity(0)) // 4, 1), 4) if sys.platform == "linux" else 1
-    command = [sys.executable, "-X", "faulthandler", "-m", scenarios.__name__, str(root), device]
-    shared = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}  # unused: the ranks meet in a file
-    with contextlib.ExitStack() as stack:
-        processes = []
-        for share, rank in itertools.product(range(pairs), "01"):
-            log = stack.enter_context((root / f"rank{rank}-{share}.log").open("w"))
-            process = subprocess.Popen(
-                [*command, str(share), str(pairs)],
-                cwd=Path(__file__).parents[2],
-                env=os.environ | shared | {"RANK": rank, "GROUP_RANK": rank},
-                stdout=log,
-                stderr=log,
-            )
-            stack.callback(process.kill)
-            processes.append(process)
-        for process in processes:
-            process.wait(timeout=600)
+from tests.distributed import engines, launch, scenarios
 
 
 @pytest.fixture(scope="module")
 def pair(device, tmp_path_factory):
-    base = tmp_path_factory.getbasetemp()
-    root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / f"pair-{device}"
-    with FileLock(f"{root}.lock"):  # one of xdist's workers plays for them all
-        if not root.exists():
-            root.mkdir()
-            play(root, device)
-    return Pair(root)
+    return launch.play_once(scenarios.main, device, tmp_path_factory, most_shares=4)
 
 
 def mlp_weights(outcome):
