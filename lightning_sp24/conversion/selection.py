@@ -15,6 +15,7 @@ from lightning_sp24.conversion.subclasses import is_plain_linear
 from lightning_sp24.distributed import fsdp2
 from lightning_sp24.errors import check_choice, did_you_mean, listing, warn
 from lightning_sp24.nn.packed import PackedLayer
+from lightning_sp24.weights import styles
 from lightning_sp24.weights.watch import PARAMETERS
 
 Predicate = Callable[[str, nn.Module], bool]
@@ -177,7 +178,9 @@ class _Survey:
             return _PACKED
         if not (cls is nn.Linear or structure.is_conv1d(cls) or is_plain_linear(layer, cls)):
             return f"{cls.__name__} has its own behaviour"
-        if "forward" in vars(layer):
+        if "forward" in vars(layer) and not (
+            self._allow_sharded and styles.is_transformers_forward(layer)
+        ):
             return "another tool has replaced its forward"
         if weight is None or is_lazy(weight):
             return "its weight is not a plain parameter"

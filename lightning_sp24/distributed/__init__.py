@@ -7,16 +7,16 @@ from collections.abc import Collection
 
 from torch import nn
 
-from lightning_sp24.distributed import fsdp1, fsdp2, zero
+from lightning_sp24.distributed import fsdp1, fsdp2, tensor_parallel, zero
 from lightning_sp24.weights.store import WeightStore
 
-_ENGINES = fsdp1, fsdp2, zero
+_ENGINES = tensor_parallel, fsdp1, fsdp2, zero
 
 
 def find_stores(wrapper: nn.Module, layers: Collection[nn.Module]) -> dict[nn.Module, WeightStore]:
     found: dict[nn.Module, WeightStore] = {}
     for engine in _ENGINES:
-        found |= engine.find_stores(wrapper, layers)
+        found |= engine.find_stores(wrapper, [it for it in layers if it not in found])
     return {layer: found.get(layer) or WeightStore(layer) for layer in layers}
 
 

@@ -14,17 +14,19 @@ from lightning_sp24.weights.store import SelectInto, WeightStore, is_transposed
 
 class Fsdp2Store(WeightStore):
     is_sharded = is_gathered = True
+    _MESH_DIM = -1
 
     def __init__(self, layer: Any) -> None:
         self._shard = layer.weight
         super().__init__(layer)
         mesh = self._shard.device_mesh
         self.device = torch.empty(0, device=mesh.device_type).device
-        self.parts, self._ranks = mesh.size(mesh.ndim - 1), mesh.get_group(mesh.ndim - 1)
-        self._dim = self._shard.placements[-1].dim ^ is_transposed(layer)
-        self._size = self.shape[self._dim]
+        along = mesh.ndim + self._MESH_DIM
+        self.parts, self._ranks = mesh.size(along), mesh.get_group(along)
+        self._dim = self._shard.placements[along].dim ^ is_transposed(layer)
+        self._size = self.held_shape[self._dim]
         self._chunk = -(-self._size // self.parts)
-        self._start = min(self._chunk * mesh.get_local_rank(mesh.ndim - 1), self._size)
+        self._start = min(self._chunk * mesh.get_local_rank(along), self._size)
         self._length = min(self._chunk, self._size - self._start)
         self._holds_whole_tiles = self._chunk % 4 == 0 and self._size % 4 == 0
 
@@ -49,7 +51,7 @@ class Fsdp2Store(WeightStore):
         if self._holds_whole_tiles:
             mask = mask.narrow(self._dim, self._start // 4, self._length // 4)
         else:
-            mask = masks.compress(self.cut(masks.expand(mask, *self.shape)))
+            mask = masks.compress(Fsdp2Store.cut(self, masks.expand(mask, *self.held_shape)))
         return mask.contiguous().to(self.parameter.device)
 
     def gather(self, local: Tensor) -> Tensor:
@@ -74,7 +76,7 @@ class Fsdp2Store(WeightStore):
         first = stores[0]
         if not first._holds_whole_tiles:
             for store, part, mask in zip(stores, parts, out, strict=True):
-                select([store.gather(part)], [mask])
+                select([Fsdp2Store.gather(store, part)], [mask])
             return
         dim, shapes = first._dim, [masks.compact_shape(*part.shape) for part in parts]
         sizes = [it._chunk // 4 * mask.shape[1 - dim] for it, mask in zip(stores, out, strict=True)]
@@ -85,7 +87,7 @@ class Fsdp2Store(WeightStore):
         by_rank = first._from_all_ranks(flat.to(first.device).unsqueeze(0))
         if dim == 0 and by_rank.numel() == sum(map(Tensor.numel, out)):
             torch.split_with_sizes_copy(
-                by_rank, sizes, 1, out=[m.view(first.parts, -1) for m in out]
+                by_rank, sizes, 1, out=[m.view(len(by_rank), -1) for m in out]
             )
             return
         for store, joined, mask in zip(stores, by_rank.split(sizes, 1), out, strict=True):
@@ -93,7 +95,7 @@ class Fsdp2Store(WeightStore):
                 tiles.copy_(run[: tiles.numel()].view(tiles.shape))
 
     def _from_all_ranks(self, own: Tensor) -> Tensor:
-        whole = own.new_empty((len(own) * self.parts, own.shape[1]))
+        whole = own.new_empty((len(own) * self._ranks.size(), own.shape[1]))
         # As bytes, because NCCL has no int16.
         dist.all_gather_into_tensor(whole.view(torch.uint8), own.view(torch.uint8), self._ranks)
         return whole

@@ -24,7 +24,7 @@ from lightning_sp24.errors import listing, warn
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.pruning.calibration import Calibration
 from lightning_sp24.pruning.saved import SavedCalibration
-from lightning_sp24.training import outcome
+from lightning_sp24.training import outcome, support
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.metrics import statistics
 from lightning_sp24.training.metrics.flip_watch import FlipWatch
@@ -67,6 +67,7 @@ class Session:
         self.model, self._wrapper = model, model if wrapper is None else wrapper
         _release_abandoned_runs(model)
         setup = self._setup = Setup.make(options, model, self._wrapper, saved)
+        support.check_ranks(Ranks(world_size, None), setup.decisions)
         phases = setup.phases(total_steps, saved)
         self._timeline = (
             Timeline.for_trial(phases) if is_trial else Timeline.resolve(phases, total_steps)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from torch import nn
 from torch.optim import Optimizer
@@ -22,6 +22,7 @@ from lightning_sp24.training.optimizer_hooks import parameter_ids
 from lightning_sp24.training.options import Options
 from lightning_sp24.training.recipes import RECIPES
 from lightning_sp24.training.schedule import Phase
+from lightning_sp24.weights import styles
 from lightning_sp24.weights.managed import ManagedWeight
 from lightning_sp24.weights.sparse_weight import SparseWeight
 from lightning_sp24.weights.store import WeightStore
@@ -48,8 +49,8 @@ class Setup:
         distributed.reshard(wrapper)
         config = options.converter.config
         decisions = options.converter.selection.decide(model, allow_sharded=True)
+        decisions = support.without_unsplittable(wrapper, decisions)
         eligible = {it.name: it.module for it in decisions if it.target or it.is_spare}
-        support.check_sharding(model, eligible)
         stores = distributed.find_stores(wrapper, eligible.values())
         support.check_stores(stores.values())
         decisions, fixed = find_fixed_masks(options, decisions, stores, saved)
@@ -125,13 +126,17 @@ class Setup:
             if it.target and isinstance(layer := it.module, SparseLayer):
                 mask, rule = self.fixed.get(it.name, (None, layer.sp24.config.rule))
                 layer.sp24.configure(rule=rule)
-                weights[it.name] = ManagedWeight(
-                    layer.sp24, self.stores[layer], mask, layer in adapted
-                )
+                store = self.stores[layer]
+                owner = _split().ManagedSplitWeight if store.is_split else ManagedWeight
+                weights[it.name] = owner(layer.sp24, store, mask, layer in adapted)
                 layer.sp24 = weights[it.name]
                 mask_state_dict(layer)
         for layer in self._fp8_only():
             layer.sp24.configure(repacks=self.stores[layer].is_gathered)
+            if self.stores[layer].is_split:
+                layer.sp24 = _split().SplitWeight(layer.sp24.config, layer.sp24.usage)
+        for layer in self.stores:
+            styles.follow_class(layer)
         parameters = report.model_parameters + distributed.entries_on_other_ranks(self.wrapper)
         return replace(report, model_parameters=parameters), weights
 
@@ -159,6 +164,12 @@ class Setup:
         """Without those that the user has restored or converted since."""
         converted = [it for it in self.dense_fp8 if isinstance(it, SparseLayer)]
         return [it for it in converted if it.sp24.config.target is None]
+
+
+def _split() -> Any:
+    from lightning_sp24.weights import split  # which only a model that is split should pay for
+
+    return split
 
 
 def _as_saved(decisions: list[Decision], saved: SavedRun) -> list[Decision]:

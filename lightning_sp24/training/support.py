@@ -1,16 +1,18 @@
 """Refusing, by name and before the first step, the set-ups in which a run would go wrong."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from dataclasses import replace
 from enum import Enum
-from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_sp24.conversion.selection import Decision
 from lightning_sp24.conversion.structure import adapted_layer
-from lightning_sp24.distributed import zero
+from lightning_sp24.distributed import tensor_parallel, zero
 from lightning_sp24.distributed.fsdp1 import is_fsdp1
-from lightning_sp24.distributed.fsdp2 import is_dtensor, is_fsdp_class
+from lightning_sp24.distributed.fsdp2 import is_dtensor
+from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import listing
 from lightning_sp24.training.optimizer_hooks import parameter_ids
 from lightning_sp24.weights.store import WeightStore
@@ -35,7 +37,15 @@ class Unsupported(Enum):
     )
     FLAT_FSDP1 = "FSDP1 with use_orig_params=False", "Set it to True, as FSDPStrategy does."
     HF_FSDP1 = "FSDP1 in the HuggingFace Trainer", "Set `version` to 2 in `fsdp_config`."
-    TENSOR_PARALLELISM = "tensor parallelism", _USE_FSDP2
+    PIPELINE = (
+        "ranks that convert different layers, as in pipeline parallelism",
+        f"Give every rank the same model and options. {_USE_FSDP2}",
+    )
+    TENSOR_PARALLELISM = (
+        "tensor parallelism",
+        "Split the weights column-wise or row-wise into equal shards of a multiple of four "
+        "features, or leave these layers out with `exclude`.",
+    )
 
     def error(self, detail: str = "") -> RuntimeError:
         setup, remedy = self.value
@@ -53,25 +63,31 @@ def check_model(wrapper: nn.Module) -> None:
             raise Unsupported.FLAT_FSDP1.error()
         if "_hf_hook" in attributes or len(set(attributes.get("hf_device_map", {}).values())) > 1:
             raise Unsupported.DEVICE_MAP.error()
-        if (attributes.get("_tp_size") or 1) > 1:
-            raise Unsupported.TENSOR_PARALLELISM.error()
 
 
-def check_sharding(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
-    """A distributed weight has to be one that FSDP2 makes whole for the forward pass."""
-    gathered = {
-        inner
-        for outer in model.modules()
-        if is_fsdp_class(type(outer))
-        for inner in outer.modules()
+def without_unsplittable(wrapper: nn.Module, decisions: list[Decision]) -> list[Decision]:
+    """A layer that tensor parallelism splits in a way that we cannot follow must stay as it is."""
+    eligible = {it.name: it.module for it in decisions if it.target or it.is_spare}
+    obstacles = tensor_parallel.obstacles(wrapper, eligible)
+    refused = {
+        it.name: obstacles[it.name] for it in decisions if it.target and it.name in obstacles
     }
-    split = [
-        name
-        for name, layer in layers.items()
-        if is_dtensor(layer.weight) and not (layer in gathered and _is_sharded_once(layer.weight))
-    ]
-    if split:
-        raise Unsupported.TENSOR_PARALLELISM.error(f", which splits {listing(split)}")
+    activations = {it.name: it.module for it in decisions if it.target == "activation"}
+    split = tensor_parallel.split_layers(wrapper, activations.values())
+    refused |= {
+        name: "its input is to be pruned" for name, it in activations.items() if it in split
+    }
+    if refused:
+        layers = listing((f"{name} ({reason})" for name, reason in refused.items()), 4)
+        raise Unsupported.TENSOR_PARALLELISM.error(f" for {layers}")
+    return [replace(it, reason=obstacles.get(it.name, it.reason)) for it in decisions]
+
+
+def check_ranks(ranks: Ranks, decisions: list[Decision]) -> None:
+    """A collective."""
+    names = ranks.gather([it.name for it in decisions if it.target])
+    if any(it != names[0] for it in names):
+        raise Unsupported.PIPELINE.error()
 
 
 def check_stores(stores: Iterable[WeightStore]) -> None:
@@ -109,8 +125,3 @@ def check_adapters(model: nn.Module, pruned: set[nn.Module]) -> None:
             and adapted_layer(module) in pruned
         ):
             raise Unsupported.DORA.error()
-
-
-def _is_sharded_once(weight: Any) -> bool:
-    *outer, inner = weight.placements
-    return inner.is_shard() and all(placement.is_replicate() for placement in outer)

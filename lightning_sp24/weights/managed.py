@@ -37,7 +37,8 @@ class ManagedWeight(SparseWeight):
         config = alone.config._replace(
             enabled=False, repacks=self.prunes_weight and store.is_gathered
         )
-        super().__init__(config, alone.usage, fixed_mask)
+        mask = None if fixed_mask is None else store.held_mask(fixed_mask)
+        super().__init__(config, alone.usage, mask)
         self.store, self.is_fixed, self.is_adapted = store, fixed_mask is not None, is_adapted
         if self.prunes_weight and fixed_mask is None:
             self._mask = store.new_mask()
@@ -98,7 +99,7 @@ class ManagedWeight(SparseWeight):
         return copy
 
     def _zero_(self, whole_or_part: Tensor) -> None:
-        is_whole = whole_or_part.shape == self.store.shape
+        is_whole = whole_or_part.shape == self.store.held_shape
         (self.zero_pruned_ if is_whole else self.zero_part_)(whole_or_part)
 
     def adopt(self, pruned: Tensor, input_norms: Tensor) -> None:
@@ -243,7 +244,11 @@ class ManagedWeight(SparseWeight):
         """Without `with_weight`, the checkpoint leaves this layer's weight out."""
         store = self.store
         local, mask = (None, None) if self._finished else self._resolved()
-        saved = self._finished or self._summary(mask)
+        saved = own = self._finished or self._summary(mask)
+        if store.is_split:
+            held = own.mask, own.previous_mask
+            whole, previous = (None if it is None else store.whole_mask(it) for it in held)
+            saved = replace(own, mask=whole, previous_mask=previous)
         if saved.mask is not None and not with_weight and self.input_norms is not None:
             return replace(saved, kept=masks.hidden_values(store.read(), ~saved.mask))
         if saved.mask is None or not with_weight:
@@ -251,9 +256,8 @@ class ManagedWeight(SparseWeight):
         if not saved.used or (self._finished and not store.is_sharded):
             return saved  # without reading the weight, which may have been packed since
         if local is None:
-            local = masks.with_hidden_values(
-                store.local(), store.cut_mask(saved.mask), saved.pruned
-            )
+            part = store.cut_mask(store.held_mask(saved.mask))
+            local = masks.with_hidden_values(store.local(), part, saved.pruned)
         return replace(saved, pruned=masks.hidden_values(store.gather(local), saved.mask))
 
     def load(self, saved: SavedLayer) -> bool:
@@ -265,12 +269,12 @@ class ManagedWeight(SparseWeight):
         self.input_norms = None if norms is None else norms.to(store.device, copy=True)
         matches = saved.mask is None or self._load_values(saved, saved.mask.to(store.device))
         if matches and saved.mask is not None:
-            self._mask.copy_(saved.mask)
+            self._mask.copy_(store.held_mask(saved.mask))
         elif self.masks_weight and not self.is_fixed:
             self.group.select_masks([self])
         if self._previous_mask is not None:
             previous = saved.previous_mask if matches else None
-            self._previous_mask.copy_(self._mask if previous is None else previous)
+            self._previous_mask.copy_(self._mask if previous is None else store.held_mask(previous))
         return matches
 
     def _load_values(self, saved: SavedLayer, mask: Tensor) -> bool:

@@ -1,7 +1,8 @@
 """Where a weight's master copy lives. This is the interface, and the store of a whole weight.
 
-`distributed/` has a subclass for each engine. Matrices are [out, in]. A mask always covers the
-whole weight, and is the same on every rank.
+`distributed/` has a subclass for each engine. Matrices are [out, in]. A mask covers the matrix that
+the layer multiplies by, which is the whole weight unless that is split, and is the same on all
+ranks that multiply by it.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,6 +37,8 @@ class WeightStore:
     """Whether the master copy is spread over ranks. Then reading is a collective."""
     is_gathered = False
     """Whether the forward pass sees only a short-lived copy, which nothing may outlive."""
+    is_split = False
+    """Whether each rank multiplies by a shard only, as in tensor parallelism."""
     state_dict_has_views = True
     """Whether a write to a dense model's `state_dict()` would reach the weight."""
     parts = 1
@@ -51,6 +54,11 @@ class WeightStore:
     def parameter(self) -> Tensor:
         """What the optimizer updates."""
         return self.layer.weight
+
+    @property
+    def held_shape(self) -> tuple[int, int]:
+        """Of the matrix that the layer multiplies by."""
+        return self.shape
 
     @property
     def has_gradient(self) -> bool:
@@ -88,6 +96,13 @@ class WeightStore:
         """The whole matrix of which `local` is this rank's part."""
         return local
 
+    def held_mask(self, whole: Tensor) -> Tensor:
+        """From the compact mask of the whole weight."""
+        return whole
+
+    def whole_mask(self, held: Tensor) -> Tensor:
+        return held
+
     def whole_bias(self) -> Tensor | None:
         return None if self.layer.bias is None else self.layer.bias.detach()
 
@@ -99,7 +114,7 @@ class WeightStore:
         out: Sequence[Tensor],
         select: SelectInto,
     ) -> None:
-        """Write the whole masks of the matrices of which `parts` are this rank's."""
+        """Write the masks of the matrices of which `parts` are this rank's."""
         select(parts, out)
 
     # What follows is the same for every engine.
@@ -113,14 +128,14 @@ class WeightStore:
 
     def new_mask(self) -> Tensor:
         with torch.inference_mode(False):  # it is written in place, and saved for backward
-            shape = masks.compact_shape(*self.shape)
+            shape = masks.compact_shape(*self.held_shape)
             return torch.empty(shape, dtype=torch.int16, device=self.device)
 
     def nonzeros(self) -> Tensor:
-        """The non-zero entries as a compact mask."""
+        """The non-zero entries of the whole weight, as a compact mask."""
 
         def select(matrices: Sequence[Tensor], out: Sequence[Tensor]) -> None:
             out[0].copy_(masks.compress(matrices[0] != 0))
 
         self.select_masks([self], [self.local()], [mask := self.new_mask()], select)
-        return mask
+        return self.whole_mask(mask)

@@ -8,6 +8,7 @@ import itertools
 import multiprocessing
 import os
 import sys
+import time
 import traceback
 import warnings
 
@@ -17,6 +18,8 @@ from filelock import FileLock
 
 import lightning_sp24.backends
 from lightning_sp24 import Sparse24Warning
+
+_SLOW_IMPORTS = ["tests.distributed.mesh_scenarios", "transformers.trainer", "deepspeed"]
 
 
 class Results:
@@ -53,7 +56,7 @@ def play_once(main, device, tmp_path_factory, count=2, most_shares=1, rounds=1):
 def _launch(main, root, device, count, together, shares):
     # Importing takes longer than the runs, so one process does it for all. CUDA forbids that.
     context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-    multiprocessing.set_forkserver_preload(["tests.models", "transformers.trainer"])
+    multiprocessing.set_forkserver_preload(_SLOW_IMPORTS)
     with contextlib.ExitStack() as stack:
         processes = []
         for share, rank in itertools.product(together, range(count)):
@@ -103,6 +106,7 @@ def play(root, share, scenarios):
     """Each is a key, a function and its arguments. What they give is left in `root`."""
     results = {}
     for key, function, arguments in scenarios:
+        began = time.process_time()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", Sparse24Warning)
             try:
@@ -110,4 +114,5 @@ def play(root, share, scenarios):
             except Exception:
                 results[key] = {"error": traceback.format_exc()}
         results[key]["warnings"] = " ".join(str(it.message) for it in caught)
+        print(f"{key}: {time.process_time() - began:.1f} s of CPU time", flush=True)
         torch.save(results, root / f"rank{dist.get_rank()}-{share}.pt")

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 import sys
 from unittest import mock
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from lightning_sp24 import Phase, Sparse24Session
 from tests import oracle
@@ -26,7 +28,7 @@ CASES = {
 class Mlp(nn.Module):
     def __init__(self, hidden):
         super().__init__()
-        self.gate, self.up = nn.Linear(WIDTH, hidden), nn.Linear(WIDTH, hidden, bias=False)
+        self.gate, self.up = nn.Linear(WIDTH, hidden), nn.Linear(WIDTH, hidden)
         self.down = nn.Linear(hidden, WIDTH)
 
     def forward(self, x):
@@ -58,7 +60,11 @@ def network(case="sparse", hidden=48):
 
 
 def matrices(weights):
-    return {name: it for name, it in weights.items() if "blocks" in name and it.dim() == 2}
+    return {
+        name: it
+        for name, it in weights.items()
+        if re.search("blocks|layers", name) and it.dim() == 2
+    }
 
 
 def sgd(model):
@@ -84,9 +90,16 @@ def take_step(model, optimizer, ids):
     optimizer.zero_grad()
 
 
+def whole(weights):
+    return {
+        name: it.full_tensor() if isinstance(it, DTensor) else it for name, it in weights.items()
+    }
+
+
 def outcome(weights, driver, state=None):
     """`state` is a session's, which only rank 0 may have."""
     layers = (state or {}).get("layers", {})
+    layers = {name.removeprefix("model."): it for name, it in layers.items()}
     return {
         "weights": {name: it.detach().float().cpu().clone() for name, it in weights.items()},
         "stats": driver.stats,

@@ -17,7 +17,6 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy
 from torch.distributed.fsdp._flat_param import FlatParamHandle
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader
 
 from lightning_sp24 import Phase, Sparse24Callback, Sparse24TrainerCallback
@@ -210,11 +209,6 @@ def rolled_back_under_fsdp2(device, loads):
     return {key: whole(it) for key, it in saved.items()}, outcome(module.model, callback)["weights"]
 
 
-def split_tensors(model, mesh):
-    plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel()}
-    parallelize_module(model.model.layers[0].mlp, mesh, plan | {"down_proj": RowwiseParallel()})
-
-
 def with_flat_parameters(device):
     trainer = lightning_trainer("fsdp1", device, [Sparse24Callback()])
     trainer.strategy.kwargs["use_orig_params"] = False
@@ -306,8 +300,6 @@ def scenarios(root, device):
     yield "failure", failure_inside_the_forward_pass, ("fsdp2", device)
     yield "flat parameters", with_flat_parameters, (device,)
     yield "fsdp1 in huggingface", with_fsdp1_in_huggingface, (root, device)
-    split = ("fsdp2", "llama", device, None, None, False, split_tensors)
-    yield "tensor parallelism", fit_lightning, split
 
 
 def main(root, device, share, shares):

@@ -170,7 +170,6 @@ def test_sharding_keeps_no_copy_of_a_weight_for_backward(pair):
     [
         ("flat parameters", "does not support FSDP1 with use_orig_params=False"),
         ("fsdp1 in huggingface", "does not support FSDP1 in the HuggingFace Trainer"),
-        ("tensor parallelism", "does not support tensor parallelism, which splits model.model"),
     ],
 )
 def test_other_engines_are_refused_by_name(pair, key, message):

@@ -1,6 +1,7 @@
 """DeepSpeed in two real processes, which play `zero_scenarios.py` once for all of these tests."""
 
 import importlib.util
+import re
 
 import pytest
 import torch
@@ -68,6 +69,14 @@ def test_the_trainers_own_file_is_the_masked_model(pair, stage):
     pair.values(("huggingface", stage, False))
     saved = load_file(pair.root / f"huggingface-{stage}/checkpoint-{STOP}/model.safetensors")
     assert list(map(oracle.is_24_both_ways, loop.matrices(saved).values())) == [True] * 6
+
+
+@pytest.mark.parametrize("stage", "23")
+def test_whole_mlps_are_refitted(pair, stage):
+    (first, printed), (second, _) = pair.values((stage, "refit"))
+    oracle.assert_same(first, second)
+    assert all(map(oracle.rows_are_24, loop.matrices(first).values()))
+    assert re.search("refitted [36] of them", printed), printed
 
 
 def test_steps_that_overflow_count(pair):

@@ -1,5 +1,7 @@
 """DeepSpeed on two ranks. The first round ends by being killed, and the second resumes its runs."""
 
+import contextlib
+import io
 import os
 import signal
 
@@ -279,10 +281,19 @@ def scenarios(root, device, resumes):
     for stage in "23":
         for name in ODD_MODELS:
             yield (stage, name), in_odd_model, (stage, name, device)
+        yield (stage, "refit"), refitting, (stage, device)
         yield (stage, "traffic"), traffic, (stage, device)
     yield "overflow", with_overflow, (device,)
     for what in ("stage 0", "fp32 gradients", "no engine", "too early"):
         yield what, refused, (what, device)
+
+
+def refitting(stage, device):
+    """The MLPs are so narrow that a few steps bring enough tokens. Gives what was printed too."""
+    model, schedule = loop.network(hidden=8), [Phase(5)]
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        result = run(stage, "prune", device, model=model, schedule=schedule)
+    return result["weights"], printed.getvalue()
 
 
 def in_odd_model(stage, name, device):

@@ -28,6 +28,7 @@ class Pace:
         self._open: tuple[_Label, _Mark] | None = None
         self._queued: deque[tuple[_Label, _Mark, _Mark]] = deque()
         self._seconds: dict[_Label, deque[float]] = defaultdict(lambda: deque(maxlen=_KEPT_STEPS))
+        self._cold: set[_Label] = set()
         self._counts: Counter[Kind] = Counter()
         self._checks = dict(_CLEARLY_SLOWER)
 
@@ -53,7 +54,8 @@ class Pace:
         return self._median("dense") / self._median("sparse")
 
     def _median(self, kind: Kind) -> float:
-        runs = (seconds for label, seconds in self._seconds.items() if label[1] == kind)
+        warm = self._seconds.keys() - self._cold
+        runs = (self._seconds[label] for label in warm if label[1] == kind)
         return statistics.median(chain.from_iterable(runs))
 
     def _mark(self) -> _Mark | None:
@@ -76,8 +78,13 @@ class Pace:
             else:
                 return
             self._queued.popleft()
+            if label in self._cold:  # a phase's first step compiles and allocates
+                self._cold.remove(label)
+                self._seconds[label].clear()
+            elif label not in self._seconds:
+                self._cold.add(label)
             self._seconds[label].append(seconds)
-            self._counts[label[1]] += 1
+            self._counts[label[1]] += label not in self._cold
 
     def _warn_if_slower(self) -> None:
         due = next(iter(self._checks), None)

@@ -35,9 +35,14 @@ def test_it_gives_each_phases_median_and_the_speedup(monkeypatch, capsys):
     assert str(summary) in capsys.readouterr().out
 
 
+def test_a_phases_first_step_is_no_baseline(monkeypatch):
+    assert run_with_step_times(monkeypatch, 0.3, 0.2, 2).speedup == pytest.approx(1.5)
+    assert run_with_step_times(monkeypatch, 0.3, 0.2, 1).speedup is None
+
+
 def test_slower_sparse_steps_are_warned_of_once(monkeypatch):
     with pytest.warns(Sparse24Warning, match="take 300.0 ms.*dense ones 200.0 ms") as caught:
-        run_with_step_times(monkeypatch, 0.2, 0.3, 70)
+        run_with_step_times(monkeypatch, 0.2, 0.3, 66)
     assert sum("Sparse steps" in str(it.message) for it in caught) == 1
 
 

@@ -1,0 +1,151 @@
+"""Tensor parallelism: each rank computes with its own rows or columns, and masks those alone."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lightning_sp24.distributed.fsdp2 import Fsdp2Store, is_dtensor, is_fsdp_class
+from lightning_sp24.weights import styles
+from lightning_sp24.weights.store import WeightStore, features
+
+
+class SplitStore(WeightStore):
+    """The last dimension of the weight's mesh splits it. A packed layer, such as a gate and an up
+    projection in one, is split block by block.
+    """
+
+    is_sharded = is_split = True
+
+    def __init__(self, layer: Any) -> None:
+        self._shard = layer.weight
+        mesh, placement = self._shard.device_mesh, self._shard.placements[-1]
+        self._split_ranks = mesh.get_group(mesh.ndim - 1)
+        self._index, self._degree = mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1)
+        self.split_dim: int = placement.dim % 2
+        self.blocks = _blocks(placement)
+        super().__init__(layer)
+        self.parts *= self._degree
+        self.device = torch.empty(0, device=mesh.device_type).device
+
+    @property
+    def parameter(self) -> Tensor:
+        weight: Any = self.layer.weight  # for which a forward pass may put a stand-in
+        is_own = is_dtensor(weight) and weight.device_mesh.ndim == self._shard.device_mesh.ndim
+        return weight if is_own else self._shard
+
+    @property
+    def held_shape(self) -> tuple[int, int]:
+        rows, cols = self.shape
+        return (rows, cols // self._degree) if self.split_dim else (rows // self._degree, cols)
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        return super().kind, self._split_ranks
+
+    def local(self, like_parameter: Any = None) -> Tensor:
+        tensor: Any = self.parameter if like_parameter is None else like_parameter
+        with torch.no_grad():
+            return (tensor.to_local() if is_dtensor(tensor) else tensor).detach()
+
+    def cut(self, whole: Tensor) -> Tensor:
+        return super().cut(self._own(whole))
+
+    def gather(self, local: Tensor) -> Tensor:
+        return self._joined(super().gather(local))
+
+    def held_mask(self, whole: Tensor) -> Tensor:
+        return self._own(whole).contiguous()
+
+    def whole_mask(self, held: Tensor) -> Tensor:
+        return self._joined(held).to(held.device)
+
+    def whole_bias(self) -> Tensor | None:
+        bias: Any = self.layer.bias
+        return bias.detach().to(self.device).full_tensor() if is_dtensor(bias) else bias
+
+    def _own(self, whole: Tensor) -> Tensor:
+        dim = self.split_dim
+        by_rank = whole.unflatten(dim, (self.blocks, self._degree, -1))
+        return by_rank.select(dim + 1, self._index).flatten(dim, dim + 1)
+
+    def _joined(self, held: Tensor) -> Tensor:
+        own, dim = held.to(self.device).contiguous(), self.split_dim
+        by_rank = own.new_empty((self._degree, *own.shape))
+        as_bytes = (it.flatten().view(torch.uint8) for it in (by_rank, own))  # NCCL has no int16
+        dist.all_gather_into_tensor(*as_bytes, group=self._split_ranks)
+        by_block = by_rank.unflatten(dim + 1, (self.blocks, -1)).movedim(0, dim + 1)
+        return by_block.flatten(dim, dim + 2).contiguous()
+
+
+class SplitFsdp2Store(SplitStore, Fsdp2Store):
+    """FSDP2 shards what tensor parallelism has left to each rank."""
+
+    _MESH_DIM = -2
+
+
+def find_stores(wrapper: nn.Module, layers: Iterable[nn.Module]) -> dict[nn.Module, WeightStore]:
+    gathered = _gathered(wrapper)
+    return {
+        layer: (SplitFsdp2Store if layer in gathered else SplitStore)(layer)
+        for layer in layers
+        if _is_split(layer, layer in gathered)
+    }
+
+
+def split_layers(wrapper: nn.Module, layers: Iterable[nn.Module]) -> set[nn.Module]:
+    gathered = _gathered(wrapper)
+    return {it for it in layers if _is_split(it, it in gathered)}
+
+
+def reshard(wrapper: nn.Module) -> None:
+    """Nothing is gathered."""
+
+
+def obstacles(wrapper: nn.Module, layers: Mapping[str, nn.Module]) -> dict[str, str]:
+    """Why some of the layers are split in a way that no store takes."""
+    gathered = _gathered(wrapper)
+    split = {name: it for name, it in layers.items() if _is_split(it, it in gathered)}
+    found = {name: _obstacle(it, it in gathered) for name, it in split.items()}
+    return {name: reason for name, reason in found.items() if reason}
+
+
+def _obstacle(layer: Any, is_gathered: bool) -> str:
+    weight = layer.weight
+    *outer, last = weight.placements
+    is_sharded_too = bool(outer) and _is_shard(outer[-1])
+    is_known = (
+        isinstance(layer, nn.Linear)
+        and weight.shape == features(layer)[::-1]
+        and _is_shard(last)
+        and (is_sharded_too and not any(map(_is_shard, outer[:-1])) if is_gathered else not outer)
+        and (_blocks(last) == 1 or (not outer and styles.is_transformers_forward(layer)))
+    )
+    if not is_known:
+        return f"its weight is placed as {weight.placements}"
+    if weight.shape[last.dim] % (4 * _blocks(last) * weight.device_mesh.size(len(outer))):
+        return "its shards cut 4x4 tiles"
+    return ""
+
+
+def _is_split(layer: Any, is_gathered: bool) -> bool:
+    """Whether the weight is still distributed in the forward pass."""
+    if not is_dtensor(layer.weight):
+        return False
+    *outer, last = layer.weight.placements
+    return not (is_gathered and last.is_shard() and all(it.is_replicate() for it in outer))
+
+
+def _gathered(wrapper: nn.Module) -> set[nn.Module]:
+    units = (it for it in wrapper.modules() if is_fsdp_class(type(it)))
+    return {inner for unit in units for inner in unit.modules()}
+
+
+def _is_shard(placement: Any) -> bool:
+    return hasattr(placement, "dim")  # `is_shard` denies it of a strided one
+
+
+def _blocks(placement: Any) -> int:
+    return int(getattr(placement, "split_factor", 1))

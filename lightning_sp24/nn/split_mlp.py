@@ -1,0 +1,104 @@
+"""Calling an MLP that tensor parallelism splits as one, on this rank's shards."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Shard
+
+from lightning_sp24.activations import Activation
+from lightning_sp24.nn.linear import SparseLayer
+from lightning_sp24.nn.mlp import FusedMlp
+from lightning_sp24.weights import split
+from lightning_sp24.weights.styles import Style, style_of
+
+
+class SplitMlp(FusedMlp):
+    """Column-wise layers, then a row-wise one. It does what their styles would at its two ends."""
+
+    def __init__(
+        self,
+        layers: Sequence[SparseLayer],
+        activation: Activation,
+        activate: Callable[[Tensor], Tensor],
+        ends: tuple[Style, Style],
+    ) -> None:
+        shards: Any = [_Shard(it, it is layers[-1]) for it in layers]
+        super().__init__(shards, activation, activate)
+        self._whole_layers, self._ends, self._patches = layers, ends, _patches(layers)
+
+    @classmethod
+    def of(
+        cls,
+        layers: Sequence[SparseLayer],
+        activation: Activation,
+        activate: Callable[[Tensor], Tensor],
+    ) -> Self | None:
+        """None unless the hidden features stay on their ranks."""
+        if not all(isinstance(it.sp24, split.SplitWeight) for it in layers):
+            return None
+        weights: list[Any] = [it.weight for it in layers]
+        is_rowwise = list(map(split.splits_inputs, weights))
+        first, *up, last = map(style_of, layers)
+        fits = (
+            is_rowwise == [it is layers[-1] for it in layers]
+            and all(it == first for it in up)
+            and first is not None
+            and last is not None
+            and first.output_layout == last.input_layout == Shard(-1)
+        )
+        return cls(layers, activation, activate, (first, last)) if fits else None  # type: ignore[arg-type]
+
+    def __call__(self, x: Any) -> Tensor:
+        first, *up, down = self._whole_layers
+        if _patches(self._whole_layers) != self._patches:
+            hidden = self._activate(first(x))
+            return down(hidden * up[0](x) if up else hidden)
+        weight: Any = first.weight
+        mesh, (start, end) = weight.device_mesh, self._ends
+        if not isinstance(x, DTensor):
+            x = DTensor.from_local(x, mesh, [start.input_layout], run_check=False)
+        own = super().__call__(split.all_features(x))
+        y = DTensor.from_local(own, mesh, [Partial()], run_check=False)
+        y = split.placed(y, end.output_layout, async_op=not torch.compiler.is_compiling())
+        return y.to_local() if end.gives_local else y
+
+
+class _Shard:
+    """What a `FusedMlp` needs of a layer."""
+
+    def __init__(self, layer: Any, is_rowwise: bool) -> None:
+        self._layer, self._is_rowwise, self.sp24 = layer, is_rowwise, layer.sp24
+
+    @property
+    def weight(self) -> Tensor:
+        return self._layer.weight.to_local()
+
+    @property
+    def bias(self) -> Tensor | None:
+        return split.own_bias(self._layer.bias, self._is_rowwise)
+
+    @property
+    def training(self) -> bool:
+        return self._layer.training
+
+    def __call__(self, x: Tensor) -> Tensor:
+        owner = self.sp24
+        if owner.rests or not (owner.config.enabled or owner.config.dense_fp8):
+            return F.linear(x, self.weight, self.bias)
+        return owner.linear(x, self.weight, self.bias, self.training)
+
+
+def _patches(layers: Sequence[Any]) -> list[tuple[object, ...]]:
+    """Whatever is added later has to run, so the layers are then called one by one."""
+    return [
+        (
+            len(it._forward_pre_hooks) + len(it._forward_hooks),
+            len(it._backward_pre_hooks) + len(it._backward_hooks),
+            vars(it).get("forward"),
+            vars(it).get("sp24"),
+        )
+        for it in layers
+    ]
