@@ -74,12 +74,12 @@ def sgd(model):
     return torch.optim.SGD([{"params": it} for it in groups], lr=0.5, momentum=0.5)
 
 
-def tokens(step):
-    return torch.randint(VOCABULARY, (4, 8), generator=torch.Generator().manual_seed(step))
+def tokens(step, length=8):
+    return torch.randint(VOCABULARY, (4, length), generator=torch.Generator().manual_seed(step))
 
 
-def share_of(step, device, rank=0, ranks=1):
-    return tokens(step).chunk(ranks)[rank].to(device)
+def share_of(step, device, rank=0, ranks=1, length=8):
+    return tokens(step, length).chunk(ranks)[rank].to(device)
 
 
 def take_step(model, optimizer, ids):

@@ -81,7 +81,9 @@ def odd_model(name):
 ODD_OPTIONS = {"layers": "blocks.*"}
 
 
-def run(engine, case, device, folder=None, resumes=False, model=None, config=None, **options):
+def run(
+    engine, case, device, folder=None, resumes=False, model=None, config=None, length=8, **options
+):
     """With a `folder`, it saves or resumes there."""
     config = config or config_for(engine, usual_dtype(device))
     model, optimizer = initialize(model or loop.network(case), config)
@@ -93,7 +95,7 @@ def run(engine, case, device, folder=None, resumes=False, model=None, config=Non
         session.load_state_dict(model.load_checkpoint(folder)[1]["sp24"])
     with session:
         for step in range(session.step, STEPS):
-            share = loop.share_of(step, device, *loop.rank_and_count())
+            share = loop.share_of(step, device, *loop.rank_and_count(), length)
             for ids in share.chunk(config["gradient_accumulation_steps"]):
                 model.backward(model(ids)["loss"])
                 model.step()
@@ -289,10 +291,9 @@ def scenarios(root, device, resumes):
 
 
 def refitting(stage, device):
-    """The MLPs are so narrow that a few steps bring enough tokens. Gives what was printed too."""
-    model, schedule = loop.network(hidden=8), [Phase(5)]
+    """With enough tokens to refit the MLPs. Gives what was printed too."""
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        result = run(stage, "prune", device, model=model, schedule=schedule)
+        result = run(stage, "prune", device, length=256)
     return result["weights"], printed.getvalue()
 
 
