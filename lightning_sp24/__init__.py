@@ -12,6 +12,7 @@ from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.nn.linear import Sparse24ActivationLinear, Sparse24Linear
 from lightning_sp24.pruning.oneshot import prune
 from lightning_sp24.tensor import Sparse24Tensor, sparsify24, sparsify24_like, sparsify24_ste
+from lightning_sp24.training.loop import Sparse24Session
 from lightning_sp24.training.schedule import Phase
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ __all__ = [
     "Phase",
     "Sparse24ActivationLinear",
     "Sparse24Linear",
+    "Sparse24Session",
     "Sparse24Tensor",
     "Sparse24Warning",
     "convert",

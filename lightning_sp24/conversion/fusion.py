@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lightning_sp24 import activations
 from lightning_sp24.conversion import structure
 from lightning_sp24.conversion.tracing import Step, Trace
+from lightning_sp24.distributed.fsdp2 import is_dtensor
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.nn.mlp import FusedMlp
 from lightning_sp24.weights.store import features
@@ -55,7 +56,8 @@ class FusedMethod:
         self._holds()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or [type(it) for it in args] != [Tensor] * self._arity or not self._holds():
+        fits = [type(it) is Tensor or is_dtensor(it) for it in args] == [True] * self._arity
+        if kwargs or not (fits and self._holds()):
             return self._method(self._module, *args, **kwargs)
         values: list[Any] = list(args)
         for function, inputs, finished in self._calls:
@@ -175,16 +177,26 @@ def _join_mlps(trace: Trace) -> bool:
                 and len(set(modules)) == len(modules)
                 and (activation := activations.identify(act.function)) is not None
             ):
-                for module in (*modules, act.function):
+                split = _split_mlp(modules, activation, act.function)
+                for module in (act.function, *(() if split else modules)):
                     if isinstance(module, nn.Module):
                         trace.assumptions.skip(module)
                 del steps[-len(inner) :]
-                down.function, down.inputs = FusedMlp(modules, activation, act.function), x
+                down.function, down.inputs = split or FusedMlp(modules, activation, act.function), x
                 layers.remove(down)
                 break
         steps.append(down)
     has_joined, trace.steps = len(steps) < len(trace.steps), steps
     return has_joined
+
+
+def _split_mlp(layers: list[Any], *activation: Any) -> FusedMlp | None:
+    """Under tensor parallelism. It stands in for the layers' hooks, and watches them itself."""
+    if not is_dtensor(layers[0].weight):
+        return None
+    from lightning_sp24.nn.split_mlp import SplitMlp  # which imports DTensor, and that is slow
+
+    return SplitMlp.of(layers, *activation)
 
 
 def _readings(down: Step, layers: Container[Step]) -> Iterator[tuple[list[Step], Step, set[Step]]]:

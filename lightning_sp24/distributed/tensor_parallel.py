@@ -74,8 +74,9 @@ class SplitStore(WeightStore):
     def _joined(self, held: Tensor) -> Tensor:
         own, dim = held.to(self.device).contiguous(), self.split_dim
         by_rank = own.new_empty((self._degree, *own.shape))
-        as_bytes = (it.flatten().view(torch.uint8) for it in (by_rank, own))  # NCCL has no int16
-        dist.all_gather_into_tensor(*as_bytes, group=self._split_ranks)
+        # As bytes, because NCCL has no int16.
+        received, sent = (it.flatten().view(torch.uint8) for it in (by_rank, own))
+        dist.all_gather_into_tensor(received, sent, self._split_ranks)
         by_block = by_rank.unflatten(dim + 1, (self.blocks, -1)).movedim(0, dim + 1)
         return by_block.flatten(dim, dim + 2).contiguous()
 

@@ -111,6 +111,8 @@ def can_copy(whole: nn.Module, layers: Collection[nn.Module]) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     hooks = {*module._forward_pre_hooks.values(), *module._forward_hooks.values()}
+    # ZeRO-3's only gather and free the weights.
+    hooks = {it for it in hooks if not getattr(it, "__module__", "").startswith("deepspeed.")}
     return bool(hooks - {keep_forward_called})
 
 

@@ -197,13 +197,11 @@ class WeightGroup:
         parameters = self._parameters(weights)
         ids = list(map(id, parameters))
         is_updated = list(map(claim(set(ids)).__contains__, ids))
-        weights, parameters = (list(compress(it, is_updated)) for it in (weights, parameters))
+        weights, parameters = _those(weights, is_updated), _those(parameters, is_updated)
         grads = _each("store.gradient", weights) if self.is_sharded else _each("grad", parameters)
         if not any(chosen := list(map(is_not, grads, repeat(None)))):
             return
-        weights, parameters, grads = (
-            list(compress(it, chosen)) for it in (weights, parameters, grads)
-        )
+        weights, parameters, grads = (_those(it, chosen) for it in (weights, parameters, grads))
         operands = (
             grads if self.is_sharded else self._parts(weights, grads),
             self._parts(weights, parameters),
@@ -304,6 +302,10 @@ class WeightGroup:
 
 def _versions(weight: ManagedWeight, copy: Tensor) -> tuple[int, int]:
     return copy._version, weight.store.local(copy)._version
+
+
+def _those(items: Iterable[object], chosen: Iterable[bool]) -> list[Any]:
+    return list(compress(items, chosen))
 
 
 def _each(attribute: str, objects: Iterable[object]) -> list[Any]:

@@ -20,6 +20,7 @@ import lightning_sp24.backends
 from lightning_sp24 import Sparse24Warning
 
 _SLOW_IMPORTS = ["tests.distributed.mesh_scenarios", "transformers.trainer", "deepspeed"]
+_SLOW_IMPORTS += ["torch._inductor.compile_fx"]  # which DeepSpeed would import in each rank
 
 
 class Results:

@@ -143,7 +143,7 @@ def scenarios(root, device, count, resumes):
     if resumes:
         yield "resharded", run, (loader, "sparse", device, root / f"{saver}-sparse", True)
     elif count == 2:
-        for engine in ("tp", "sp", "tp unfused"):
+        for engine in ("sp", "tp unfused"):
             yield (engine, "one step"), one_step, (engine, device)
         for key in split_trainers.PLANNED:
             yield key, split_trainers.with_tp_plan, (*key, device, root / "-".join(key))

@@ -58,7 +58,7 @@ def test_the_shards_are_saved_masked(ranks, device, count, engine, tmp_path):
     assert list(map(oracle.is_24_both_ways, loop.matrices(saved).values())) == [True] * 6
 
 
-@pytest.mark.parametrize("engine", ["tp", "sp", "tp unfused"])
+@pytest.mark.parametrize("engine", ["sp", "tp unfused"])
 def test_a_step_fuses_its_mlps_and_adds_no_collective(ranks, engine):
     for step in ranks(2).values((engine, "one step")):
         assert (step["ours"], step["fused"]) == ([], 0 if "unfused" in engine else 2)

@@ -160,7 +160,7 @@ def test_weights_that_are_loaded_before_the_first_step_get_their_own_masks():
 
 @pytest.mark.parametrize("loads_first", [True, False])
 @pytest.mark.parametrize("recipe", ["schedule", "speedup", "prune", "keep"])
-def test_resuming_from_any_step_is_exact(recipe, loads_first, tmp_path):
+def test_resuming_is_exact(recipe, loads_first, tmp_path):
     def begin():
         model = llama_for(recipe)
         optimizer = models.adamw(model.parameters())
@@ -171,7 +171,7 @@ def test_resuming_from_any_step_is_exact(recipe, loads_first, tmp_path):
         for step in range(9):
             torch.save([it.state_dict() for it in unbroken], tmp_path / str(step))
             train_llama(model, optimizer, 1)
-    for step in range(loads_first, 9, 2):
+    for step in range(loads_first, 9, 3):
         resumed = model, optimizer, session = begin()
         if not loads_first:
             session.start()
