@@ -1,6 +1,7 @@
 """Prints every speed table, and writes them as JSON with a chart."""
 
 import argparse
+import importlib.util
 import json
 import logging
 from collections.abc import Callable, Iterator
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cpu_time, inference, kernels, steps, trainers
+from benchmarks import cpu_time, inference, kernels, liger, steps, trainers
 from benchmarks.models import MODELS, Workload
 from benchmarks.table import Table
 
@@ -17,9 +18,11 @@ SECTIONS: dict[str, Callable[[dict[str, Workload]], Iterator[Table]]] = {
     "inference": lambda models: inference.run(),
     "cpu": lambda models: cpu_time.run(),
     "steps": steps.run,
+    "liger": liger.run,
     "trainers": trainers.run,
     "profile": steps.profile,
 }
+OPTIONAL = {"torchao": "torchao", "liger_kernel": "liger-kernel", "diffusers": "diffusers"}
 
 
 def draw(tables: list[Table], device: str, path: Path) -> None:
@@ -57,6 +60,9 @@ def main() -> None:
 
     device = torch.cuda.get_device_name()
     print(f"{device}, torch {torch.__version__}\n")
+    for module, package in OPTIONAL.items():
+        if not importlib.util.find_spec(module):
+            print(f"Left out: what needs `pip install {package}`.\n")
     tables = []
     for section in filter(arguments.only.__contains__, SECTIONS):
         for table in SECTIONS[section]({name: MODELS[name] for name in arguments.models}):

@@ -1,5 +1,6 @@
 """The benchmark models: real architectures with random weights, and one batch for each."""
 
+import importlib.util
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import CausalLMOutput
 
 Batch = dict[str, Tensor]
 
@@ -59,6 +61,30 @@ def classifier(width: int, mlp: int, layers: int, heads: int, length: int) -> Wo
     return Workload(transformers.BertForSequenceClassification, config, batch)
 
 
+class _FlowMatching(nn.Module):
+    def __init__(self, config: dict[str, int]) -> None:
+        super().__init__()
+        self.flux = importlib.import_module("diffusers").FluxTransformer2DModel(**config)
+
+    def forward(self, velocity: Tensor, **inputs: Tensor) -> CausalLMOutput:
+        loss: Any = nn.functional.mse_loss(self.flux(**inputs).sample.float(), velocity)
+        return CausalLMOutput(loss)
+
+
+def _latents(images: int = 4, patches: int = 4096, words: int = 512) -> Batch:
+    """Of 1024 x 1024 images."""
+    shapes = {
+        "velocity": (images, patches, 64),
+        "hidden_states": (images, patches, 64),
+        "encoder_hidden_states": (images, words, 4096),
+        "pooled_projections": (images, 768),
+        "timestep": (images,),
+        "img_ids": (patches, 3),
+        "txt_ids": (words, 3),
+    }
+    return {name: torch.randn(shape, device="cuda") for name, shape in shapes.items()}
+
+
 MODELS = {
     "ViT-L/16": Workload(
         transformers.ViTForImageClassification,
@@ -73,6 +99,10 @@ MODELS = {
     "Llama-1B": _llama(2048, 8192, 16),
     "Llama-8B-wide": _llama(4096, 14336, 8),
 }
+if importlib.util.find_spec("diffusers"):
+    MODELS["Flux-wide"] = Workload(
+        _FlowMatching, {"num_layers": 2, "num_single_layers": 4}, _latents
+    )
 SMALL_BATCHES = {
     **{f"Llama-1B, {n} x 2048": _llama(2048, 8192, 16, sequences=n) for n in (1, 2, 4)},
     "narrow decoder, 2 x 2048": _llama(1024, 3072, 28, heads=16, sequences=2),
@@ -83,6 +113,8 @@ SMALL_BATCHES = {
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:
+    if isinstance(model, _FlowMatching):
+        return [*model.flux.transformer_blocks, *model.flux.single_transformer_blocks]
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 

@@ -6,19 +6,21 @@ import importlib.util
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
 
 from benchmarks.models import Workload, adamw, blocks
 from benchmarks.table import Table
-from lightning_sp24 import convert
+from lightning_sp24 import convert, set_sparsity
 
 WARM_UP, TIMED = 4, 8
 KERNEL_KINDS = {  # by the first fragment found in a kernel's name
     "sparse GEMM": ("sp24_gemm",),
     "sparsify": ("sp24_sparsify",),
-    "prepare": ("sp24_prepare",),
+    "activate": ("sp24_activ",),
+    "casts and scales": ("sp24_",),
     "attention": ("flash", "fmha", "sdpa"),
     "dense GEMM": ("nvjet", "gemm"),
     "optimizer": ("multi_tensor",),
@@ -32,23 +34,30 @@ def _torchao_float8(model: nn.Module) -> None:
         float8.convert_to_float8_training(block)
 
 
+def _dense_fp8(model: nn.Module) -> None:
+    convert(model, fp8="all")
+    set_sparsity(model, False)
+
+
+FASTEST: dict[str, Any] = {"layers": "all", "weight_grad": "mvue", "fp8": True}
 SETTINGS: dict[str, Callable[[nn.Module], object]] = {
     "dense": lambda model: None,
     "default": convert,
     "all + mvue": functools.partial(convert, layers="all", weight_grad="mvue"),
-    "all + mvue + fp8": functools.partial(convert, layers="all", weight_grad="mvue", fp8=True),
+    "fastest": functools.partial(convert, **FASTEST),
+    "our dense FP8": _dense_fp8,
 }
 if importlib.util.find_spec("torchao"):
     SETTINGS["torchao float8"] = _torchao_float8
 
 
-def training_step(workload: Workload, setting: str) -> Callable[[], None]:
-    """Already compiled and warmed up."""
+def training_step(workload: Workload, setting: str, compiled: bool = True) -> Callable[[], None]:
+    """Already warmed up."""
     torch.compiler.reset()
     gc.collect()
     model, batch = workload.build(), workload.batch()
     SETTINGS[setting](model)
-    for block in blocks(model):
+    for block in blocks(model) if compiled else ():
         block.compile()
     optimizer = adamw(model)
 
@@ -68,7 +77,7 @@ def run(models: dict[str, Workload]) -> Iterator[Table]:
     speed = Table("Compiled step, over dense bf16 compiled")
     memory = Table("Its peak memory, % of dense")
     for name, workload in models.items():
-        results = {setting: _measure(training_step(workload, setting)) for setting in SETTINGS}
+        results = {setting: measure(training_step(workload, setting)) for setting in SETTINGS}
         seconds, peak = results.pop("dense")
         speed.rows[name] = {"dense ms": seconds * 1e3}
         memory.rows[name] = {"dense GiB": peak / 2**30}
@@ -87,7 +96,8 @@ def profile(models: dict[str, Workload]) -> Iterator[Table]:
     yield table
 
 
-def _measure(step: Callable[[], None]) -> tuple[float, int]:
+def measure(step: Callable[[], None]) -> tuple[float, int]:
+    """Seconds, and peak bytes."""
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()

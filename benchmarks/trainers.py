@@ -15,6 +15,7 @@ import transformers
 from torch import Tensor, nn
 
 from benchmarks.models import SMALL_BATCHES, Batch, Workload, adamw
+from benchmarks.steps import FASTEST
 from benchmarks.table import Table
 from lightning_sp24 import Phase, Sparse24Callback, Sparse24TrainerCallback
 
@@ -23,7 +24,14 @@ SPARSE_AT_ONCE = [Phase(0)]
 WITH_DECAY = [Phase(0, masked_decay=2e-4)]
 """The same in a run of 10,000 steps or more."""
 
-_SETTINGS = {"dense": None, "callback": SPARSE_AT_ONCE, "with decay": WITH_DECAY}
+SETTINGS: dict[str, dict[str, Any] | None] = {
+    "dense": None,
+    "default": {"schedule": SPARSE_AT_ONCE},
+    "with decay": {"schedule": WITH_DECAY},
+    "fp8=True": {"schedule": SPARSE_AT_ONCE, "fp8": True},
+    "fp8='all'": {"schedule": SPARSE_AT_ONCE, "fp8": "all"},
+    "fastest": {"schedule": SPARSE_AT_ONCE, **FASTEST},
+}
 _WARM_UP, _FEWEST_TIMED, _TIMED_SECONDS = 4, 4, 1.0
 
 
@@ -72,14 +80,14 @@ class Trainer(NamedTuple):
         return watch.seconds
 
     def callbacks(self, setting: str) -> list[Any]:
-        return [] if (phases := _SETTINGS[setting]) is None else [self.callback(schedule=phases)]
+        return [] if (options := SETTINGS[setting]) is None else [self.callback(**options)]
 
 
 def run(models: dict[str, Workload]) -> Iterator[Table]:
     workloads = models | SMALL_BATCHES
     tables = {
         trainer: Table(
-            f"Eager step through {name}: the default callback over none",
+            f"Eager step through {name}: the callback over none",
             {model: _wall_times(trainer, workload) for model, workload in workloads.items()},
         )
         for name, trainer in TRAINERS.items()
@@ -87,7 +95,7 @@ def run(models: dict[str, Workload]) -> Iterator[Table]:
     # Last, as a process that has used the profiler stays slower at launching kernels.
     for trainer, table in tables.items():
         for model, row in table.rows.items():
-            for setting in ("dense", "callback"):
+            for setting in ("dense", "default", "fastest"):
                 busy = trainer.measure(workloads[model], trainer.callbacks(setting), BusyWatch(1))
                 row[f"{setting} GPU-busy ms"] = busy * 1e3
         yield table
@@ -97,8 +105,8 @@ def _wall_times(trainer: Trainer, workload: Workload) -> dict[str, float]:
     """Each setting runs twice, in mirrored order, and its faster run counts."""
     rough = trainer.measure(workload, [], Stopwatch(1))
     timed = max(_FEWEST_TIMED, round(_TIMED_SECONDS / rough))
-    seconds, peak = dict.fromkeys(_SETTINGS, math.inf), {}
-    for setting in (*_SETTINGS, *reversed(_SETTINGS)):
+    seconds, peak = dict.fromkeys(SETTINGS, math.inf), {}
+    for setting in (*SETTINGS, *reversed(SETTINGS)):
         taken = trainer.measure(workload, trainer.callbacks(setting), Stopwatch(timed))
         seconds[setting] = min(seconds[setting], taken)
         peak[setting] = torch.cuda.max_memory_allocated()
@@ -106,7 +114,7 @@ def _wall_times(trainer: Trainer, workload: Workload) -> dict[str, float]:
     return {
         "dense ms": dense * 1e3,
         **{f"{setting} x": dense / taken for setting, taken in seconds.items()},
-        "memory, % of dense": 100 * peak["callback"] / peak["dense"],
+        **{f"{it} memory %": 100 * peak[it] / peak["dense"] for it in ("default", "fastest")},
     }
 
 
