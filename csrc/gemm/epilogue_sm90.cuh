@@ -6,11 +6,9 @@
 
 namespace sp24::sm90 {
 
-template <class C>
-using Sums = float[C::kN / 2];
-
-// It takes one 64x64 panel at a time. Spreading the panels over the next tile's main loop is
-// slower, and so is a second panel of shared memory at the price of a stage.
+// 16-bit results leave through 64x64 panels of shared memory, which drain more slowly than they
+// fill. A consumer owns one panel and borrows more from the ring, so that most of a tile drains
+// during the next one's main loop. More panels of its own would cost a stage.
 template <class C>
 class Epilogue {
  public:
@@ -18,33 +16,34 @@ class Epilogue {
                       int consumer)
       : args_(args), out_map_(out_map), panel_(panel), consumer_(consumer) {}
 
-  // Writes the 64 x `width` outputs at (m, n).
-  __device__ void write(const Sums<C>& sums, int split, int m, int n, int width) {
+  // Writes the outputs at (m, n). A thread's sum i is at row first_row() + 8 * (i / 2 % 2), and at
+  // column first_col() + 8 * (i / 4) + i % 2. `spare` is the dense part of the tile's last stage.
+  template <int kSums>
+  __device__ void write(float (&sums)[kSums], int split, int m, int n, uint32_t spare) {
     m_ = m;
-    const bool has_bias = args_.bias && split == 0, by_row = has_bias && args_.out_transposed;
-    float row_bias[2] = {};
-    if (by_row) {
-      row_bias[0] = load_bias(args_.bias, args_.bias_dtype, first_row(), args_.m);
-      row_bias[1] = load_bias(args_.bias, args_.bias_dtype, first_row() + 8, args_.m);
+    n_ = n;
+    if constexpr (C::kFp8) {
+#pragma unroll
+      for (float& sum : sums) sum *= scale_;
     }
-#pragma unroll
-    for (int first = 0; first < C::kN / 2; first += 32) {
-      n_ = n + 2 * first;
-      if (2 * first >= width || n_ >= args_.n) return;
-      Panel values;
-#pragma unroll
-      for (int i = 0; i < 32; ++i) values[i] = fmaf(sums[first + i], scale_, row_bias[i / 2 % 2]);
-      if (has_bias && !by_row) add_column_bias(values);
-
-      if (args_.out_dtype == SP24_FP32) {
-        store_fp32(values, split);
-      } else if constexpr (C::kFp8) {
-        args_.out_dtype == SP24_BF16 ? store<bf16>(values) : store<fp16>(values);
-      } else {
-        store<typename C::Dense>(values);
-      }
+    if (args_.bias && split == 0) add_bias(sums);
+    if (args_.out_dtype == SP24_FP32) return store_fp32(sums, split);
+    if (C::kFp8 && args_.largest && (m + kBlock > args_.m || n + 2 * kSums > args_.n)) {
+      zero_past_edge(sums);
+    }
+    const auto store_as = [&](auto type) {
+      using Out = decltype(type);
+      args_.out_transposed ? store<Out, true>(sums, spare) : store<Out, false>(sums, spare);
+    };
+    if constexpr (C::kFp8) {
+      args_.out_dtype == SP24_BF16 ? store_as(bf16{}) : store_as(fp16{});
+    } else {
+      store_as(typename C::Dense{});
     }
   }
+
+  // Once every thread has returned from this, the `spare` of the last `write` is free.
+  __device__ static void wait_for_borrowed() { wait_for_stores<1>(); }
 
   __device__ void finish(Counters* counters) const {
     if (C::kFp8 && args_.largest) {
@@ -59,9 +58,7 @@ class Epilogue {
   }
 
  private:
-  // A thread's value i is at row first_row() + 8 * (i / 2 % 2), and at column
-  // first_col() + 8 * (i / 4) + i % 2.
-  using Panel = float[32];
+  static constexpr int kBorrowedPanels = C::kDenseBytes / kPanelBytes / kConsumers;
 
   __device__ static bool is_leader() { return threadIdx.x % 128 == 0; }
   __device__ static int warp() { return threadIdx.x / 32 % 4; }
@@ -69,22 +66,31 @@ class Epilogue {
   __device__ int first_row() const { return m_ + 16 * warp() + lane() / 4; }
   __device__ int first_col() const { return n_ + 2 * (lane() % 4); }
 
-  // A warp loads 32 values at once, and each lane then fetches the eight that it needs.
-  __device__ void add_column_bias(Panel& values) const {
+  template <int kSums>
+  __device__ void add_bias(float (&sums)[kSums]) const {
+    if (args_.out_transposed) {
+      const float upper = load_bias(args_.bias, args_.bias_dtype, first_row(), args_.m);
+      const float lower = load_bias(args_.bias, args_.bias_dtype, first_row() + 8, args_.m);
 #pragma unroll
-    for (int first = 0; first < kBlock; first += 32) {
+      for (int i = 0; i < kSums; ++i) sums[i] += i / 2 % 2 ? lower : upper;
+      return;
+    }
+    // A warp loads 32 values at once, and each lane then fetches the eight that it needs.
+#pragma unroll
+    for (int first = 0; first < 2 * kSums; first += 32) {
       const float loaded = load_bias(args_.bias, args_.bias_dtype, n_ + first + lane(), args_.n);
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
         const float bias = __shfl_sync(0xffffffff, loaded, 8 * (j / 2) + 2 * (lane() % 4) + j % 2);
-        values[first / 2 + 4 * (j / 2) + j % 2] += bias;
-        values[first / 2 + 4 * (j / 2) + j % 2 + 2] += bias;
+        sums[first / 2 + 4 * (j / 2) + j % 2] += bias;
+        sums[first / 2 + 4 * (j / 2) + j % 2 + 2] += bias;
       }
     }
   }
 
   // Straight from registers: an fp32 result is a weight gradient, whose long sums dwarf this.
-  __device__ void store_fp32(const Panel& values, int split) const {
+  template <int kSums>
+  __device__ void store_fp32(const float (&sums)[kSums], int split) const {
     const bool transposed = args_.out_transposed;
     const int64_t m_stride = transposed ? 1 : args_.out_stride;
     const int64_t n_stride = transposed ? args_.out_stride : 1;
@@ -98,8 +104,8 @@ class Epilogue {
       if (row >= args_.m) continue;
       float* target = out + row * m_stride + first_col() * n_stride;
 #pragma unroll
-      for (int j = 0; j < 8; ++j, target += 8 * n_stride) {
-        const float2 pair = {values[4 * j + 2 * half], values[4 * j + 2 * half + 1]};
+      for (int j = 0; j < kSums / 4; ++j, target += 8 * n_stride) {
+        const float2 pair = {sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]};
         if (in_pairs) {
           if (8 * j < cols_left) *reinterpret_cast<float2*>(target) = pair;
         } else {
@@ -110,45 +116,55 @@ class Epilogue {
     }
   }
 
-  template <class Out>
-  __device__ void store(const Panel& values) {
-    uint32_t pairs[16];
+  // What lies there is no result, and must not count as the largest.
+  template <int kSums>
+  __device__ void zero_past_edge(float (&sums)[kSums]) const {
+    const int rows_left = args_.m - first_row(), cols_left = args_.n - first_col();
 #pragma unroll
-    for (int i = 0; i < 16; ++i) pairs[i] = round_pair<Out>(values[2 * i], values[2 * i + 1]);
-    if (C::kFp8 && args_.largest) note_largest<Out>(pairs);
-
-    const bool transposed = args_.out_transposed;
-    if (is_leader()) wait_for_stores();
-    warpgroup_sync(consumer_);
-    transposed ? fill_panel<true>(pairs) : fill_panel<false>(pairs);
-    fence_for_copy_engine();
-    warpgroup_sync(consumer_);
-    if (is_leader()) store_box(out_map_, transposed ? m_ : n_, transposed ? n_ : m_, panel_);
+    for (int i = 0; i < kSums; ++i) {
+      if (8 * (i / 2 % 2) >= rows_left || 8 * (i / 4) + i % 2 >= cols_left) sums[i] = 0.0f;
+    }
   }
 
-  template <class Out>
-  __device__ void note_largest(uint32_t (&pairs)[16]) {
-    if (m_ + kBlock > args_.m || n_ + kBlock > args_.n) {  // what lies past the edge is no result
-      const int rows_left = args_.m - first_row(), cols_left = args_.n - first_col();
+  // The own panel goes first and, in a tile with more than the borrowed ones can take, last.
+  template <class Out, bool kTranspose, int kSums>
+  __device__ void store(const float (&sums)[kSums], uint32_t spare) {
+    constexpr int kPanels = 2 * kSums / kBlock;
+#pragma unroll
+    for (int index = 0; index < kPanels; ++index) {
+      uint32_t pairs[16];
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        const int inside = 8 * (i % 2) < rows_left ? cols_left - 8 * (i / 2) : 0;
-        if (inside < 2) pairs[i] &= inside == 1 ? 0xffff : 0;
+        pairs[i] = round_pair<Out>(sums[32 * index + 2 * i], sums[32 * index + 2 * i + 1]);
+        if constexpr (C::kFp8) largest_pair_ = larger_magnitudes<Out>(largest_pair_, pairs[i]);
       }
+      uint32_t panel = panel_;
+      if (index == 0 || index > kBorrowedPanels) {
+        index == 0 ? wait_for_stores() : wait_for_stores<kBorrowedPanels>();
+        warpgroup_sync(consumer_);
+      } else {
+        if (index == 1) warpgroups_sync<kConsumers>();  // both have to be done with the stage
+        panel = spare + (consumer_ * kBorrowedPanels + index - 1) * kPanelBytes;
+      }
+      fill_panel<kTranspose>(panel, pairs);
+      fence_for_copy_engine();
+      warpgroup_sync(consumer_);
+      const int n = n_ + index * kBlock;
+      if (is_leader()) store_box(out_map_, kTranspose ? m_ : n, kTranspose ? n : m_, panel);
     }
-#pragma unroll
-    for (const uint32_t pair : pairs) largest_pair_ = larger_magnitudes<Out>(largest_pair_, pair);
+    // The last store may still be pending when the stage goes back, so it must not read from there.
+    if (kPanels <= 1 + kBorrowedPanels && is_leader()) store_nothing();
   }
 
   template <bool kTranspose>
-  __device__ void fill_panel(const uint32_t* pairs) const {
+  __device__ static void fill_panel(uint32_t panel, const uint32_t* pairs) {
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
       // The 8x8 matrix that this lane addresses, in units of eight rows and columns.
       const int m_eighth = 2 * warp() + lane() / 8 % 2, n_eighth = 2 * step + lane() / 16;
       const int line = 8 * (kTranspose ? n_eighth : m_eighth) + lane() % 8;
       const int chunk = (kTranspose ? m_eighth : n_eighth) ^ lane() % 8;
-      store_matrices<kTranspose>(panel_ + line * kLineBytes + chunk * 16, pairs + 4 * step);
+      store_matrices<kTranspose>(panel + line * kLineBytes + chunk * 16, pairs + 4 * step);
     }
   }
 

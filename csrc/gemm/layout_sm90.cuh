@@ -39,10 +39,10 @@ struct Config : S {
   static constexpr int kDenseBytes = S::kN * kLineBytes;
   static constexpr int kStageBytes = kDenseBytes + kConsumers * kSlotBytes;
   static constexpr int kOutputBytes = kConsumers * kPanelBytes;
-  static constexpr int kBarrierBytes = 256;
+  static constexpr int kBarrierBytes = 512;
   static constexpr int kStages = (kSharedLimit - kOutputBytes - kBarrierBytes) / kStageBytes;
   static constexpr int kSharedBytes = kOutputBytes + kStages * kStageBytes + kBarrierBytes;
-  static_assert(20 * kStages + 12 <= kBarrierBytes);
+  static_assert(32 * kStages + 12 <= kBarrierBytes);
 };
 
 struct Problem {
@@ -65,18 +65,20 @@ struct Shared {
   __device__ uint32_t sparse(int stage, int consumer) const {
     return dense(C::kStages) + (stage * kConsumers + consumer) * C::kSlotBytes;
   }
-  __device__ uint32_t full(int stage) const { return sparse(C::kStages, 0) + 8 * stage; }
+  // Set when the stage is a tile's first.
+  __device__ uint32_t assignment(int stage) const { return sparse(C::kStages, 0) + 16 * stage; }
+  __device__ uint32_t full(int stage) const { return assignment(C::kStages) + 8 * stage; }
   __device__ uint32_t empty(int stage) const { return full(C::kStages + stage); }
   __device__ uint32_t mail_barrier() const { return empty(C::kStages); }
   __device__ uint32_t mail() const { return mail_barrier() + 8; }
-  // Set when the stage is a tile's first.
-  __device__ uint32_t tile_index(int stage) const { return mail() + 4 + 4 * stage; }
 };
 
 template <int kStages>
 struct RingCursor {
   int stage = 0;
   uint32_t parity = 0;
+
+  __device__ int previous() const { return (stage == 0 ? kStages : stage) - 1; }
 
   __device__ void advance() {
     if (++stage == kStages) {

@@ -39,23 +39,28 @@ __device__ inline void fill_stage(const Problem& p, const CUtensorMap& dense_map
   }
 }
 
-// A tile's index travels to the consumers with its first stage. An empty stage ends their work.
+// A tile's assignment travels to the consumers with its first stage.
 template <class C>
 __device__ inline void produce(const Problem& p, const CUtensorMap& dense_map, Shared<C> shared) {
   TileClaims<C> claims(p, shared);
   RingCursor<C::kStages> ring;
-  while (true) {
-    const uint32_t index = claims.next();
-    barrier_wait(shared.empty(ring.stage), ring.parity ^ 1);
-    store_word(shared.tile_index(ring.stage), index);
-    if (index >= p.tiles) return barrier_arrive(shared.full(ring.stage));
+  claims.request();
+  for (uint32_t index; (index = claims.next()) < p.tiles;) {
     const Tile<C> tile(p, index);
+    barrier_wait(shared.empty(ring.stage), ring.parity ^ 1);
+    Assignment{tile.end_step - tile.first_step, tile.split, tile.first_block, tile.first_n,
+               tile.is_half}
+        .store(shared.assignment(ring.stage));
 #pragma unroll 1
     for (int step = tile.first_step; step < tile.end_step; ++step, ring.advance()) {
+      if (step == tile.end_step - 1) claims.request();
       barrier_wait(shared.empty(ring.stage), ring.parity ^ 1);
       fill_stage(p, dense_map, shared, tile, step, ring.stage);
     }
   }
+  barrier_wait(shared.empty(ring.stage), ring.parity ^ 1);
+  Assignment{}.store(shared.assignment(ring.stage));
+  barrier_arrive(shared.full(ring.stage));
 }
 
 template <class C>
@@ -70,20 +75,13 @@ class Consumer {
   __device__ void run() {
     while (true) {
       barrier_wait(shared_.full(ring_.stage), ring_.parity);
-      // A reduction lands in a uniform register, and with it all that follows from the index.
-      const uint32_t index =
-          __reduce_max_sync(0xffffffff, load_word(shared_.tile_index(ring_.stage)));
-      if (index >= p_.tiles) return epilogue_.finish(p_.counters);
-      const Tile<C> tile(p_, index);
-      const int steps = tile.end_step - tile.first_step;
-      Sums<C> sums;
+      const auto tile = Assignment::load(shared_.assignment(ring_.stage));
+      if (tile.steps == 0) return epilogue_.finish(p_.counters);
       if (!tile.is_half) {
-        add_up<C::kN>(sums, steps);
+        compute<C::kN>(tile);
       } else if constexpr (C::kHasHalves) {
-        add_up<C::kN / 2>(sums, steps);
+        compute<C::kN / 2>(tile);
       }
-      epilogue_.write(sums, tile.split, (tile.first_block + index_) * kBlock, tile.first_n,
-                      tile.is_half ? C::kN / 2 : C::kN);
     }
   }
 
@@ -91,96 +89,127 @@ class Consumer {
   __device__ static int lane() { return threadIdx.x % 32; }
 
   template <int kWidth>
-  __device__ void add_up(Sums<C>& sums, int steps) {
+  __device__ void compute(const Assignment& tile) {
+    float sums[kWidth / 2];
     if constexpr (C::kPromote) {
-      multiply_promoting(sums, steps);
+      multiply_promoting(sums, tile.steps);
     } else if constexpr (C::kFp8) {
-      multiply_carrying<kWidth>(sums, steps);
+      multiply_carrying(sums, tile.steps);
     } else {
-      multiply<kWidth>(sums, steps);
+      multiply(sums, tile.steps);
     }
+    // The epilogue borrows the last stage, and `multiply` gives it back during the next tile.
+    has_borrowed_ = true;
+    epilogue_.write(sums, tile.split, (tile.first_block + index_) * kBlock, tile.first_n,
+                    shared_.dense(ring_.previous()));
   }
 
   // Each half of a stage has its own fragment, loaded while the other half is being multiplied.
-  template <int kWidth>
-  __device__ void multiply(Sums<C>& sums, int steps, bool continues = false) {
+  // The last stage is left to the caller to release.
+  template <bool kContinues = false, int kSums>
+  __device__ void multiply(float (&sums)[kSums], int steps) {
     SparseFragment first, second;
-    int previous = 0;
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring_.advance()) {
+    const auto multiply_stage = [&](bool is_first) {
       barrier_wait(shared_.full(ring_.stage), ring_.parity);
-      issue<0, kWidth>(sums, first, continues || step > 0);
+      issue<0>(sums, first, kContinues || !is_first);
       wgmma_wait<1>();
-      if (step > 0) release(previous);
-      issue<1, kWidth>(sums, second, true);
+      if (!is_first) release(ring_.previous());
+      issue<1>(sums, second, true);
       wgmma_wait<1>();
-      previous = ring_.stage;
+      ring_.advance();
+    };
+    // Outside the loop, the compiler sees that the first stage overwrites the sums. Otherwise it
+    // keeps those of both widths alive from tile to tile, and spills.
+    const int borrowed = ring_.previous();
+    multiply_stage(true);
+    int step = 1;
+    if constexpr (!kContinues) {
+      if (step++ < steps) multiply_stage(false);  // which gives the stores time to drain
+      epilogue_.wait_for_borrowed();
+      if (has_borrowed_) release(borrowed);
+      has_borrowed_ = false;
     }
+#pragma unroll 1
+    for (; step < steps; ++step) multiply_stage(false);
     wgmma_wait<0>();
-    release(previous);
     pin(sums);
   }
 
   // FP8 instructions cut each term off some 14 bits below the running sum, which shrinks a long
-  // sum. A second fp32 sum does not fit in registers. So the leading bits are carried to one in
-  // bf16, and the exact remainder stays. The consumers take turns at that, to keep the tensor cores
-  // fed.
-  template <int kWidth>
-  __device__ void multiply_carrying(Sums<C>& sums, int steps) {
+  // sum. A second fp32 sum does not fit in registers. So the leading bits are carried to one of 16
+  // bits, and the remainder stays. The consumers take turns at that, to keep the tensor cores fed.
+  template <int kSums>
+  __device__ void multiply_carrying(float (&sums)[kSums], int steps) {
     // A sparse e5m2 operand is a gradient's estimate, and all of wgrad's terms may agree in sign.
     constexpr bool kIsWgrad = std::is_same_v<typename C::Sparse, e5m2>;
-    constexpr int kCarrySteps = kIsWgrad ? 8 : 16;
-    uint32_t leading[kWidth / 4] = {};
-    int run = steps <= kCarrySteps ? steps : kCarrySteps - index_ * (kCarrySteps / 2);
-    if (kIsWgrad) run = min(steps, 5 - 4 * index_);
+    constexpr int kRunSteps = kIsWgrad ? 8 : 16;
+    int done = steps <= kRunSteps ? steps : kRunSteps - index_ * (kRunSteps / 2);
+    if (kIsWgrad) done = min(steps, kRunSteps / 2 + 1 - index_ * (kRunSteps / 2));
+    multiply(sums, done);
 #pragma unroll 1
-    for (int done = 0;;) {
-      multiply<kWidth>(sums, run, done > 0);
-      if (done > 0) add_pairs<kWidth>(sums, leading, 1.0f);
-      if ((done += run) == steps) return;
-      run = min(steps - done, kCarrySteps);
+    for (; done < steps; done += kRunSteps) {
+      release(ring_.previous());
+      const int run = min(steps - done, kRunSteps);
       // Carrying half of the next run ahead of time keeps that run's sum around zero.
       const float ahead = 1.0f + __fdividef(0.5f * run, done);
+      uint32_t leading[kSums / 2];
 #pragma unroll
-      for (int i = 0; i < kWidth / 4; ++i) {
-        leading[i] = round_pair<bf16>(ahead * sums[2 * i], ahead * sums[2 * i + 1]);
+      for (int i = 0; i < kSums / 2; ++i) {
+        const int low = lower_of_pair(i);
+        leading[i] =
+            __byte_perm(__float_as_uint(sums[low]), __float_as_uint(sums[low + 2]), 0x7632);
       }
-      add_pairs<kWidth>(sums, leading, -1.0f);
+      add_leading(sums, leading, -ahead);
       pin(sums);
+      multiply<true>(sums, run);
+      add_leading(sums, leading, ahead);
     }
   }
 
-  template <int kWidth>
-  __device__ static void add_pairs(Sums<C>& sums, const uint32_t* pairs, float sign) {
+  // A pair shares its column, so no token's rounding depends on another token.
+  __device__ static constexpr int lower_of_pair(int pair) { return pair / 2 * 4 + pair % 2; }
+
+  // Volatile, or the compiler keeps the result for the way back, in registers that it lacks.
+  __device__ static float widen_low_half(uint32_t pair) {
+    float wide;
+    asm volatile("shl.b32 %0, %1, 16;" : "=f"(wide) : "r"(pair));
+    return wide;
+  }
+
+  // The upper half needs no mask: what the lower adds to it is taken off and put back alike.
+  template <int kSums>
+  __device__ static void add_leading(float (&sums)[kSums], const uint32_t* leading, float factor) {
 #pragma unroll
-    for (int i = 0; i < kWidth / 4; ++i) {
-      const float2 pair = widen_pair<bf16>(pairs[i]);
-      sums[2 * i] += sign * pair.x;
-      sums[2 * i + 1] += sign * pair.y;
+    for (int i = 0; i < kSums / 2; ++i) {
+      const int low = lower_of_pair(i);
+      sums[low] = fmaf(factor, widen_low_half(leading[i]), sums[low]);
+      sums[low + 2] = fmaf(factor, __uint_as_float(leading[i]), sums[low + 2]);
     }
   }
 
   // The same at every stage, which costs less with a second sum in fp32 and a narrow tile.
-  __device__ void multiply_promoting(Sums<C>& sums, int steps) {
+  template <int kSums>
+  __device__ void multiply_promoting(float (&sums)[kSums], int steps) {
 #pragma unroll
     for (float& sum : sums) sum = 0.0f;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      Sums<C> stage;
-      multiply<C::kN>(stage, 1);
+      float stage[kSums];
+      multiply(stage, 1);
+      if (step + 1 < steps) release(ring_.previous());
 #pragma unroll
-      for (int i = 0; i < C::kN / 2; ++i) sums[i] += stage[i];
+      for (int i = 0; i < kSums; ++i) sums[i] += stage[i];
     }
   }
 
-  template <int kHalf, int kWidth>
-  __device__ void issue(Sums<C>& sums, SparseFragment& fragment, bool accumulate) {
+  template <int kHalf, int kSums>
+  __device__ void issue(float (&sums)[kSums], SparseFragment& fragment, bool accumulate) {
     fragment.load(shared_.sparse(ring_.stage, index_), offsets_, kHalf);
     constexpr int kHalfBytes = C::kDenseTransposed ? kPanelBytes / 2 : kLineBytes / 2;
     const uint64_t dense = swizzled_operand(shared_.dense(0), kPanelBytes,
                                             ring_.stage * C::kDenseBytes + kHalf * kHalfBytes);
     wgmma_fence();
-    wgmma_sparse<typename C::Sparse, typename C::Dense, kWidth, kHalf, C::kDenseTransposed>(
+    wgmma_sparse<typename C::Sparse, typename C::Dense, 2 * kSums, kHalf, C::kDenseTransposed>(
         sums, fragment.values, fragment.metadata, dense, accumulate);
     wgmma_commit();
   }
@@ -201,6 +230,7 @@ class Consumer {
   Epilogue<C> epilogue_;
   const FragmentOffsets<typename C::F> offsets_{int(threadIdx.x / 32 % 4), lane()};
   RingCursor<C::kStages> ring_;
+  bool has_borrowed_ = false;
 };
 
 template <class C>

@@ -40,6 +40,24 @@ struct Tile {
   }
 };
 
+// What the consumers need to know of a tile. One with no steps ends their work.
+struct Assignment {
+  int steps, split, first_block, first_n;
+  bool is_half;
+
+  __device__ void store(uint32_t address) const {
+    store_words(address, make_uint4(steps, 2 * split + is_half, first_block, first_n));
+  }
+
+  __device__ static Assignment load(uint32_t address) {
+    // A reduction lands in a uniform register, and the other kind has no room to spare.
+    const auto uniform = [](uint32_t word) -> int { return __reduce_max_sync(0xffffffff, word); };
+    const uint4 words = load_words(address);
+    const int kind = uniform(words.y);
+    return {uniform(words.x), kind / 2, uniform(words.z), uniform(words.w), kind % 2 == 1};
+  }
+};
+
 // Used by each CTA's producer thread. The cluster's first CTA claims, and mails the other the
 // index.
 template <class C>
@@ -47,21 +65,28 @@ class TileClaims {
  public:
   __device__ TileClaims(const Problem& p, Shared<C> shared) : p_(p), shared_(shared) {}
 
+  // Goes a little before `next`, to hide the latency of global memory.
+  __device__ void request() {
+    if (p_.tiles == clusters() || C::rank() > 0) return;
+    // Each cluster's last claim is in vain, and the last of those takes the counter back to zero.
+    claimed_ = atomicInc(&p_.counters->next_tile, p_.tiles + clusters() - 1);
+  }
+
   // An index of `p.tiles` or more ends the work.
   __device__ uint32_t next() {
-    const uint32_t clusters = gridDim.x / C::kCluster, parity = claims_++ % 2;
-    if (p_.tiles == clusters) return parity ? p_.tiles : blockIdx.x / C::kCluster;
+    const uint32_t parity = claims_++ % 2;
+    if (p_.tiles == clusters()) return parity ? p_.tiles : blockIdx.x / C::kCluster;
     if (C::rank() > 0) return receive(parity);
-    // Each cluster's last claim is in vain, and the last of those takes the counter back to zero.
-    const uint32_t index = atomicInc(&p_.counters->next_tile, p_.tiles + clusters - 1);
     if constexpr (C::kCluster > 1) {
       barrier_wait(shared_.mail_barrier(), parity ^ 1);
-      send_word(shared_.mail(), index, shared_.mail_barrier(), 1);
+      send_word(shared_.mail(), claimed_, shared_.mail_barrier(), 1);
     }
-    return index;
+    return claimed_;
   }
 
  private:
+  __device__ static uint32_t clusters() { return gridDim.x / C::kCluster; }
+
   // The barrier means "delivered" in this CTA, and "read" in the first.
   __device__ uint32_t receive(uint32_t parity) const {
     barrier_expect_bytes(shared_.mail_barrier(), 4);
@@ -74,7 +99,7 @@ class TileClaims {
 
   const Problem& p_;
   const Shared<C> shared_;
-  uint32_t claims_ = 0;
+  uint32_t claims_ = 0, claimed_ = 0;
 };
 
 }  // namespace sp24::sm90

@@ -60,8 +60,13 @@ __device__ inline void stage_result(FormWriter<Out>& writer, Patch& patch, float
 // The hidden values have no other forms, and saying so spares the code for them.
 template <bool kFp8>
 __device__ inline Sp24Result casts_only(const Sp24Result& it) {
-  return kFp8 ? Sp24Result{nullptr, {it.forms.scale, it.forms.cast, it.forms.cast_t}}
-              : Sp24Result{it.plain};
+  Sp24Result only = {};
+  if constexpr (kFp8) {
+    only.forms = {it.forms.scale, it.forms.cast, it.forms.cast_t};
+  } else {
+    only.plain = it.plain;
+  }
+  return only;
 }
 
 template <class T, bool kFp8, bool kGated, bool kBackward>

@@ -42,6 +42,12 @@ __device__ inline void warpgroup_sync(int warpgroup) {
   asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
 }
 
+// The first `kCount` warpgroups together.
+template <int kCount>
+__device__ inline void warpgroups_sync() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kCount + 1), "n"(kCount * 128) : "memory");
+}
+
 template <int kRegisters>
 __device__ inline void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
@@ -96,8 +102,19 @@ __device__ inline uint32_t load_word(uint32_t address) {
   return word;
 }
 
-__device__ inline void store_word(uint32_t address, uint32_t word) {
-  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+__device__ inline uint4 load_words(uint32_t address) {
+  uint4 words;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address)
+               : "memory");
+  return words;
+}
+
+__device__ inline void store_words(uint32_t address, uint4 words) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.x),
+               "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
 }
 
 // Writes to another CTA of the cluster, and counts the four bytes on its barrier.
@@ -152,9 +169,13 @@ __device__ inline void store_box(const CUtensorMap& map, int col, int row, uint3
       : "memory");
 }
 
-// Waits until this thread's stores have read their source.
+// Counts as a store.
+__device__ inline void store_nothing() { asm volatile("cp.async.bulk.commit_group;"); }
+
+// Waits until all but the last `kPending` of this thread's stores have read their source.
+template <int kPending = 0>
 __device__ inline void wait_for_stores() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
 // Orders this thread's shared-memory accesses before later ones by the copy engine.
