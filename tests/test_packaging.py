@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -120,6 +121,17 @@ def test_a_library_of_another_version(library_file):
     subprocess.run(["cc", "-shared", "-xc", "-", "-o", library_file], input=code, check=True)
     with pytest.raises(library.LibraryError, match=r"version 9999.*pip install \."):
         library.load()
+
+
+def test_no_kernel_traps():
+    """The compiler puts a trap, with no warning, where it takes the code for undefined."""
+    packages = distributions(name="nvidia-cuda-cuobjdump")
+    tools = [file for it in packages for file in it.files if file.name == "cuobjdump"]
+    if not tools:
+        pytest.skip("needs nvidia-cuda-cuobjdump")
+    ptx = subprocess.check_output([tools[0].locate(), "-ptx", library.load()._name], text=True)
+    assert "sp24_activation_kernel" in ptx
+    assert "trap;" not in ptx
 
 
 @pytest.mark.gpu

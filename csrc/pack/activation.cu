@@ -41,7 +41,10 @@ __device__ inline void stage_result(FormWriter<Out>& writer, Patch& patch, float
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
       const auto row = Vector<T, 8>::of([&](int c) { return entry(patch, 8 * r + c); });
-      if (r < at.height && at.width) *reinterpret_cast<Vector<T, 8>*>(origin + r * grid.cols) = row;
+      if (r < at.height && at.width) {
+        const auto [a, b, c, d] = row.words;  // or the compiler stores word by word
+        *reinterpret_cast<uint4*>(origin + r * grid.cols) = {a, b, c, d};
+      }
     }
   }
   if (sizeof(Out) == 2 && (result.forms.estimate || result.forms.column_sums)) {
@@ -60,7 +63,7 @@ __device__ inline void stage_result(FormWriter<Out>& writer, Patch& patch, float
 // The hidden values have no other forms, and saying so spares the code for them.
 template <bool kFp8>
 __device__ inline Sp24Result casts_only(const Sp24Result& it) {
-  Sp24Result only = {};
+  Sp24Result only = {};  // nvcc 13.0 takes the rest of a partial `{it.plain}` for undefined
   if constexpr (kFp8) {
     only.forms = {it.forms.scale, it.forms.cast, it.forms.cast_t};
   } else {

@@ -24,8 +24,9 @@ __global__ void __launch_bounds__(kFinishColumns* kFinishRows)
     sp24_prepare_finish_kernel(int64_t rows, int64_t cols, uint64_t* noise_key, int draws,
                                const Sp24Forms first, const Sp24Forms second) {
   if (draws && blockIdx.x + blockIdx.y + threadIdx.x + threadIdx.y == 0) *noise_key += draws;
-  const float* block_sums = blockIdx.y ? second.block_sums : first.block_sums;
-  if (!block_sums) return;
+  const float* block_sums = blockIdx.y ? second.block_sums : first.block_sums;  // null with no rows
+  float* column_sums = blockIdx.y ? second.column_sums : first.column_sums;
+  if (!column_sums) return;
 
   __shared__ float parts[kFinishRows][kFinishColumns];
   const int64_t col = int64_t{blockIdx.x} * kFinishColumns + threadIdx.x;
@@ -39,7 +40,7 @@ __global__ void __launch_bounds__(kFinishColumns* kFinishRows)
   __syncthreads();
   if (threadIdx.y > 0 || col >= cols) return;
   for (int part = 1; part < kFinishRows; ++part) sum += parts[part][threadIdx.x];
-  (blockIdx.y ? second.column_sums : first.column_sums)[col] = sum;
+  column_sums[col] = sum;
 }
 
 Status write_forms(const Sp24PrepareArgs& args) {

@@ -196,6 +196,10 @@ class ReferenceBackend:
             widened["out_dtype"] = out_dtype
         else:
             left, right = left.to(out_dtype), right.to(out_dtype)
+        if left.is_cpu:  # with AMX, torch lets a NaN between the rows into an odd-length sum
+            left, right = (
+                it if it.t().is_contiguous() else it.contiguous() for it in (left, right)
+            )
         if total is not None:
             return torch.addmm(total, left, right.t(), out=total, **widened)
         if bias is None:

@@ -88,7 +88,8 @@ def test_gemms(place, rows, depth, count, dtype, layout, bias_kind, sparse_first
 
     left, right = (matrix * kept, dense) if sparse_first else (dense, matrix * kept)
     exact = left.double() @ right.double().t() + bias.double()
-    oracle.assert_as_accurate(result, torch.addmm(bias, left, right.t()), exact)
+    plain = torch.addmm(bias, left.contiguous(), right.contiguous().t())
+    oracle.assert_as_accurate(result, plain, exact)
     assert result.is_contiguous()
 
 

@@ -213,7 +213,9 @@ def test_fp8_operands_and_split_fp32_sums(kernel, dtypes, shape):
         for dtype, fast in ((torch.float32, True), (torch.float16, True), (torch.bfloat16, False)):
             options = bias, sparse_first, dtype, fast
             result = backend.scaled_matmul(storage, E4M3, *operands, scales, *options)
-            oracle.assert_same(result, (exact + bias).to(dtype))
+            # A long sum carries its leading bits, and the tensor cores cut the remainder short.
+            carried = 0.1 if fast and depth > 2048 else 0
+            torch.testing.assert_close(result, (exact + bias).to(dtype), rtol=0, atol=carried)
 
 
 @pytest.mark.parametrize("kernel", gemm_kernels()[1:])

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from lightning_sp24 import ops
-from lightning_sp24.autograd import operators
+from lightning_sp24.activations import Activation
+from lightning_sp24.autograd import mlp, operators
 from lightning_sp24.autograd.config import LayerConfig
 from lightning_sp24.autograd.plan import plan_for
 from lightning_sp24.backends import blocks, cusparselt
@@ -31,6 +32,22 @@ def layer_calls(x, bias, backend):
     yield "linear_backward", (forward[0], y, None, x[:9], None, columns, None, mask)
 
 
+def mlp_calls(device):
+    x, weight = (torch.randn(n, 48, device=device, dtype=torch.bfloat16) for n in (9, 48))
+    token = torch.zeros(1, dtype=torch.uint8, device=device)
+    layer = LayerConfig.parse("weight", Rule.OPTIMAL, "ste", "auto"), facts(weight), None, False
+    plan = mlp.make_plan(Activation.GELU, facts(x), None, True, True, layer, layer)
+    forward = operators._mlp_as_text(plan), x, None, [weight, -weight, *[None] * 4, token, token]
+    yield "mlp_forward", forward
+    y, source, up, down = torch.ops.lightning_sp24.mlp_forward(*forward)
+    saved = [x, None, source, None, None, None, up, None, None, down, None, None]
+    yield "mlp_backward", (forward[0], y, None, saved)
+
+
+def facts(learning):
+    return learning.shape, learning.dtype, learning.device, True
+
+
 def example_calls(backend, device):
     x = torch.randn(70, 44, device=device, dtype=torch.bfloat16)
     one, bias = torch.ones((), device=device), torch.randn(70, device=device)
@@ -49,6 +66,7 @@ def example_calls(backend, device):
     yield "observe", (x, None, torch.tensor([-1]), False)
     yield from layer_calls(x, bias, "auto" if backend == "native" else backend)
     if backend != "cusparselt":
+        yield from mlp_calls(device)
         fp8 = ops.sparsify(x, E4M3, Rule.OPTIMAL, backend).rows
         yield (
             "scaled_matmul",
