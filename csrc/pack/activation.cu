@@ -37,13 +37,13 @@ __device__ inline void stage_result(FormWriter<Out>& writer, Patch& patch, float
                                     const PatchPosition& at, const uint64_t* noise_key = nullptr,
                                     int draw = 0) {
   if (result.plain) {
-    T* origin = static_cast<T*>(result.plain) + at.row * grid.cols + at.col;
+    // Counted in elements, the address would lose its alignment, and be written word by word.
+    auto* origin = static_cast<Vector<T, 8>*>(result.plain) + ((at.row * grid.cols + at.col) >> 3);
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
-      const auto row = Vector<T, 8>::of([&](int c) { return entry(patch, 8 * r + c); });
       if (r < at.height && at.width) {
-        const auto [a, b, c, d] = row.words;  // or the compiler stores word by word
-        *reinterpret_cast<uint4*>(origin + r * grid.cols) = {a, b, c, d};
+        origin[r * (grid.cols >> 3)] =
+            Vector<T, 8>::of([&](int c) { return entry(patch, 8 * r + c); });
       }
     }
   }
@@ -72,10 +72,14 @@ __device__ inline Sp24Result casts_only(const Sp24Result& it) {
   return only;
 }
 
+// As many as leave each thread enough registers.
+constexpr int resident_blocks(bool fp8, bool gated, bool backward) {
+  if (backward) return fp8 ? 4 : 3;
+  return fp8 || !gated ? 7 : 5;
+}
+
 template <class T, bool kFp8, bool kGated, bool kBackward>
-__global__ void __launch_bounds__(kPatchThreads, kBackward         ? 4
-                                                 : kFp8 || !kGated ? 7
-                                                                   : 5)
+__global__ void __launch_bounds__(kPatchThreads, resident_blocks(kFp8, kGated, kBackward))
     sp24_activation_kernel(BlockGrid grid, const __grid_constant__ Sp24ActivateArgs args) {
   __shared__ FormWriter<std::conditional_t<kFp8, e4m3, T>> hidden_writer;
   __shared__ FormWriter<std::conditional_t<kFp8, e5m2, T>> source_writer, factor_writer;
