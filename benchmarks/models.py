@@ -99,6 +99,8 @@ MODELS = {
     "Llama-1B": _llama(2048, 8192, 16),
     "Llama-8B-wide": _llama(4096, 14336, 8),
 }
+DEFAULT_MODELS = list(MODELS)
+# On request only: under torch 2.11 its compiled backward pass faults, with no 2:4 layer in it.
 if importlib.util.find_spec("diffusers"):
     MODELS["Flux-wide"] = Workload(
         _FlowMatching, {"num_layers": 2, "num_single_layers": 4}, _latents

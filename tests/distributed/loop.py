@@ -71,7 +71,8 @@ def sgd(model):
     """In two groups, as weight decay usually asks for."""
     trained = [it for it in model.named_parameters() if it[1].requires_grad]
     groups = [[it for name, it in trained if ("bias" in name) == kind] for kind in (False, True)]
-    return torch.optim.SGD([{"params": it} for it in groups], lr=0.5, momentum=0.5)
+    # torch's foreach kernels refuse a group that mixes split parameters with whole ones.
+    return torch.optim.SGD([{"params": it} for it in groups], lr=0.5, momentum=0.5, foreach=False)
 
 
 def tokens(step, length=8):

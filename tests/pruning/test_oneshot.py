@@ -268,7 +268,7 @@ def test_gpu_memory_does_not_grow_with_depth():
     def peak(depth):
         model = models.llama(hidden_size=512, intermediate_size=1024, num_hidden_layers=depth)
         torch.cuda.reset_peak_memory_stats()
-        assert prune(model, token_batches(5, 128), layers="all", device="cuda").refitted
+        assert prune(model, token_batches(5, 128), layers="all", device="cuda").pruned
         return torch.cuda.max_memory_allocated()
 
     peak(1)

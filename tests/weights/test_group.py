@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_sp24 import Phase, Sparse24Callback
+from lightning_sp24.training.metrics.pace import Pace
 from lightning_sp24.training.session import Session
 from tests import models, oracle
 
@@ -38,7 +39,9 @@ def python_calls(function, *args):
 
 
 @pytest.mark.parametrize("mask_interval", [1, 2])
-def test_a_step_runs_no_python_for_each_layer(start, device, mask_interval):
+def test_a_step_runs_no_python_for_each_layer(start, device, mask_interval, monkeypatch):
+    monkeypatch.setattr(Pace, "end", lambda self: None)  # its calls depend on the GPU's progress
+
     def calls_in_steps(blocks):
         # The reference backend adds the decay layer by layer.
         decay = 0.1 if device == "cuda" else 0.0
