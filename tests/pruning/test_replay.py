@@ -99,6 +99,8 @@ def test_a_block_sees_the_outputs_of_the_pruned_ones_before_it(case, device, mon
     if case == "conditional":
         batches = [(x.abs() * sign,) for (x,), sign in zip(batches, (1, -1, 1, 1), strict=True)]
     mixed, found, solve = copy.deepcopy(model), [], Pruner.prune
+    if case == "a shared attribute":  # which cannot follow a block from device to device
+        device = "cpu"
 
     def record(self, names):
         found.append({name: self.grams[it][0].cpu() for name, it in self.sources.items()})
