@@ -113,7 +113,7 @@ class Session:
         self.cover()
         _UNFINISHED.add(self)
         # Once nothing reports updates any more, a packed weight could go stale.
-        weakref.finalize(self, _let_go, self._groups, self._fused)
+        self._finalizer = weakref.finalize(self, _let_go, self._groups, self._fused)
 
     @property
     def is_running(self) -> bool:
@@ -383,6 +383,7 @@ class Session:
             self._setup.hand_back(weight)
         for group in self._groups:
             group.finish()
+        self._finalizer()  # or its arguments would keep the model alive for one more collection
         self._setup.finish()
         unguard_merges(self.model)
         if prune:

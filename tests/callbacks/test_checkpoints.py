@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -257,6 +258,15 @@ def test_a_failure_leaves_the_model_that_was_being_trained(make_run, error, tmp_
     make_run(run.model, tmp_path, STEPS, schedule=SCHEDULE).fit(run.checkpoint(2))
     oracle.assert_same(run.model.state_dict(), whole.model.state_dict())
     assert list(map(type, run.model.modules())) == list(map(type, expected.modules()))
+
+
+def test_one_collection_frees_a_finished_run(tmp_path):
+    run = LightningRun(small_llama(), tmp_path, 3).fit()
+    layer = weakref.ref(run.model.model.layers[0].mlp.up_proj)
+    gc.collect()
+    del run
+    gc.collect()
+    assert layer() is None
 
 
 def test_an_abandoned_model_never_uses_a_stale_weight(tmp_path):
