@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 from lightning_sp24.autograd.config import Fp8
 from lightning_sp24.conversion.report import Report
 from lightning_sp24.conversion.selection import Layers, Patterns
-from lightning_sp24.errors import warn
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.metrics.history import History
 from lightning_sp24.training.metrics.plot import plot_history
@@ -44,11 +43,12 @@ class Driver:
         """Train with 2:4 sparsity.
 
         Args:
-            recipe: A named set of defaults. "sparse", the default, ends with a 2:4 model;
+            recipe: A named set of defaults. "sparse" trains a 2:4 model from scratch;
                 "speedup" trains sparse, then dense for the end of the run; "prune"
                 fine-tunes a pretrained model into 2:4, calibrated on the run's own batches; "keep"
-                trains weights that are already 2:4 under the masks that their zeros give. Such
-                weights also get "keep" under "prune", and with no recipe and no schedule.
+                trains weights that are already 2:4 under the masks that their zeros give, as
+                "prune" does too. With no recipe and no schedule the weights decide between
+                "sparse", "prune" and "keep".
             schedule: A list of `Phase`. Training is dense before the first one starts.
             layers: "auto" (the MLP blocks; with none, as "all"), "mlp", "all" (everything but
                 heads and tied weights), glob patterns, a callable `(name, module) -> bool`, or a
@@ -120,13 +120,8 @@ class Driver:
         if saved is None:
             self._history = History()
         if is_main_process:
-            print(session.report, *_remarks(session), sep="\n", flush=True)
-        if self._options.is_default and saved is None and _prunes_loaded_weights(session):
-            warn(
-                "This model was loaded by from_pretrained, and the default recipe is for training "
-                "from scratch: it prunes by magnitude, which a short run does not recover from. "
-                "Pass recipe='prune', or recipe='sparse' to keep the default."
-            )
+            choice = _choice(session, resumes=saved is not None) if self._options.is_default else ()
+            print(session.report, *choice, *_remarks(session), sep="\n", flush=True)
         return session
 
     def _finish(self, session: Session, remember: bool) -> None:
@@ -147,10 +142,11 @@ class Driver:
         return self.stats
 
 
-def _prunes_loaded_weights(session: Session) -> bool:
-    """transformers marks the parameters that it has read from a file."""
-    moving = (it for it in session.weights.values() if it.prunes_weight and not it.is_fixed)
-    return any(it.is_trained and hasattr(it.parameter, "_is_hf_initialized") for it in moving)
+def _choice(session: Session, resumes: bool) -> Iterator[str]:
+    if any(it.prunes_weight and not it.is_fixed for it in session.weights.values()):
+        recipe, weights = ("prune", "trained") if session.calibrates else ("sparse", "untrained")
+        reason = "as in the checkpoint" if resumes else f"because the weights look {weights}"
+        yield f"The recipe is {recipe!r}, {reason}. Pass `recipe` to choose another."
 
 
 def _remarks(session: Session) -> Iterator[str]:

@@ -156,7 +156,7 @@ class Sparse24Session(Driver):
         if not self._is_checked:
             support.check_stores(it.store for it in session.weights.values())
             if self._is_new and not session.has_updated:  # weights may have been loaded since
-                session.choose_masks_afresh()
+                session.take_up_loaded_weights()
             self._is_checked = True
         if not self._calls:
             session.weights_changed()  # evaluation filled the cache, and other code has run since

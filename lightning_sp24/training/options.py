@@ -1,9 +1,13 @@
 """The options that both callbacks take."""
 
+import copy
+from typing import Self
+
 from lightning_sp24.autograd.config import Fp8
 from lightning_sp24.conversion.convert import Converter
 from lightning_sp24.conversion.selection import Layers, Patterns
 from lightning_sp24.errors import check_choice, is_positive_int, plain_number
+from lightning_sp24.rules import rule_for_pattern
 from lightning_sp24.training.recipes import DEFAULT_RECIPE, RECIPES
 from lightning_sp24.training.schedule import Phase, Schedule, parse_schedule
 
@@ -31,7 +35,7 @@ class Options:
                 "`log_every_n_steps` must be a positive int, or None for the trainer's own "
                 f"interval, not {log_every_n_steps!r}."
             )
-        defaults = RECIPES[recipe or DEFAULT_RECIPE]
+        self.defaults = RECIPES[recipe or DEFAULT_RECIPE]
         self._schedule = phases = None if schedule is None else parse_schedule(schedule)
         if recipe == "keep" and phases and (phases[0].start or not all(p.enabled for p in phases)):
             raise ValueError(
@@ -42,18 +46,23 @@ class Options:
         self.is_default = recipe is None and schedule is None
         self.keeps_masks = recipe in ("keep", "prune") or self.is_default
         """Whether weights that are already 2:4 keep their masks."""
-        self.calibrates, self.forgets_pruned = defaults.calibrates, defaults.forgets_pruned
         self.selects_automatically = layers == "auto"
         self.converter = Converter(
             layers,
             exclude,
-            defaults.pattern if pattern is None else pattern,
+            self.defaults.pattern if pattern is None else pattern,
             backend,
             weight_grad,
             fp8,
         )
         self.log_every_n_steps = log_every_n_steps
 
+    def with_defaults_of(self, recipe: str) -> Self:
+        options = copy.copy(self)
+        options.defaults, options.converter = RECIPES[recipe], copy.copy(self.converter)
+        rule = rule_for_pattern(self.pattern or options.defaults.pattern)
+        options.converter.config = self.converter.config._replace(rule=rule)
+        return options
+
     def phases(self, total_steps: int | None, sparse_since: int | None) -> tuple[Phase, ...]:
-        recipe = RECIPES[self.recipe or DEFAULT_RECIPE]
-        return self._schedule or recipe.phases(total_steps, sparse_since)
+        return self._schedule or self.defaults.phases(total_steps, sparse_since)

@@ -74,6 +74,8 @@ class Session:
         )
         self._total_steps, self._fixed_phase = total_steps, setup.fixed_phase
         roles = setup.roles(optimizers)
+        if saved is None and not options.is_default:
+            setup.warn_of_damage()
         self.report, self.weights = setup.carry_out()
         self._groups = WeightGroup.partition(self.weights.values())
         self._fused: list[fusion.FusedMethod] = []
@@ -94,7 +96,8 @@ class Session:
         self.is_in_batch = False
         self.has_updated = self._has_rewound = False
         self._flips = FlipWatch()
-        self._calibrates, self._forgets_pruned = options.calibrates, options.forgets_pruned
+        recipe = setup.options.defaults
+        self.calibrates, self._forgets_pruned = recipe.calibrates, recipe.forgets_pruned
         self._calibration: Calibration | None = None
         self._last_calibration: SavedCalibration | None = None
         self._pruning_step = self._timeline.first_sparse_step
@@ -200,8 +203,10 @@ class Session:
         for group in self._groups:
             group.weights_changed()
 
-    def choose_masks_afresh(self) -> None:
-        """Before the first update."""
+    def take_up_loaded_weights(self) -> None:
+        """Before the first update. A collective."""
+        if self._setup.options.is_default:
+            self._setup.warn_of_damage()
         for group in self._groups:
             if group.has_masks and not group.is_fixed:
                 group.restart(enabled=True)
@@ -285,7 +290,8 @@ class Session:
             return None
         calibration = self._calibration.save() if self._calibration else self._last_calibration
         position = self._step, self._phase_index, list(self._timeline.starts)
-        return SavedRun(self.seed, *position, layers, calibration, self._setup.inherits_layers)
+        origins = self._setup.inherits_layers, self.calibrates
+        return SavedRun(self.seed, *position, layers, calibration, *origins)
 
     def load(self, saved: SavedRun) -> None:
         """Continue from `saved`. The model holds the masked weights that were saved with it."""
@@ -427,7 +433,7 @@ class Session:
             and saved.calibration is None
             and any(saved.layers[name].used for name in layers)
         )
-        if self._calibrates and layers and not has_pruned:
+        if self.calibrates and layers and not has_pruned:
             self._observed = next(iter(layers.values()))
             self._calibration = Calibration(
                 self.model, layers, self.ranks, self._timeline.first_sparse_step, self._total_steps

@@ -1,6 +1,6 @@
 """Deciding what a run will do to a model. All that can be refused is, before anything changes."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from lightning_sp24.distributed import zero
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.nn.linear import SparseLayer, make_dense
 from lightning_sp24.nn.state_dict import mask_state_dict, unmask_state_dict
-from lightning_sp24.training import support
+from lightning_sp24.training import pretrained, support
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.keep import FixedMask, find_fixed_masks, warn_of_unkept
 from lightning_sp24.training.optimizer_hooks import parameter_ids
@@ -47,7 +47,6 @@ class Setup:
     ) -> Self:
         support.check_model(wrapper)
         distributed.reshard(wrapper)
-        config = options.converter.config
         decisions = options.converter.selection.decide(model, allow_sharded=True)
         decisions = support.without_unsplittable(wrapper, decisions)
         eligible = {it.name: it.module for it in decisions if it.target or it.is_spare}
@@ -62,6 +61,10 @@ class Setup:
         chosen = [decision for decision in decisions if decision.target]
         pruned = {it.module for it in chosen if it.target == "weight" and it.name not in fixed}
         support.check_adapters(model, pruned)
+        if options.is_default:
+            prunes = saved.calibrates if saved else _prunes_trained(model, decisions, stores, fixed)
+            options = options.with_defaults_of("prune" if prunes else "sparse")
+        config = options.converter.config
         for device in {stores[decision.module].device for decision in chosen}:
             backends.check_device(config.backend, device, config.fp8)
         if saved is not None:
@@ -85,6 +88,23 @@ class Setup:
             return (self.fixed_phase,)
         sparse_since = None if saved is None or saved.awaits_sparsity else saved.starts[0]
         return self.options.phases(total_steps, sparse_since)
+
+    def warn_of_damage(self) -> None:
+        """To trained weights, from a new run that does not calibrate. A collective."""
+        options = self.options
+        if options.defaults.calibrates or not _prunes_trained(
+            self.model, self.decisions, self.stores, self.fixed
+        ):
+            return
+        if options.is_default:
+            cause = "they were loaded after the run had chosen its recipe"
+        else:
+            cause = f"of recipe={options.recipe!r}" if options.recipe else "of `schedule`"
+        warn(
+            f"These weights are trained, and because {cause} half of them will be cut by magnitude "
+            "alone. A short run does not recover from that. Pass recipe='prune' for a 2:4 model, "
+            "or fine-tune without lightning_sp24 for a dense one."
+        )
 
     def check_continues(self, saved: SavedRun) -> None:
         """Whether these options can continue `saved`. It changes nothing."""
@@ -170,6 +190,23 @@ def _split() -> Any:
     from lightning_sp24.weights import split  # which only a model that is split should pay for
 
     return split
+
+
+def _prunes_trained(
+    model: nn.Module,
+    decisions: list[Decision],
+    stores: dict[nn.Module, WeightStore],
+    fixed: Container[str],
+) -> bool:
+    """A frozen teacher stays dense, so it has no say."""
+    moving = [it for it in decisions if it.target == "weight" and it.name not in fixed]
+    bases = _peft_bases(model)
+    pruned = [
+        it
+        for it in moving
+        if stores[it.module].parameter.requires_grad or it.is_named or it.module in bases
+    ]
+    return pretrained.are_trained([stores[it.module] for it in pruned or moving])
 
 
 def _as_saved(decisions: list[Decision], saved: SavedRun) -> list[Decision]:

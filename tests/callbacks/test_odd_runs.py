@@ -102,7 +102,7 @@ def test_and_ends_as_its_best_checkpoint(make_model, tmp_path):
 def test_an_older_checkpoint_keeps_the_layers_that_its_version_selected(make_run, tmp_path):
     def as_format_3(state):
         state["format"] = 3
-        del state["older_selection"]
+        del state["older_selection"], state["calibrates"]
         for entry in state["layers"].values():
             del entry["trained"]
 

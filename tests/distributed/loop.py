@@ -22,7 +22,9 @@ CASES = {
     "speedup": {"recipe": "speedup"},
     "prune": {"recipe": "prune", "schedule": [Phase(2, mask_interval=2)]},
     "keep": {"recipe": "keep"},
+    "trained": {},
 }
+CALIBRATED = "prune", "trained"
 
 
 class Mlp(nn.Module):
@@ -56,6 +58,8 @@ def network(case="sparse", hidden=48):
     model = Network(hidden)
     for weight in matrices(model.state_dict()).values() if case == "keep" else ():
         weight *= oracle.rowwise_mask(weight)
+    for weight in matrices(model.state_dict()).values() if case == "trained" else ():
+        weight += 0.1 * torch.randn(len(weight), 1) * torch.randn(weight.shape[1])
     return model
 
 
@@ -131,7 +135,7 @@ def assert_matches(outcomes, expected, case, device):
         oracle.assert_same([other["weights"], other["stats"]], [first["weights"], first["stats"]])
     if device == "cpu":
         wanted = {key: expected[key] for key in first if first[key]}
-        tolerance = 1e-3 if case == "prune" else 1e-5  # which inverts a matrix
+        tolerance = 1e-3 if case in CALIBRATED else 1e-5  # which inverts a matrix
         torch.testing.assert_close(
             {key: first[key] for key in wanted}, wanted, rtol=1e-4, atol=tolerance
         )
@@ -139,7 +143,7 @@ def assert_matches(outcomes, expected, case, device):
     assert first["stats"]["sp24/sparsity"] == expected["stats"]["sp24/sparsity"]
     for name, weight in matrices(first["weights"]).items():
         close = torch.isclose(weight, expected["weights"][name], rtol=0.05, atol=0.02)
-        assert close.float().mean() > (0.6 if case == "prune" else 0.9), name
+        assert close.float().mean() > (0.6 if case in CALIBRATED else 0.9), name
 
 
 def rank_and_count():

@@ -47,6 +47,8 @@ class SavedRun:
     calibration: SavedCalibration | None = field(default=None, repr=False)
     older_selection: bool = False
     """Whether `layers` may be what an older version made of "auto", "mlp" or "all"."""
+    calibrates: bool = False
+    """Whether the recipe is "prune", which the weights can no longer tell."""
 
     @property
     def awaits_sparsity(self) -> bool:
@@ -71,7 +73,7 @@ class SavedRun:
             )
         absent = {key: None for key, since in _NEW_IN_FORMAT.items() if stored["format"] < since}
         if stored["format"] < 5:
-            stored = {**stored, "older_selection": True}
+            stored = {**stored, "older_selection": True, "calibrates": False}
         calibration = stored.get("calibration")
         if calibration is not None:
             new_in_format_3: dict[str, Any] = {"samples": {}} if stored["format"] < 3 else {}
