@@ -63,6 +63,8 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
             link.let_go()  # a run that failed has not
             link.save_with_optimizer(lambda: self._collect(args))
             link.report_losses(self._see_loss)
+            if session.distiller:
+                link.mix_losses(session.distiller.mix)
             _warn_of_reference(link.trainer, session)
 
     def on_step_begin(
@@ -129,6 +131,8 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
 
     def _connect(self) -> TrainerLink | None:
         link = TrainerLink.to_caller()
+        if link is None and self._options.distills:
+            raise RuntimeError("`distill` cannot reach the Trainer's loss. Start with its train().")
         if link is None:
             warnings.warn(
                 "lightning_sp24 cannot reach the Trainer. Checkpoints will hold the masked model, "

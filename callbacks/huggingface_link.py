@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import torch
 from safetensors import safe_open
+from torch import Tensor
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 from transformers.trainer_callback import DefaultFlowCallback
 
@@ -23,6 +24,7 @@ STATE_FILE = "lightning_sp24.pt"
 _MARK = "lightning_sp24"
 _SAVE_OPTIMIZER = "_save_optimizer_and_scheduler"
 _TRAINING_STEP = "training_step"
+_COMPUTE_LOSS = "compute_loss"
 
 
 class TrainerLink:
@@ -123,9 +125,22 @@ class TrainerLink:
 
         self._stand_in(_TRAINING_STEP, training_step)
 
+    def mix_losses(self, mix: Callable[[Tensor, Any, Any], Tensor]) -> None:
+        """`mix` is given each loss, its batch, and the count that it may have been divided by."""
+        compute, arguments = self.trainer.compute_loss, self.trainer.args
+        ranks = arguments.world_size if arguments.average_tokens_across_devices else 1
+
+        def compute_loss(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            batch, items = dict(inputs), kwargs.get("num_items_in_batch")  # it may pop the labels
+            if not isinstance(loss := compute(model, inputs, *args, **kwargs), Tensor):
+                return loss  # with the outputs, for evaluation
+            return mix(loss, batch, None if items is None else items / ranks)
+
+        self._stand_in(_COMPUTE_LOSS, compute_loss)
+
     def let_go(self) -> None:
         attributes = vars(self.trainer)
-        for name in (_SAVE_OPTIMIZER, _TRAINING_STEP):
+        for name in (_SAVE_OPTIMIZER, _TRAINING_STEP, _COMPUTE_LOSS):
             is_ours = hasattr(attributes.get(name), _MARK)
             if is_ours and (users_own := getattr(attributes.pop(name), _MARK)):
                 attributes[name] = users_own

@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from lightning_sp24.callbacks.base import BaseCallback
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import Sparse24Warning
@@ -15,6 +17,7 @@ from lightning_sp24.training import outcome
 from lightning_sp24.training.checkpoint import averaging, sharing
 from lightning_sp24.training.checkpoint.evaluation import restore_sparse_activations
 from lightning_sp24.training.checkpoint.format import SavedRun
+from lightning_sp24.training.distillation.distiller import Distiller
 from lightning_sp24.training.session import Session
 
 _PACKAGES = [
@@ -74,6 +77,11 @@ class Sparse24Callback(BaseCallback, Callback):
             self._session = None
         if stage == "fit":
             _refuse_doubles(trainer.callbacks)  # type: ignore[attr-defined]
+            if self._options.distills and not pl_module.automatic_optimization:
+                raise RuntimeError(
+                    "`distill` joins the loss that `training_step` returns, so it needs automatic "
+                    "optimization. Turn that on, or add the teacher's term in your own step."
+                )
             self._move_past_averagers(trainer, after=False)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -104,6 +112,7 @@ class Sparse24Callback(BaseCallback, Callback):
         if session.awaits_sparsity:
             self._dense_bests = None
         _bracket_averagers(trainer, session)
+        _mix_losses(trainer.strategy, session.distiller)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -144,6 +153,7 @@ class Sparse24Callback(BaseCallback, Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _bracket_averagers(trainer, None)
+        _mix_losses(trainer.strategy, None)
         if session := self._running:
             self._finish(session, remember=True)
             if session.is_sparse:
@@ -291,6 +301,30 @@ def _bracket_averagers(trainer: Any, session: Session | None) -> None:
         elif not isinstance(it, _Bracket):
             callbacks.append(it)
     trainer.callbacks = callbacks
+
+
+class _DistilledStep:
+    """Stands in for the strategy's `training_step`, outside any wrapper and any compiled graph."""
+
+    def __init__(self, strategy: Any, distiller: Distiller) -> None:
+        self._strategy, self._step, self._distiller = strategy, strategy.training_step, distiller
+
+    def __call__(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder, module = self._distiller.recorder, self._strategy.lightning_module
+        recorder.take()
+        result = self._step(batch, *args, **kwargs)
+        if self._strategy.model is not module:  # a wrapper reaches the step by calling the module
+            recorder.drop_last(module)
+        if isinstance(result, Mapping) and isinstance(result.get("loss"), Tensor):
+            return {**result, "loss": self._distiller.mix(result["loss"], batch)}
+        return self._distiller.mix(result, batch) if isinstance(result, Tensor) else result
+
+
+def _mix_losses(strategy: Any, distiller: Distiller | None) -> None:
+    if isinstance(strategy.training_step, _DistilledStep):
+        del strategy.training_step
+    if distiller:
+        strategy.training_step = _DistilledStep(strategy, distiller)
 
 
 def _refuse_doubles(callbacks: Iterable[object]) -> None:

@@ -122,16 +122,23 @@ def _is_method(value: Any, module: nn.Module) -> bool:
     return is_bound and getattr(value.__func__, "__closure__", ()) is None
 
 
+def uncompiled(module: nn.Module) -> nn.Module:
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner
+
+
 def bare_copy(module: nn.Module, stand_ins: Mapping[nn.Module, nn.Module]) -> nn.Module:
     """In evaluation mode. `copy` would not do: FSDP refuses it, and hooks would come along."""
     if module in stand_ins:
         return stand_ins[module]
+    module = uncompiled(module)
     bare = object.__new__(type(module))
     for key, value in vars(module).items():  # some modules collect results in a container
         vars(bare)[key] = copy.copy(value) if isinstance(value, list | dict | set) else value
         if _is_method(value, module):
             vars(bare)[key] = MethodType(value.__func__, bare)
     bare._compiled_call_impl = None
+    vars(bare).pop("_output_capturing_hooks_installed", None)  # so transformers adds its own again
     nn.Module.__init__(bare)
     bare.training = False
     for name, child in module._modules.items():

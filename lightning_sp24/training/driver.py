@@ -39,6 +39,7 @@ class Driver:
         fp8: Fp8 = False,
         backend: str = "auto",
         log_every_n_steps: int | None = None,
+        distill: bool | nn.Module = False,
     ) -> None:
         """Train with 2:4 sparsity.
 
@@ -64,11 +65,12 @@ class Driver:
             backend: "auto", or one to force.
             log_every_n_steps: Optimizer steps between statistics. Defaults to the trainer's own,
                 or to 50 in a loop of yours.
+            distill: True also trains toward the predictions of the model as it was before the
+                first sparse phase. A module is a teacher of your own, for the whole run.
         """
         super().__init__()
-        self._options = Options(
-            recipe, schedule, layers, exclude, pattern, weight_grad, fp8, backend, log_every_n_steps
-        )
+        for_layers = layers, exclude, pattern, weight_grad, fp8, backend
+        self._options = Options(recipe, schedule, *for_layers, log_every_n_steps, distill)
         self._session: Session | None = None
         self._report: Report | None = None
         self._summary: Summary | None = None

@@ -1,11 +1,11 @@
 """Everything that the callbacks do, for a hand-written loop."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_sp24.distributed.ranks import Ranks
@@ -98,6 +98,11 @@ class Sparse24Session(Driver):
         """End the run: the layers get their classes back, pruned if the last phase was sparse."""
         self._end(measures=True)
 
+    def distilled(self, loss: Tensor) -> Tensor:
+        """With `distill`, a loss that you compute outside the model has to pass through here."""
+        session = self._running
+        return session.distiller.mix(loss) if session and session.distiller else loss
+
     def state_dict(self) -> dict[str, Any]:
         """What continues the run, beside the model's and the optimizer's state.
 
@@ -166,6 +171,9 @@ class Sparse24Session(Driver):
     def _after_call(self, output: Any) -> None:
         if self._session is not None and torch.is_grad_enabled():
             self._session.switches.see(getattr(output, "loss", None), is_share=False)
+            loss = output.get("loss") if isinstance(output, MutableMapping) else None
+            if self._options.distills and isinstance(loss, Tensor):
+                output["loss"] = self.distilled(loss)
 
     def _begin_batch(self, session: Session) -> None:
         if self.step == self._total_steps:  # the model is to end with the masks that it trained
@@ -180,6 +188,11 @@ class Sparse24Session(Driver):
     def _end_step(self) -> None:
         if (session := self._running) is None:
             return
+        if session.distiller and not session.distiller.has_reached_backward:
+            raise RuntimeError(
+                "`distill` joins the 'loss' in the model's output, and this step trained on "
+                "another. Call `session.distilled(loss).backward()`, and give the model no labels."
+            )
         if self.step == self._total_steps:
             warn(
                 f"The loop has gone on past total_steps={self._total_steps}, so the phases came "

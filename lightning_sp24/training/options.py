@@ -3,6 +3,8 @@
 import copy
 from typing import Self
 
+from torch import nn
+
 from lightning_sp24.autograd.config import Fp8
 from lightning_sp24.conversion.convert import Converter
 from lightning_sp24.conversion.selection import Layers, Patterns
@@ -26,7 +28,10 @@ class Options:
         fp8: Fp8,
         backend: str,
         log_every_n_steps: int | None,
+        distill: bool | nn.Module,
     ) -> None:
+        if not isinstance(distill, bool | nn.Module):
+            raise TypeError(f"`distill` must be True, False or a teacher model, not {distill!r}.")
         if recipe is not None:
             check_choice("recipe", recipe, RECIPES)
         log_every_n_steps = plain_number(log_every_n_steps)
@@ -42,7 +47,8 @@ class Options:
                 "The 'keep' recipe cannot have a dense phase, which would fill in the zeros. Start "
                 "the schedule at step 0, and leave every phase enabled."
             )
-        self.recipe, self.pattern = recipe, pattern
+        self.recipe, self.pattern, self.distill = recipe, pattern, distill
+        self.distills = distill is not False
         self.is_default = recipe is None and schedule is None
         self.keeps_masks = recipe in ("keep", "prune") or self.is_default
         """Whether weights that are already 2:4 keep their masks."""

@@ -26,6 +26,7 @@ from lightning_sp24.pruning.calibration import Calibration
 from lightning_sp24.pruning.saved import SavedCalibration
 from lightning_sp24.training import outcome, support
 from lightning_sp24.training.checkpoint.format import SavedRun
+from lightning_sp24.training.distillation import distiller
 from lightning_sp24.training.metrics import statistics
 from lightning_sp24.training.metrics.flip_watch import FlipWatch
 from lightning_sp24.training.metrics.pace import Kind, Pace
@@ -73,6 +74,8 @@ class Session:
             Timeline.for_trial(phases) if is_trial else Timeline.resolve(phases, total_steps)
         )
         self._total_steps, self._fixed_phase = total_steps, setup.fixed_phase
+        if options.distills:
+            distiller.check(setup, saved)
         roles = setup.roles(optimizers)
         if saved is None and not options.is_default:
             setup.warn_of_damage()
@@ -93,6 +96,8 @@ class Session:
         self._batches = 0
         self._decayed: tuple[object, set[int]] = None, set()
         self._roster = Roster(model, self.weights, self.ranks, *roles)
+        trained = [it.store for it in self.weights.values() if it.is_trained]
+        self.distiller = distiller.Distiller(setup, trained) if options.distills else None
         self.is_in_batch = False
         self.has_updated = self._has_rewound = False
         self._flips = FlipWatch()
@@ -151,6 +156,8 @@ class Session:
             for device in self._noisy_devices:
                 noise.seek(device, self.seed, step)
         self._step, self._batches = step, self._batches + 1
+        if self.distiller and self._is_due_to_be_sparse(step):
+            self.distiller.keep_model()
         if self._calibration and self._calibration.expected_end(step) == step:
             distributed.reshard(self._wrapper)
             self._calibration.prune()
@@ -183,6 +190,8 @@ class Session:
         """What calls the model from now on is not training it."""
         if self._calibration:
             self._calibration.end_batch(ends_step)
+        if self.distiller:
+            self.distiller.recorder.take()
         if ends_step:
             self._pace.end()
         self.is_in_batch = False
@@ -260,6 +269,7 @@ class Session:
             "sp24/enabled": float(is_enabled),
             "sp24/phase": float(self._phase_index),
         }
+        overall |= self.distiller.measure(self.ranks) if self.distiller else {}
         return statistics.Statistics(position | overall, by_layer)
 
     def summary(self) -> Summary:
@@ -291,13 +301,18 @@ class Session:
         calibration = self._calibration.save() if self._calibration else self._last_calibration
         position = self._step, self._phase_index, list(self._timeline.starts)
         origins = self._setup.inherits_layers, self.calibrates
-        return SavedRun(self.seed, *position, layers, calibration, *origins)
+        teacher = self.distiller.save() if self.distiller else None
+        return SavedRun(self.seed, *position, layers, calibration, *origins, teacher)
 
     def load(self, saved: SavedRun) -> None:
         """Continue from `saved`. The model holds the masked weights that were saved with it."""
         for group in self._groups:
             group.forget_writes()
         self._start_calibration(saved)
+        if self.distiller:
+            self.distiller.load(saved.teacher)
+        elif saved.teacher:
+            warn("This checkpoint's run had distill=True, and goes on without its teacher.")
         self._enter(saved.step)
         self._step, self._phase_index = saved.step, saved.phase
         strangers = [name for name, it in self.weights.items() if not it.load(saved.layers[name])]
@@ -322,7 +337,9 @@ class Session:
 
     def give_way_to(self, saved: SavedRun) -> None:
         """End this run for one that continues `saved`, whose weights the model has been given."""
-        self._setup.check_continues(saved)
+        setup = self._setup.continuing(saved)
+        if self.distiller:
+            distiller.check(setup, saved)
         for group in self._groups:
             group.forget_writes()
         self.finish(prune=False)
@@ -359,6 +376,8 @@ class Session:
         _UNFINISHED.remove(self)
         self.hooks.remove()
         self._fuse(False)
+        if self.distiller:
+            self.distiller.finish(remember)
         if self._calibration and remember:
             self._last_calibration = self._calibration.save()
         never_sparse, due = self.awaits_sparsity, self.dense_until or self._step + 1
@@ -402,6 +421,11 @@ class Session:
                 self._setup.hand_back(weight)
             self.cover()
 
+    def _is_due_to_be_sparse(self, step: int) -> bool:
+        if self._calibration:
+            return self._calibration.expected_end(step) == step
+        return self._timeline.phase_at(step).enabled
+
     def _enter(self, step: int) -> None:
         timeline = self._timeline
         if self._calibration:  # which holds sparsity back until it has seen enough
@@ -412,7 +436,9 @@ class Session:
     def _begin_measuring(self, step: int) -> None:
         observer = self._observed.observer if self._calibration else None
         calibrates = getattr(observer, "is_wanted", False)
-        kind: Kind = "other" if calibrates or any(it.is_fixed for it in self._groups) else "dense"
+        lacks_teacher = self._setup.options.distill is True  # whose time sparse steps include
+        is_other = calibrates or lacks_teacher or any(it.is_fixed for it in self._groups)
+        kind: Kind = "other" if is_other else "dense"
         self._pace.begin(self._phase_index, "sparse" if self._phase.enabled else kind)
         is_near = any(0 < start - step <= WINDOW for start in self._timeline.starts)
         self.switches.begin_step(step, self._phase_index, is_near or calibrates)

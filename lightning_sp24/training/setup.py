@@ -106,9 +106,9 @@ class Setup:
             "or fine-tune without lightning_sp24 for a dense one."
         )
 
-    def check_continues(self, saved: SavedRun) -> None:
-        """Whether these options can continue `saved`. It changes nothing."""
-        self.make(self.options, self.model, self.wrapper, saved)
+    def continuing(self, saved: SavedRun) -> Self:
+        """It raises if these options cannot continue `saved`, and changes nothing."""
+        return self.make(self.options, self.model, self.wrapper, saved)
 
     def roles(self, optimizers: Iterable[Optimizer]) -> tuple[set[str], set[str]]:
         """The layers that no optimizer trains and so stay dense, and those that are 2:4 anyway."""

@@ -108,7 +108,7 @@ def test_the_stored_values_are_the_master_weights(make_run, tmp_path):
     bits = (entry["mask"].unsqueeze(-1).int() >> torch.arange(16)) & 1
     assert torch.equal(oracle.untile(bits.bool(), kept.shape), kept)
     assert torch.equal(entry["pruned"], live[2][~kept])
-    keys = "format seed step phase starts layers calibration older_selection calibrates"
+    keys = "format seed step phase starts layers calibration older_selection calibrates teacher"
     assert " ".join(state) == keys
     assert " ".join(entry) == (
         "target out_features in_features transposable enabled used fixed mask previous_mask "

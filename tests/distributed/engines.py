@@ -56,6 +56,7 @@ CASES = {
     "keep": (rowwise_llama, {}),
     "prune": (seeded_gpt2, {"recipe": "prune", "schedule": [Phase(2, mask_interval=2)]}),
 }
+DISTILLED = {"distill": (small_llama, {"schedule": [Phase(1)], "distill": True})}
 REFITTED = {"refit": (narrow_mlps, {"recipe": "prune", "schedule": [Phase(2)]})}
 
 
@@ -159,7 +160,7 @@ def lightning_trainer(engine, device, callbacks, one_file=False, **overrides):
 
 
 def fit_lightning(engine, case, device, folder=None, resume=None, one_file=False, shard=None):
-    make_model, options = (CASES | REFITTED)[case]
+    make_model, options = (CASES | REFITTED | DISTILLED)[case]
     callback = Sparse24Callback(**options)
     savers = [ModelCheckpoint(folder, "{step}", save_top_k=-1)] if folder else []
     trainer = lightning_trainer(
@@ -184,7 +185,7 @@ def fit_lightning(engine, case, device, folder=None, resume=None, one_file=False
 
 
 def fit_huggingface(engine, case, device, folder, resume=None, one_file=True, **overrides):
-    make_model, options = CASES[case]
+    make_model, options = (CASES | DISTILLED)[case]
     callback = Sparse24TrainerCallback(**options)
     AcceleratorState._reset_state(reset_partial_state=True)
     os.environ.pop("ACCELERATE_USE_FSDP", None)  # which an earlier FSDP run has left behind

@@ -227,6 +227,11 @@ EQUAL_TO_ONE_PROCESS = [
     *(("lightning", engine, "llama") for engine in SHARDINGS if engine != "fsdp2"),
     *(("huggingface", engine, case) for engine in ("ddp", "fsdp2") for case in ("llama", "keep")),
     ("huggingface", "fsdp2", "prune"),
+    *(
+        (it, engine, "distill")
+        for it in ("lightning", "huggingface")
+        for engine in ("ddp", "fsdp2")
+    ),
 ]
 RESUMED = [
     (trainer, engine, one_file)
@@ -251,6 +256,12 @@ def resume_in_calibration(root, device):
     folder = root / "calibration"
     unbroken = fit_lightning("ddp", "prune", device, folder)
     return unbroken, fit_lightning("ddp", "prune", device, None, folder / "step=2.ckpt")
+
+
+def resume_with_teacher(root, device):
+    folder = root / "teacher"
+    unbroken = fit_lightning("fsdp2", "distill", device, folder)
+    return unbroken, fit_lightning("fsdp2", "distill", device, None, folder / "step=2.ckpt")
 
 
 REFITTING = ("ddp", "fsdp2", "fsdp1", "fsdp1 root")
@@ -294,6 +305,8 @@ def scenarios(root, device):
     for loads in (True, False):
         yield ("rolled back", loads), rolled_back_under_fsdp2, (device, loads)
     yield "calibration", resume_in_calibration, (root, device)
+    yield "teacher", resume_with_teacher, (root, device)
+    yield "teacher under fsdp1", fit_lightning, ("fsdp1", "distill", device)
     yield "conditional calibration", partial(conditional_layers, recipe="prune"), (device,)
     yield "traffic in huggingface", traffic_in_huggingface, (root, device)
     yield "best model in huggingface", best_model_under_fsdp2, (root, device)

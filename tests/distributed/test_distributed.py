@@ -55,7 +55,7 @@ def test_a_rowwise_checkpoint_keeps_its_zeros(pair, trainer, engine):
         assert not torch.equal(weight, start[name])
 
 
-@pytest.mark.parametrize("key", [*scenarios.RESUMED, "calibration"], ids=str)
+@pytest.mark.parametrize("key", [*scenarios.RESUMED, "calibration", "teacher"], ids=str)
 def test_resuming_is_exact(pair, key):
     for unbroken, resumed in pair.values(key):
         oracle.assert_same(resumed, unbroken)
@@ -169,6 +169,7 @@ def test_sharding_keeps_no_copy_of_a_weight_for_backward(pair):
     ("key", "message"),
     [
         ("flat parameters", "does not support FSDP1 with use_orig_params=False"),
+        ("teacher under fsdp1", "distill=True cannot copy a model under FSDP1"),
         ("fsdp1 in huggingface", "does not support FSDP1 in the HuggingFace Trainer"),
     ],
 )

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self, get_origin
 
+from torch import Tensor
+
 from lightning_sp24.conversion.selection import Decision
 from lightning_sp24.errors import listing
 from lightning_sp24.pruning.saved import SavedCalibration
@@ -16,7 +18,7 @@ from lightning_sp24.weights.saved import SavedLayer
 from lightning_sp24.weights.store import features
 
 FORMAT = 5
-_NEW_IN_FORMAT = {"calibration": 2, "input_norms": 2, "kept": 2, "trained": 4}
+_NEW_IN_FORMAT = {"calibration": 2, "input_norms": 2, "kept": 2, "trained": 4, "teacher": 5}
 
 START_AFRESH = (
     "To start a new run from this checkpoint's masked weights, load them into the model and train "
@@ -49,6 +51,8 @@ class SavedRun:
     """Whether `layers` may be what an older version made of "auto", "mlp" or "all"."""
     calibrates: bool = False
     """Whether the recipe is "prune", which the weights can no longer tell."""
+    teacher: dict | None = field(default=None, repr=False)  # type: ignore[type-arg]
+    """The tensors of the model that `distill=True` has kept, by name."""
 
     @property
     def awaits_sparsity(self) -> bool:
@@ -82,6 +86,8 @@ class SavedRun:
         run = _read(cls, stored, "it", absent)
         if not run.starts or not all(isinstance(it, int) and it >= 0 for it in run.starts):
             raise damaged("it has no valid 'starts'")
+        if not all(isinstance(it, Tensor) for it in (run.teacher or {}).values()):
+            raise damaged("it has no valid 'teacher'")
         layers = {}
         for name, entry in run.layers.items():
             layers[name] = _read(SavedLayer, entry, f"the entry for {name}", absent)

@@ -1,0 +1,1 @@
+"""Training toward a teacher's predictions, beside the user's own loss."""

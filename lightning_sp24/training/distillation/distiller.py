@@ -1,0 +1,171 @@
+"""One run's distillation: when there is a teacher, and how its term joins the user's loss."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_sp24 import distributed
+from lightning_sp24.distributed.ranks import Ranks
+from lightning_sp24.errors import listing
+from lightning_sp24.training.checkpoint.format import START_AFRESH, CheckpointError, SavedRun
+from lightning_sp24.training.distillation import calls, losses, teacher
+from lightning_sp24.training.setup import Setup
+from lightning_sp24.weights.store import WeightStore
+
+TEACHERS_WEIGHT = 2 / 3
+"""With the temperature, as in Adaptive Sparse Training (arXiv:2407.20584)."""
+
+
+def check(setup: Setup, saved: SavedRun | None) -> None:
+    """Refuse what cannot work, before the model is changed."""
+    distill, chosen = setup.options.distill, [it for it in setup.decisions if it.target]
+    if isinstance(distill, nn.Module):
+        own = set(distill.modules())
+        if selected := [it.name for it in chosen if it.module in own]:
+            raise ValueError(
+                f"These layers of the teacher are selected for pruning: {listing(selected)}. Leave "
+                "them out with `exclude`, or pass distill=True to learn from a copy of the model."
+            )
+    elif all(it.name in setup.fixed for it in chosen):
+        raise ValueError(
+            "distill=True keeps the model from before pruning, but this one is 2:4 already. Pass "
+            "the dense model as `distill`."
+        )
+    elif distributed.whole_shapes(setup.wrapper) or any(
+        it.is_split for it in setup.stores.values()
+    ):
+        raise RuntimeError(
+            "distill=True cannot copy a model under FSDP1, ZeRO 3 or tensor parallelism. Load the "
+            "dense model a second time, and pass that as `distill`."
+        )
+    elif saved is not None and saved.teacher is not None:
+        shapes = {name: it.shape for name, it in teacher.named_tensors(setup.model).items()}
+        if shapes != {name: it.shape for name, it in saved.teacher.items()}:
+            raise CheckpointError(f"This checkpoint's teacher is another model. {START_AFRESH}")
+    elif saved is not None and not saved.awaits_sparsity:
+        raise CheckpointError(
+            "This checkpoint was pruned without distill=True, so it holds no teacher. Pass the "
+            "dense model as `distill`."
+        )
+
+
+class Distiller:
+    def __init__(self, setup: Setup, stores: Collection[WeightStore]) -> None:
+        """`stores` are those of the student's converted layers."""
+        self._model, self._wrapper = setup.model, setup.wrapper
+        store = next(iter(stores))
+        self._device, distill = store.device, setup.options.distill
+        self._is_given = isinstance(distill, nn.Module)
+        self._teacher = distill.to(self._device) if isinstance(distill, nn.Module) else None
+        self._snapshot: teacher.Snapshot | None = None
+        self.recorder = calls.Recorder(self._model, store.layer, self._device)
+        self._source: calls.Source | None = None
+        self._latest: Tensor | None = None
+        self.has_reached_backward = False
+        """Whether a loss that `mix` gave has, in this run."""
+
+    def keep_model(self) -> None:
+        """Sparsity is about to start, or has. A collective."""
+        if not self._is_given and self._snapshot is None:
+            distributed.reshard(self._wrapper)
+            self._snapshot = teacher.take_snapshot(self._model, self._device)
+
+    def mix(self, loss: Tensor, batch: Any = None, items: Any = None) -> Tensor:
+        """The same value as `loss`, with the gradient of its mixture with the teacher's term.
+
+        `loss` comes from the model's calls since the last time. It is a mean over their tokens, or
+        else a sum over them divided by `items`. A `batch` may have labels that the model never saw.
+        """
+        heard = self.recorder.take()
+        if not loss.requires_grad:
+            return loss
+        source = self._source = self._source or calls.find_source(heard, loss)
+        own = [it for it in heard if it.module is source.module]
+        if own and (self._is_given or self._snapshot is not None):
+            # accelerate turns autocast on inside the model's call, where only inner modules see it.
+            autocast = next(filter(None, (it.autocast for it in heard)), None)
+            term = self._term(source, own, autocast, loss.detach(), batch, items)
+            mixed = (1 - TEACHERS_WEIGHT) * loss + TEACHERS_WEIGHT * term
+            loss = loss.detach() + (mixed - mixed.detach()).to(loss.dtype)
+        if own and not self.has_reached_backward:
+            loss.register_hook(lambda _: setattr(self, "has_reached_backward", True))
+        return loss
+
+    def measure(self, ranks: Ranks) -> dict[str, float]:
+        """A collective."""
+        total, count = ranks.sum([0.0, 0.0] if self._latest is None else self._latest.tolist())
+        return {"sp24/divergence": total / max(count, 1)}
+
+    def save(self) -> teacher.Snapshot | None:
+        return self._snapshot and {name: it.cpu() for name, it in self._snapshot.items()}
+
+    def load(self, saved: teacher.Snapshot | None) -> None:
+        if not self._is_given:
+            self._teacher = None
+            self._snapshot = saved and {
+                n: it.to(self._device, copy=True) for n, it in saved.items()
+            }
+
+    def finish(self, remember: bool) -> None:
+        """With `remember`, `save` keeps working."""
+        self.recorder.remove()
+        self._snapshot, self._teacher = self.save() if remember else None, None
+
+    def _term(
+        self,
+        source: calls.Source,
+        own: list[calls.Call],
+        autocast: torch.dtype | None,
+        loss: Tensor,
+        batch: Any,
+        items: Any,
+    ) -> Tensor:
+        divergences, counts, entropies = [], [], []
+        for call in own:
+            logits = source.logits(call)
+            counted, labels = calls.targets(call, logits, batch)
+            divergences.append(
+                losses.divergence(logits, self._teachers_logits(call, logits, autocast), counted)
+            )
+            counts.append(counted.sum())
+            items = call.kwargs.get("num_items_in_batch") if items is None else items
+            if items is not None and labels is not None:
+                entropies.append(losses.cross_entropy(logits, labels))
+        total, count = torch.stack(divergences).sum(), torch.stack(counts).sum()
+        self._latest = torch.stack([total.detach(), count])
+        if entropies:
+            # Models and subclassed Trainers differ in whether they use `items`. The loss tells.
+            used = torch.stack(entropies).sum() / loss.reshape(())
+            count = torch.where(
+                (used / items).log().abs() < (used / count).log().abs(), items, count
+            )
+        return total / count.clamp(min=1e-6)
+
+    def _teachers_logits(
+        self, call: calls.Call, students: Tensor, autocast: torch.dtype | None
+    ) -> Tensor:
+        if self._teacher is None:
+            assert self._snapshot is not None
+            self._teacher = teacher.frozen_copy(call.module, self._model, self._snapshot)
+        kwargs = call.kwargs
+        if calls.predicts_next_token(call.module) and calls.predicts_next_token(self._teacher):
+            # For its own loss it would copy all its logits to fp32.
+            kwargs = {name: it for name, it in kwargs.items() if not name.endswith("labels")}
+            kwargs["use_cache"] = False
+        # FSDP's mixed precision casts the student's weights without autocast.
+        dtype = autocast or (students.dtype if students.itemsize == 2 else None)
+        with (
+            teacher.evaluating(self._teacher),
+            torch.autocast(self._device.type, dtype, enabled=dtype is not None),
+        ):
+            found = calls.candidates(self._teacher(*call.args, **kwargs))
+        for logits in found:
+            if logits.shape == students.shape:
+                return logits
+        gives = listing(str(tuple(it.shape)) for it in found) or "none"
+        raise ValueError(
+            f"The student's logits have the shape {tuple(students.shape)}, and the teacher gives "
+            f"{gives}. Use a teacher with the same vocabulary or classes."
+        )

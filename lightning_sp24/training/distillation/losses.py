@@ -1,0 +1,52 @@
+"""Sums over tokens, a few at a time, so that no logits are ever held whole in fp32."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+TEMPERATURE = 2.0
+CHUNK_ENTRIES = 1 << 24
+
+
+def divergence(student: Tensor, teacher: Tensor, counted: Tensor) -> Tensor:
+    """Of the student from the teacher (Kullback-Leibler), over the `counted` rows.
+
+    It is scaled by the squared temperature, so that its gradient is as large as a cross-entropy's.
+    """
+    return _Divergence.apply(student.flatten(0, -2), teacher.flatten(0, -2), counted.flatten())
+
+
+@torch.no_grad()
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    chunks = _chunks(logits.flatten(0, -2), labels.flatten())
+    return torch.stack([F.cross_entropy(x.float(), y, reduction="sum") for x, y in chunks]).sum()
+
+
+class _Divergence(torch.autograd.Function):
+    """Forward has both distributions at hand, so it keeps the gradient in place of them."""
+
+    @staticmethod
+    def forward(ctx: Any, student: Tensor, teacher: Tensor, counted: Tensor) -> Tensor:
+        total = student.new_zeros((), dtype=torch.float32)
+        gradient = torch.empty_like(student)
+        for own, theirs, counts, out in _chunks(student, teacher, counted[:, None], gradient):
+            log_own, log_theirs = (F.log_softmax(x.float() / TEMPERATURE, 1) for x in (own, theirs))
+            target = log_theirs.exp()
+            # Selected and not multiplied: padding can hold NaN, and a banned class minus infinity.
+            total += torch.where(counts & (target != 0), target * (log_theirs - log_own), 0).sum()
+            out.copy_(torch.where(counts, log_own.exp() - target, 0))
+        ctx.save_for_backward(gradient)
+        return total * TEMPERATURE**2
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.saved_tensors[0] * (upstream * TEMPERATURE), None, None
+
+
+def _chunks(matrix: Tensor, *by_row: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    rows = max(CHUNK_ENTRIES // matrix.shape[1], 1)
+    return zip(*(it.split(rows) for it in (matrix, *by_row)), strict=True)
