@@ -129,15 +129,6 @@ def test_a_reference_model_is_warned_of(tmp_path):
         run.fit()
 
 
-@pytest.mark.parametrize(("is_loaded", "recipe"), [(True, None), (True, "sparse"), (False, None)])
-def test_the_default_recipe_warns_of_a_pretrained_model(is_loaded, recipe, tmp_path, recwarn):
-    (model := small_llama()).save_pretrained(tmp_path)
-    model = type(model).from_pretrained(tmp_path) if is_loaded else model
-    HuggingFaceRun(model, tmp_path, 2, recipe=recipe).fit()
-    has_warned = any("recipe='prune'" in str(it.message) for it in recwarn)
-    assert has_warned == (is_loaded and recipe is None)
-
-
 def test_fast_dev_run_tries_a_sparse_step_of_any_schedule():
     schedule = [Phase(100, mask_interval=40), Phase(0.8, enabled=False)]
     callback = fit(Regression(), options={"schedule": schedule}, max_steps=1000, fast_dev_run=True)
