@@ -66,6 +66,10 @@ class Assumed:
         return make_24(models.llama())
 
     @cached_property
+    def teacher(self):
+        return models.llama()
+
+    @cached_property
     def peft_model(self):
         config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
         return peft.get_peft_model(self.model, config)

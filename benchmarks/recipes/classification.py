@@ -17,7 +17,7 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 EPOCHS, BATCH, LONGEST = 8, 128, 48
 VALIDATION_SHARE = 0.1
 LAYERS = "all"
-LEARNING_RATES = {"dense": 3e-4, "fixed magnitude": 3e-4, "prune": 3e-4}
+LEARNING_RATES = dict.fromkeys(pruning.OPTIONS, 3e-4)
 
 
 class Examples(NamedTuple):

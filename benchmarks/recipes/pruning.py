@@ -10,6 +10,7 @@ OPTIONS: dict[str, Mapping[str, Any] | None] = {
     "dense": None,
     "fixed magnitude": {"schedule": [Phase(0, "dense", mask_interval=None)], "pattern": "rowwise"},
     "prune": {"recipe": "prune"},
+    "distilled": {"recipe": "prune", "distill": True},
 }
 
 

@@ -40,6 +40,7 @@ from tests.distributed.engines import (
     shard_blocks,
     whole,
 )
+from tests.training.test_distillation import Classifying, classifier, points
 
 
 @contextlib.contextmanager
@@ -264,6 +265,15 @@ def resume_with_teacher(root, device):
     return unbroken, fit_lightning("fsdp2", "distill", device, None, folder / "step=2.ckpt")
 
 
+def logits_of_the_module(device):
+    """DDP reaches `training_step` through a call of the very module that gives the logits."""
+    callback = Sparse24Callback(schedule=[Phase(1)], distill=True)
+    lightning_trainer("ddp", device, [callback], max_steps=2).fit(
+        Classifying(classifier()), points()
+    )
+    return callback.stats["sp24/divergence"]
+
+
 REFITTING = ("ddp", "fsdp2", "fsdp1", "fsdp1 root")
 
 
@@ -306,6 +316,7 @@ def scenarios(root, device):
         yield ("rolled back", loads), rolled_back_under_fsdp2, (device, loads)
     yield "calibration", resume_in_calibration, (root, device)
     yield "teacher", resume_with_teacher, (root, device)
+    yield "logits of the module", logits_of_the_module, (device,)
     yield "teacher under fsdp1", fit_lightning, ("fsdp1", "distill", device)
     yield "conditional calibration", partial(conditional_layers, recipe="prune"), (device,)
     yield "traffic in huggingface", traffic_in_huggingface, (root, device)

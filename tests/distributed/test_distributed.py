@@ -55,6 +55,11 @@ def test_a_rowwise_checkpoint_keeps_its_zeros(pair, trainer, engine):
         assert not torch.equal(weight, start[name])
 
 
+def test_ddp_distils_from_a_lightning_modules_own_forward(pair):
+    first, second = pair.values("logits of the module")
+    assert first == second > 0
+
+
 @pytest.mark.parametrize("key", [*scenarios.RESUMED, "calibration", "teacher"], ids=str)
 def test_resuming_is_exact(pair, key):
     for unbroken, resumed in pair.values(key):
