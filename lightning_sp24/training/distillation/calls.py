@@ -103,7 +103,7 @@ def find_source(calls: Sequence[Call], loss: Tensor) -> Source:
     raise ValueError(
         f"`distill` needs the logits of a language model or a classifier, and {heard}. Call a "
         "module that returns them under the name 'logits', or as the tensor that goes into the "
-        "cross-entropy. A fused loss, such as Liger's, has to be off."
+        "cross-entropy. A fused loss, such as Liger's or that of TRL's SFTTrainer, gives none."
     )
 
 
