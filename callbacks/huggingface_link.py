@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 from transformers.trainer_callback import DefaultFlowCallback
 
-from lightning_sp24.conversion.structure import clean_name
+from lightning_sp24.conversion.structure import clean_name, uncompiled
 from lightning_sp24.errors import listing
 from lightning_sp24.training.checkpoint.format import SavedRun, damaged
 
@@ -62,7 +62,8 @@ class TrainerLink:
 
     def load_renamed_weights(self, folder: str) -> None:
         """transformers renames some models' keys as it saves. The Trainer's reload skips those."""
-        model: Any = getattr(self.trainer.model, "_orig_mod", self.trainer.model)
+        trained: Any = self.trainer.model
+        model: Any = uncompiled(trained)
         has_adapters = getattr(model, "_hf_peft_config_loaded", False)
         # FSDP, DeepSpeed and adapters reload files of their own.
         is_sharded = self.trainer.is_fsdp_enabled or self.trainer.is_deepspeed_enabled

@@ -24,6 +24,11 @@ def clean_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
 
 
+def uncompiled(module: nn.Module) -> nn.Module:
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner
+
+
 def is_conv1d(cls: type) -> bool:
     """Whether this is transformers' Conv1D, a linear layer that stores its weight transposed."""
     return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")

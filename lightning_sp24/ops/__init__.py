@@ -9,7 +9,7 @@ from lightning_sp24.ops.batched import add_masked_decay_, select_masks_, tally
 from lightning_sp24.ops.gemm import autocast_dtype, fp8_scale, matmul, prepare, scaled_matmul
 from lightning_sp24.ops.masking import apply_mask, apply_mask_
 from lightning_sp24.ops.packing import map_values, select_mask, sparsify, unpack
-from lightning_sp24.ops.registry import all_eager, is_eager
+from lightning_sp24.ops.registry import all_eager, is_eager, is_in_backward
 
 __all__ = [
     "add_masked_decay_",
@@ -19,6 +19,7 @@ __all__ = [
     "autocast_dtype",
     "fp8_scale",
     "is_eager",
+    "is_in_backward",
     "map_values",
     "matmul",
     "prepare",

@@ -30,6 +30,11 @@ def is_eager(tensor: Tensor) -> bool:
     )
 
 
+def is_in_backward() -> bool:
+    """As the calls that activation checkpointing repeats are."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def all_eager(*tensors: Tensor) -> bool:
     """The same for a layer's tensors, which functorch must not have wrapped either."""
     return (

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import listing, warn
+from lightning_sp24.ops import is_in_backward
 from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.observer import Observer
 from lightning_sp24.pruning.padding import Padding
@@ -134,7 +135,7 @@ class Calibration:
 
     def _see(self, name: str, seen: Tensor, real_tokens: Tensor | None) -> None:
         # A call inside the backward pass is activation checkpointing, repeating one that was seen.
-        is_repeat = not name.endswith(OUTPUTS) and torch._C._current_graph_task_id() != -1
+        is_repeat = not name.endswith(OUTPUTS) and is_in_backward()
         if self._is_collecting and not is_repeat:
             wanted = self._tokens_left.get(name, self._tokens_per_step)
             if taken := self._pruner.see(name, seen, real_tokens, wanted):

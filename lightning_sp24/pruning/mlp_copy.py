@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_sp24.conversion.structure import uncompiled
 from lightning_sp24.nn.linear import SparseLayer, is_users_subclass, keep_forward_called
 from lightning_sp24.weights.store import features
 
@@ -120,11 +121,6 @@ def _is_method(value: Any, module: nn.Module) -> bool:
     """As Liger patches one in. With a closure, a copy of it could still reach the original."""
     is_bound = isinstance(value, MethodType) and value.__self__ is module
     return is_bound and getattr(value.__func__, "__closure__", ()) is None
-
-
-def uncompiled(module: nn.Module) -> nn.Module:
-    inner = module._modules.get("_orig_mod")
-    return module if inner is None else inner
 
 
 def bare_copy(module: nn.Module, stand_ins: Mapping[nn.Module, nn.Module]) -> nn.Module:

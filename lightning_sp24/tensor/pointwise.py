@@ -96,7 +96,7 @@ def _map(function: str, *operands: Tensor, number: float = 0.0, word: str = "") 
 
 def _in_backward() -> bool:
     # Checkpointing recomputes the forward pass inside backward, but with gradients enabled.
-    return torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
+    return ops.is_in_backward() and not torch.is_grad_enabled()
 
 
 def _in_layout_of(

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_sp24.distributed.zero import is_engine
+from lightning_sp24.ops import is_in_backward
 
 # Where `Module.compile` puts its own call. Unlike a hook it is not copied, and is outside a graph.
 _SLOT = "_compiled_call_impl"
@@ -26,7 +27,7 @@ class ModelCall:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self._compiled or self._module._call_impl
-        if torch.compiler.is_compiling() or not self._listens or _is_in_backward():
+        if torch.compiler.is_compiling() or not self._listens or is_in_backward():
             return call(*args, **kwargs)
         self._before()
         self._after(output := call(*args, **kwargs))
@@ -57,8 +58,3 @@ def unwrapped(model: nn.Module) -> nn.Module:
         if (inner := model._modules.get(name, vars(model).get(name))) is not None:
             return unwrapped(inner)
     return model
-
-
-def _is_in_backward() -> bool:
-    """As the calls that activation checkpointing repeats are."""
-    return torch._C._current_graph_task_id() != -1

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_sp24.ops import is_in_backward
 from lightning_sp24.ops.gemm import autocast_on
 
 IGNORED = -100
@@ -61,8 +62,7 @@ class Recorder:
 
     @torch.compiler.disable
     def _record(self, *call: Any) -> None:
-        # A call inside the backward pass is activation checkpointing, repeating one.
-        if torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
+        if torch.is_grad_enabled() and not is_in_backward():
             self.calls.append(Call._make((*call, autocast_on(self._device))))
 
 

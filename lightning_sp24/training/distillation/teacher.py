@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_sp24.conversion.structure import clean_name
+from lightning_sp24.conversion.structure import clean_name, uncompiled
 from lightning_sp24.distributed.fsdp2 import is_dtensor
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.ops.usage import Usage
-from lightning_sp24.pruning.mlp_copy import bare_copy, uncompiled
+from lightning_sp24.pruning.mlp_copy import bare_copy
 from lightning_sp24.weights.sparse_weight import SparseWeight
 from lightning_sp24.weights.watch import unwatched
 
