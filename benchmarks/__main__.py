@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import cpu_time, inference, kernels, liger, steps, trainers
-from benchmarks.models import DEFAULT_MODELS, MODELS, Workload
+from benchmarks.models import MODELS, Workload
 from benchmarks.table import Table
 
 SECTIONS: dict[str, Callable[[dict[str, Workload]], Iterator[Table]]] = {
@@ -22,7 +22,7 @@ SECTIONS: dict[str, Callable[[dict[str, Workload]], Iterator[Table]]] = {
     "trainers": trainers.run,
     "profile": steps.profile,
 }
-OPTIONAL = {"torchao": "torchao", "liger_kernel": "liger-kernel"}
+OPTIONAL = {"torchao": "torchao", "liger_kernel": "liger-kernel", "diffusers": "diffusers"}
 
 
 def draw(tables: list[Table], device: str, path: Path) -> None:
@@ -50,7 +50,7 @@ def draw(tables: list[Table], device: str, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
-    parser.add_argument("--models", nargs="*", choices=MODELS, default=DEFAULT_MODELS)
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"), help="a folder")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():

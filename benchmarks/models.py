@@ -62,28 +62,33 @@ def classifier(width: int, mlp: int, layers: int, heads: int, length: int) -> Wo
 
 
 class _FlowMatching(nn.Module):
-    def __init__(self, config: dict[str, int]) -> None:
+    def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
-        self.flux = importlib.import_module("diffusers").FluxTransformer2DModel(**config)
+        self.transformer = importlib.import_module("diffusers").SD3Transformer2DModel(**config)
 
     def forward(self, velocity: Tensor, **inputs: Tensor) -> CausalLMOutput:
-        loss: Any = nn.functional.mse_loss(self.flux(**inputs).sample.float(), velocity)
+        loss: Any = nn.functional.mse_loss(self.transformer(**inputs).sample.float(), velocity)
         return CausalLMOutput(loss)
 
 
-def _latents(images: int = 4, patches: int = 4096, words: int = 512) -> Batch:
+def _latents(images: int = 4, side: int = 128, words: int = 333) -> Batch:
     """Of 1024 x 1024 images."""
     shapes = {
-        "velocity": (images, patches, 64),
-        "hidden_states": (images, patches, 64),
+        "velocity": (images, 16, side, side),
+        "hidden_states": (images, 16, side, side),
         "encoder_hidden_states": (images, words, 4096),
-        "pooled_projections": (images, 768),
+        "pooled_projections": (images, 2048),
         "timestep": (images,),
-        "img_ids": (patches, 3),
-        "txt_ids": (words, 3),
     }
     return {name: torch.randn(shape, device="cuda") for name, shape in shapes.items()}
 
+
+_SD35_LARGE = {
+    "num_attention_heads": 38,
+    "caption_projection_dim": 2432,
+    "pos_embed_max_size": 192,
+    "qk_norm": "rms_norm",
+}
 
 MODELS = {
     "ViT-L/16": Workload(
@@ -99,12 +104,8 @@ MODELS = {
     "Llama-1B": _llama(2048, 8192, 16),
     "Llama-8B-wide": _llama(4096, 14336, 8),
 }
-DEFAULT_MODELS = list(MODELS)
-# On request only: under torch 2.11 its compiled backward pass faults, with no 2:4 layer in it.
 if importlib.util.find_spec("diffusers"):
-    MODELS["Flux-wide"] = Workload(
-        _FlowMatching, {"num_layers": 2, "num_single_layers": 4}, _latents
-    )
+    MODELS["SD3.5-wide"] = Workload(_FlowMatching, _SD35_LARGE | {"num_layers": 8}, _latents)
 SMALL_BATCHES = {
     **{f"Llama-1B, {n} x 2048": _llama(2048, 8192, 16, sequences=n) for n in (1, 2, 4)},
     "narrow decoder, 2 x 2048": _llama(1024, 3072, 28, heads=16, sequences=2),
@@ -116,7 +117,7 @@ SMALL_BATCHES = {
 
 def blocks(model: nn.Module) -> list[nn.Module]:
     if isinstance(model, _FlowMatching):
-        return [*model.flux.transformer_blocks, *model.flux.single_transformer_blocks]
+        return list(model.transformer.transformer_blocks)
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 

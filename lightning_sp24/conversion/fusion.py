@@ -120,6 +120,8 @@ def fuse(model: nn.Module) -> list[FusedMethod]:
         holders[module] = layers = [it for it in chain(own, *below) if it in mlp_layers]
         for layer in own:
             layer.sp24.usage.fusion = ""
+        if type(module) in (nn.ModuleList, nn.ModuleDict):  # its parent calls the layers
+            continue
         reason = ""
         for name in (it for it in _METHODS if hasattr(type(module), it)):
             if not isinstance(trace := _trace(module, name, holders), str):

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from lightning_sp24 import masks, tables
+from lightning_sp24.conversion import fusion
 from lightning_sp24.conversion.convert import disable_fused_evaluation
 from lightning_sp24.conversion.merge_guard import unguard_merges
 from lightning_sp24.conversion.selection import Decision, Layers, Patterns, Selection
@@ -71,6 +72,8 @@ def pack_for_inference(
             layer.prune_()
             make_dense(layer)
         packed.make_packed(layer)
+    fusion.unfuse(model)
+    fusion.fuse(model)  # any MLP that is still converted
     unguard_merges(model)
     disable_fused_evaluation(model)
 

@@ -16,6 +16,8 @@ from torch import nn
 
 _FUNCTIONS = (F.gelu, F.relu, F.silu, torch.relu)
 _TORCH_NAMES = {"torch", "nn", "functional", "F", "gelu", "relu", "silu"}
+# diffusers' FeedForward warns of further arguments, and a call with any is not replayed.
+_DIFFUSERS_NAMES = {"len", "get", "deprecate"}
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
@@ -119,16 +121,25 @@ class Trace:
         self.assumptions.expect(module, "_modules", dict(module._modules))
         if method is nn.Sequential.forward:
             return functools.reduce(lambda x, child: self._call(child, x), module, *inputs)
-        code, members = method.__code__, {}
+        code, members = method.__code__, dict[str, Any]()
+        is_diffusers = method.__module__.startswith("diffusers.")
         if code.co_freevars or any(isinstance(it, CodeType) for it in code.co_consts):
             raise TypeError("it has a closure")
         for name in code.co_names:
-            if child := module._modules.get(name):
+            if type(child := module._modules.get(name)) is nn.ModuleList:
+                self.assumptions.expect(child, "_modules", dict(child._modules))
+                members[name] = [functools.partial(self._call, it) for it in child]
+            elif child:
                 members[name] = functools.partial(self._call, child)
-            elif any(vars(module).get(name) is function for function in _FUNCTIONS):
+            elif any(vars(module).get(name) is it for it in _FUNCTIONS) or (
+                is_diffusers and name == "approximate" and name in vars(module)
+            ):
                 members[name] = vars(module)[name]
                 self.assumptions.expect(module, name, members[name])
-            elif name not in _TORCH_NAMES:
+            elif is_diffusers and name == "gelu" != method.__name__ and name not in vars(module):
+                members[name] = functools.partial(self._run, module, type(module).gelu)
+                self.assumptions.expect(module, name, None)
+            elif name not in _TORCH_NAMES and not (is_diffusers and name in _DIFFUSERS_NAMES):
                 raise TypeError(f"it uses `{name}`")
         if not isinstance(result := method(SimpleNamespace(**members), *inputs), Step):
             raise TypeError("it does not return one tensor")

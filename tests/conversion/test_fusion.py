@@ -12,7 +12,7 @@ from torch import nn
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from lightning_sp24 import convert, restore
+from lightning_sp24 import convert, pack_for_inference, restore
 from lightning_sp24.activations import Activation, identify
 from tests import models, oracle
 from tests.autograd.test_mlp import Gated, Plain, is_fused, masked_copy
@@ -253,6 +253,27 @@ def test_the_report_says_why_an_mlp_runs_layer_by_layer(make, reason):
     model(torch.randn(8, 48))
     assert all(reason in it.fusion for it in report.converted)
     assert reason in str(report)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu-approximate", "geglu", "linear-silu"])
+def test_diffusers_feed_forward_is_fused_around_a_plain_activation(device, activation):
+    attention = pytest.importorskip("diffusers.models.attention")
+    model = attention.FeedForward(48, activation_fn=activation).to(device).bfloat16()
+    report, x = convert(model, "*"), torch.randn(3, 8, 48, device=device).bfloat16()
+    restore(masked := copy.deepcopy(model).double())
+    torch.testing.assert_close(model(x).double(), masked(x.double()), rtol=0.02, atol=0.01)
+    assert is_fused(model(x)) == (activation != "geglu")
+    assert "ModuleList" not in str(report)
+    model.net[1].p = 1.0
+    assert model(x).equal(model.net[2].bias.expand_as(x))
+
+
+def test_packing_unfuses_only_what_it_packs():
+    convert(model := nn.Sequential(Gated(), Gated()).bfloat16())
+    with pytest.warns(Warning, match="padded"):
+        pack_for_inference(model, "0.*")
+    assert "forward" not in vars(model[0])
+    assert is_fused(model[1](torch.randn(8, 48).bfloat16()))
 
 
 def test_restoring_a_converted_model_leaves_no_trace():
