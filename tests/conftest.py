@@ -100,8 +100,8 @@ def in_a_run():
     """Puts a model into the first sparse batch of a run, and gives the session."""
     sessions = []
 
-    def start(model, gradient="ste", **options):
-        callback = Sparse24Callback(schedule=[Phase(0, gradient)], **options)
+    def start(model, gradient="ste", gemms=None, **options):
+        callback = Sparse24Callback(schedule=[Phase(0, gradient, gemms=gemms)], **options)
         sessions.append(session := Session(callback._options, model, total_steps=10))
         session.begin_batch(0, ends_step=True, measured=False)
         return session

@@ -30,6 +30,12 @@ class LayerConfig(NamedTuple):
     """Whether the layer multiplies in FP8 while it is not `enabled`, too."""
     shares_input: bool = False
     """Whether a sibling may be given the same input, as a query's key and value are."""
+    sparse_backward: str = ""
+    """The GEMMs that are sparse while it is not `enabled`, as a phase's `gemms` names them."""
+
+    @property
+    def has_sparse_gemm(self) -> bool:
+        return self.enabled or bool(self.sparse_backward)
 
     @classmethod
     def parse(

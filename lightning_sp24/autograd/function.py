@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_sp24 import ops
 from lightning_sp24.autograd import mlp, operators, passes, sharing
 from lightning_sp24.autograd.accumulation import accumulated_gradient
-from lightning_sp24.autograd.passes import Maybe
+from lightning_sp24.autograd.passes import NO_MASK, Maybe
 from lightning_sp24.autograd.plan import Plan
 from lightning_sp24.ops.usage import Usage
 from lightning_sp24.tensor import Sparse24Tensor
@@ -163,7 +163,10 @@ def _settle(
 ) -> tuple[Maybe, Maybe, Maybe]:
     """Tell the owner what a forward pass did with its `loan`, and give what backward needs."""
     if not plan.prunes:
-        owner.usage.ran_dense_fp8 = True
+        if plan.sparse_backward:
+            owner.usage.record(plan.backend, x, NO_MASK)
+        else:
+            owner.usage.ran_dense_fp8 = True
         return _for_backward(plan, weight, *packed)
     (rows, columns, mask, scale), new_mask = loan
     if rows is None:

@@ -59,7 +59,7 @@ def make_plan(
         return None
     if (first.backend, first.fp8) != (down.backend, down.fp8):
         return None
-    if not (first.fp8 or (first.prunes and down.prunes)):
+    if not all(it.fp8 or it.prunes or it.sparse_backward for it in (first, down)):
         return None
     plans = *[first] * len(firsts), down
     return MlpPlan(plans, activation, first.input_grad, first.replays and down.replays)
@@ -69,7 +69,7 @@ plan_for = functools.lru_cache(maxsize=8192)(make_plan)
 
 
 def _takes_part(config: LayerConfig) -> bool:
-    return config.target == "weight" if config.enabled else config.dense_fp8
+    return config.target == "weight" if config.has_sparse_gemm else config.dense_fp8
 
 
 def forward(plan: MlpPlan, x: Tensor, *held: Maybe) -> tuple[Maybe, ...]:

@@ -160,7 +160,7 @@ def _current_mask(plan: Plan, usage: Usage | None, weight: Tensor, mask: Maybe) 
 
 
 def _record(plan: Plan, usage: Usage | None, sparse: Tensor, chosen: Maybe) -> None:
-    if usage and plan.prunes:
+    if usage and (plan.prunes or plan.sparse_backward):
         usage.record(plan.backend, sparse, chosen)
     elif usage:
         usage.ran_dense_fp8 = True

@@ -259,13 +259,17 @@ def _sparse_transpose(plan: Plan, saved: Tensor, scale: Maybe, mask: Maybe, rows
     """`saved` is the packed transpose, the packed rows of a row-wise mask, or the weight itself."""
     backend, dtype, columns = BACKENDS[plan.backend], packed_dtype(plan), plan.transposable
     storage: Maybe = saved
+    if plan.prunes_in_dgrad:  # no other GEMM shares this mask, so it need not be transposable
+        transpose = _oriented(plan, saved).t()
+        storage = backend.sparsify(transpose, dtype, Rule.ROWWISE_ABS, True, False, scale).rows
+        return Operand(storage, scale, plan.in_features, dtype)
     if plan.repacks:
         storage = _pack(plan, _oriented(plan, saved), mask, None, scale, not columns, columns)[
             columns
         ]
     if columns:
         return _sparse_operand(plan, storage, scale, plan.in_features)
-    if plan.backend != "dense":
+    if plan.prunes and plan.backend != "dense":
         storage = backend.unpack(storage, rows, plan.in_features, dtype)
     return Operand((backend.dequantize(storage, scale, plan.dtype) if plan.fp8 else storage).t())
 
@@ -279,6 +283,8 @@ def _pack(
     rows: bool,
     columns: bool,
 ) -> Packed:
+    if not (plan.prunes or plan.fp8):
+        return Packed(matrix.to(plan.dtype), None, NO_MASK)
     if not plan.prunes:
         cast: Any = BACKENDS[plan.backend].prepare(matrix, FP8_FORWARD, scale, Forms(rows, columns))
         return Packed(cast.cast, cast.cast_t, NO_MASK, scale)

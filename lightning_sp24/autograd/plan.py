@@ -44,9 +44,13 @@ class Plan(NamedTuple):
     replays: bool
     """Whether each pass is made of our own launches alone, and so can be one C call."""
     prunes: bool = True
-    """Otherwise the weight is only cast to FP8, and `gives_columns` its transpose."""
+    """Otherwise forward only casts the weight, and `gives_columns` its transpose in FP8."""
     shares_input: bool = False
     """Whether the cast input is worth handing on to a sibling."""
+    sparse_backward: bool = False
+    """Whether the call counts as a sparse one although it does not prune."""
+    prunes_in_dgrad: bool = False
+    """Whether dgrad alone multiplies by a pruned weight."""
 
 
 def plan_for(
@@ -98,12 +102,16 @@ def make_plan(
     is_sparse, prunes = backend != "dense", config.enabled
     is_whole_lines = not (in_features % FP8_LINE or out_features % FP8_LINE)
     fp8 = is_sparse and config.fp8 and (prunes or is_whole_lines)
-    estimates = is_sparse and prunes and config.weight_grad == "mvue"
-    transposable = is_sparse and (config.rule.transposable or not prunes)
+    backward = "" if prunes else config.sparse_backward
+    estimates = is_sparse and (config.weight_grad == "mvue" if prunes else "wgrad" in backward)
+    prunes_in_dgrad = is_sparse and "dgrad" in backward
+    transposable = is_sparse and (config.rule.transposable if prunes else fp8)
+    needs_no_cast = not (prunes or fp8) and weight_dtype == dtype
+    repacks, caches = config.repacks or prunes_in_dgrad or needs_no_cast, caches and prunes
 
     x_learns, weight_learns = grad_enabled and x_learns, grad_enabled and weight_learns
     masks_gradient = prunes and config.gradient is not GradientMode.STE
-    saves_packed = (weight_learns if sparse_input else x_learns) and not config.repacks
+    saves_packed = (weight_learns if sparse_input else x_learns) and not repacks
     # The GEMM writes fp32 at no extra cost, so that autograd need not cast.
     weight_grad = torch.float32 if weight_dtype == torch.float32 else dtype
     is_covered = in_features * out_features > 0 and (is_whole_lines or not fp8)
@@ -118,7 +126,7 @@ def make_plan(
         fp8,
         estimates,
         transposable,
-        config.repacks,
+        repacks,
         masks_gradient,
         input_grad=x_dtype if x_learns else None,
         weight_grad=weight_grad if weight_learns else None,
@@ -126,10 +134,12 @@ def make_plan(
         gives_rows=caches or (saves_packed and not transposable),
         # Reentrant checkpointing runs without gradients first, then again with them.
         gives_columns=transposable and (saves_packed or (caches and training)),
-        gives_mask=sparse_input or (grad_enabled and prunes and (masks_gradient or config.repacks)),
+        gives_mask=sparse_input or (grad_enabled and prunes and (masks_gradient or repacks)),
         replays=backend in ("native", "dense") and dtype.itemsize == 2 and is_covered,
         prunes=prunes,
         shares_input=config.shares_input and not sparse_input and (fp8 or x_dtype != dtype),
+        sparse_backward=bool(backward),
+        prunes_in_dgrad=prunes_in_dgrad,
     )
 
 

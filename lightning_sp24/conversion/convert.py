@@ -114,7 +114,7 @@ def set_sparsity(model: nn.Module, enabled: bool) -> int:
         raise TypeError(f"`enabled` must be True or False, not {enabled!r}.")
     layers = [layer for layer in sparse_layers(model).values() if layer.sp24.config.target]
     for layer in layers:
-        layer.sp24.configure(enabled=enabled)
+        layer.sp24.configure(enabled=enabled, sparse_backward="")
     return len(layers)
 
 

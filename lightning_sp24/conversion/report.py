@@ -71,6 +71,7 @@ class Report:
     layers: tuple[LayerReport, ...]
     model_parameters: int
     other_weights: tuple[OtherWeight, ...] = ()
+    _is_backward_only: bool = False
 
     @classmethod
     def of(cls, model: nn.Module, layers: Iterable[LayerReport]) -> Self:
@@ -102,8 +103,9 @@ class Report:
         return f"<p>{html.escape(self._summary())}</p>{''.join(parts)}"
 
     def _summary(self) -> str:
+        state = "have a 2:4 backward pass" if self._is_backward_only else "are 2:4"
         return (
-            f"lightning_sp24: {len(self.converted)} of {len(self.layers)} linear layers are 2:4, "
+            f"lightning_sp24: {len(self.converted)} of {len(self.layers)} linear layers {state}, "
             f"holding {self.coverage:.1%} of the parameters"
         )
 
@@ -118,7 +120,8 @@ class Report:
     def _layer_rows(self) -> Iterator[tuple[str, ...]]:
         groups: dict[tuple[str, ...], list[LayerReport]] = defaultdict(list)
         for layer in self.layers:
-            status = f"2:4 {layer.target}" if layer.converted else f"skipped: {layer.reason}"
+            sparse = "backward" if self._is_backward_only else layer.target
+            status = f"2:4 {sparse}" if layer.converted else f"skipped: {layer.reason}"
             if layer._usage is not None and not layer.converted:
                 status = "dense FP8"
             shape = f"{layer.in_features} -> {layer.out_features}"

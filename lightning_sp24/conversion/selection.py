@@ -103,6 +103,14 @@ class Selection:
         return decisions
 
 
+def names_chosen_by(model: nn.Module, patterns: Iterable[str], option: str) -> dict[str, set[str]]:
+    """The linear layers that each keyword or glob stands for."""
+    survey = _Survey(model, allow_sharded=True)
+    return {
+        it: {survey.names[layer][0] for layer in survey.chosen_by(it, option)} for it in patterns
+    }
+
+
 class _Survey:
     """A model's linear layers, with all the names of each."""
 
@@ -131,9 +139,9 @@ class _Survey:
             if (base := structure.adapted_layer(module)) is not None:
                 self._adapters.update(part for part in module.modules() if part is not base)
 
-    def chosen_by(self, pattern: str) -> Iterable[nn.Module]:
+    def chosen_by(self, pattern: str, option: str = "layers") -> Iterable[nn.Module]:
         if pattern not in _KEYWORDS:
-            return self.matching(pattern, "layers")
+            return self.matching(pattern, option)
         if pattern == "mlp" or (pattern == "auto" and self.mlp):
             return self.mlp
         return self.names.keys() - self.heads
@@ -157,7 +165,7 @@ class _Survey:
                 "for itself." + f" Did you mean {glob!r}?" * bool(self._index.matching(glob))
             )
         known = [name for names in self.names.values() for name in names]
-        known += _KEYWORDS if option == "layers" else ()
+        known += _KEYWORDS if option != "exclude" else ()
         return _stacks_note(self._model, pattern) or (
             " A pattern is compared with whole names, so start it with '*' to match at any depth."
             + did_you_mean(pattern, known, cutoff=0)

@@ -36,8 +36,8 @@ class SparseLayer(nn.Module):
         return oriented(self, like_weight)
 
     def forward(self, input: Tensor) -> Tensor:
-        owner = self.sp24
-        if owner.rests or not (owner.config.enabled or owner.config.dense_fp8):
+        config = (owner := self.sp24).config
+        if owner.rests or not (config.enabled or config.dense_fp8 or config.sparse_backward):
             output = F.linear(input, self.matrix, self.bias)
         elif input.is_nested:
             return forward_nested(self.forward, input)
@@ -62,6 +62,7 @@ class SparseLayer(nn.Module):
     def extra_repr(self) -> str:
         config = self.sp24.config
         mode = f"gradient={config.gradient.value}" if config.enabled else "enabled=False"
+        mode = f"gemms={config.sparse_backward}" if config.sparse_backward else mode
         own = f"2:4 {config.target}, {config.rule.name.lower()}, {mode}"
         own = own if config.target else "dense FP8"
         return ", ".join(filter(None, (super().extra_repr(), own)))
@@ -218,7 +219,7 @@ def make_dense(layer: SparseLayer) -> nn.Module:
     """A user's subclass has no dense class to go back to, so it is only switched off."""
     layer.sp24.release()
     if is_users_subclass(layer):
-        config = layer.sp24.config._replace(enabled=False, dense_fp8=False)
+        config = layer.sp24.config._replace(enabled=False, dense_fp8=False, sparse_backward="")
         layer.sp24 = SparseWeight(config, layer.sp24.usage)
         return layer
     del layer.sp24

@@ -86,7 +86,7 @@ class _Shard:
 
     def __call__(self, x: Tensor) -> Tensor:
         owner = self.sp24
-        if owner.rests or not (owner.config.enabled or owner.config.dense_fp8):
+        if owner.rests or not (owner.config.has_sparse_gemm or owner.config.dense_fp8):
             return F.linear(x, self.weight, self.bias)
         return owner.linear(x, self.weight, self.bias, self.training)
 

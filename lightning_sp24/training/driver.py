@@ -35,7 +35,7 @@ class Driver:
         layers: Layers = "auto",
         exclude: Patterns = None,
         pattern: str | None = None,
-        weight_grad: str = "exact",
+        weight_grad: str | None = None,
         fp8: Fp8 = False,
         backend: str = "auto",
         log_every_n_steps: int | None = None,
@@ -45,7 +45,7 @@ class Driver:
 
         Args:
             recipe: A named set of defaults. "sparse" trains a 2:4 model from scratch;
-                "speedup" trains sparse, then dense for the end of the run; "prune"
+                "speedup" trains a dense one sooner, and never masks trained weights; "prune"
                 fine-tunes a pretrained model into 2:4, calibrated on the run's own batches; "keep"
                 trains weights that are already 2:4 under the masks that their zeros give, as
                 "prune" does too. With no recipe and no schedule the weights decide between
@@ -59,7 +59,8 @@ class Driver:
                 keeps more of each weight, and speeds up the forward pass only; it is the default
                 of "prune".
             weight_grad: "exact", or "mvue" to put the weight gradient on sparse tensor cores too,
-                from an unbiased estimate of the output gradient.
+                from an unbiased estimate of the output gradient. By default "speedup" does, and
+                "sparse" with fp8="all".
             fp8: True makes the sparse GEMMs FP8. "all" runs every eligible layer in FP8 in every
                 phase, sparse or dense. Both need a Hopper GPU.
             backend: "auto", or one to force.
@@ -122,7 +123,7 @@ class Driver:
         if saved is None:
             self._history = History()
         if is_main_process:
-            choice = _choice(session, resumes=saved is not None) if self._options.is_default else ()
+            choice = _choice(session, self._options, resumes=saved is not None)
             print(session.report, *choice, *_remarks(session), sep="\n", flush=True)
         return session
 
@@ -144,10 +145,14 @@ class Driver:
         return self.stats
 
 
-def _choice(session: Session, resumes: bool) -> Iterator[str]:
-    if any(it.prunes_weight and not it.is_fixed for it in session.weights.values()):
-        recipe, weights = ("prune", "trained") if session.calibrates else ("sparse", "untrained")
-        reason = "as in the checkpoint" if resumes else f"because the weights look {weights}"
+def _choice(session: Session, options: Options, resumes: bool) -> Iterator[str]:
+    weights = "trained" if session.began_trained else "untrained"
+    reason = "as in the checkpoint" if resumes else f"because the weights look {weights}"
+    if not options.is_default:
+        if session.began_trained and options.follows_weights:
+            yield f"'speedup' keeps the forward pass dense and prunes nothing, {reason}."
+    elif any(it.prunes_weight and not it.is_fixed for it in session.weights.values()):
+        recipe = "prune" if session.calibrates else "sparse"
         yield f"The recipe is {recipe!r}, {reason}. Pass `recipe` to choose another."
 
 

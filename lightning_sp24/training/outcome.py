@@ -36,7 +36,7 @@ def is_sparse(weights: Mapping[str, ManagedWeight]) -> bool:
 
 def warn_of_missed_dense_phase(steps: int, start: int) -> None:
     warn(
-        f"The run ended after {steps} steps, before its last, dense phase would start at step "
+        f"The run ended after {steps} steps, before its masks would be dropped at step "
         f"{start}. So the model is 2:4, not dense. Train it further without the callback, or plan "
         "a shorter run."
     )

@@ -1,12 +1,9 @@
 """Named sets of defaults, which scale with the length of the run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lightning_sp24.training.schedule import Phase, step_at
-
-LONGEST_WARM_UP = 1000
-"""In steps. A run that counts on early stopping can name a length that it will never reach."""
 
 ASSUMED_STEPS = 10_000
 """What a run of unknown length takes its masked decay from."""
@@ -14,13 +11,20 @@ ASSUMED_STEPS = 10_000
 
 @dataclass(frozen=True)
 class Recipe:
-    """A sparse phase between two dense ones, either of which may get no step.
+    """A dense start, a phase under masks, and a tail without them. Any may get no step.
 
-    They start at fractions of the run. A run of unknown length is sparse throughout.
+    They start at fractions of the run. A run of unknown length has no dense start.
     """
 
     sparse_from: float = 0.0
-    dense_from: float | None = None
+    longest_start: int = 1000
+    """In steps. A run that counts on early stopping can name a length that it will never reach."""
+    gemms: str | None = None
+    """Of the phase under masks."""
+    tail_from: float | None = None
+    """With 0 there is never a mask."""
+    tail_gemms: str | None = None
+    """None makes the tail dense."""
     is_frozen: bool = False
     """Whether the first mask stays. Otherwise a new one is chosen at every step."""
     masked_decay: Callable[[int], float] = lambda total_steps: 0.0
@@ -28,27 +32,35 @@ class Recipe:
     calibrates: bool = False
     """Whether the first mask is calibrated on the steps before it."""
     forgets_pruned: bool = False
-    """Whether a dense phase goes on from the masked weights, which spares it a jump in the loss."""
+    """Whether the tail goes on from the masked weights, which spares it a jump in the loss."""
 
     def phases(self, total_steps: int | None, sparse_since: int | None = None) -> tuple[Phase, ...]:
         """A resumed run that is `sparse_since` a step stays so, whatever its new length."""
-        if total_steps is None and self.dense_from is not None:
+        if total_steps is None and self.tail_from:
             raise ValueError(
-                f"This recipe turns dense at {self.dense_from:.0%} of the run, but the run's "
+                f"This recipe drops its masks at {self.tail_from:.0%} of the run, but the run's "
                 "length is unknown. Set the trainer's max_steps or the session's total_steps, or "
                 "give a schedule whose starts are steps."
             )
         steps = ASSUMED_STEPS if total_steps is None else max(total_steps, 1)
-        warm_up = min(step_at(self.sparse_from, steps), LONGEST_WARM_UP)
-        start = 0 if total_steps is None else warm_up
+        start = min(step_at(self.sparse_from, steps), self.longest_start) if total_steps else 0
         if sparse_since is not None:
             start = min(start, sparse_since)
+        if self.tail_from == 0:
+            return (Phase(start, gemms=self.tail_gemms),)
         if self.is_frozen:
-            sparse = Phase(start, "dense", mask_interval=None)
+            masked = Phase(start, "dense", mask_interval=None)
         else:
-            sparse = Phase(start, masked_decay=self.masked_decay(steps))
-        end = steps if self.dense_from is None else max(step_at(self.dense_from, steps), start + 1)
-        return (sparse, Phase(end, enabled=False)) if end < steps else (sparse,)
+            masked = Phase(start, masked_decay=self.masked_decay(steps), gemms=self.gemms)
+        end = steps if self.tail_from is None else max(step_at(self.tail_from, steps), start + 1)
+        tail = Phase(end, enabled=self.tail_gemms is not None, gemms=self.tail_gemms)
+        return (masked, tail) if end < steps else (masked,)
+
+    def with_exact_wgrad(self) -> "Recipe":
+        def exact(gemms: str | None) -> str | None:
+            return "dgrad" if gemms == "wgrad" else gemms and gemms.removesuffix("+wgrad")
+
+        return replace(self, gemms=exact(self.gemms), tail_gemms=exact(self.tail_gemms))
 
 
 def _growing_decay(total_steps: int) -> float:
@@ -56,12 +68,27 @@ def _growing_decay(total_steps: int) -> float:
     return 2e-4 * min(max(total_steps - 2000, 0) / 8000, 1)
 
 
+# Enough to tell whether sparse steps are faster, and too few to slow the run.
+_TIMING_STEPS = 20
+
 DEFAULT_RECIPE = "sparse"
 RECIPES = {
-    "sparse": Recipe(sparse_from=0.15, masked_decay=_growing_decay),
+    "sparse": Recipe(0.15, masked_decay=_growing_decay),
     "speedup": Recipe(
-        sparse_from=0.2, dense_from=0.85, masked_decay=_growing_decay, forgets_pruned=True
+        0.1,
+        _TIMING_STEPS,
+        gemms="forward+dgrad+wgrad",
+        tail_from=0.5,
+        tail_gemms="dgrad+wgrad",
+        masked_decay=_growing_decay,
+        forgets_pruned=True,
     ),
-    "prune": Recipe(sparse_from=0.1, is_frozen=True, pattern="rowwise", calibrates=True),
+    "prune": Recipe(0.1, is_frozen=True, pattern="rowwise", calibrates=True),
     "keep": Recipe(is_frozen=True),
 }
+SPARSE_IN_FP8 = replace(RECIPES["sparse"], longest_start=_TIMING_STEPS, gemms="forward+dgrad+wgrad")
+PRETRAINED_SPEEDUP = replace(RECIPES["speedup"], tail_from=0, tail_gemms="dgrad+wgrad")
+OLDER_RECIPES = RECIPES | {
+    "speedup": Recipe(0.2, tail_from=0.85, masked_decay=_growing_decay, forgets_pruned=True),
+}
+"""A run that began under these ends under them. Sparse activations take them too."""

@@ -84,13 +84,13 @@ class Roster:
         return list(gone.values())
 
     def _check_first_step(self, owned: Set[int]) -> None:
-        running = {name: it for name, it in self._held.items() if it.config.enabled}
+        running = {name: it for name, it in self._held.items() if it.config.has_sparse_gemm}
         if not self._has_had_its_turn(running.values(), owned):
             return
         # One that has just had its first gradient rested in this step, and is judged at the next.
         if any(it.rests and it.is_trained for it in running.values()):
             return
-        self._checked = sum(it.config.enabled for it in self._weights.values())
+        self._checked = sum(it.config.has_sparse_gemm for it in self._weights.values())
         is_any_awake = not all(it.rests for it in running.values())
         self.agree()
         (calls,) = self._ranks.sum([sum(it.usage.calls + it.known_used for it in running.values())])
@@ -136,5 +136,5 @@ def _is_due_later(weight: ManagedWeight, owned: Set[int]) -> bool:
 
 def _may_have_run(weight: ManagedWeight) -> bool:
     """The same on every rank, which a count of calls is not."""
-    is_open = weight.config.enabled and weight.is_trained and not weight.known_used
+    is_open = weight.config.has_sparse_gemm and weight.is_trained and not weight.known_used
     return is_open and (weight.store.has_gradient or not weight.store.parameter.requires_grad)

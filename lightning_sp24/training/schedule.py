@@ -4,12 +4,14 @@ import math
 import warnings
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from itertools import pairwise
 from typing import Any
 
 from lightning_sp24.errors import Sparse24Warning, check_choice, is_positive_int, plain_number
 from lightning_sp24.gradient_mode import GradientMode
+
+GEMMS = ("forward+dgrad+wgrad", "forward+dgrad", "dgrad+wgrad", "dgrad", "wgrad")
 
 
 def _is_number(value: object) -> bool:
@@ -27,6 +29,10 @@ class Phase:
         mask_interval: Optimizer steps between choices of the mask. None freezes it.
         masked_decay: Adds `masked_decay * (1 - M) * W` to the unscaled, clipped gradient, once per
             optimizer step.
+        gemms: Which GEMMs are sparse: "forward+dgrad+wgrad", "forward+dgrad", "dgrad+wgrad",
+            "dgrad" or "wgrad". Without "forward" there is no mask, and the model stays dense. A
+            mapping from the strings of `layers` to these leaves the layers that it does not name
+            dense. By default, forward and dgrad are sparse, and wgrad follows `weight_grad`.
     """
 
     start: int | float
@@ -35,6 +41,7 @@ class Phase:
     enabled: bool = True
     mask_interval: int | None = 1
     masked_decay: float = 0.0
+    gemms: str | Mapping[str, str] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         for name in ("start", "mask_interval", "masked_decay"):
@@ -58,6 +65,45 @@ class Phase:
             raise ValueError(f"`masked_decay` must be a number from 0, not {self.masked_decay!r}.")
         if self.masked_decay and not self.enabled:
             raise ValueError("`masked_decay` needs a mask. Remove it, or set enabled=True.")
+        if self.gemms is not None:
+            _check_gemms(self)
+
+
+def _check_gemms(phase: Phase) -> None:
+    if isinstance(phase.gemms, Mapping):
+        object.__setattr__(phase, "gemms", dict(phase.gemms))
+        if not phase.gemms or not all(isinstance(it, str) for it in phase.gemms):
+            raise ValueError(
+                f"`gemms` must map 'mlp', 'all' or glob patterns to GEMMs, not be {phase.gemms!r}."
+            )
+    for gemms in named_gemms(phase):
+        if gemms in ("forward", "forward+wgrad"):
+            raise ValueError(
+                f"gemms={gemms!r}: dgrad has to multiply by the weight that forward pruned. Add "
+                "'dgrad'. With pattern='rowwise' it does so on dense kernels."
+            )
+        check_choice("gemms", gemms, GEMMS)
+    if not phase.enabled:
+        raise ValueError("A phase with enabled=False has no sparse GEMM. Remove one of the two.")
+    tunes_mask = phase.masked_decay or phase.mask_interval != 1 or phase.gradient != "ste"
+    if tunes_mask and not has_masks(phase):
+        raise ValueError(
+            f"With gemms={phase.gemms!r} there is no mask, so `gradient`, `mask_interval` and "
+            "`masked_decay` would do nothing. Remove them, or add 'forward'."
+        )
+
+
+def named_gemms(phase: Phase) -> list[str]:
+    if phase.gemms is None:
+        return []
+    return list(phase.gemms.values()) if isinstance(phase.gemms, Mapping) else [phase.gemms]
+
+
+def has_masks(phase: Phase) -> bool:
+    """Whether the forward pass of any layer is sparse."""
+    if phase.gemms is None:
+        return phase.enabled
+    return any("forward" in it for it in named_gemms(phase))
 
 
 Schedule = Sequence[Phase | Mapping[str, Any]]
@@ -121,8 +167,14 @@ class Timeline:
     def first_sparse_step(self) -> int:
         return next(start for start in self.starts if self.phase_at(start).enabled)
 
+    def shares(self, total_steps: int) -> list[tuple[Phase, float]]:
+        """Each phase that gets a step, the dense start included, with its fraction of the run."""
+        bounds = pairwise(min(it, total_steps) for it in (0, *self.starts, total_steps))
+        stretches = zip((BEFORE_FIRST_PHASE, *self.phases), bounds, strict=True)
+        return [(it, (end - start) / total_steps) for it, (start, end) in stretches if end > start]
+
     def has_dense_phase_after(self, step: int) -> bool:
-        return not self.phases[-1].enabled and step < self.starts[-1]
+        return not has_masks(self.phases[-1]) and step < self.starts[-1]
 
     def index_at(self, step: int) -> int:
         """The phase's place in the schedule, or -1 before the first one."""
@@ -133,12 +185,12 @@ class Timeline:
         return self.phases[index] if index >= 0 else BEFORE_FIRST_PHASE
 
     def mask_step(self, step: int) -> int | None:
-        """The step that chose the mask in force at `step`, or None in a dense phase.
+        """The step that chose the mask in force at `step`, or None if there is none.
 
         A frozen phase inherits the mask of a sparse phase before it.
         """
         chosen = None
-        while (phase := self.phase_at(step)).enabled:
+        while has_masks(phase := self.phase_at(step)):
             chosen = self.starts[self.index_at(step)]
             if phase.mask_interval is not None:
                 return step - (step - chosen) % phase.mask_interval
@@ -158,7 +210,7 @@ def _as_phase(entry: Phase | Mapping[str, Any]) -> Phase:
             f"A schedule holds Phase objects or mappings with a 'start', not {entry!r}."
         )
     for key in entry:
-        check_choice("phase key", key, (field.name for field in fields(Phase)))
+        check_choice("phase key", key, (it.name for it in fields(Phase)))
     return Phase(**entry)
 
 

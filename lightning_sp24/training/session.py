@@ -35,7 +35,7 @@ from lightning_sp24.training.metrics.switches import WINDOW, Switches
 from lightning_sp24.training.optimizer_hooks import OptimizerHooks
 from lightning_sp24.training.options import Options
 from lightning_sp24.training.roster import Roster
-from lightning_sp24.training.schedule import BEFORE_FIRST_PHASE, Timeline
+from lightning_sp24.training.schedule import BEFORE_FIRST_PHASE, Timeline, has_masks
 from lightning_sp24.training.setup import Setup
 from lightning_sp24.training.zero_hooks import ZeroHooks
 from lightning_sp24.weights.group import WeightGroup
@@ -73,14 +73,15 @@ class Session:
         self._timeline = (
             Timeline.for_trial(phases) if is_trial else Timeline.resolve(phases, total_steps)
         )
-        self._total_steps, self._fixed_phase = total_steps, setup.fixed_phase
+        self._total_steps, modes = total_steps, setup.modes(self._timeline.phases)
         if options.distills:
             distiller.check(setup, saved)
         roles = setup.roles(optimizers)
-        if saved is None and not options.is_default:
+        if saved is None and (setup.began_trained or not options.follows_weights):
             setup.warn_of_damage()
         self.report, self.weights = setup.carry_out()
-        self._groups = WeightGroup.partition(self.weights.values())
+        self._modes = {it: modes[name] for name, it in self.weights.items()}
+        self._groups = WeightGroup.partition(self.weights.values(), self._modes.__getitem__)
         self._fused: list[fusion.FusedMethod] = []
         self._fuses = False
         self._usages = [weight.usage for weight in self.weights.values()]
@@ -88,7 +89,8 @@ class Session:
         devices = [weight.store.device for weight in self.weights.values()]
         self.device, self.ranks = devices[0], Ranks(world_size, devices[0])
         self._pace, self.switches, self._ended_sparse = Pace(self.device), Switches(), False
-        self._noisy_devices = set(devices if options.converter.config.weight_grad == "mvue" else ())
+        estimates = any(it.weight_grad == "mvue" for each in modes.values() for it in each)
+        self._noisy_devices = set(devices if estimates else ())
         self.seed = self.ranks.first(torch.initial_seed()) if saved is None else saved.seed
         self._step = self._phase_index = -1
         self._phase = BEFORE_FIRST_PHASE
@@ -103,6 +105,10 @@ class Session:
         self._flips = FlipWatch()
         recipe = setup.options.defaults
         self.calibrates, self._forgets_pruned = recipe.calibrates, recipe.forgets_pruned
+        self.began_trained, self._dense_fp8 = (
+            setup.began_trained,
+            options.converter.config.dense_fp8,
+        )
         self._calibration: Calibration | None = None
         self._last_calibration: SavedCalibration | None = None
         self._pruning_step = self._timeline.first_sparse_step
@@ -129,13 +135,13 @@ class Session:
 
     @property
     def is_sparse(self) -> bool:
-        return self._phase.enabled
+        return has_masks(self._phase)
 
     @property
     def awaits_sparsity(self) -> bool:
         """Whether the layers that were dense at the start all still are."""
         moving = [it for it in self.weights.values() if it.is_trained and not it.is_fixed]
-        return bool(moving) and not any(it.config.enabled or it.is_used for it in moving)
+        return bool(moving) and not any(it.config.has_sparse_gemm or it.is_used for it in moving)
 
     @property
     def dense_until(self) -> int | None:
@@ -164,22 +170,17 @@ class Session:
             self._calibration, self._pruning_step = None, step
         elif self._calibration:
             self._calibration.begin_batch(step)
-        last_mask_step, was_sparse = self._mask_step, self._phase.enabled
+        last_mask_step = self._mask_step
         self._enter(step)
         if is_new_step:
             self._begin_measuring(step)
-        if self._forgets_pruned and was_sparse and not self._phase.enabled:
-            distributed.reshard(self._wrapper)
-            self.expose()
-            for weight in self.weights.values():
-                if weight.store.parameter.requires_grad:  # a frozen weight could not grow back
-                    weight.prune(remember=False)
-        expires = self._mask_step != last_mask_step
+        expires, runs_our_gemms = self._mask_step != last_mask_step, self._dense_fp8
         for group in self._groups:
-            phase = self._fixed_phase if group.is_fixed and self._fixed_phase else self._phase
-            group.begin_batch(phase.enabled, phase.gradient, expires, ends_step, measured)
-        has_masks = any(group.has_masks for group in self._groups)
-        runs_our_gemms = has_masks or self._setup.options.converter.config.dense_fp8
+            mode = self._modes[group.weights[0]][self._phase_index]
+            if self._forgets_pruned and group.has_masks and not mode.enabled:
+                self._forget_pruned(group)
+            group.begin_batch(mode, expires, ends_step, measured)
+            runs_our_gemms |= group.has_masks or bool(mode.sparse_backward)
         self._fuse(runs_our_gemms and not self._calibration)
         self.hooks.forget_failed_step()
         self.is_in_batch = True
@@ -214,7 +215,7 @@ class Session:
 
     def take_up_loaded_weights(self) -> None:
         """Before the first update. A collective."""
-        if self._setup.options.is_default:
+        if self._setup.options.follows_weights and not self.began_trained:
             self._setup.warn_of_damage()
         for group in self._groups:
             if group.has_masks and not group.is_fixed:
@@ -224,7 +225,7 @@ class Session:
         running = 0
         for group in self._groups:
             group.before_update()
-            running += len(group.weights) * group.weights[0].config.enabled
+            running += len(group.weights) * group.weights[0].config.has_sparse_gemm
         self._roster.see_gradients(owned)
         self._roster.check_calls(running, owned)
         if optimizer is not None:
@@ -264,7 +265,8 @@ class Session:
             )
         if self._mask_step is not None:
             self._flips.see(self._mask_step, self._phase.mask_interval, overall["sp24/flip_rate"])
-        is_enabled = any(it.config.enabled and not it.is_released for it in self.weights.values())
+        held = (it for it in self.weights.values() if not it.is_released)
+        is_enabled = any(it.config.has_sparse_gemm for it in held)
         position = {
             "sp24/enabled": float(is_enabled),
             "sp24/phase": float(self._phase_index),
@@ -301,8 +303,9 @@ class Session:
         calibration = self._calibration.save() if self._calibration else self._last_calibration
         position = self._step, self._phase_index, list(self._timeline.starts)
         origins = self._setup.inherits_layers, self.calibrates
+        recipe = self.began_trained, self._setup.older_recipes
         teacher = self.distiller.save() if self.distiller else None
-        return SavedRun(self.seed, *position, layers, calibration, *origins, teacher)
+        return SavedRun(self.seed, *position, layers, calibration, *origins, teacher, *recipe)
 
     def load(self, saved: SavedRun) -> None:
         """Continue from `saved`. The model holds the masked weights that were saved with it."""
@@ -350,19 +353,20 @@ class Session:
         for group in self._groups:
             group.forget_writes()
         # The weights have the last word: the checkpoint may be older than this schedule.
-        weights = self.weights.values()
-        trained = [it for it in weights if it.is_masked and it.store.parameter.requires_grad]
-        enabled = self._timeline.phase_at(steps - 1).enabled and all(
+        weights, index = self.weights.values(), self._timeline.index_at(steps - 1)
+        masked_then = [it for it in weights if self._modes[it][index].enabled]
+        trained = [it for it in masked_then if it.is_masked and it.store.parameter.requires_grad]
+        enabled = has_masks(self._timeline.phase_at(steps - 1)) and all(
             masks.pattern_of(it.store.nonzeros()) for it in trained
         )
         base = [it for it in weights if it.is_constant]
         if steps <= self._pruning_step and any(it.input_norms is not None for it in base):
             outcome.warn_of_best_on_dense_base(steps)
-        elif self._phase.enabled and not enabled:
+        elif self.is_sparse and not enabled:
             outcome.warn_of_dense_best(steps)
         for group in self._groups:
             if not group.is_fixed:
-                group.restart(enabled)
+                group.restart(enabled and group.weights[0] in masked_then)
         self._has_rewound = True
 
     def finish(self, *, prune: bool, remember: bool = False) -> None:
@@ -381,6 +385,10 @@ class Session:
         if self._calibration and remember:
             self._last_calibration = self._calibration.save()
         never_sparse, due = self.awaits_sparsity, self.dense_until or self._step + 1
+        last, last_start = self._timeline.phases[-1], self._timeline.starts[-1]
+        is_early = self._step < last_start and not self._has_rewound
+        if is_early and has_masks(last) and self._phase.enabled and not self.is_sparse:
+            never_sparse, due = True, last_start
         self._stop_calibration()
         distributed.reshard(self._wrapper)
         if prune:
@@ -413,6 +421,13 @@ class Session:
         unguard_merges(self.model)
         if prune:
             outcome.warn_of_surprises(weights, masked, faulty)
+
+    def _forget_pruned(self, group: WeightGroup) -> None:
+        distributed.reshard(self._wrapper)
+        self.expose()
+        for weight in group.weights:
+            if weight.store.parameter.requires_grad:  # a frozen weight could not grow back
+                weight.prune(remember=False)
 
     def _drop_replaced(self) -> None:
         if replaced := self._roster.check_in_place():

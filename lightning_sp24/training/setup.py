@@ -1,6 +1,6 @@
 """Deciding what a run will do to a model. All that can be refused is, before anything changes."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -18,11 +18,13 @@ from lightning_sp24.nn.state_dict import mask_state_dict, unmask_state_dict
 from lightning_sp24.training import pretrained, support
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.keep import FixedMask, find_fixed_masks, warn_of_unkept
+from lightning_sp24.training.modes import mode_of, modes_by_layer
 from lightning_sp24.training.optimizer_hooks import parameter_ids
 from lightning_sp24.training.options import Options
 from lightning_sp24.training.recipes import RECIPES
 from lightning_sp24.training.schedule import Phase
 from lightning_sp24.weights import styles
+from lightning_sp24.weights.group import Mode
 from lightning_sp24.weights.managed import ManagedWeight
 from lightning_sp24.weights.sparse_weight import SparseWeight
 from lightning_sp24.weights.store import WeightStore
@@ -40,6 +42,9 @@ class Setup:
     inherits_layers: bool
     dense_fp8: list[nn.Module]
     """The layers that the run converts for FP8 alone."""
+    began_trained: bool
+    """Whether the recipe is the one for trained weights, if it follows them."""
+    older_recipes: bool
 
     @classmethod
     def make(
@@ -61,9 +66,12 @@ class Setup:
         chosen = [decision for decision in decisions if decision.target]
         pruned = {it.module for it in chosen if it.target == "weight" and it.name not in fixed}
         support.check_adapters(model, pruned)
-        if options.is_default:
-            prunes = saved.calibrates if saved else _prunes_trained(model, decisions, stores, fixed)
-            options = options.with_defaults_of("prune" if prunes else "sparse")
+        trained, older = False, saved is not None and saved.older_recipes
+        if options.follows_weights and saved:
+            trained = saved.calibrates if options.is_default else saved.began_trained
+        elif options.follows_weights:
+            trained = _prunes_trained(model, decisions, stores, fixed)
+        options = options.for_weights(trained, older)
         config = options.converter.config
         for device in {stores[decision.module].device for decision in chosen}:
             backends.check_device(config.backend, device, config.fp8)
@@ -75,7 +83,8 @@ class Setup:
         by_user = {it.module for it in chosen if isinstance(it.module, SparseLayer)}
         inherits = decisions != selected
         dense_fp8 = options.converter.dense_fp8_layers(model, decisions)
-        return cls(options, model, wrapper, decisions, stores, fixed, by_user, inherits, dense_fp8)
+        found = decisions, stores, fixed, by_user, inherits, dense_fp8
+        return cls(options, model, wrapper, *found, trained, older)
 
     @property
     def fixed_phase(self) -> Phase | None:
@@ -89,21 +98,31 @@ class Setup:
         sparse_since = None if saved is None or saved.awaits_sparsity else saved.starts[0]
         return self.options.phases(total_steps, sparse_since)
 
+    def modes(self, phases: Sequence[Phase]) -> dict[str, tuple[Mode, ...]]:
+        """What each layer does in each phase, and last, at index -1, before the first."""
+        chosen = {it.name: self.stores[it.module] for it in self.decisions if it.target}
+        weight_grad = self.options.converter.config.weight_grad
+        modes = modes_by_layer(self.model, chosen, phases, weight_grad)
+        if self.fixed and (phase := self.fixed_phase):
+            always = (mode_of(phase, None, weight_grad),) * (len(phases) + 1)
+            modes |= dict.fromkeys(self.fixed, always)
+        return modes
+
     def warn_of_damage(self) -> None:
         """To trained weights, from a new run that does not calibrate. A collective."""
         options = self.options
-        if options.defaults.calibrates or not _prunes_trained(
-            self.model, self.decisions, self.stores, self.fixed
-        ):
+        if options.defaults.calibrates or not options.masks_weights:
             return
-        if options.is_default:
+        if not _prunes_trained(self.model, self.decisions, self.stores, self.fixed):
+            return
+        if options.follows_weights and not self.began_trained:
             cause = "they were loaded after the run had chosen its recipe"
         else:
             cause = f"of recipe={options.recipe!r}" if options.recipe else "of `schedule`"
         warn(
             f"These weights are trained, and because {cause} half of them will be cut by magnitude "
             "alone. A short run does not recover from that. Pass recipe='prune' for a 2:4 model, "
-            "or fine-tune without lightning_sp24 for a dense one."
+            "or recipe='speedup' with no `schedule` for a dense one, and load the weights first."
         )
 
     def continuing(self, saved: SavedRun) -> Self:
@@ -130,7 +149,7 @@ class Setup:
         asked = [
             it.name for it in idle if it.name not in adapted and (it.is_named or is_all_there_is)
         ]
-        if asked:
+        if asked and self.options.masks_weights:
             warn(
                 f"These layers are frozen or in no optimizer, and are pruned all the same, so they "
                 f"cannot recover from it: {listing(asked)}. If they are a teacher's or a "
@@ -158,14 +177,18 @@ class Setup:
         for layer in self.stores:
             styles.follow_class(layer)
         parameters = report.model_parameters + distributed.entries_on_other_ranks(self.wrapper)
-        return replace(report, model_parameters=parameters), weights
+        is_backward_only = not (self.fixed or self.options.masks_weights)
+        return replace(
+            report, model_parameters=parameters, _is_backward_only=is_backward_only
+        ), weights
 
     def hand_back(self, weight: ManagedWeight) -> None:
         """A run that failed unnoticed is still here when the user calls `restore` or `convert`."""
         if weight.is_released:
             return
         weight.release()
-        layer, config = weight.store.layer, weight.config._replace(repacks=False)
+        layer, weight_grad = weight.store.layer, self.options.converter.config.weight_grad
+        config = weight.config._replace(repacks=False, weight_grad=weight_grad, sparse_backward="")
         layer.sp24 = SparseWeight(config, weight.usage, None, weight.known_used)
         # Sparse activations are not a property of the weights, so their layers have to stay.
         if weight.prunes_weight or not config.enabled:

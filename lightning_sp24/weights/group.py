@@ -5,10 +5,10 @@ What happens at every step loops over the weights in C only, through `map` and b
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import compress, repeat, starmap
 from operator import attrgetter, is_not, itemgetter
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,15 @@ from lightning_sp24.weights.managed import ManagedWeight
 from lightning_sp24.weights.watch import unwatched
 
 Weights = Sequence[ManagedWeight]
+
+
+class Mode(NamedTuple):
+    """The fields of a `LayerConfig` that a phase sets."""
+
+    enabled: bool
+    gradient: GradientMode
+    weight_grad: str
+    sparse_backward: str
 
 
 class WeightGroup:
@@ -40,8 +49,8 @@ class WeightGroup:
         self.caches = self.prunes_weights and not first.store.is_gathered
         self.frees_in_backward = False
 
-        self.mode: tuple[bool, str] | None = None
-        """Whether the layers are enabled, and their gradient mode. None if they may differ."""
+        self.mode: Mode | None = None
+        """None if the layers may differ."""
         self._layers_choose = self._has_expired = self._measures = False
         self._masked: Weights = ()
 
@@ -53,11 +62,13 @@ class WeightGroup:
         self._copies: dict[ManagedWeight, tuple[Tensor, tuple[int, int]]] = {}
 
     @classmethod
-    def partition(cls, weights: Iterable[ManagedWeight]) -> list[Self]:
+    def partition(
+        cls, weights: Iterable[ManagedWeight], schedule_of: Callable[[ManagedWeight], Hashable]
+    ) -> list[Self]:
         alike = defaultdict(list)
         for it in weights:
             role = it.is_fixed, it.is_adapted, it.is_constant, type(it.parameter)
-            alike[it.config, it.store.kind, role].append(it)
+            alike[it.config, it.store.kind, role, schedule_of(it)].append(it)
         return list(map(cls, alike.values()))
 
     def member_changed(self) -> None:
@@ -129,20 +140,18 @@ class WeightGroup:
 
     # ---- A step ----
 
-    def begin_batch(
-        self, enabled: bool, gradient: str, masks_expire: bool, ends_step: bool, measured: bool
-    ) -> None:
-        if self.mode != (enabled, gradient):
+    def begin_batch(self, mode: Mode, masks_expire: bool, ends_step: bool, measured: bool) -> None:
+        if self.mode != mode:
             for weight in self.weights:
-                weight.configure(enabled=enabled, gradient=GradientMode(gradient))
-            self.mode = enabled, gradient
+                weight.configure(**mode._asdict())
+            self.mode = mode
         if not self.prunes_weights:
             if self._measures != (measured and ends_step):
                 self._measures = not self._measures
                 for weight in self.weights:
                     weight.usage.measure_energy = self._measures
             return
-        is_constant = self._is_constant()
+        enabled, is_constant = mode.enabled, self._is_constant()
         self.frees_in_backward = ends_step and not is_constant
         moves = enabled and masks_expire and not is_constant
         if not self.is_fixed and (moves or enabled != self.has_masks):
@@ -255,7 +264,7 @@ class WeightGroup:
     def restart(self, enabled: bool) -> None:
         """The weights have been replaced. New masks prune nothing from any that are masked."""
         for weight in self.weights:
-            weight.configure(enabled=enabled)
+            weight.configure(enabled=enabled, sparse_backward="")
         if self.prunes_weights:
             self.has_masks = self.masks_are_due = self._layers_choose = False
             self.expire_masks(enabled)

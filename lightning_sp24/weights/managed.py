@@ -263,7 +263,7 @@ class ManagedWeight(SparseWeight):
     def load(self, saved: SavedLayer) -> bool:
         """False if the weight is not the one that was saved, and is left as it is."""
         store, norms = self.store, saved.input_norms
-        self.configure(enabled=saved.enabled)
+        self.configure(enabled=saved.enabled, sparse_backward="")
         self.is_trained = self.is_trained or saved.used if saved.trained is None else saved.trained
         self.known_used = saved.used
         self.input_norms = None if norms is None else norms.to(store.device, copy=True)

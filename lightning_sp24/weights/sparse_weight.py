@@ -106,7 +106,7 @@ class SparseWeight:
         # A copy computes the same function, but no run will tell it when its weight changes.
         # One of a concealed weight has its zeros, and as an EMA it has to be free to fill them in.
         is_plain = self.rests or self.usage.is_concealed
-        config = self.config._replace(repacks=False)
+        config = self.config._replace(repacks=False, sparse_backward="")
         if is_plain:
             config = config._replace(enabled=False, dense_fp8=False)
         with unwatched():
@@ -119,9 +119,9 @@ class SparseWeight:
         if ops.all_eager(x, weight):
             with unwatched():
                 plan = plan_for(self.config, x, weight, bias, True, self.caches(weight), training)
-                if plan.prunes or plan.fp8:
+                if plan.prunes or plan.fp8 or plan.sparse_backward:
                     return eager_linear(x, weight, bias, plan, self)
-        if not (self.config.enabled or self._traces_dense_fp8(x, weight, bias)):
+        if not (self.config.enabled or self._traces_unpruned(x, weight, bias)):
             return F.linear(x, weight.t() if self.config.transposed else weight, bias)
         if isinstance(x, Sparse24Tensor):
             raise TypeError(
@@ -139,10 +139,11 @@ class SparseWeight:
         """The mask, unless the call has to choose its own, and the token of its usage."""
         return self._settled_mask() if self.config.enabled else None, self.usage.token
 
-    def _traces_dense_fp8(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    def _traces_unpruned(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         if isinstance(x, Sparse24Tensor) or portable.is_needed():
             return False
-        return plan_for(self.config, x, weight, bias, False).fp8
+        plan = plan_for(self.config, x, weight, bias, False)
+        return plan.fp8 or plan.sparse_backward
 
     def lend(self, plan: Plan, weight: Tensor) -> tuple[Parts, Tensor | None]:
         return (None, None, self._settled_mask(), None), None

@@ -23,11 +23,15 @@ SETTINGS = [
         ("transposable", "rowwise"), ("ste", "dense"), ("exact", "mvue"), (False, True)
     )
 ] + [{"layers": {"*": "activation"}, "gradient": "dense"}]
+SETTINGS[:0] = [
+    {"gemms": it, "fp8": fp8} for it in ("wgrad", "dgrad+wgrad") for fp8 in (False, True)
+]
 
 
 def calls_of_layers(device, options):
     """Each runs forward and backward, and gives the output and the gradients."""
-    sizes = (48, 80) if options.get("fp8") else (44, 70)
+    sizes, options = (48, 80) if options.get("fp8") else (44, 70), dict(options)
+    gemms = options.pop("gemms", "")
     for layer, dtype, repacks in (
         (nn.Linear(*sizes), torch.float32, False),
         (nn.Linear(*sizes, bias=False), torch.bfloat16, True),
@@ -35,6 +39,7 @@ def calls_of_layers(device, options):
     ):
         convert(nn.Sequential(layer.to(device, dtype)), **{"layers": "all"} | options)
         layer.sp24.configure(repacks=repacks and "layers" not in options)
+        layer.sp24.configure(enabled=not gemms, sparse_backward=gemms)
         for leading in ((3, 43), (64,), ()):
             x = torch.randn(*leading, sizes[0], device=device, dtype=dtype, requires_grad=True)
             upstream = torch.randn(*leading, sizes[1], device=device, dtype=torch.bfloat16)

@@ -109,12 +109,12 @@ def test_the_stored_values_are_the_master_weights(make_run, tmp_path):
     assert torch.equal(oracle.untile(bits.bool(), kept.shape), kept)
     assert torch.equal(entry["pruned"], live[2][~kept])
     keys = "format seed step phase starts layers calibration older_selection calibrates teacher"
-    assert " ".join(state) == keys
+    assert " ".join(state) == f"{keys} began_trained older_recipes"
     assert " ".join(entry) == (
         "target out_features in_features transposable enabled used fixed mask previous_mask "
         "pruned pruned_average input_norms kept trained"
     )
-    assert (state["format"], state["step"], state["seed"]) == (5, 1, torch.initial_seed())
+    assert (state["format"], state["step"], state["seed"]) == (6, 1, torch.initial_seed())
 
 
 KILLED = """
@@ -189,9 +189,9 @@ def test_a_sparse_run_resumes_without_the_callback_and_leaves_no_stale_state(mak
 def test_resuming_with_another_length_moves_the_shares_and_says_so(make_run, tmp_path):
     short = make_run(small_llama(), tmp_path, 5, recipe="speedup").fit()
     longer = make_run(small_llama(), tmp_path / "longer", 10, recipe="speedup")
-    with pytest.warns(Sparse24Warning, match=r"steps \[1, 4\].*\[1, 8\]"):
-        longer.fit(short.checkpoint(3))
-    assert {layer.calls for layer in longer.callback.report().converted} == {5}
+    with pytest.warns(Sparse24Warning, match=r"steps \[0, 2\].*\[0, 5\]"):
+        longer.fit(short.checkpoint(2))
+    assert {layer.calls for layer in longer.callback.report().converted} == {8}
 
 
 def first_layer(state):
@@ -201,7 +201,7 @@ def first_layer(state):
 @pytest.mark.parametrize(
     ("edit", "options", "message"),
     [
-        (lambda state: state.update(format=6), {}, "format 6.*Upgrade"),
+        (lambda state: state.update(format=7), {}, "format 7.*Upgrade"),
         (lambda state: state.pop("format"), {}, "damaged: it has no format"),
         (lambda state: state.update(seed="7"), {}, "damaged: it has no valid 'seed'"),
         (lambda state: state.update(starts=[]), {}, "damaged: it has no valid 'starts'"),

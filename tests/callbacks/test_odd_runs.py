@@ -24,9 +24,9 @@ from tests.callbacks.runs import HuggingFaceRun, is_24, small_llama, weights
 def test_speedup_that_stops_early_says_that_the_model_is_24():
     class Module(Regression):
         def on_train_batch_end(self, *_):
-            self.trainer.should_stop = self.global_step == 10
+            self.trainer.should_stop = self.global_step == 7
 
-    with pytest.warns(Sparse24Warning, match="start at step 17. So the model is 2:4, not dense"):
+    with pytest.warns(Sparse24Warning, match="dropped at step 10. So the model is 2:4, not dense"):
         fit(Module(), options={"recipe": "speedup"}, max_steps=20)
 
 

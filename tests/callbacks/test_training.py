@@ -148,8 +148,8 @@ def test_speedup_ends_dense(fit, device):
     model = models.llama()
     callback = fit(model, device, steps=10, recipe="speedup")
     assert all(weight.all() for weight in models.mlp_weights(model).values())
-    assert {layer.calls for layer in callback.report().converted} == {6}
-    assert (callback.stats["sp24/enabled"], callback.stats["sp24/sparsity"]) == (0, 0)
+    assert {layer.calls for layer in callback.report().converted} == {9}
+    assert (callback.stats["sp24/phase"], callback.stats["sp24/sparsity"]) == (1, 0)
     assert callback.stats.keys() == KEYS
 
 
@@ -284,15 +284,15 @@ def test_the_speedup_recipe_turns_dense_from_the_masked_weights(make_run, device
         seen[step] = runs.logits(model)
 
     run = make_run(model, tmp_path, 10, device, look, still, recipe="speedup").fit()
-    assert run.callback.stats["sp24/enabled"] == 0
+    assert run.callback.stats["sp24/sparsity"] == 0
     assert runs.is_24(model)
-    torch.testing.assert_close(seen[10], seen[8], rtol=0.02, atol=2e-3)
-    assert not torch.allclose(seen[8], seen[2], rtol=0.02, atol=2e-3)
+    torch.testing.assert_close(seen[10], seen[5], rtol=0.02, atol=2e-3)
+    assert not torch.allclose(seen[5], seen[1], rtol=0.02, atol=2e-3)
 
 
 def test_the_speedup_recipe_resumes_exactly_into_its_dense_tail(make_run, tmp_path):
     unbroken = make_run(runs.small_llama(), tmp_path / "a", 10, recipe="speedup").fit()
-    for step in (8, 9):
+    for step in (5, 6):
         resumed = make_run(runs.small_llama(), tmp_path / f"b{step}", 10, recipe="speedup")
         resumed.fit(unbroken.checkpoint(step))
         oracle.assert_same(runs.weights(resumed.model), runs.weights(unbroken.model))

@@ -66,7 +66,7 @@ def test_layers_that_were_24_do_not_hide_a_layer_that_is_never_called(make_run, 
 def test_lightning_says_when_the_best_checkpoint_is_dense(mode, recipe, warns, tmp_path, recwarn):
     saver = ModelCheckpoint(tmp_path, "best", monitor="val_loss", mode=mode)
     callbacks = [Sparse24Callback(recipe=recipe), saver]
-    trainer = models.lightning_trainer(callbacks, max_steps=7, enable_checkpointing=True)
+    trainer = models.lightning_trainer(callbacks, max_steps=10, enable_checkpointing=True)
     data = runs.same_batch_every_epoch()
     trainer.fit(models.LanguageModule(small_llama()), data, data)
     assert is_24(LightningRun.load_plainly(saver.best_model_path)) == (mode == "min")

@@ -19,7 +19,7 @@ STEPS, STOP, CLIP = 6, 3, 0.25
 VOCABULARY, WIDTH = 32, 16
 CASES = {
     "sparse": {"schedule": [Phase(1, mask_interval=2, masked_decay=0.05), Phase(4, "sparse")]},
-    "speedup": {"recipe": "speedup"},
+    "speedup": {"recipe": "speedup", "weight_grad": "exact"},  # each rank has its own noise
     "prune": {"recipe": "prune", "schedule": [Phase(2, mask_interval=2)]},
     "keep": {"recipe": "keep"},
     "trained": {},

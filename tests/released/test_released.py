@@ -110,6 +110,8 @@ def test_the_interface_has_only_grown():
     for kind in ("members", "flags"):
         for name, entries in then[kind].items():
             assert set(entries) <= set(now[kind][name]), name
+    for name in interface.CALLBACKS:  # their default has become the recipe's
+        next(it for it in then["signatures"][name] if it[0] == "weight_grad")[2] = "None"
     for name, parameters in then["signatures"].items():
         added = [it for it in now["signatures"][name] if it not in parameters]
         assert [it for it in now["signatures"][name] if it not in added] == parameters, name

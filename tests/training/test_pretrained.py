@@ -4,6 +4,7 @@ import copy
 import functools
 import warnings
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -116,9 +117,37 @@ def test_a_frozen_model_beside_the_trained_one_has_no_say(trained, frozen, recip
     assert f"The recipe is {recipe!r}" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    "options", [{"recipe": "sparse"}, {"recipe": "speedup"}, {"schedule": [Phase(3)]}], ids=str
-)
+@pytest.mark.parametrize("make_run", runs.RUNS.values())
+def test_speedup_leaves_trained_weights_whole_and_a_checkpoint_keeps_that(
+    make_run, trained, tmp_path, capsys
+):
+    whole = make_run(trained, tmp_path / "whole", 4, recipe="speedup").fit()
+    printed = capsys.readouterr().out
+    assert "prunes nothing, because the weights look trained" in printed
+    assert "3 of 8 linear layers have a 2:4 backward pass" in printed
+    assert "2:4 weight" not in printed
+    assert all(it.calls for it in whole.callback.report().converted)
+    assert all(it["mask"] is None for it in whole.state(whole.checkpoint(1))["layers"].values())
+    resumed = make_run(fresh_llama(), tmp_path / "resumed", 4, recipe="speedup")
+    resumed.fit(whole.checkpoint(1))
+    oracle.assert_same(runs.weights(resumed.model), runs.weights(whole.model))
+
+
+def test_speedup_trains_adapters_of_any_length_on_a_base_that_it_leaves_alone(trained):
+    warnings.simplefilter("error", Sparse24Warning)
+    warnings.filterwarnings("ignore", ".*no speed-up")
+    before = {name: it.clone() for name, it in models.mlp_weights(trained).items()}
+    base = models.mlp_weights(trained)
+    model = peft.get_peft_model(trained, peft.LoraConfig(target_modules=["q_proj", "up_proj"]))
+    optimizer = models.adamw([it for it in model.parameters() if it.requires_grad])
+    with Sparse24Session(model, optimizer, recipe="speedup") as session:
+        train_llama(model, optimizer, 2)
+    assert {it.calls for it in session.report().converted} == {2}
+    oracle.assert_same(base, before)
+    model.merge_and_unload()
+
+
+@pytest.mark.parametrize("options", [{"recipe": "sparse"}, {"schedule": [Phase(3)]}], ids=str)
 def test_a_choice_that_cuts_trained_weights_warns_before_anything_changes(trained, options):
     with pytest.raises(Sparse24Warning, match=f"{DAMAGE}.* `?{next(iter(options))}.*'prune'"):
         session_for(trained, **options)[0].start()
@@ -126,8 +155,9 @@ def test_a_choice_that_cuts_trained_weights_warns_before_anything_changes(traine
     session_for(trained, **options | {"recipe": "prune"})[0].start()
 
 
-def test_weights_that_are_loaded_too_late_warn(trained_weights):
-    session, optimizer = session_for(model := fresh_llama())
+@pytest.mark.parametrize("recipe", [None, "speedup"])
+def test_weights_that_are_loaded_too_late_warn(trained_weights, recipe):
+    session, optimizer = session_for(model := fresh_llama(), recipe=recipe)
     session.start()
     model.load_state_dict(trained_weights)
     with pytest.raises(Sparse24Warning, match="loaded after"):

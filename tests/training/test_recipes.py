@@ -4,15 +4,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_sp24 import Phase, Sparse24Warning
+from lightning_sp24 import Phase, Sparse24Callback, Sparse24Warning
 from lightning_sp24.pruning.budget import calibration_steps, refit_steps
 from lightning_sp24.training.recipes import RECIPES
-from lightning_sp24.training.schedule import Timeline, parse_schedule
+from lightning_sp24.training.schedule import Timeline, has_masks, parse_schedule
 
 
 def test_a_recipe_scales_with_the_run():
-    assert RECIPES["speedup"].phases(100) == (Phase(20), Phase(85, enabled=False))
-    assert RECIPES["speedup"].phases(1000) == (Phase(200), Phase(850, enabled=False))
+    masked, tail = "forward+dgrad+wgrad", "dgrad+wgrad"
+    assert RECIPES["speedup"].phases(100) == (Phase(10, gemms=masked), Phase(50, gemms=tail))
+    assert RECIPES["speedup"].phases(1000) == (Phase(20, gemms=masked), Phase(500, gemms=tail))
     assert RECIPES["prune"].phases(1000) == (Phase(100, "dense", mask_interval=None),)
 
 
@@ -21,7 +22,23 @@ def test_every_phase_runs_however_short_the_run(recipe, steps):
     with warnings.catch_warnings():
         warnings.simplefilter("error", Sparse24Warning)
         timeline = Timeline.resolve(parse_schedule(recipe.phases(steps)), steps)
-    assert timeline.phase_at(steps - 1).enabled == (recipe.dense_from is None or steps == 1)
+    assert has_masks(timeline.phase_at(steps - 1)) == (recipe.tail_from is None or steps == 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "gemms"),
+    [
+        ({"recipe": "sparse", "fp8": True}, [None]),
+        ({"recipe": "sparse", "fp8": "all"}, ["forward+dgrad+wgrad"]),
+        ({"fp8": "all", "weight_grad": "exact"}, ["forward+dgrad"]),
+        ({"recipe": "speedup", "weight_grad": "exact"}, ["forward+dgrad", "dgrad"]),
+        ({"recipe": "speedup", "backend": "cusparselt"}, ["forward+dgrad", "dgrad"]),
+        ({"recipe": "speedup", "layers": {"mlp": "activation"}}, [None, None]),
+    ],
+    ids=str,
+)
+def test_a_recipe_estimates_wgrad_only_where_the_options_allow(options, gemms):
+    assert [it.gemms for it in Sparse24Callback(**options)._options.phases(100, None)] == gemms
 
 
 def test_the_warm_up_of_a_very_long_run_is_capped():

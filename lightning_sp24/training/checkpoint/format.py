@@ -17,7 +17,7 @@ from lightning_sp24.rules import Rule
 from lightning_sp24.weights.saved import SavedLayer
 from lightning_sp24.weights.store import features
 
-FORMAT = 5
+FORMAT = 6
 _NEW_IN_FORMAT = {"calibration": 2, "input_norms": 2, "kept": 2, "trained": 4, "teacher": 5}
 
 START_AFRESH = (
@@ -53,6 +53,10 @@ class SavedRun:
     """Whether the recipe is "prune", which the weights can no longer tell."""
     teacher: dict | None = field(default=None, repr=False)  # type: ignore[type-arg]
     """The tensors of the model that `distill=True` has kept, by name."""
+    began_trained: bool = False
+    """Whether the recipe was chosen for trained weights, which all are by now."""
+    older_recipes: bool = False
+    """Whether the run began under the phases that the recipes had until format 5."""
 
     @property
     def awaits_sparsity(self) -> bool:
@@ -78,6 +82,8 @@ class SavedRun:
         absent = {key: None for key, since in _NEW_IN_FORMAT.items() if stored["format"] < since}
         if stored["format"] < 5:
             stored = {**stored, "older_selection": True, "calibrates": False}
+        if stored["format"] < 6:
+            stored = {**stored, "began_trained": False, "older_recipes": True}
         calibration = stored.get("calibration")
         if calibration is not None:
             new_in_format_3: dict[str, Any] = {"samples": {}} if stored["format"] < 3 else {}
