@@ -5,9 +5,11 @@ The weights are not downloaded: only the model's configuration is read.
 
 import argparse
 import importlib
+import statistics
+import time
 import warnings
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,19 +17,13 @@ from torch import nn
 
 from lightning_sp24 import Sparse24Warning, backends, convert, tables
 from lightning_sp24.backends.native import is_hopper
+from lightning_sp24.cli import _forecast as forecast
+from lightning_sp24.cli._forecast import Cost, Setting, Shape, Shapes, Work
 from lightning_sp24.conversion.selection import Selection
 from lightning_sp24.timing import device_times
 from lightning_sp24.weights.store import features
 
-Shape = tuple[int, int, bool]  # inputs, outputs, has a bias
-
-_SETTINGS: dict[str, dict[str, Any]] = {
-    "": {},
-    ', weight_grad="mvue"': {"weight_grad": "mvue"},
-    ", fp8=True": {"fp8": True},
-    ', weight_grad="mvue", fp8=True': {"weight_grad": "mvue", "fp8": True},
-}
-_DENSE = "dense"
+_CPU_CALLS, _CPU_ROUNDS = 5, 15
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,36 +44,57 @@ def run(args: argparse.Namespace) -> int:
     if obstacle := backends.device_obstacle(device):
         raise SystemExit(f"There is no speed-up to measure here: {obstacle}.")
 
-    settings = {name: o for name, o in _SETTINGS.items() if is_hopper(device) or "fp8" not in o}
-    every_shape = shapes["all"] | shapes["auto"]
-    times = {shape: _measure(shape, args.tokens, settings) for shape in every_shape}
-    dense = sum(times[shape][_DENSE] * count for shape, count in every_shape.items())
-    if args.step_ms is not None and args.step_ms <= dense:
-        raise SystemExit(f"--step-ms is less than the {dense:.1f} ms of the linear layers alone.")
-
-    rows = [("setting", "ms saved", "linear layers", "whole step" if args.step_ms else "")]
-    for layers, counts in shapes.items():
-        for name in settings:
-            saved = sum((times[s][_DENSE] - times[s][name]) * count for s, count in counts.items())
-            whole = f"{args.step_ms / (args.step_ms - saved):.2f}x" if args.step_ms else ""
-            rows.append(
-                (
-                    f'layers="{layers}"{name}',
-                    f"{saved:.1f}",
-                    f"{dense / (dense - saved):.2f}x",
-                    whole,
-                )
-            )
-    print(
-        f"On the {torch.cuda.get_device_name()}, {args.tokens} tokens take {dense:.1f} ms "
-        "forward and backward in the dense linear layers, heads apart.\n"
-    )
-    print(tables.as_text(rows))
-    print(
-        "\nThis is GPU time under bf16 autocast, packing included. A step that is CPU-bound "
-        "gains nothing, and torch.compile makes FP8 cheaper than shown."
-    )
+    settings = [it for it in forecast.SETTINGS if is_hopper(device) or "fp8" not in it.options]
+    every_phase = (layers for it in settings for layers, _ in forecast.phases(it.options, shapes))
+    costs = _measure(set(forecast.dense_layers(shapes)).union(*every_phase), args.tokens)
+    print(f"On the {torch.cuda.get_device_name()}, with {args.tokens} tokens:\n")
+    print(describe(settings, shapes, costs.__getitem__, args.step_ms))
     return 0
+
+
+def describe(
+    settings: Sequence[Setting],
+    shapes: Shapes,
+    cost_of: Callable[[Work], Cost],
+    step_ms: float | None,
+) -> str:
+    dense = forecast.total(forecast.dense_layers(shapes), cost_of)
+    if step_ms is not None and not step_ms > dense.gpu:
+        raise SystemExit(
+            f"--step-ms is less than the {dense.gpu:.1f} ms of the linear layers alone."
+        )
+    rows = [["linear layers, heads apart", "GPU ms", "CPU ms", "speed", "step", "at equal loss"]]
+    rows.append(["dense", *(f"{it:.1f}" for it in dense), "", "", ""])
+    for options, token_efficiency in settings:
+        run = [
+            (forecast.total(it, cost_of), share) for it, share in forecast.phases(options, shapes)
+        ]
+        mean = Cost(*(sum(share * it[side] for it, share in run) for side in (0, 1)))
+        name = ", ".join(f'{key}="{value}"' for key, value in options.items())
+        row = [name if options.keys() - {"fp8"} else "dense FP8", *(f"{it:.1f}" for it in mean)]
+        row.append(f"{max(dense) / max(mean):.2f}x")
+        if step_ms is not None:
+            speed = step_ms / sum(
+                share * max(forecast.step(it, dense, step_ms)) for it, share in run
+            )
+            row += f"{speed:.2f}x", f"{token_efficiency * speed:.2f}x" if token_efficiency else "-"
+        rows.append(row)
+    rows = [row[: len(rows[-1])] for row in rows]
+    cpu = forecast.CPU_TIME_OVER_LINEAR * dense.cpu
+    return tables.as_text(rows) + "\n" + _explanation(cpu, step_ms is not None)
+
+
+def _explanation(cpu_ms: float, has_step: bool) -> str:
+    last = (
+        "The last column counts a small Llama's token efficiency, which your model may not share."
+        if has_step
+        else "Pass --step-ms for the speed of the whole step, and the speed at equal loss."
+    )
+    return (
+        "\nThese are means over a run from scratch, forward and backward under bf16 autocast.\n"
+        f"An eager step of about {cpu_ms:.0f} ms or less is CPU-bound, and gains nothing.\n"
+        f"Fused MLPs and torch.compile make FP8 cheaper than shown.\n{last}"
+    )
 
 
 def layer_shapes(model: nn.Module) -> dict[str, Counter[Shape]]:
@@ -105,22 +122,43 @@ def _skeleton(name: str) -> nn.Module:
         return transformers.AutoModel.from_config(config)
 
 
-def _measure(shape: Shape, tokens: int, settings: dict[str, dict[str, Any]]) -> dict[str, float]:
-    """Milliseconds for one layer, forward and backward."""
-    x, upstream = (torch.randn(tokens, n, device="cuda", dtype=torch.bfloat16) for n in shape[:2])
-
-    def step(options: dict[str, Any] | None) -> Callable[[], object]:
-        layer, leaf = nn.Linear(*shape, device="cuda"), x.detach().requires_grad_()
-        if options is not None:
-            convert(layer, **options)
-
-        def forward_and_backward() -> object:
-            with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
-                y = layer(leaf)
-            return torch.autograd.grad(y, (leaf, *layer.parameters()), upstream)
-
-        return forward_and_backward
-
+def _measure(works: Iterable[Work], tokens: int) -> dict[Work, Cost]:
+    by_shape, costs = defaultdict(list), {}
+    for work in works:
+        by_shape[work.shape].append(work)
     with warnings.catch_warnings(action="ignore", category=Sparse24Warning):
-        contenders = {_DENSE: step(None)} | {name: step(o) for name, o in settings.items()}
-        return {name: 1e3 * t for name, t in device_times(contenders, seconds=0.1).items()}
+        for alike in by_shape.values():
+            calls = {it: _forward_and_backward(it, tokens) for it in alike}
+            rounds = [{it: _cpu_seconds(calls[it]) for it in alike} for _ in range(_CPU_ROUNDS)]
+            for work, gpu in device_times(calls, seconds=0.1).items():
+                costs[work] = Cost(1e3 * gpu, 1e3 * statistics.median(it[work] for it in rounds))
+    return costs
+
+
+def _forward_and_backward(work: Work, tokens: int) -> Callable[..., object]:
+    sides = work.shape[:2]
+    x, upstream = (torch.randn(tokens, n, device="cuda", dtype=torch.bfloat16) for n in sides)
+    layer: Any = nn.Linear(*work.shape, device="cuda")
+    if work.fp8 or work.mode != forecast.DENSE:
+        convert(layer, fp8="all" if work.fp8 else False)
+        layer.sp24.configure(**work.mode._asdict())
+    leaves = x.requires_grad_(), *layer.parameters()
+
+    def call(times: int = 1) -> object:
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+            outputs = [layer(x) for _ in range(times)]
+        return torch.autograd.grad(outputs, leaves, [upstream] * times)
+
+    return call
+
+
+def _cpu_seconds(call: Callable[[int], object]) -> float:
+    """Of one more layer, as a model starts its backward pass only once. No launch has to wait."""
+
+    def launching(times: int) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call(times)
+        return time.perf_counter() - start
+
+    return max(launching(_CPU_CALLS) - launching(1), 0) / (_CPU_CALLS - 1)

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from lightning_sp24.cli import _forecast as forecast
 from lightning_sp24.cli import main
-from lightning_sp24.cli.estimate import layer_shapes
+from lightning_sp24.cli.estimate import describe, layer_shapes
 from tests import models
 
 
@@ -16,6 +17,41 @@ def test_shapes_are_counted_for_each_selection():
     mlp = {(32, 128, True): 2, (128, 32, True): 2}
     attention = {(32, 96, True): 2, (32, 32, True): 2}
     assert layer_shapes(models.gpt2()) == {"auto": mlp, "all": mlp | attention}
+
+
+def last_row(dense, sparse, step_ms):
+    """Of four layers in attention and four in MLPs, of which only the latter change."""
+    setting = forecast.Setting({"schedule": [{"start": 0.5}]}, 0.9)
+
+    def cost_of(work):
+        return forecast.Cost(*(sparse if work.mode.enabled else dense))
+
+    text = describe([setting], layer_shapes(models.gpt2()), cost_of, step_ms)
+    return next(it for it in text.splitlines() if it.startswith("schedule")).split()[-5:]
+
+
+def test_a_gpu_bound_step_gains_what_its_layers_save_in_each_phase():
+    assert last_row((10, 1), (5, 2), 100) == ["70.0", "10.0", "1.14x", "1.11x", "1.00x"]
+
+
+def test_a_cpu_bound_step_pays_for_the_launches():
+    assert last_row((0.5, 1), (0.25, 2), 18) == ["3.5", "10.0", "0.80x", "0.90x", "0.81x"]
+
+
+def test_dense_fp8_stands_beside_the_recipes():
+    def cost_of(work):
+        return forecast.Cost(5 if work.fp8 else 10, 1)
+
+    lines = describe(forecast.SETTINGS, layer_shapes(models.gpt2()), cost_of, None).splitlines()
+    assert lines[2].split() == ["dense", "FP8", "40.0", "8.0", "2.00x"]
+    assert [it.split()[-1] for it in lines[3:7]] == ["2.00x", "1.00x"] * 2
+    assert "Pass --step-ms" in lines[-1]
+
+
+@pytest.mark.parametrize("step_ms", [80, 0, float("nan")])
+def test_a_step_cannot_be_shorter_than_its_layers(step_ms):
+    with pytest.raises(SystemExit, match=r"less than the 80\.0 ms"):
+        last_row((10, 1), (5, 2), step_ms)
 
 
 def test_a_folder_without_a_model_is_named(tmp_path):
@@ -32,6 +68,6 @@ def test_without_a_gpu_it_says_so(folder):
 @pytest.mark.gpu
 def test_every_setting_gets_a_row(folder, capsys):
     assert main(["estimate", folder, "--tokens", "256", "--step-ms", "1000"]) == 0
-    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("layers=")]
-    assert len(rows) == (8 if torch.cuda.get_device_capability()[0] == 9 else 4)
-    assert all(row.endswith("x") for row in rows)
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("recipe=")]
+    assert len(rows) == (4 if torch.cuda.get_device_capability()[0] == 9 else 2)
+    assert all(row.count("x") >= 2 for row in rows)
