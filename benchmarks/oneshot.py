@@ -1,4 +1,5 @@
-"""One-shot pruning: perplexity beside the published methods, and its cost at 7B's width.
+"""From a pretrained model to a served 2:4 one: perplexity beside the published methods and after
+recovery training, the cost of pruning at 7B's width, and the speed of the packed model.
 
 Perplexity is by the usual protocol: the test text, joined, in disjoint windows of the model's
 context length. Every linear layer of the blocks is pruned row-wise, on the same calibration data.
@@ -6,9 +7,7 @@ context length. Every linear layer of the blocks is pruned row-wise, on the same
 
 import argparse
 import copy
-import math
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from benchmarks import baselines
+from benchmarks import baselines, generation, inference, recovery
+from benchmarks.models import MODELS
+from benchmarks.recovery import now, perplexity
 from benchmarks.table import Table
 from lightning_sp24 import data_files
 from lightning_sp24.cli import _pretrained
@@ -29,13 +30,7 @@ BLOCKS_OF_7B = 32
 HELD_OUT = 8
 
 
-@torch.no_grad()
-def perplexity(model: Any, windows: Tensor) -> float:
-    losses = [float(model(ids, labels=ids).loss) for ids in windows.to(model.device).split(1)]
-    return math.exp(sum(losses) / len(losses))
-
-
-def accuracy(options: argparse.Namespace, device: torch.device) -> Table:
+def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Table]:
     dense: Any = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
     dense.to(device)
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
@@ -46,13 +41,13 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Table:
         raise SystemExit(f"{options.test} has fewer than {length} tokens.")
     windows = ids.unfold(0, length, length)[: options.windows]
 
-    tokens = (options.sequences + HELD_OUT) * length
-    if options.calibration is None:
-        sequences = sampling.sample_text(dense, tokens, length, device)
-    else:
+    def other_text(tokens: int) -> Tensor:
+        if options.calibration is None:
+            return sampling.sample_text(dense, tokens, length, device)
         texts = data_files.read_texts(options.calibration)
-        sequences = _pretrained.encode(texts, tokenizer, tokens, length)
-    batches = sequences.to(device).split(1)
+        return _pretrained.encode(texts, tokenizer, tokens, length)
+
+    batches = other_text((options.sequences + HELD_OUT) * length).to(device).split(1)
     calibration = batches[: len(batches) - budget.held_out_batches(len(batches))]
 
     source = options.calibration or "text that the model sampled"
@@ -63,14 +58,27 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Table:
     base = perplexity(dense, windows)
     table.rows["dense"] = {"perplexity": base, "over dense": 1}
     for name in (*baselines.METHODS, "lightning_sp24"):
-        model, began = copy.deepcopy(dense), _now(device)
+        model, began = copy.deepcopy(dense), now(device)
         if name in baselines.METHODS:
             baselines.prune_with(baselines.METHODS[name], model, calibration)
         else:
             print(prune(model, batches, layers="all"))
-        seconds, score = _now(device) - began, perplexity(model, windows)
+        seconds, score = now(device) - began, perplexity(model, windows)
         table.rows[name] = {"perplexity": score, "over dense": score / base, "seconds": seconds}
-    return table
+    yield table
+    if not options.recovery_steps:
+        return
+
+    rows = other_text(options.recovery_text)
+    training = recovery.Training(options.recovery_steps, options.batch, options.learning_rate)
+    table = Table(f"The last, distilled on {rows.numel():,} distinct tokens of {source}")
+    for tokens, seconds in recovery.recover(
+        model, rows, training, {**recovery.KEEP, "distill": dense}
+    ):
+        score = perplexity(model, windows)
+        row = {"perplexity": score, "over dense": score / base, "seconds": seconds}
+        table.rows[f"{tokens:,} tokens"] = row
+    yield table
 
 
 def cost(options: argparse.Namespace, device: torch.device, shape: dict[str, Any]) -> Table:
@@ -99,35 +107,46 @@ def cost(options: argparse.Namespace, device: torch.device, shape: dict[str, Any
     return table
 
 
-def _now(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
+def serving(device: torch.device) -> Iterator[Table]:
+    yield from inference.run()
+    yield generation.run(MODELS["Llama-8B-wide"].config, device)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.oneshot", description=__doc__)
     add = parser.add_argument
-    add("--only", choices=("accuracy", "cost"))
+    add("--only", choices=("accuracy", "cost", "serving"))
     add("--test", type=Path, help="the text to score, such as WikiText-2's raw test split")
     add("--calibration", type=Path, help="other text (default: the model samples its own)")
     add("--model", default="openai-community/gpt2")
     add("--sequences", type=int, default=128, help="to calibrate on")
     add("--length", type=int, help="of a sequence (default: the model's context, up to 2048)")
     add("--windows", type=int, help="score only so many")
+    add("--recovery-steps", type=int, default=2000, help="of distillation; 0 leaves it out")
+    add("--recovery-text", type=int, default=2_000_000, help="distinct tokens, which it repeats")
+    add("--batch", type=int, default=16, help="sequences in each of those steps")
+    add("--learning-rate", type=float, default=3e-4)
     add("--blocks", type=int, default=3, choices=range(2, 33), metavar="N", help="to time")
     add("--device", default="cuda")
     options = parser.parse_args(argv)
-    if options.only != "cost" and options.test is None:
-        parser.error("name the text to score with --test, or pass --only cost")
+    if options.only in (None, "accuracy") and options.test is None:
+        parser.error("name the text to score with --test, or pass --only cost or --only serving")
+    if options.recovery_steps < 0 or min(options.batch, options.recovery_text) < 1:
+        parser.error("--batch and --recovery-text must be positive, and --recovery-steps 0 or more")
     try:
         device = usable_device(options.device)
     except ValueError as error:
         parser.error(str(error))
-    if options.only != "cost":
-        print(accuracy(options, device).format(), flush=True)
-    if options.only != "accuracy":
-        print(cost(options, device, LLAMA_7B).format(), flush=True)
+    if options.only in (None, "serving") and device.type != "cuda":
+        parser.error("serving is timed on a GPU only; pass --only accuracy or --only cost")
+    sections = {
+        "accuracy": lambda: accuracy(options, device),
+        "cost": lambda: [cost(options, device, LLAMA_7B)],
+        "serving": lambda: serving(device),
+    }
+    for name in [options.only] if options.only else sections:
+        for table in sections[name]():
+            print(table.format(), flush=True)
 
 
 if __name__ == "__main__":

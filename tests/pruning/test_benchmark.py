@@ -5,8 +5,8 @@ import argparse
 import pytest
 import torch
 
-from benchmarks import baselines, oneshot
-from tests import oracle
+from benchmarks import baselines, generation, oneshot
+from tests import models, oracle
 from tests.examples import samples
 
 
@@ -26,18 +26,27 @@ def test_sparsegpt_is_optimal_brain_surgeon_column_by_column(monkeypatch):
 
 
 @pytest.mark.usefixtures("quick_solvers")
-def test_both_tables_are_printed(tmp_path, capsys):
+def test_the_tables_are_printed(tmp_path, capsys):
     model = samples.write_language_model(tmp_path / "model")
     (text := tmp_path / "test.txt").write_text(30 * "where is my card\n")
     options = ["--only=accuracy", "--sequences=4", "--length=8", "--windows=2", "--device=cpu"]
+    options += ["--recovery-steps=2", "--recovery-text=32", "--batch=2"]
     oneshot.main([*options, f"--model={model}", f"--test={text}", f"--calibration={text}"])
     lines = [it.split("|") for it in capsys.readouterr().out.splitlines() if it.startswith("|")]
-    ratios = {cells[1].strip(): float(cells[3]) for cells in lines[2:]}
+    ratios = {cells[1].strip(): float(cells[3]) for cells in lines if "." in cells[3]}
     assert ratios == pytest.approx(
-        dict.fromkeys(["dense", *baselines.METHODS, "lightning_sp24"], 1), abs=0.3
+        dict.fromkeys(["dense", *baselines.METHODS, "lightning_sp24", "16 tokens", "32 tokens"], 1),
+        abs=0.3,
     )
 
     shape = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "vocab_size": 9}
     sizes = argparse.Namespace(length=8, sequences=1, blocks=2)
     table = oneshot.cost(sizes, torch.device("cpu"), shape)
     assert list(table.rows) == ["depth 1", "depth 2", "depth 32, extrapolated"]
+
+
+@pytest.mark.filterwarnings("ignore::lightning_sp24.Sparse24Warning")
+def test_generation_is_timed_packed_and_dense():
+    rows = generation.run(models.llama().config, torch.device("cpu"), new_tokens=2).rows
+    ratio = rows["packed"]["tokens a second"] / rows["dense"]["tokens a second"]
+    assert rows["packed"]["over dense x"] == pytest.approx(ratio)

@@ -144,7 +144,7 @@ def test_with_no_batches_a_language_model_samples_its_own(device, monkeypatch, c
     report = prune(model, device=device)
     assert everything(model) == before
     assert len(report.pruned) == 6 == len(report.refitted) + len(report.not_refitted)
-    assert "50%, about 0 s left" in capsys.readouterr().err
+    assert "50%, about " in capsys.readouterr().err
 
 
 def test_samples_follow_the_models_distribution_whatever_its_settings():

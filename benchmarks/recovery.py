@@ -1,0 +1,77 @@
+"""Training a pruned language model back toward its dense self, with perplexity along the way."""
+
+import contextlib
+import io
+import itertools
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+
+from lightning_sp24 import Sparse24Session
+
+POINTS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
+"""The fractions of the run at which it is scored. The learning rate is 0 only at the last."""
+KEEP: Mapping[str, Any] = {"recipe": "keep", "layers": "all"}
+
+
+class Training(NamedTuple):
+    steps: int
+    batch: int
+    learning_rate: float
+
+
+@torch.no_grad()
+def perplexity(model: Any, windows: Tensor) -> float:
+    losses = [float(model(ids, labels=ids).loss) for ids in windows.to(model.device).split(1)]
+    return math.exp(sum(losses) / len(losses))
+
+
+def now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def recover(
+    model: Any, rows: Tensor, training: Training, options: Mapping[str, Any]
+) -> Iterator[tuple[int, float]]:
+    """Pauses at each of the `POINTS`, with the tokens and the seconds of training so far.
+
+    Dropout stays off, as it would only blur the teacher's targets.
+    """
+    steps, batch, learning_rate = training
+    if len(rows) < batch:
+        raise ValueError(f"A batch takes {batch} sequences, and the text has {len(rows)}.")
+    device, pauses = model.device, {math.ceil(it * steps) for it in POINTS}
+    optimizer = torch.optim.AdamW(model.parameters(), learning_rate, (0.9, 0.95), fused=True)
+    schedule = transformers.get_cosine_schedule_with_warmup(optimizer, steps // 20, steps)
+    session = Sparse24Session(model.eval(), optimizer, total_steps=steps, **options)
+    with contextlib.redirect_stdout(io.StringIO()):
+        session.start()
+    seconds, resumed = 0.0, now(device)
+    for step, ids in enumerate(itertools.islice(_epochs(rows.to(device), batch), steps), 1):
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        if step == steps:
+            session.finish()
+        if step in pauses:
+            seconds += now(device) - resumed
+            yield step * ids.numel(), seconds
+            resumed = now(device)
+
+
+def _epochs(rows: Tensor, batch: int) -> Iterator[Tensor]:
+    shuffling = torch.Generator().manual_seed(0)
+    while True:
+        order = torch.randperm(len(rows), generator=shuffling)
+        yield from rows[order[: len(rows) // batch * batch]].split(batch)
