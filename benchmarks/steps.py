@@ -49,9 +49,15 @@ SETTINGS: dict[str, Callable[[nn.Module], object]] = {
 }
 if importlib.util.find_spec("torchao"):
     SETTINGS["torchao float8"] = _torchao_float8
+DENSE_FP8 = [it for it in ("torchao float8", "our dense FP8") if it in SETTINGS]
 
 
-def training_step(workload: Workload, setting: str, compiled: bool = True) -> Callable[[], None]:
+def training_step(
+    workload: Workload,
+    setting: str,
+    compiled: bool = True,
+    on_start: Callable[[nn.Module, torch.optim.Optimizer], object] | None = None,
+) -> Callable[[], None]:
     """Already warmed up."""
     torch.compiler.reset()
     gc.collect()
@@ -60,6 +66,8 @@ def training_step(workload: Workload, setting: str, compiled: bool = True) -> Ca
     for block in blocks(model) if compiled else ():
         block.compile()
     optimizer = adamw(model)
+    if on_start:
+        on_start(model, optimizer)
 
     def step() -> None:
         with torch.autocast("cuda", torch.bfloat16):

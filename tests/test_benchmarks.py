@@ -2,12 +2,13 @@
 
 import logging
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from benchmarks.recipes import choices, pretraining, race, runs
-from benchmarks.recipes.race import Point
+from benchmarks.equal_loss import efficiency, race, settings, sources, speed
+from benchmarks.recipes import choices, pretraining, runs
 from benchmarks.recipes.text import Corpus
 
 SMALL = pretraining.Scale(32, 1, vocabulary=256, length=16, batch=2, steps=20)
@@ -21,8 +22,9 @@ def _keep_logging_on():
 
 @pytest.fixture
 def corpus(monkeypatch):
-    for module in ("runs", "text", "pretraining", "race"):
+    for module in ("runs", "text", "pretraining"):
         monkeypatch.setattr(f"benchmarks.recipes.{module}.DEVICE", "cpu")
+    monkeypatch.setattr(race, "DEVICE", "cpu")
     lines = ["the quick brown fox jumps over the lazy dog\n"] * 80
     return Corpus.encode(lines, lines[:8], lambda texts: map(str.encode, texts), SMALL.length)
 
@@ -44,20 +46,58 @@ def test_each_setting_learns(corpus, setting):
 
 def test_the_race_gives_a_curve_that_ends_at_the_last_step(corpus, tmp_path):
     scale = SMALL._replace(steps=10, batch=8)
-    curve = race.train(corpus, scale, race.SETTINGS["speedup"], 0, points=5)
+    curve = race.train(corpus, scale, settings.SETTINGS["speedup"], points=5)
     assert [point.step for point in curve] == [2, 4, 6, 8, 10]
     assert [point.seconds for point in curve] == sorted(point.seconds for point in curve)
-    race.draw("", {"dense": [curve, curve]}, tmp_path / "race.png")
+    assert race.tabulate({"dense": curve}).rows["dense"]["loss"] == curve[-1].loss
+    race.draw("", {'{"exclude": "$x^$"}': curve}, tmp_path / "race.png")
     assert (tmp_path / "race.png").stat().st_size > 0
 
 
-def test_the_time_to_reach_the_dense_loss_is_interpolated():
-    def curve(*losses):
-        return [Point(i + 1, 10.0 * (i + 1), loss) for i, loss in enumerate(losses)]
+def test_token_efficiency_is_read_off_the_dense_curve():
+    losses = [(1, 1.99), (1, 2.01), *((it, 2 - 0.4 * math.log(it)) for it in (0.85, 0.7))]
+    curve = efficiency.DenseCurve.fit(losses)
+    assert curve.efficiency(2.0) == pytest.approx(1)
+    assert curve.efficiency(losses[-1][1]) == pytest.approx(0.7)
+    with pytest.raises(ValueError, match="does not gain"):
+        efficiency.DenseCurve.fit([(1, 2.0), (0.7, 1.9)])
 
-    curves = {"dense": [curve(6, 4)], "ahead": [curve(5, 3)], "behind": [curve(6, 5)]}
-    times = [row["time to dense's"] for row in race.tabulate("", curves).rows.values()]
-    assert times == pytest.approx([1, 0.75, math.nan], nan_ok=True)
+
+def test_the_yardstick_trains_each_run_once(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(efficiency, "worker_pool", ThreadPoolExecutor)
+    torch.save(tuple(corpus), path := tmp_path / "corpus.pt")
+    chosen = {name: settings.SETTINGS[name] for name in ("dense", "sparse")}
+
+    def measure():
+        kept = efficiency.Runs(path, tmp_path / "runs.json", 1)
+        rate = efficiency.best_rate(kept, SMALL, [1e-5, 3e-3])
+        return rate, efficiency.measure(kept, SMALL, chosen, rate, seeds=1)
+
+    rate, scores = measure()
+    assert (rate, scores["dense"][0]["token efficiency"]) == (3e-3, 1)
+    assert (scores["sparse"][0]["token efficiency"] < 1) == (scores["sparse"][0]["over dense"] > 0)
+    path.unlink()
+    assert measure() == (rate, scores)
+
+
+def test_each_phase_counts_for_its_share_of_the_run():
+    schedule = [{"start": 0.25}, {"start": 0.9, "enabled": False}]
+    shares = speed.shares({"schedule": schedule}, 100)
+    assert [(it.enabled, share) for it, share in shares] == [
+        (False, 0.25),
+        (True, 0.65),
+        (False, 0.1),
+    ]
+
+
+def test_the_corpus_has_no_file_twice_and_must_fill_a_run(tmp_path):
+    for index in range(200):
+        (tmp_path / f"{index}.py").write_text(f"value_{index % 100} = {index % 100:08}\n" * 2)
+    assert len(sources.read_files([tmp_path])) == 100
+    corpus = sources.load(sources.prepare([tmp_path], SMALL, tmp_path))
+    assert len(corpus.train) > 50 * len(corpus.held_out) > 0
+    with pytest.raises(ValueError, match="A run takes 32,000 tokens"):
+        sources.prepare([tmp_path], SMALL._replace(steps=1000), tmp_path / "other")
 
 
 def test_a_summary_has_the_mean_and_the_spread():

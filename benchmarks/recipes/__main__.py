@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.recipes import choices, classification, finetuning, pretraining, race
+from benchmarks.recipes import choices, classification, finetuning, pretraining
 from benchmarks.recipes.runs import Study, compare, summarise
 
 STUDIES: dict[str, Callable[..., Study]] = {
@@ -21,7 +21,7 @@ STUDIES |= PRETRAINED_STUDIES
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.recipes", description=__doc__)
-    parser.add_argument("study", choices=[*STUDIES, *race.SCALES])
+    parser.add_argument("study", choices=STUDIES)
     parser.add_argument("train", type=Path, help="the data to train and to validate on")
     parser.add_argument("held_out", type=Path, help="the data to report on")
     parser.add_argument("--model", help="a name or folder, for a study that fine-tunes one")
@@ -38,11 +38,6 @@ def main() -> None:
         parser.error(f"{arguments.study} trains from scratch, so it takes no --model")
     arguments.out.mkdir(parents=True, exist_ok=True)
 
-    if arguments.study in race.SCALES:
-        texts = arguments.train, arguments.held_out
-        table = race.run(arguments.study, *texts, arguments.seeds, arguments.out)
-        print(table.format(digits=3))
-        return
     model = {"model": arguments.model} if arguments.model else {}
     study = STUDIES[arguments.study](arguments.train, arguments.held_out, **model)
     scores = compare(study, arguments.seeds, arguments.workers)

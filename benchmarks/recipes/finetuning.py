@@ -40,7 +40,8 @@ def score(model_name: str, corpus: Corpus, setting: Setting, seed: int) -> Score
 
 def study(train: Path, held_out: Path, model: str = MODEL) -> Study:
     rates = LEARNING_RATES.get(model, LEARNING_RATES[MODEL])
-    rates = rates | {"distilled": rates["prune"]}
+    rates = rates | dict.fromkeys(("speedup", "speedup, FP8"), rates["dense"])
+    rates["distilled"] = rates["prune"]
     settings = {name: pruning.setting(name, rate, LAYERS) for name, rate in rates.items()}
     title = f"Loss of {model} after {STEPS} steps"
     return Study(title, settings, functools.partial(score, model, load(train, held_out, model)))

@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import nn
 
+from benchmarks import steps
 from benchmarks.models import blocks
 from benchmarks.recipes.runs import DEVICE, Scores, Setting, Study, fit
 from benchmarks.recipes.text import Corpus, read_lines
@@ -36,6 +37,8 @@ class Pretraining(Setting):
     mlp_ratio: int = 4
     normalises_attention: bool = False
     """Whether queries and keys are normalised, as in Qwen3."""
+    baseline: str = "dense"
+    """Which of `steps.SETTINGS` the model starts in."""
 
 
 RECIPES = {
@@ -83,6 +86,7 @@ def build(scale: Scale, setting: Pretraining, seed: int) -> nn.Module:
     torch.manual_seed(seed)
     with torch.device(DEVICE):
         model: Any = transformers.AutoModelForCausalLM.from_config(config)
+    steps.SETTINGS[setting.baseline](model)
     if DEVICE == "cuda":
         # One process compiles each phase of each setting that it is given.
         torch._dynamo.config.recompile_limit = 64

@@ -8,6 +8,8 @@ from lightning_sp24 import Phase
 
 OPTIONS: dict[str, Mapping[str, Any] | None] = {
     "dense": None,
+    "speedup": {"recipe": "speedup"},
+    "speedup, FP8": {"recipe": "speedup", "fp8": "all"},
     "fixed magnitude": {"schedule": [Phase(0, "dense", mask_interval=None)], "pattern": "rowwise"},
     "prune": {"recipe": "prune"},
     "distilled": {"recipe": "prune", "distill": True},

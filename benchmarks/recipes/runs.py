@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import get_context
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import lightning
@@ -31,6 +32,8 @@ class Setting:
     learning_rate: float
     options: Mapping[str, Any] | None = None
     """The callback's. None trains without it."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    weight_decay: float = 0.01
 
 
 class Study(NamedTuple):
@@ -43,15 +46,18 @@ class Study(NamedTuple):
 class Learner(lightning.LightningModule):
     """A transformers model under AdamW, with a linear warm-up and a cosine decay."""
 
-    def __init__(self, model: nn.Module, learning_rate: float) -> None:
+    def __init__(self, model: nn.Module, setting: Setting) -> None:
         super().__init__()
-        self.model, self.learning_rate = model, learning_rate
+        self.model, self.setting = model, setting
 
     def training_step(self, batch: Batch) -> Tensor:
         return self.model(**batch).loss
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.AdamW(self.parameters(), self.learning_rate, fused=True)
+        rate, betas, decay = attrgetter("learning_rate", "betas", "weight_decay")(self.setting)
+        optimizer = torch.optim.AdamW(
+            self.parameters(), rate, betas, weight_decay=decay, fused=True
+        )
         steps = self.trainer.max_steps
         schedule = transformers.get_cosine_schedule_with_warmup(
             optimizer, round(WARM_UP_SHARE * steps), steps
@@ -88,7 +94,7 @@ def fit(
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore", PossibleUserWarning)
         loader: Any = torch.utils.data.DataLoader(batches, batch_size=None)  # type: ignore[arg-type]
-        trainer.fit(Learner(model.train(), setting.learning_rate), loader)
+        trainer.fit(Learner(model.train(), setting), loader)
     model.eval()
     return sparsity
 
