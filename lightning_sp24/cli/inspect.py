@@ -60,12 +60,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _examine(tensors: Mapping[str, StoredTensor]) -> Iterator[Finding]:
-    transposed = _conv1d_weights(tensors)
+    transposed = dict.fromkeys(_conv1d_weights(tensors), " (Conv1D)")
+    transposed |= dict.fromkeys(_transposed_stacks(tensors), " (transposed)")
     for name, (shape, load) in tensors.items():
         if len(shape) not in (2, 3) or 0 in shape:  # three axes: a stack of experts
             continue
         tensor = load()
-        label = " x ".join(map(str, shape)) + (" (Conv1D)" if name in transposed else "")
+        label = " x ".join(map(str, shape)) + transposed.get(name, "")
         # Other integers are indices, or several quantised weights packed into each entry.
         if not tensor.is_meta and (tensor.is_floating_point() or tensor.dtype == torch.int8):
             values = tensor.to_dense()
@@ -118,6 +119,16 @@ def _conv1d_weights(tensors: Mapping[str, StoredTensor]) -> set[str]:
         if any(len(set(tensors[name].shape)) == 2 for name in names)
         for name in names
     }
+
+
+def _transposed_stacks(tensors: Mapping[str, StoredTensor]) -> Iterator[str]:
+    """Gated experts that are stored as [experts, in, out], as GPT-OSS's and Llama 4's are."""
+    for name, (shape, _) in tensors.items():
+        last = name.removesuffix("gate_up_proj") + "down_proj"
+        if len(shape) == 3 and last in tensors:
+            count, inputs, outputs = shape
+            if tuple(tensors[last].shape) == (count, outputs / 2, inputs):
+                yield from (name, last)
 
 
 def _natural_order(name: str) -> str:

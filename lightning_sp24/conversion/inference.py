@@ -2,17 +2,18 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from lightning_sp24 import masks, tables
-from lightning_sp24.conversion import fusion
+from lightning_sp24.conversion import experts, fusion
 from lightning_sp24.conversion.convert import disable_fused_evaluation
 from lightning_sp24.conversion.merge_guard import unguard_merges
 from lightning_sp24.conversion.selection import Decision, Layers, Patterns, Selection
-from lightning_sp24.errors import Sparse24Warning, listing
+from lightning_sp24.errors import Sparse24Warning, listing, warn
 from lightning_sp24.nn import packed
 from lightning_sp24.nn.linear import SparseLayer, is_users_subclass, make_dense
 from lightning_sp24.weights.store import oriented
@@ -60,11 +61,18 @@ def pack_for_inference(
     if any(isinstance(module, packed.PackedLayer) for module in model.modules()):
         raise ValueError("The model is packed already. To pack other layers, restore(model) first.")
     chosen, skipped = packable_layers(model, layers, exclude)
+    stacks = experts.sparse_stacks(model)
+    if stacks and not chosen:
+        raise ValueError(f"No linear layer is 2:4, and {why_experts_stay_dense(stacks)}")
+    check_packable(chosen, skipped, must_be_24=layers is not None)
     if wide := [name for name, it in chosen.items() if it.weight.dtype not in packed.DTYPES]:
         raise ValueError(
             f"Sparse tensor cores need bf16 or fp16, but these weights are "
             f"{chosen[wide[0]].weight.dtype}: {_names(wide)}. Call model.to(torch.bfloat16) first."
         )
+
+    if stacks:
+        warn(f"Only linear layers are packed: {why_experts_stay_dense(stacks)}")
 
     dense_bytes = sum(layer.weight.nbytes for layer in chosen.values())
     for layer in chosen.values():
@@ -102,8 +110,14 @@ def packable_layers(
     has_run = any(isinstance(d.module, SparseLayer) and d.module.sp24.is_used for d in decisions)
     skipped = {d.name: why for d in decisions if (why := d.reason or _obstacle(d, has_run))}
     chosen: dict[str, Any] = {d.name: d.module for d in decisions if d.name not in skipped}
-    _check(chosen, skipped, must_be_24=layers is not None)
     return chosen, skipped
+
+
+def why_experts_stay_dense(names: Iterable[str]) -> str:
+    return (
+        f"stacked experts have no sparse kernel, so these take their full memory and time, zeros "
+        f"included: {listing(names, 3)}. A file from save_packed holds them compact."
+    )
 
 
 def _obstacle(decision: Decision, has_run: bool) -> str:
@@ -122,7 +136,7 @@ def _obstacle(decision: Decision, has_run: bool) -> str:
     return "" if matrix.shape[1] > 2 and matrix.numel() else "too narrow to be pruned"
 
 
-def _check(chosen: dict[str, Any], skipped: dict[str, str], must_be_24: bool) -> None:
+def check_packable(chosen: dict[str, Any], skipped: dict[str, str], must_be_24: bool) -> None:
     dense = [name for name, reason in skipped.items() if reason == _NOT_24]
     if dense and (must_be_24 or not chosen):
         raise ValueError(

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lightning_sp24.conversion import inference, packed_format, structure
+from lightning_sp24.conversion import experts, inference, packed_format, structure
 from lightning_sp24.conversion.convert import disable_fused_evaluation, sparse_layers
+from lightning_sp24.conversion.experts import Stack
 from lightning_sp24.conversion.packed_format import POSITIONS, VALUES, Matrix, Reader
 from lightning_sp24.conversion.selection import Selection
 from lightning_sp24.errors import listing, warn
@@ -44,15 +45,20 @@ class _Slot(NamedTuple):
 def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write the model's whole state to one safetensors file, with its 2:4 weights compact.
 
-    Those are the weights that are packed, or else those that `pack_for_inference` would pack.
-    The model is not changed, and the file appears whole or not at all.
+    Those are the weights that are packed, or else those that `pack_for_inference` would pack,
+    and stacks of experts. The model is not changed, and the file appears whole or not at all.
     """
     path, slots = Path(path), dict(_slots(model))
     if path.is_dir() or not path.parent.is_dir():
         raise FileNotFoundError(f"{path} must name a file in a folder that exists.")
     _check_saveable(model, slots)
-    layers = {it for it in model.modules() if isinstance(it, PackedLayer)}
-    compact: set[nn.Module] = {*(layers or inference.packable_layers(model)[0].values())}
+    compact: set[nn.Module] = {it for it in model.modules() if isinstance(it, PackedLayer)}
+    stacks = set(experts.sparse_stacks(model).values())
+    if not compact:
+        chosen, skipped = inference.packable_layers(model)
+        if not stacks:
+            inference.check_packable(chosen, skipped, must_be_24=False)
+        compact.update(chosen.values())
     converted = sparse_layers(model).items()
     if lost := [name for name, it in converted if it.sp24.config.enabled and it not in compact]:
         raise ValueError(
@@ -68,9 +74,10 @@ def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
         first = first_names.setdefault(id(slot.owner if is_compact else slot.tensor), name)
         if first != name:
             aliases[name] = first
-        elif is_compact:
-            matrices[name] = _describe(slot.owner)
-            values, positions = packed_format.compress(_matrix(slot.owner))
+        elif is_compact or Stack(*slot) in stacks:
+            matrices[name] = _describe(slot)
+            matrix = _matrix(slot.owner) if is_compact else Stack(*slot).matrices.flatten(0, 1)
+            values, positions = packed_format.compress(matrix)
             tensors[name + VALUES], tensors[name + POSITIONS] = values.cpu(), positions.cpu()
         else:
             tensor = slot.tensor.detach().cpu().contiguous()
@@ -92,6 +99,8 @@ def load_packed(model: Model, path: str | os.PathLike[str]) -> Model:
     loaded: dict[str, Tensor] = {}
     dtypes: dict[str, torch.dtype] = {}
     """Of the weights that are packed."""
+    stacks = [name for name, it in file.matrices.items() if it.experts]
+    layers = {name: it for name, it in file.matrices.items() if not it.experts}
     narrows = False
     with torch.inference_mode(False), torch.no_grad():
         # The 2:4 weights come first, as they decide whether the rest is cast.
@@ -100,7 +109,7 @@ def load_packed(model: Model, path: str | os.PathLike[str]) -> Model:
             tensor, own = file.read(name, slot.device), slot.tensor.dtype
             narrows |= name in file.matrices and tensor.itemsize > 2 and own in packed.DTYPES
             tensor = tensor.to(own) if narrows else tensor
-            if name in file.matrices and tensor.dtype in packed.DTYPES:
+            if name in layers and tensor.dtype in packed.DTYPES:
                 loaded[name], dtypes[name] = packed.pack(oriented(slot.owner, tensor)), tensor.dtype
             elif isinstance(slot.tensor, nn.Parameter):
                 loaded[name] = nn.Parameter(tensor.contiguous(), slot.tensor.requires_grad)
@@ -114,7 +123,9 @@ def load_packed(model: Model, path: str | os.PathLike[str]) -> Model:
         elif not isinstance(slot.owner, PackedLayer):  # a layer may have several names
             packed.adopt_packed(slot.owner, loaded[source], dtypes[source])
     disable_fused_evaluation(model)
-    if wide := [name for name in file.matrices if name not in dtypes]:
+    if stacks:
+        warn(f"Only linear layers are packed: {inference.why_experts_stay_dense(stacks)}")
+    if wide := [name for name in layers if name not in dtypes]:
         warn(
             f"Only bf16 and fp16 can be packed, so these {loaded[wide[0]].dtype} weights are "
             f"loaded dense, with their zeros: {listing(wide, 3)}. To round and pack them, load "
@@ -140,9 +151,13 @@ def _slots(model: nn.Module) -> Iterator[tuple[str, _Slot]]:
             yield structure.clean_name(f"{prefix}.{name}" if prefix else name), _Slot(module, name)
 
 
-def _describe(layer: nn.Module) -> Matrix:
-    inputs, outputs = features(layer)
-    return Matrix(outputs, inputs, is_transposed(layer))
+def _describe(slot: _Slot) -> Matrix:
+    """A linear layer's weight, or a stack."""
+    if slot.attribute == "weight":
+        inputs, outputs = features(slot.owner)
+        return Matrix(outputs, inputs, is_transposed(slot.owner))
+    count, outputs, inputs = (stack := Stack(*slot)).matrices.shape
+    return Matrix(outputs, inputs, stack.is_transposed, count)
 
 
 def _matrix(layer: Any) -> Tensor:
@@ -194,13 +209,12 @@ def _match(
         f"{name} is not in the model" for name in stored.keys() - slots.keys() - file.derived
     ]
     if not faults:
-        linear = {it.module for it in Selection("*", None).decide(model) if it.target}
+        weights = {(it.module, "weight") for it in Selection("*", None).decide(model) if it.target}
+        weights.update(*experts.find_stacks(model))
         faults = [
-            f"{name} is not the weight of a plain, untied linear layer"
+            f"{name} is not the weight of a plain, untied linear layer or stack of experts"
             for name, matrix in file.matrices.items()
-            if name not in slots
-            or slots[name].owner not in linear
-            or _describe(slots[name].owner) != matrix
+            if slots.get(name) not in weights or _describe(slots[name]) != matrix
         ]
     if faults:
         raise ValueError(

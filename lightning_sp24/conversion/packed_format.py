@@ -17,7 +17,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-VERSION = 1
+VERSIONS = (1, 2)
+"""The second adds stacks of experts. A file without any is written as the first."""
 METADATA_KEY = "lightning_sp24"
 VALUES, POSITIONS = ":values", ":positions"
 
@@ -29,15 +30,28 @@ class Matrix(NamedTuple):
     inputs: int
     transposed: bool
     """Whether the model holds it as [inputs, outputs]. The file never does."""
+    experts: int = 0
+    """How many such matrices the model stacks on a leading axis. 0 if there is no such axis."""
 
     @property
-    def model_shape(self) -> tuple[int, int]:
-        return (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
+    def shape(self) -> tuple[int, ...]:
+        return (self.experts,) * bool(self.experts) + (self.outputs, self.inputs)
+
+    @property
+    def model_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-2], self.inputs, self.outputs) if self.transposed else self.shape
+
+    @property
+    def rows(self) -> int:
+        return max(self.experts, 1) * self.outputs
 
     @property
     def groups(self) -> int:
         """In each row."""
         return -(-self.inputs // 4)
+
+    def as_entry(self) -> dict[str, Any]:
+        return {key: it for key, it in self._asdict().items() if key != "experts" or it}
 
 
 def compress(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,8 +75,8 @@ def write(
 ) -> None:
     """`tensors` are contiguous and on the CPU. The file appears whole, or not at all."""
     index = {
-        "version": VERSION,
-        "matrices": {name: it._asdict() for name, it in matrices.items()},
+        "version": 2 if any(it.experts for it in matrices.values()) else 1,
+        "matrices": {name: it.as_entry() for name, it in matrices.items()},
         "aliases": aliases,
         "derived": derived,
         "crc32": {name: _checksum(it) for name, it in tensors.items()},
@@ -115,18 +129,19 @@ class Reader:
         if positions.dtype != torch.uint8 or not values.is_floating_point():
             raise self._damaged(f"{name} has the wrong dtypes")
         pairs = torch.stack([positions >> shift & 3 for shift in (0, 2, 4, 6)], 1)
-        pairs = pairs.flatten()[: values.numel()].view(matrix.outputs, matrix.groups, 2)
+        pairs = pairs.flatten()[: values.numel()].view(matrix.rows, matrix.groups, 2)
         if not (pairs[..., 0] < pairs[..., 1]).all():
             raise self._damaged(f"the positions of {name} do not ascend")
-        groups = values.new_zeros(matrix.outputs, matrix.groups, 4)
+        groups = values.new_zeros(matrix.rows, matrix.groups, 4)
         dense = groups.scatter_(2, pairs.long(), values.view(pairs.shape)).flatten(1)
-        return dense[:, : matrix.inputs].t() if matrix.transposed else dense[:, : matrix.inputs]
+        dense = dense[:, : matrix.inputs].unflatten(0, matrix.shape[:-1])
+        return dense.mT if matrix.transposed else dense
 
     def _read_index(self, index: Any) -> None:
-        if index["version"] != VERSION:
+        if index["version"] not in VERSIONS:
             raise ValueError(
                 f"{self._path} has version {index['version']!r} of the packed format, and this "
-                f"release reads version {VERSION}. Upgrade lightning_sp24."
+                f"release reads up to version {VERSIONS[-1]}. Upgrade lightning_sp24."
             )
         self.matrices = {name: Matrix(**it) for name, it in index["matrices"].items()}
         self.aliases, self.derived = index["aliases"], set(index["derived"])
@@ -137,8 +152,8 @@ class Reader:
             raise self._damaged("its tensors are not those that its index lists")
         for name, it in self.matrices.items():
             stored = self.shapes.pop(name + VALUES), self.shapes.pop(name + POSITIONS)
-            expected = (it.outputs, 2 * it.groups), (-(-it.outputs * it.groups // 2),)
-            if stored != expected or tuple(map(type, it)) != (int, int, bool):
+            expected = (it.rows, 2 * it.groups), (-(-it.rows * it.groups // 2),)
+            if stored != expected or tuple(map(type, it)) != (int, int, bool, int):
                 raise self._damaged(f"{name} does not have the shape that its index gives")
             self.shapes[name] = it.model_shape
         if not set(self.aliases.values()) <= self.shapes.keys():

@@ -218,7 +218,7 @@ def equal_positions(tensors, index):
         (lambda it: torch.save({}, it), "is not safetensors"),
         (lambda it: save_file(models.mlp().state_dict(), it), "not written by save_packed"),
         (lambda it: save_file({}, it, {"lightning_sp24": "[1"}), "index cannot be read"),
-        (edited(lambda _, index: index.update(version=2)), "version 2 .* Upgrade"),
+        (edited(lambda _, index: index.update(version=3)), "version 3 .* Upgrade"),
         (edited(lambda _, index: index.pop("aliases")), "index cannot be read"),
         (edited(lambda _, index: index["aliases"].update(a="b")), "tied to"),
         (edited(lambda _, index: index["matrices"]["0.weight"].update(inputs=4)), "the shape"),
