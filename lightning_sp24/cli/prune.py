@@ -17,6 +17,7 @@ from lightning_sp24 import data_files
 from lightning_sp24.cli import _pretrained
 from lightning_sp24.conversion.packed_file import save_packed
 from lightning_sp24.pruning import budget, oneshot, sampling
+from lightning_sp24.pruning.choice import select_layers
 from lightning_sp24.rules import rule_for_pattern
 
 PACKED_NAME = "model.sp24.safetensors"
@@ -45,9 +46,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("This command needs transformers: pip install transformers.")
     texts = None if args.data is None else data_files.read_texts(args.data, args.column)
     model, tokenizer = _pretrained.load(args.model, in_16_bits=args.packed)
-    chosen, _ = oneshot.select_layers(
-        model, args.layers, args.exclude, rule_for_pattern(args.pattern)
-    )
+    chosen = select_layers(model, args.layers, args.exclude, rule_for_pattern(args.pattern)).layers
 
     tokens = args.tokens or oneshot.default_tokens(chosen, device)
     if texts is None:

@@ -6,13 +6,14 @@ from torch import nn
 
 from lightning_sp24.backends.base import FP8_LINE
 from lightning_sp24.conversion.selection import Decision
+from lightning_sp24.conversion.structure import find_routers
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.weights.store import features
 
 
 def eligible(model: nn.Module, decisions: Iterable[Decision]) -> list[nn.Module]:
     """Heads, routers, and whatever is excluded or cannot be converted keep their precision."""
-    routers = _routers(model)
+    routers = find_routers(model)
     return [
         it.module
         for it in decisions
@@ -21,14 +22,3 @@ def eligible(model: nn.Module, decisions: Iterable[Decision]) -> list[nn.Module]
         and not isinstance(it.module, SparseLayer)
         and not any(size % FP8_LINE for size in features(it.module))
     ]
-
-
-def _routers(model: nn.Module) -> set[nn.Module]:
-    """Rounding a router's scores would send tokens to other experts."""
-    routers: set[nn.Module] = set()
-    for name, module in model.named_modules():
-        if "router" in f"{name.rpartition('.')[2]} {type(module).__name__}".lower():
-            routers.update(module.modules())
-        elif "experts" in module._modules:
-            routers.update(module.children())
-    return routers

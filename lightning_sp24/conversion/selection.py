@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from lightning_sp24.autograd.config import Target
 from lightning_sp24.conversion import coverage, globs, structure
 from lightning_sp24.conversion.subclasses import is_plain_linear
+from lightning_sp24.conversion.unstacking import Expert
 from lightning_sp24.distributed import fsdp2
 from lightning_sp24.errors import check_choice, did_you_mean, listing, warn
 from lightning_sp24.nn.packed import PackedLayer
@@ -124,6 +125,10 @@ class _Survey:
                 self.names[module].append(name)
                 for path in globs.lineage(name):
                     self._inside.setdefault(path, []).append(module)
+            elif isinstance(module, Expert):  # its layers go by their stacks' names too
+                owner = name.rpartition(".")[0]
+                for stack, layer in module.named_children():
+                    self._inside.setdefault(f"{owner}.{stack}".lstrip("."), []).append(layer)
         self._index = globs.NameIndex(self._inside)
         mlp = structure.find_mlp_layers(model)
         self.heads = structure.find_heads(model, mlp)
@@ -212,8 +217,8 @@ def _stacks_note(model: nn.Module, pattern: str) -> str:
     if not names:
         return ""
     return (
-        f" {listing(names, limit=4)} are 3-D parameters, as MoE experts are, and only linear "
-        "layers can be made 2:4."
+        f" {listing(names, limit=4)} are 3-D parameters, as MoE experts are. Those cannot be "
+        "trained in 2:4 or packed, and `prune` takes only transformers' own."
     )
 
 

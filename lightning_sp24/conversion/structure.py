@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from lightning_sp24.conversion.unstacking import Expert
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.weights.store import features
 
@@ -61,6 +62,9 @@ def find_mlp_layers(model: nn.Module) -> set[nn.Module]:
         layer = adapted_layer(module) or module
         if is_linear(layer):
             return [_Unclaimed(layer, 0)]
+        if isinstance(module, Expert):  # whose layers are often square
+            found.update(module.children())
+            return []
         # No MLP has another inside it: that would pair a model's input and output projections.
         runs: list[list[_Unclaimed]] = [[]]
         for child in module.children():
@@ -146,6 +150,29 @@ def find_heads(model: nn.Module, mlp_layers: set[nn.Module]) -> set[nn.Module]:
         if outputs < inputs:
             heads.add(layer)
     return heads
+
+
+def find_routers(model: nn.Module) -> set[nn.Module]:
+    """Any error in their scores would send tokens to other experts."""
+    routers: set[nn.Module] = set()
+    for name, module in model.named_modules():
+        if "router" in f"{name.rpartition('.')[2]} {type(module).__name__}".lower():
+            routers.update(module.modules())
+        elif "experts" in module._modules:
+            routers.update(module.children())
+    return routers
+
+
+def find_expert_layers(model: nn.Module) -> dict[nn.Module, str]:
+    """The linear layers that see only the tokens routed to them, each with its expert's name."""
+    found: dict[nn.Module, str] = {}
+    for prefix, module in model.named_modules():
+        is_list = isinstance(module, _CONTAINERS) and prefix.rpartition(".")[2] == "experts"
+        for name, child in module.named_children():
+            if is_list or isinstance(child, Expert):
+                expert = clean_name(f"{prefix}.{name}".lstrip("."))
+                found |= dict.fromkeys(filter(is_linear, child.modules()), expert)
+    return found
 
 
 def attention_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -28,6 +28,8 @@ MOST_BATCHES = 1024
 """Reading stops at whichever comes first, so the batches may be endless."""
 GRADIENT_TOKENS = 16_384
 GRADIENT_BATCHES = 64
+EXPERT_OUTPUT_BLOCK = 64
+"""Of the Gram matrix of an expert's output gradients. Wide ones would outgrow the model."""
 MOST_INPUTS = 32_768
 """Of a layer. Its Gram matrix takes 4 GiB then, and solving several times that."""
 SAMPLE_LENGTH = 1024

@@ -1,7 +1,7 @@
 """What `prune` did."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lightning_sp24 import tables
 from lightning_sp24.pruning.progress import duration
@@ -27,6 +27,8 @@ class PruningReport:
     held_out_batches: int
     """With none, the scores come from the one batch that was calibrated on."""
     seconds: float
+    underfed_experts: dict[str, int] = field(default_factory=dict)
+    """Those that saw fewer tokens than they have inputs, each with its number of tokens."""
 
     def __repr__(self) -> str:
         statuses = dict.fromkeys(self.pruned, "pruned")

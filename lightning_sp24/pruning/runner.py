@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
+from lightning_sp24.conversion.unstacking import Expert
 from lightning_sp24.pruning import blocks
 from lightning_sp24.pruning.batches import Batch, seeded
 from lightning_sp24.pruning.blocks import Forward
@@ -53,10 +54,15 @@ class Runner:
     ) -> Iterator[None]:
         """`see(name, input, output, real tokens)` gives each layer's output. Enter this first."""
         observers = {layer: Observer(_ignore, _ignore) for layer in layers}
+        experts = (it for it in self.model.modules() if isinstance(it, Expert))
+        expert_of = {layer: it for it in experts for layer in it.children()}
 
         def watch(layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
             output, (input, *_) = forward(*args, **kwargs), (*args, *kwargs.values())
-            return see(layers[layer], input, output, observers[layer].real_tokens)
+            real_tokens = observers[layer].real_tokens
+            if layer in expert_of:
+                real_tokens = _among(real_tokens, expert_of[layer].chosen)
+            return see(layers[layer], input, output, real_tokens)
 
         self._padding = padding = Padding(self.model, observers)
         try:
@@ -97,6 +103,12 @@ def repeatable_blocks(model: nn.Module) -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(was_fused)
         for config in caching:
             config.use_cache = True
+
+
+def _among(real_tokens: Tensor | None, chosen: Tensor | None) -> Tensor | None:
+    if real_tokens is None or chosen is None or real_tokens.numel() != len(chosen):
+        return None
+    return real_tokens.flatten().to(chosen.device)[chosen]
 
 
 def _ignore(seen: Tensor, real_tokens: Tensor | None) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_sp24.conversion import structure
 from lightning_sp24.pruning import batches, budget, layer_solver
 from lightning_sp24.pruning.batches import Batch
 from lightning_sp24.pruning.progress import Progress
@@ -59,20 +60,24 @@ def output_grams(
             chosen.append(batch)
             tokens += batch.tokens
     grams: dict[str, Tensor] = {}
+    in_experts = {layers.get(it) for it in structure.find_expert_layers(runner.model)}
     # Every weight is frozen, so this is what makes autograd visit the layers.
     anchor = torch.zeros((), requires_grad=True, device=runner.device)
     latest_padding: Tensor | None = None
 
     def collect(name: str, real_tokens: Tensor | None, gradient: Tensor) -> None:
         if gradient is not None and gradient.numel():
-            shape = layer_solver.gram_shape(gradient.shape[-1], budget.MOST_INPUTS, of_outputs=True)
+            widest = budget.EXPERT_OUTPUT_BLOCK if name in in_experts else budget.MOST_INPUTS
+            shape = layer_solver.gram_shape(gradient.shape[-1], widest, of_outputs=True)
             gram = gradient.new_zeros(shape, dtype=torch.float32)
             layer_solver.add_to_gram_(gram, real_rows(gradient, real_tokens, budget.MOST_TOKENS))
             grams[name] = grams[name].add_(gram.cpu()) if name in grams else gram.cpu()
 
     def see(name: str, input: Tensor, output: Tensor, real_tokens: Tensor | None) -> Tensor:
         nonlocal latest_padding
-        output, latest_padding = output + anchor.to(output), real_tokens
+        output = output + anchor.to(output)
+        if name not in in_experts:
+            latest_padding = real_tokens
         if output.requires_grad:
             output.register_hook(functools.partial(collect, name, real_tokens))
         return output

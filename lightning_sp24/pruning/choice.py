@@ -1,0 +1,75 @@
+"""Which layers one-shot pruning takes. Nothing here changes the model."""
+
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from lightning_sp24 import masks
+from lightning_sp24.conversion import coverage, structure, unstacking
+from lightning_sp24.conversion.selection import Layers, Patterns, Selection
+from lightning_sp24.conversion.unstacking import Unstacked
+from lightning_sp24.errors import listing, warn
+from lightning_sp24.nn.linear import SparseLayer
+from lightning_sp24.pruning import budget
+from lightning_sp24.rules import Rule
+from lightning_sp24.weights.store import features, oriented
+
+
+class Choice(NamedTuple):
+    layers: dict[nn.Module, str]
+    """Those to prune, with their names."""
+    skipped: dict[str, str]
+    """The names of the others, with the reasons."""
+    experts: list[Unstacked]
+    """What has to be installed for the model to hold all of `layers`."""
+
+
+def select_layers(model: nn.Module, layers: Layers, exclude: Patterns, rule: Rule) -> Choice:
+    _check_model(model)
+    selection = Selection(layers, exclude)
+    if "activation" in selection.targets.values():
+        raise ValueError("Only weights can be pruned, but `layers` asks for 'activation'.")
+    with unstacking.installed(experts := unstacking.unstack(model)):
+        decisions, routers = selection.decide(model), structure.find_routers(model)
+        stacks = [it.name for it in coverage.list_weights(model) if it.is_stack]
+    chosen, skipped = {}, {}
+    for it in decisions:
+        if it.target and it.module in routers and not it.is_named:
+            skipped[it.name] = "router"
+        elif reason := it.reason or "already 2:4" * _is_24(it.module, rule):
+            skipped[it.name] = reason
+        else:
+            chosen[it.module] = it.name
+    if not chosen:
+        raise ValueError("Every selected weight is 2:4 already. Widen `layers` to prune others.")
+    if wide := [name for it, name in chosen.items() if features(it)[0] > budget.MOST_INPUTS]:
+        raise ValueError(
+            f"A layer may have {budget.MOST_INPUTS:,} inputs at most, as its Gram matrix grows "
+            f"with their square. `exclude` these: {listing(wide, 3)}."
+        )
+    if stacks and not selection.targets.keys().isdisjoint(("all", "mlp")):  # "auto" has warned
+        warn(f"3-D parameters that are not transformers' experts stay dense: {listing(stacks, 3)}.")
+    return Choice(
+        chosen, skipped, [it for it in experts if not chosen.keys().isdisjoint(it.layers)]
+    )
+
+
+def _check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
+    if any(isinstance(module, SparseLayer) for module in model.modules()):
+        raise ValueError("The model is converted. Call restore(model, masked=False) first.")
+    if len(devices := {str(it.device) for it in model.parameters()}) > 1 or "meta" in devices:
+        raise ValueError(
+            f"The model's weights are on {listing(sorted(devices))}. Load them all onto one "
+            "device. The CPU will do, with device='cuda' for the work."
+        )
+    if any(it.is_inference() for it in model.parameters()):
+        raise ValueError("Pruning takes gradients. Load the model outside torch.inference_mode().")
+
+
+def _is_24(layer: Any, rule: Rule) -> bool:
+    matrix = oriented(layer, layer.weight.detach())
+    if not masks.is_24(matrix[:4]):  # which spares a dense model a pass over its weights
+        return False
+    return masks.is_24(matrix) and (not rule.transposable or masks.is_24(matrix.t()))

@@ -1,0 +1,270 @@
+"""Pruning, saving and inspecting mixture-of-experts models."""
+
+import copy
+import inspect
+import itertools
+import types
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import nn
+from transformers.integrations.moe import use_experts_implementation as registered
+
+from benchmarks import baselines
+from lightning_sp24 import Sparse24Warning, cli, load_packed, pack_for_inference, prune, save_packed
+from lightning_sp24.conversion import unstacking
+from lightning_sp24.pruning.pruner import Pruner
+from tests import oracle
+from tests.conversion.test_packed_file import index_of
+from tests.pruning.test_oneshot import everything, quick, token_batches
+
+# The experts' last layers are square, so proportions alone would not tell them.
+SIZES = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+SIZES |= {"initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+LATENT = dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim"), 8)
+GROUPS = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
+FAMILIES = {
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 24},
+    "mixtral": {"num_local_experts": 4},
+    "deepseek_v3": {"moe_intermediate_size": 24, "v_head_dim": 8, **LATENT, **GROUPS},
+    "olmoe": {"num_experts": 4, "intermediate_size": 8},
+    "gpt_oss": {"num_local_experts": 4, "head_dim": 8},
+    "llama4_text": {"num_local_experts": 4, "head_dim": 8, "intermediate_size": 24},
+}
+TRANSPOSED = ("gpt_oss", "llama4_text")
+families = pytest.mark.parametrize("family", FAMILIES)
+
+
+def mixture(family="mixtral", **overrides):
+    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family] | overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("_bias") or (".mlp.gate." in name and not parameter.any()):
+            nn.init.normal_(parameter, std=0.2)
+    return model.eval()
+
+
+def stacks(model):
+    """Each as [experts, out, in]."""
+    found = {name: it.detach() for name, it in model.named_parameters() if it.dim() == 3}
+    return {k: it.mT if model.config.model_type in TRANSPOSED else it for k, it in found.items()}
+
+
+def are_24(model):
+    return [oracle.rows_are_24(it.flatten(0, 1)) for it in stacks(model).values()]
+
+
+def pruned_by_magnitude(model):
+    for matrix in itertools.chain(*stacks(model).values()):
+        matrix *= oracle.rowwise_mask(matrix)
+    return model
+
+
+@quick
+@families
+def test_auto_takes_routed_and_shared_experts_and_nothing_else(family, device):
+    model, batches = mixture(family), token_batches()
+    dense, before = copy.deepcopy(model), everything(model)
+    report = prune(model, batches, device=device)
+    assert everything(model) == before
+
+    weights = dense.state_dict()
+    changed = {name for name, it in model.state_dict().items() if not it.equal(weights[name])}
+    shared = {name for name in weights if "shared_expert" in name}
+    assert changed == stacks(model).keys() | shared
+    assert are_24(model) == [True, True]
+    assert len(report.pruned) == 8 + len(shared)
+    losses = [it(batches[-1], labels=batches[-1]).loss.item() for it in (dense, model)]
+    assert [report.loss_before, report.loss_after] == pytest.approx(losses, rel=1e-5)
+
+
+def test_experts_keep_the_outputs_better_than_by_magnitude_and_are_refitted(monkeypatch):
+    monkeypatch.setattr("lightning_sp24.pruning.budget.REFIT_STEPS", 80)
+    dense = mixture("gpt_oss", num_local_experts=2, num_experts_per_tok=1)
+    dense.model.layers[0].post_attention_layernorm.weight.data *= torch.randn(16).exp()
+    *batches, unseen = token_batches(5, 32)
+    ours = copy.deepcopy(dense)
+    assert len(prune(ours, batches).refitted) == 4
+    errors = [
+        (it(unseen).logits - dense(unseen).logits).norm()
+        for it in (ours, pruned_by_magnitude(copy.deepcopy(dense)))
+    ]
+    assert errors[0] < 0.6 * errors[1]
+
+
+@quick
+def test_each_expert_is_calibrated_on_its_own_tokens_without_padding(monkeypatch):
+    model, ids, calls, found, solve = mixture(), token_batches(2), [], {}, Pruner.prune
+    real = torch.arange(16) < torch.randint(8, 16, (12, 1))
+    with model.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, x: calls.append(x)):
+        model(ids[0], real)
+
+    def record(self, names):
+        found.update({name: self.grams[it][0] for name, it in self.sources.items()})
+        return solve(self, names)
+
+    monkeypatch.setattr(Pruner, "prune", record)
+    prune(model, [{"input_ids": it, "attention_mask": real} for it in ids])
+    ((rows, routing, _),) = calls
+    for expert in range(4):
+        own = rows[(routing == expert).any(1) & real.flatten()]
+        gram = found[f"model.layers.0.mlp.experts.{expert}.gate_up_proj"]
+        torch.testing.assert_close(gram, own.T @ own, rtol=1e-4, atol=1e-3)
+
+
+@quick
+@pytest.mark.parametrize("pattern", ["rowwise", "transposable"])
+def test_an_expert_with_few_tokens_or_none_is_named_and_ends_24(pattern):
+    model = mixture("gpt_oss", num_experts_per_tok=1)
+    model.model.layers[0].mlp.router.bias.data[3] = -1e4
+    unrouted = [it[3].clone() for it in stacks(model).values()]
+    with pytest.warns(Sparse24Warning, match="4 experts saw fewer tokens"):
+        report = prune(model, [torch.randint(64, (1, 15))], pattern=pattern)
+    assert sum(report.underfed_experts.values()) == 15
+    assert report.underfed_experts["model.layers.0.mlp.experts.3"] == 0
+    assert are_24(model) == [True, True]
+    for stack, dense in zip(stacks(model).values(), unrouted, strict=True):
+        if pattern == "rowwise":
+            assert stack[3].equal(baselines.magnitude(dense, None))
+        else:
+            assert all(map(oracle.is_24_both_ways, stack))
+
+
+@quick
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"layers": "*.experts.down_proj"}, [False, True]),
+        ({"exclude": "*.down_proj"}, [True, False]),
+        ({"layers": "all", "exclude": "*.experts"}, [False, False]),
+        ({"layers": lambda _, layer: layer.out_features == 32}, [True, False]),
+    ],
+    ids=["a stack's name", "a layer's name", "the module", "a callable"],
+)
+def test_a_selection_can_name_the_stacks(options, expected):
+    prune(model := mixture(), token_batches(), **options)
+    assert are_24(model) == expected
+
+
+class Listed(nn.Module):
+    """Experts as ordinary MLPs, of which the last gets no token."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(8, 3)
+        self.experts = nn.ModuleList(
+            nn.Sequential(nn.Linear(8, 24), nn.GELU(), nn.Linear(24, 8)) for _ in range(3)
+        )
+
+    def forward(self, x):
+        routing, output = self.gate(x)[:, :2].argmax(1), x.clone()
+        for index, expert in enumerate(self.experts):
+            output[routing == index] += expert(x[routing == index])
+        return output
+
+
+@quick
+@pytest.mark.parametrize("layers", ["auto", "all"])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_list_of_mlps_ends_24_and_its_router_stays(layers, depth):
+    model = nn.Sequential(*(Listed() for _ in range(depth)))
+    router = model[0].gate.weight.clone()
+    with pytest.warns(Sparse24Warning, match=r"0\.experts\.2 \(0 tokens\)"):
+        prune(model, [*torch.randn(3, 200, 8)], layers=layers)
+    assert all(oracle.rows_are_24(it.weight) for mlp in model[0].experts for it in mlp[::2])
+    assert model[0].gate.weight.equal(router)
+
+
+@quick
+def test_experts_that_compute_something_else_stay_dense_and_say_so(monkeypatch):
+    experts = type((model := mixture()).model.layers[0].mlp.experts)
+    forward = experts.forward
+    monkeypatch.setattr(experts, "forward", lambda *args: 2 * forward(*args))
+    with pytest.warns(Sparse24Warning, match="stay dense: .*experts.gate_up_proj"):
+        prune(model, token_batches(), layers="all")
+    assert are_24(model) == [False, False]
+
+
+@quick
+def test_an_error_leaves_the_stacks_in_place(monkeypatch):
+    model, batches = mixture(), token_batches()
+    values, before = copy.deepcopy(model.state_dict()), everything(model)
+    monkeypatch.setattr(Pruner, "prune", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        prune(model, batches)
+    assert everything(model) == before
+    oracle.assert_same(model.state_dict(), values)
+
+
+@families
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_trial_run_allows_for_rounding(family, dtype):
+    assert len(unstacking.unstack(mixture(family).to(dtype))) == 1
+
+
+@pytest.mark.parametrize("has_norm", [False, True])
+def test_ungated_experts_of_the_registry_are_understood(has_norm):
+    if has_norm and "has_post_expert_norm" not in inspect.signature(registered).parameters:
+        pytest.skip("this transformers has no such experts")
+
+    @registered(has_gate=False, **{"has_post_expert_norm": True} if has_norm else {})
+    class Experts(nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.up_proj, self.down_proj = map(nn.Parameter, torch.randn(2, 3, 8, 8))
+            self.act_fn, self.num_experts = nn.ReLU(), 3
+
+        def _apply_post_expert_norm(self, rows, expert_ids):
+            return rows.tanh() * expert_ids.unsqueeze(1)
+
+    experts = Experts(types.SimpleNamespace(_experts_implementation="batched_mm"))
+    call = torch.randn(9, 8), torch.randint(3, (9, 2)), torch.rand(9, 2)
+    wanted, (stand_in,) = experts(*call), unstacking.unstack(experts)
+    with stand_in.installed():
+        torch.testing.assert_close(experts(*call), wanted)
+
+
+@families
+def test_a_packed_file_holds_the_stacks_compact_and_exact(family, tmp_path):
+    model, file = pruned_by_magnitude(mixture(family).bfloat16()), tmp_path / "packed"
+    save_packed(model, file)
+    stored = load_file(file)
+    assert index_of(file)["version"] == 2
+    for name, stack in stacks(model).items():
+        values, positions = stored[f"{name}:values"], stored[f"{name}:positions"]
+        assert values.nbytes + positions.nbytes == 0.5625 * stack.nbytes
+        assert values.flatten().equal(stack[stack != 0])
+    with torch.device("meta"):
+        blank = transformers.AutoModelForCausalLM.from_config(model.config)
+    with pytest.warns(Sparse24Warning, match="experts have no sparse kernel"):
+        loaded = load_packed(blank, file)
+    oracle.assert_same(loaded.state_dict(), model.state_dict())
+    ids = token_batches(1)[0]
+    assert loaded(ids).logits.equal(model(ids).logits)
+
+
+@pytest.mark.filterwarnings("ignore:.*padded to multiples of 64")
+def test_packing_says_that_it_leaves_the_stacks():
+    model = pruned_by_magnitude(mixture().bfloat16())
+    with pytest.raises(ValueError, match="No linear layer is 2:4, and stacked experts"):
+        pack_for_inference(model)
+    query = model.model.layers[0].self_attn.q_proj.weight.data
+    query *= oracle.rowwise_mask(query)
+    with pytest.warns(Sparse24Warning, match="experts have no sparse kernel"):
+        assert len(pack_for_inference(model).packed) == 1
+
+
+@quick
+@pytest.mark.parametrize("family", ["qwen3_moe", *TRANSPOSED])
+def test_the_commands_prune_and_inspect_a_folder(family, tmp_path, capsys):
+    mixture(family).save_pretrained(tmp_path / "dense")
+    options = [f"--out={tmp_path / 'out'}", "--tokens=512", "--device=cpu"]
+    assert cli.main(["prune", str(tmp_path / "dense"), *options]) == 0
+    assert all(are_24(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")))
+    capsys.readouterr()
+    cli.main(["inspect", str(tmp_path / "out")])
+    rows = [it for it in capsys.readouterr().out.splitlines() if ".experts." in it]
+    assert {it.split()[-2] for it in rows if "_bias" not in it} == {"row-wise"}
