@@ -13,6 +13,9 @@ from torch import Tensor, nn
 
 from benchmarks.models import blocks
 from lightning_sp24.conversion.structure import is_linear
+from lightning_sp24.pruning.batches import Batch
+from lightning_sp24.pruning.replay import Replay
+from lightning_sp24.pruning.runner import Runner
 from lightning_sp24.weights.store import oriented
 
 Method = Callable[[Tensor, Tensor], Tensor]
@@ -58,10 +61,6 @@ def sparsegpt(weight: Tensor, gram: Tensor) -> Tensor:
 METHODS: dict[str, Method] = {"magnitude": magnitude, "Wanda": wanda, "SparseGPT": sparsegpt}
 
 
-class _BlockDone(Exception):
-    pass
-
-
 @torch.no_grad()
 def prune_with(method: Method, model: nn.Module, batches: Sequence[Tensor]) -> None:
     """Every linear layer of the model's blocks."""
@@ -71,18 +70,15 @@ def prune_with(method: Method, model: nn.Module, batches: Sequence[Tensor]) -> N
         rows = args[0].flatten(0, -2).float()
         grams[layer] = rows.T @ rows + grams.get(layer, 0)
 
-    def stop(*_: object) -> None:
-        raise _BlockDone
-
+    read = batches[:1] if method is magnitude else batches
+    replay = Replay(Runner(model, None), [Batch((it,), {"use_cache": False}) for it in read])
     for block in blocks(model):
         with contextlib.ExitStack() as hooks:
             for layer in filter(is_linear, block.modules()):
                 hooks.enter_context(layer.register_forward_pre_hook(collect))
-            hooks.enter_context(block.register_forward_hook(stop))
-            for batch in batches:
-                with contextlib.suppress(_BlockDone):
-                    model(batch, use_cache=False)
+            list(replay.visit(block))
         while grams:
             owner, gram = grams.popitem()
             matrix = oriented(owner, owner.weight)
             matrix.copy_(method(matrix.float(), gram))
+        replay.advance(block)
