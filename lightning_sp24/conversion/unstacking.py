@@ -19,6 +19,8 @@ _TOLERANCE = 0.05  # a 16-bit result rounds several times, in another order
 
 
 class Expert(nn.Module):
+    gate: Callable[..., Tensor]
+
     def __init__(self, stacks: Iterable[Stack], index: int, gate: Callable[..., Tensor]) -> None:
         super().__init__()
         for stack in stacks:

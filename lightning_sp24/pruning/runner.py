@@ -41,12 +41,16 @@ class Runner:
         return blocks.intercepted(self.blocks, self.run_block)
 
     def run_block(self, block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        def run() -> Any:
+        def run(args: Any, kwargs: Any) -> Any:
             with blocks.placed(block, self.device, self.staged):
                 return blocks.call_on(self.device, self.home, forward, args, kwargs)
 
-        # Backward brings the block back, so the graph holds nothing of it in the meantime.
-        return checkpoint(run, use_reentrant=False) if torch.is_grad_enabled() else run()
+        if not torch.is_grad_enabled():
+            return run(args, kwargs)
+        # Backward brings the block back, so the graph holds nothing of it in the meantime. It has
+        # to find the inputs as they were, and the block or its caller may write to them.
+        kept = _copies(args, kwargs)
+        return checkpoint(lambda: run(*_copies(*kept)), use_reentrant=False)
 
     @contextlib.contextmanager
     def watching(
@@ -103,6 +107,16 @@ def repeatable_blocks(model: nn.Module) -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(was_fused)
         for config in caching:
             config.use_cache = True
+
+
+def _copies(args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+    """Of the hidden states. Containers stay shared, as blocks may hand values on through them."""
+
+    def copy(value: Any) -> Any:
+        is_state = isinstance(value, Tensor) and value.is_floating_point()
+        return value.clone() if is_state else value
+
+    return [copy(it) for it in args], {name: copy(it) for name, it in kwargs.items()}
 
 
 def _among(real_tokens: Tensor | None, chosen: Tensor | None) -> Tensor | None:

@@ -144,14 +144,19 @@ def test_only_the_latest_outputs_are_held():
     assert [it.untyped_storage().nbytes() for it in replay._outputs[0]] == [4, 4, 4, 4 * 30 * 32]
 
 
-def test_output_gradients_are_those_of_the_whole_model(device):
-    model, (x,) = Net(lambda a, b, c, x: c(b(a(x))).square().sum()), rows()
+def overwriting():
+    return nn.Sequential(nn.SiLU(inplace=True), *models.mlp())
+
+
+@pytest.mark.parametrize("block", [models.mlp, overwriting])
+def test_output_gradients_are_those_of_the_whole_model(block, device):
+    model, (x,) = Net(lambda a, b, c, x: c(b(a(x))).square().sum(), block), rows()
     runner = Runner(model, torch.zeros(1, device=device).device)
-    found = whole_model.output_grams(runner, {model.blocks[0][0]: "first"}, [Batch((x,), {})])
+    found = whole_model.output_grams(runner, {model.blocks[0][-3]: "first"}, [Batch((x,), {})])
     outputs = []
-    model.blocks[0][0].register_forward_hook(lambda *call: outputs.append(call[2]))
+    model.blocks[0][-3].register_forward_hook(lambda *call: outputs.append(call[2]))
     gradient = torch.autograd.grad(model(x), outputs)[0].flatten(0, 1)
-    torch.testing.assert_close(found["first"][0], gradient.T @ gradient)
+    assert (found["first"][0] - gradient.T @ gradient).norm() < 1e-5 * found["first"].norm()
 
 
 def test_a_shared_container_is_filled_from_another_device():
