@@ -4,44 +4,26 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lightning_sp24.autograd.config import LayerConfig
 from lightning_sp24.conversion import structure
 from lightning_sp24.distributed.ranks import Ranks
-from lightning_sp24.pruning import blocks, budget, layer_solver, whole_model
+from lightning_sp24.pruning import blocks, budget, whole_model
 from lightning_sp24.pruning.batches import Batch
-from lightning_sp24.pruning.layer_solver import Curvature
+from lightning_sp24.pruning.blocks import Staged
+from lightning_sp24.pruning.drift import Stage
 from lightning_sp24.pruning.progress import Progress
+from lightning_sp24.pruning.prunable import LentWeight
 from lightning_sp24.pruning.pruner import Pruner, real_rows
 from lightning_sp24.pruning.replay import Replay
 from lightning_sp24.pruning.runner import Runner
 from lightning_sp24.pruning.saved import OUTPUTS
+from lightning_sp24.pruning.stages import Recorder, Stages, find_stages
 from lightning_sp24.rules import Rule
-from lightning_sp24.weights.store import WeightStore, features, oriented
+from lightning_sp24.weights.store import WeightStore, features
 
 _SPREAD = "the MLP's layers do not lie in one block"
-
-
-class _LentWeight:
-    """The weight of a layer that is placed. What it adopts never reaches the model's own."""
-
-    def __init__(self, layer: nn.Module, config: LayerConfig) -> None:
-        self.store, self.config = WeightStore(layer), config
-        self.input_norms: Tensor | None = None
-
-    def adopt(self, pruned: Tensor, input_norms: Tensor) -> None:
-        layer = self.store.layer
-        weight = torch.empty_like(layer.weight).copy_(oriented(layer, pruned))
-        layer._parameters["weight"] = weight.masked_fill_(weight == 0, 0)  # no negative zeros
-        self.input_norms = input_norms
-
-    def prune_by_magnitude(self) -> None:
-        weight, config = self.store.read(), self.config
-        outputs, inputs = (Curvature.flat(it, weight.device) for it in weight.shape)
-        pruned = layer_solver.prune(weight, inputs, outputs, config.rule, config.backend)
-        self.adopt(pruned, pruned.new_ones(weight.shape[1]))
 
 
 class Job:
@@ -53,6 +35,7 @@ class Job:
         self._runner, self._layers, self._batches = runner, layers, batches
         self._config = LayerConfig.parse("weight", rule, "ste", "auto")
         self._replay = Replay(runner, batches)
+        self._dense_replay = Replay(Runner(runner.model, runner.device), batches)
         self._output_grams = whole_model.output_grams(runner, layers, batches)
         self.refitted: list[str] = []
         in_mlps = structure.find_mlp_layers(runner.model)
@@ -73,23 +56,68 @@ class Job:
         progress = Progress(f"pruning {blocks_left} blocks on {runner.device}", _size(self._layers))
         for block, layers in work.items():
             with blocks.placed(block, runner.device, runner.staged):
+                dense = {it: WeightStore(it).parameter for it in layers}
                 if layers:
-                    self._prune(block, layers)
+                    self._prune(block, layers, dense)
                     blocks_left -= 1
                 if not blocks_left:
                     return
                 self._replay.advance(block)
+                with blocks.placed(block, runner.device, dense):
+                    self._dense_replay.advance(block)
             if layers:
                 progress.advance(_size(layers))
 
-    def _prune(self, block: nn.Module, layers: Mapping[Any, str]) -> None:
+    def _prune(self, block: nn.Module, layers: Mapping[Any, str], dense: Staged) -> None:
         runner, device = self._runner, self._runner.device
-        weights = {name: _LentWeight(layer, self._config) for layer, name in layers.items()}
+        weights = {name: LentWeight(layer, self._config) for layer, name in layers.items()}
         steps = budget.oneshot_refit_steps(device.type)
         pruner = Pruner(block, weights, Ranks(1, device), len(self._batches), steps)
         pruner.widest = budget.MOST_INPUTS
         for name in weights.keys() & self._output_grams.keys():
             pruner.grams[name + OUTPUTS] = self._output_grams.pop(name).to(device)
+
+        recorder, unseen = Recorder(runner, block, layers), []
+        if stages := self._find_stages(block, recorder, layers):
+            for group in stages.groups:
+                stage = Stage(pruner, {name: weights[name] for name in group}, stages.writers)
+                self._collect(block, recorder, dense, stage)
+                unseen += stage.prune()
+        else:
+            self._collect_at_once(block, layers, pruner)
+            unseen = pruner.prune(weights)
+        pruner.stop()
+
+        for layer, name in layers.items():
+            if name in unseen and layer in self._experts:  # a stack has to be 2:4 throughout
+                weights[name].prune_by_magnitude()
+                self.uncalibrated.add(layer)
+            if name not in unseen or layer in self._experts:
+                runner.staged[layer] = layer.weight.cpu()
+        self.refitted += pruner.mlps.refitted
+        self.not_refitted |= pruner.mlps.unrefitted
+        for name in pruner.mlps.refitted:
+            self.not_refitted.pop(name, None)
+
+    def _find_stages(
+        self, block: nn.Module, recorder: Recorder, layers: Mapping[nn.Module, str]
+    ) -> Stages | None:
+        is_cheap = self._replay.remembers(block) and self._dense_replay.remembers(block)
+        if not is_cheap or not self._experts.keys().isdisjoint(block.modules()):
+            return None
+        with recorder.listening():
+            return find_stages(recorder.record(self._replay.visit(block)), layers.values())
+
+    def _collect(self, block: nn.Module, recorder: Recorder, dense: Staged, stage: Stage) -> None:
+        """Each batch goes through the dense block in the dense model, then through the pruned."""
+        dense_visits, visits = self._dense_replay.visit(block), self._replay.visit(block)
+        with recorder.listening(stage.needs, until=stage.last):
+            for _ in self._batches:
+                with blocks.placed(block, self._runner.device, dense):
+                    wanted = recorder.record(dense_visits)
+                stage.see(wanted, recorder.record(visits))
+
+    def _collect_at_once(self, block: nn.Module, layers: Mapping[Any, str], pruner: Pruner) -> None:
         tokens = {name: 0 for layer, name in layers.items() if layer in self._experts}
 
         def see(name: str, input: Tensor, output: Tensor, real_tokens: Tensor | None) -> Tensor:
@@ -98,24 +126,13 @@ class Job:
                 tokens[name] += int(real_rows(input, real_tokens, budget.MOST_TOKENS).any(1).sum())
             return output
 
-        with runner.watching(layers, see):
+        with self._runner.watching(layers, see):
             for _ in self._replay.visit(block):
                 pruner.end_step()
                 pruner.begin_batch()
-        unseen = pruner.prune(weights)
-        pruner.stop()
         for layer, name in layers.items():
             if name in tokens and tokens[name] < features(layer)[0]:
                 self.underfed[self._experts[layer]] = tokens[name]
-            if name in tokens and name in unseen:  # a stack is of no use unless all of it is 2:4
-                weights[name].prune_by_magnitude()
-                self.uncalibrated.add(layer)
-            if name in tokens or name not in unseen:
-                runner.staged[layer] = layer.weight.cpu()
-        self.refitted += pruner.mlps.refitted
-        self.not_refitted |= pruner.mlps.unrefitted
-        for name in pruner.mlps.refitted:
-            self.not_refitted.pop(name, None)
 
 
 def _size(layers: Iterable[nn.Module]) -> int:

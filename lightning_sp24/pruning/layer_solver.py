@@ -105,6 +105,16 @@ class Curvature(NamedTuple):
         return torch.block_diag(*blocks)[:features, :features]
 
 
+def regress(gram: Tensor, cross: Tensor, damping: float) -> Tensor | None:
+    """The [out, in] weight of a ridge regression, or None if it fails. It overwrites `gram`."""
+    gram.diagonal().add_(damping * gram.diagonal().mean())
+    factor, failure = torch.linalg.cholesky_ex(gram)
+    if failure:
+        return None
+    weight = cross.cholesky_solve(factor).T
+    return weight if weight.isfinite().all() else None
+
+
 def prune(
     weight: Tensor, inputs: Curvature, outputs: Curvature, rule: Rule, backend: str
 ) -> Tensor:

@@ -91,6 +91,10 @@ class MlpSamples:
     def has_work(self) -> bool:
         return bool(self._mlps)
 
+    def first_before(self, last: str) -> str | None:
+        """If this is the last layer of an MLP, the one under whose name that is sampled."""
+        return next((it.first for it in self._mlps.values() if it.last == last), None)
+
     def wants(self, name: str) -> bool:
         return name in self._mlps and len(self._fresh.get(name, ())) < self._tokens_per_step
 

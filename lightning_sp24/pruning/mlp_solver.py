@@ -32,18 +32,26 @@ class Problem(NamedTuple):
     """Takes a weight for the last layer, and the curvature of its inputs."""
 
 
-def refit(problem: Problem, pruned: Weights, rows: Tensor, steps: int) -> Weights:
-    """2:4 weights that beat `pruned` on tokens they were not fitted to, or `pruned` itself."""
-    part = max(len(rows) // _PARTS, 1)
-    rows, held_out = rows[:-part], rows[-part:]
-    targets, wanted = (_outputs(problem, problem.dense, it) for it in (rows, held_out))
+def refit(problem: Problem, pruned: Weights, sample: Tensor, steps: int) -> Weights:
+    """2:4 weights that beat `pruned` on tokens they were not fitted to, or `pruned` itself.
+
+    The sample holds inputs. Where the last layer has been regressed on other outputs than the dense
+    MLP's, those follow in the same rows.
+    """
+    part, width = max(len(sample) // _PARTS, 1), problem.mlp.width
+    is_regressed = sample.shape[1] > width
+    outputs = sample[:, width:] if is_regressed else _outputs(problem, problem.dense, sample)
+    rows, held_out = sample[:-part, :width], sample[-part:, :width]
+    targets, wanted = outputs[:-part], outputs[-part:]
 
     def cost(weights: Weights) -> float:
         errors = _outputs(problem, weights, held_out).float() - wanted
         total = ((errors @ problem.metric) * errors).sum()
         return total.nan_to_num(torch.inf).item()
 
-    best = min(pruned, _regress_last(problem, pruned, rows, targets), key=cost)
+    best = pruned
+    if not is_regressed:
+        best = min(best, _regress_last(problem, pruned, rows, targets), key=cost)
     return min(best, _descend(problem, best, rows, targets, steps, min(part, _BATCH)), key=cost)
 
 
@@ -68,11 +76,10 @@ def _regress_last(problem: Problem, pruned: Weights, rows: Tensor, targets: Tens
         gram.addmm_(hidden.T, hidden)
         cross.addmm_(hidden.T, target.float() - output)
     inputs = Curvature.of_whole(gram, layer_solver.INPUT_DAMPING)
-    gram.diagonal().add_(layer_solver.INPUT_DAMPING * gram.diagonal().mean())
-    factor, failure = torch.linalg.cholesky_ex(gram)
-    if inputs is None or failure:
+    change = layer_solver.regress(gram, cross, layer_solver.INPUT_DAMPING)
+    if inputs is None or change is None:
         return pruned
-    return {**pruned, last: problem.prune_last(dense + cross.cholesky_solve(factor).T, inputs)}
+    return {**pruned, last: problem.prune_last(dense + change, inputs)}
 
 
 def _descend(

@@ -46,9 +46,17 @@ class Pruner:
     def begin_batch(self) -> None:
         self._newest = None
 
-    def see(self, name: str, seen: Tensor, real_tokens: Tensor | None, limit: int) -> int:
+    def see(
+        self,
+        name: str,
+        seen: Tensor,
+        real_tokens: Tensor | None,
+        limit: int,
+        *,
+        sample: bool = True,
+    ) -> int:
         """Collects up to `limit` tokens, and says how many."""
-        is_needed = self.sources.get(name, name) == name or self.mlps.wants(name)
+        is_needed = self.sources.get(name, name) == name or (sample and self.mlps.wants(name))
         if limit <= 0 or not is_needed or seen.numel() == 0:
             return 0
         with torch.autocast(seen.device.type, enabled=False):
@@ -58,7 +66,8 @@ class Pruner:
                 self.sources[name] = name if is_gradient else self._find_source(name, rows)
             if self.sources[name] == name:
                 layer_solver.add_to_gram_(self._gram(name), rows)
-            self.mlps.see(name, rows)
+            if sample:
+                self.mlps.see(name, rows)
         return len(rows)
 
     def end_step(self) -> None:
@@ -78,6 +87,11 @@ class Pruner:
                 del unseen[name]
                 self._prune_layer(name, inputs)
         return list(unseen)
+
+    def forget_inputs(self) -> None:
+        """So that the next `prune` works only on the layers that are seen from now on."""
+        self.grams = {name: it for name, it in self.grams.items() if name not in self._layers}
+        self.sources = {}
 
     def stop(self) -> None:
         self.grams = {}

@@ -4,6 +4,7 @@ The model's own `forward` is called each time, so masks, positions and whatever 
 its blocks are right for any architecture. The earlier blocks answer from memory.
 """
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -23,6 +24,10 @@ _TOLERANCE = 1e-3  # some GPU kernels sum in a different order each time
 
 class _Reached(BaseException):
     """Ends a call. Not an `Exception`, which the model's code might catch."""
+
+
+class SeenEnough(BaseException):
+    """Raised inside a visited block, it ends the call for this batch."""
 
 
 class _Strayed(BaseException):
@@ -90,12 +95,14 @@ class Replay:
         """Calls the block, which is placed, with each batch that reaches it. Yields after each."""
         if block not in self._traced:
             self._outputs = {}
-        for index, batch in enumerate(self._batches):
-            if index in self._outputs and self._replay(block, batch, self._outputs[index]) is None:
-                del self._outputs[index]
-            if index not in self._outputs and block in self._reached.get(index, [block]):
-                self._reached[index] = self._run_whole(block, batch)
+        for index in range(len(self._batches)):
+            with contextlib.suppress(SeenEnough):
+                self._visit(block, index)
             yield
+
+    def remembers(self, block: nn.Module) -> bool:
+        """Whether memory has stood in for every batch so far, so that a visit is cheap."""
+        return block in self._traced and len(self._outputs) == len(self._batches)
 
     def advance(self, block: nn.Module) -> None:
         """Remembers what the block, which is placed, returns now, and forgets what it has used."""
@@ -110,6 +117,13 @@ class Replay:
             for earlier, last_reader in enumerate(self._last_readers[: position + 1]):
                 if last_reader == position:
                     outputs[earlier] = tree_map_only(Tensor, _placeholder, outputs[earlier])
+
+    def _visit(self, block: nn.Module, index: int) -> None:
+        batch = self._batches[index]
+        if index in self._outputs and self._replay(block, batch, self._outputs[index]) is None:
+            del self._outputs[index]
+        if index not in self._outputs and block in self._reached.get(index, [block]):
+            self._reached[index] = self._run_whole(block, batch)
 
     def _replay(self, target: nn.Module, batch: Batch, outputs: list[Any]) -> Any:
         """What the target returns, or None if the batch does not reach it by the traced way."""
