@@ -27,7 +27,7 @@ _SPREAD = "the MLP's layers do not lie in one block"
 
 
 class Job:
-    """Stages the pruned weights in the runner."""
+    """Leaves the pruned weights in the runner's `staged`."""
 
     def __init__(
         self, runner: Runner, layers: Mapping[nn.Module, str], batches: Sequence[Batch], rule: Rule
