@@ -47,9 +47,7 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Tabl
         texts = data_files.read_texts(options.calibration)
         return _pretrained.encode(texts, tokenizer, tokens, length)
 
-    batches = list(other_text((options.sequences + HELD_OUT) * length).to(device).split(1))
-    if options.calibration is None:
-        batches = sampling.with_repeats(batches)
+    batches = other_text((options.sequences + HELD_OUT) * length).to(device).split(1)
     calibration = batches[: len(batches) - budget.held_out_batches(len(batches))]
 
     source = options.calibration or "text that the model sampled"

@@ -50,15 +50,15 @@ def run(args: argparse.Namespace) -> int:
 
     tokens = args.tokens or oneshot.default_tokens(chosen, device)
     if texts is None:
-        batches = sampling.sample_batches(model, tokens, args.sequence_length, device)
+        rows = sampling.sample_text(model, tokens, args.sequence_length, device)
     elif tokenizer is None:
         raise ValueError(f"{args.model} has no tokenizer to read --data with. Save one there.")
     else:
         length = sampling.sequence_length(model, tokens, args.sequence_length)
-        batches = sampling.as_batches(_pretrained.encode(texts, tokenizer, tokens, length))
+        rows = _pretrained.encode(texts, tokenizer, tokens, length)
     report = oneshot.prune(
         model,
-        batches,
+        sampling.as_batches(rows),
         layers=args.layers,
         exclude=args.exclude,
         pattern=args.pattern,

@@ -50,7 +50,7 @@ def prune(
     device = next(model.parameters()).device if device is None else usable_device(device)
     if batches is None:
         tokens = default_tokens(chosen, device)
-        batches = sampling.sample_batches(model, tokens, None, device)
+        batches = sampling.as_batches(sampling.sample_text(model, tokens, None, device))
     read = read_batches(batches)
     held_out = budget.held_out_batches(len(read))
     calibration, scored = read[: len(read) - held_out], read[-held_out:]

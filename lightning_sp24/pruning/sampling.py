@@ -1,6 +1,5 @@
 """Text that a language model writes itself, which is close to what it was trained on."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,8 +14,6 @@ _FEWEST_SEQUENCES = 16
 _TOKENS_PER_BATCH = 2048
 _CACHE_BYTES = 6 << 30
 _MOST_AT_ONCE = 256
-_TOKENS_PER_REPEAT = 20
-_SHORTEST_REPEAT, _LONGEST_REPEAT = 2, 6
 # Whatever the model's own settings say, sample from its whole distribution and past a text's end.
 _PLAIN_SAMPLING = {
     "do_sample": True,
@@ -48,39 +45,10 @@ def sequence_length(model: Any, tokens: int, wanted: int | None) -> int:
     return wanted
 
 
-def as_batches(sequences: Tensor) -> list[Tensor]:
+def as_batches(sequences: Tensor) -> tuple[Tensor, ...]:
     """Enough of them to hold a few out."""
     count, length = sequences.shape
-    size = max(min(_TOKENS_PER_BATCH // length, count // _FEWEST_SEQUENCES), 1)
-    return list(sequences.split(size))
-
-
-def sample_batches(
-    model: Any, tokens: int, length: int | None, device: torch.device
-) -> list[Tensor]:
-    return with_repeats(as_batches(sample_text(model, tokens, length, device)))
-
-
-def with_repeats(batches: Sequence[Tensor]) -> list[Tensor]:
-    """Copies short phrases to later places in their sequence, but for the held-out batches.
-
-    A model's samples repeat themselves far less than real text does, so the weights that copy from
-    the context would seem to matter less than they do.
-    """
-    calibration = len(batches) - budget.held_out_batches(len(batches))
-    generator = torch.Generator().manual_seed(0)
-
-    def draw(low: int, high: int) -> int:
-        return int(torch.randint(low, high + 1, (), generator=generator, device="cpu"))
-
-    edited = [it.clone() for it in batches[:calibration]]
-    for ids in (row for batch in edited for row in batch):
-        for end in range(2 * _TOKENS_PER_REPEAT, len(ids) + 1, _TOKENS_PER_REPEAT):
-            length = draw(_SHORTEST_REPEAT, _LONGEST_REPEAT)
-            place = draw(end - _TOKENS_PER_REPEAT, end - length)
-            source = draw(1, place - length)  # not the token that begins a text
-            ids[place : place + length] = ids[source : source + length]
-    return [*edited, *batches[calibration:]]
+    return sequences.split(max(min(_TOKENS_PER_BATCH // length, count // _FEWEST_SEQUENCES), 1))
 
 
 def sample_text(model: Any, tokens: int, length: int | None, device: torch.device) -> Tensor:

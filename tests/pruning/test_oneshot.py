@@ -157,18 +157,6 @@ def test_samples_follow_the_models_distribution_whatever_its_settings():
     assert surprise.item() == pytest.approx(predicted.entropy().mean().item(), abs=0.08)
 
 
-@given(st.integers(1, 200), st.integers(1, 4))
-def test_repeats_come_from_earlier_in_the_sequence_and_spare_the_held_out_text(length, count):
-    batches = [*torch.arange(count * 2 * length).view(count, 2, length)]
-    edited, rows = torch.stack(sampling.with_repeats(batches)), torch.stack(batches)
-    assert rows.flatten().equal(torch.arange(rows.numel()))
-    assert edited[-1].equal(rows[-1]) or count == 1
-    is_copy = edited != rows
-    assert ((edited < rows) & (edited > rows[..., :1]))[is_copy].all()
-    places = max(length // 20 - 1, 0)
-    assert 2 * places <= is_copy[0, 0].sum() <= 6 * places
-
-
 @quick
 def test_the_report_says_why_an_mlp_is_not_refitted(monkeypatch):
     def reasons(model, sequences=12, **options):
