@@ -41,7 +41,10 @@ def select_layers(model: nn.Module, layers: Layers, exclude: Patterns, rule: Rul
         else:
             chosen[it.module] = it.name
     if not chosen:
-        raise ValueError("Every selected weight is 2:4 already. Widen `layers` to prune others.")
+        reasons = (f"{it.name} ({skipped[it.name]})" for it in decisions if it.target)
+        raise ValueError(
+            f"No selected layer is left to prune: {listing(reasons, 3)}. Name others in `layers`."
+        )
     if wide := [name for it, name in chosen.items() if features(it)[0] > budget.MOST_INPUTS]:
         raise ValueError(
             f"A layer may have {budget.MOST_INPUTS:,} inputs at most, as its Gram matrix grows "

@@ -178,6 +178,11 @@ def test_a_list_of_mlps_ends_24_and_its_router_stays(layers, depth):
     assert model[0].gate.weight.equal(router)
 
 
+def test_a_selection_of_routers_alone_says_so():
+    with pytest.raises(ValueError, match=r"left to prune: gate \(router\)"):
+        prune(Listed(), [torch.randn(8, 8)], layers="all", exclude="experts")
+
+
 @quick
 def test_experts_that_compute_something_else_stay_dense_and_say_so(monkeypatch):
     experts = type((model := mixture()).model.layers[0].mlp.experts)
