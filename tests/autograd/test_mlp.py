@@ -34,6 +34,15 @@ class Gated(Plain):
         return self.down(self.act(self.gate(x)) * self.up(x))
 
 
+def compiled_with_checkpointing(model, device):
+    return torch.compile(
+        lambda x: checkpoint(model, x, use_reentrant=False),
+        fullgraph=True,
+        dynamic=True,
+        backend="inductor" if device == "cuda" else "aot_eager",
+    )
+
+
 def is_fused(output):
     return output.grad_fn.name() == "_MlpBackward"
 
@@ -141,12 +150,7 @@ def test_the_hidden_values_are_not_saved(device, fp8):
 def test_compiled_with_any_token_count_and_checkpointing(device, kind, options):
     torch.compiler.reset()
     convert(model := kind(bias=True).to(device), gradient="dense", **options)
-    compiled = torch.compile(
-        lambda x: checkpoint(model, x, use_reentrant=False),
-        fullgraph=True,
-        dynamic=True,
-        backend="inductor" if device == "cuda" else "aot_eager",
-    )
+    compiled = compiled_with_checkpointing(model, device)
     for tokens in (43, 70):
         x, upstream = data(device, 3, tokens)
         ours, eager = (results(it, model, x, upstream) for it in (compiled, model))

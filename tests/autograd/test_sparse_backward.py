@@ -5,12 +5,19 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from lightning_sp24 import backends
 from tests import oracle
-from tests.autograd.test_mlp import Gated, Plain, data, is_fused, relative_error, results
+from tests.autograd.test_mlp import (
+    Gated,
+    Plain,
+    compiled_with_checkpointing,
+    data,
+    is_fused,
+    relative_error,
+    results,
+)
 from tests.autograd.test_mvue_and_fp8 import gradients, rounded
 
 GEMMS = ["wgrad", "dgrad+wgrad"]
@@ -88,12 +95,7 @@ def test_a_fused_mlp_agrees_with_its_layers_and_the_dense_model(device, in_a_run
 def test_compiled_with_any_token_count_and_checkpointing(device, in_a_run, kind, gemms, fp8):
     torch.compiler.reset()
     report = in_a_run(model := kind().to(device), gemms=gemms, fp8=fp8).report
-    compiled = torch.compile(
-        lambda x: checkpoint(model, x, use_reentrant=False),
-        fullgraph=True,
-        dynamic=True,
-        backend="inductor" if device == "cuda" else "aot_eager",
-    )
+    compiled = compiled_with_checkpointing(model, device)
     for tokens in (43, 70):
         x, upstream = data(device, 3, tokens)
         ours = results(compiled, model, x, upstream)
