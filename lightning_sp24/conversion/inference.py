@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,7 +63,7 @@ def pack_for_inference(
     chosen, skipped = packable_layers(model, layers, exclude)
     stacks = experts.sparse_stacks(model)
     if stacks and not chosen:
-        raise ValueError(f"No linear layer is 2:4, and {why_experts_stay_dense(stacks)}")
+        raise ValueError(f"No linear layer is 2:4, and {_why_experts_stay_dense(stacks)}")
     check_packable(chosen, skipped, must_be_24=layers is not None)
     if wide := [name for name, it in chosen.items() if it.weight.dtype not in packed.DTYPES]:
         raise ValueError(
@@ -71,8 +71,7 @@ def pack_for_inference(
             f"{chosen[wide[0]].weight.dtype}: {_names(wide)}. Call model.to(torch.bfloat16) first."
         )
 
-    if stacks:
-        warn(f"Only linear layers are packed: {why_experts_stay_dense(stacks)}")
+    warn_of_unpacked_experts(stacks)
 
     dense_bytes = sum(layer.weight.nbytes for layer in chosen.values())
     for layer in chosen.values():
@@ -113,7 +112,12 @@ def packable_layers(
     return chosen, skipped
 
 
-def why_experts_stay_dense(names: Iterable[str]) -> str:
+def warn_of_unpacked_experts(names: Collection[str]) -> None:
+    if names:
+        warn(f"Only linear layers are packed: {_why_experts_stay_dense(names)}")
+
+
+def _why_experts_stay_dense(names: Collection[str]) -> str:
     return (
         f"stacked experts have no sparse kernel, so these take their full memory and time, zeros "
         f"included: {listing(names, 3)}. A file from save_packed holds them compact."

@@ -123,8 +123,7 @@ def load_packed(model: Model, path: str | os.PathLike[str]) -> Model:
         elif not isinstance(slot.owner, PackedLayer):  # a layer may have several names
             packed.adopt_packed(slot.owner, loaded[source], dtypes[source])
     disable_fused_evaluation(model)
-    if stacks:
-        warn(f"Only linear layers are packed: {inference.why_experts_stay_dense(stacks)}")
+    inference.warn_of_unpacked_experts(stacks)
     if wide := [name for name in layers if name not in dtypes]:
         warn(
             f"Only bf16 and fp16 can be packed, so these {loaded[wide[0]].dtype} weights are "
