@@ -37,7 +37,7 @@ class SparseLayer(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         config = (owner := self.sp24).config
-        if owner.rests or not (config.enabled or config.dense_fp8 or config.sparse_backward):
+        if owner.rests or not (config.has_sparse_gemm or config.dense_fp8):
             output = F.linear(input, self.matrix, self.bias)
         elif input.is_nested:
             return forward_nested(self.forward, input)

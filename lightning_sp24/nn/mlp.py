@@ -68,7 +68,7 @@ class FusedMlp:
         )
         if (
             is_eager
-            and (owner.config.enabled or owner.config.sparse_backward)
+            and owner.config.has_sparse_gemm
             and self._status != (status := FUSED if plan else _UNFIT)
         ):
             self.report(status)
