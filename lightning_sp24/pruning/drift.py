@@ -30,6 +30,7 @@ class Stage:
             for name, it in weights.items()
         }
         *_, self.last = weights
+        self._batches = 0
         self._sampled = pruner.mlps.first_before(self.last)
         self.needs = {*weights, *self._writers, self._sampled or self.last}
         """The layers whose calls `see` reads."""
@@ -38,17 +39,21 @@ class Stage:
         pruner, calls, most = self._pruner, pruned.by_name(), budget.MOST_TOKENS
         pruner.begin_batch()
         for name, input, output, real_tokens in (calls[it] for it in self._weights if it in calls):
-            pruner.see(name, input, real_tokens, most, sample=False)
+            fitted = min(input.shape[:-1].numel(), most)
+            if name == self.last and self._sampled:  # or no refit could beat it on those tokens
+                fitted = pruner.mlps.tokens_before_held_out(self._batches, fitted)
+            pruner.see(name, input, real_tokens, fitted, sample=False)
             if (missing := _missing_output(name, dense, pruned, self._writers)) is None:
                 continue
             self._corrections[name].see(
-                *(real_rows(it, real_tokens, most) for it in (input, missing))
+                *(real_rows(it, real_tokens, fitted) for it in (input, missing))
             )
             if name == self.last and (first := calls.get(self._sampled or "")):
                 target = (output + missing).reshape(*first.input.shape[:-1], -1)
                 pairs = torch.cat((first.input.float(), target), -1)
                 pruner.mlps.see(first.name, real_rows(pairs, first.real_tokens, most))
         pruner.end_step()
+        self._batches += 1
 
     def prune(self) -> list[str]:
         """Gives back the layers that saw no usable input."""

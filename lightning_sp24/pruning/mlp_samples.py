@@ -1,6 +1,7 @@
 """Sampling the MLPs' inputs during calibration, and refitting each once its layers are pruned."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.pruning import budget, layer_solver, mlp_search
 from lightning_sp24.pruning.layer_solver import Curvature
 from lightning_sp24.pruning.mlp_copy import Mlp, Weights
-from lightning_sp24.pruning.mlp_solver import Problem, refit
+from lightning_sp24.pruning.mlp_solver import PARTS, Problem, refit
 from lightning_sp24.pruning.prunable import Prunable
 from lightning_sp24.pruning.saved import SAMPLE_DTYPE
 from lightning_sp24.weights.store import features
@@ -53,6 +54,7 @@ class MlpSamples:
         """A collective."""
         self._layers, self._ranks, self._steps = layers, ranks, refit_steps
         self._device = next(iter(layers.values())).store.device
+        self._sampled_steps = sampled_steps
         self._dtype = layer_solver.gemm_dtype(self._device)
 
         names = {it.store.layer: name for name, it in layers.items()}
@@ -94,6 +96,13 @@ class MlpSamples:
     def first_before(self, last: str) -> str | None:
         """If this is the last layer of an MLP, the one under whose name that is sampled."""
         return next((it.first for it in self._mlps.values() if it.last == last), None)
+
+    def tokens_before_held_out(self, step: int, tokens: int) -> int:
+        """Of a step's `tokens`, how many precede the end of the sample, which judges the refit."""
+        share = self._sampled_steps * (1 - 1 / PARTS) - step
+        if share >= 1:
+            return tokens
+        return math.ceil(max(share, 0) * min(tokens, self._tokens_per_step))
 
     def wants(self, name: str) -> bool:
         return name in self._mlps and len(self._fresh.get(name, ())) < self._tokens_per_step

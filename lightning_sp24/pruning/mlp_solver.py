@@ -16,7 +16,7 @@ from lightning_sp24.pruning.layer_solver import Curvature
 from lightning_sp24.pruning.mlp_copy import Mlp, Weights
 
 _BATCH = 2048
-_PARTS = 16  # one part of the sample is held out, and no batch is larger than a part
+PARTS = 16  # one part of the sample is held out, and no batch is larger than a part
 _LEARNING_RATE = 0.1  # of a weight's root mean square
 _WARM_UP_STEPS = 10
 
@@ -38,7 +38,7 @@ def refit(problem: Problem, pruned: Weights, sample: Tensor, steps: int) -> Weig
     The sample holds inputs. Where the last layer has been regressed on other outputs than the dense
     MLP's, those follow in the same rows.
     """
-    part, width = max(len(sample) // _PARTS, 1), problem.mlp.width
+    part, width = max(len(sample) // PARTS, 1), problem.mlp.width
     is_regressed = sample.shape[1] > width
     outputs = sample[:, width:] if is_regressed else _outputs(problem, problem.dense, sample)
     rows, held_out = sample[:-part, :width], sample[-part:, :width]

@@ -46,7 +46,8 @@ def test_the_solvers_are_given_the_regression_on_the_dense_models_values(device,
     to_add = dense[1](wanted.clone()) - stream
     assert given[0].equal(dense[0].mlp[0].weight)
     torch.testing.assert_close(given[2], regressed(up, stream, up(wanted)))
-    torch.testing.assert_close(given[3], regressed(down, hidden, to_add))
+    fitted = 300 - 300 // 16  # the rest judge the refit
+    torch.testing.assert_close(given[3], regressed(down, hidden[:fitted], to_add[:fitted]))
     pairs = torch.cat((stream, to_add), 1)
     torch.testing.assert_close(samples[1].float().cpu(), pairs, rtol=2**-7, atol=1e-5)
 

@@ -12,6 +12,7 @@ from torch import nn
 from lightning_sp24 import prune
 from lightning_sp24.pruning import blocks, whole_model
 from lightning_sp24.pruning.batches import Batch
+from lightning_sp24.pruning.mlp_samples import MlpSamples
 from lightning_sp24.pruning.pruner import Pruner
 from lightning_sp24.pruning.replay import Replay
 from lightning_sp24.pruning.runner import Runner
@@ -107,6 +108,7 @@ def test_a_block_sees_the_outputs_of_the_pruned_ones_before_it(case, device, mon
         return solve(self, names)
 
     monkeypatch.setattr(Pruner, "prune", record)
+    monkeypatch.setattr(MlpSamples, "tokens_before_held_out", lambda self, step, tokens: tokens)
     report = prune(model, batches, layers="all", device=device)
     assert len(found) > 1
     assert {name for grams in found for name in grams} == set(report.pruned)
