@@ -10,6 +10,7 @@ import torch
 from benchmarks.equal_loss import efficiency, race, settings, sources, speed
 from benchmarks.recipes import choices, pretraining, runs
 from benchmarks.recipes.text import Corpus
+from tests import models
 
 SMALL = pretraining.Scale(32, 1, vocabulary=256, length=16, batch=2, steps=20)
 
@@ -88,6 +89,12 @@ def test_each_phase_counts_for_its_share_of_the_run():
         (True, 0.65),
         (False, 0.1),
     ]
+
+
+def test_a_phase_is_timed_on_the_layers_of_its_recipe():
+    model = models.llama()
+    layers = speed.chosen_layers({"recipe": "speedup"}, model)
+    assert [name.split(".")[2] for name in layers] == ["1"] * 7
 
 
 def test_the_corpus_has_no_file_twice_and_must_fill_a_run(tmp_path):

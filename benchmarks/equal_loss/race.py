@@ -15,7 +15,7 @@ from benchmarks.recipes.runs import DEVICE, fit
 from benchmarks.recipes.text import Corpus
 from benchmarks.table import Table
 
-SCALE = YARDSTICK._replace(width=2048, layers=4, steps=400)
+SCALE = YARDSTICK._replace(width=2048, layers=4, steps=1100)
 """With the steps that dense gets."""
 LEARNING_RATE = 4e-4
 TRIAL_STEPS = 20

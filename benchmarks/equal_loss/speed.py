@@ -13,6 +13,7 @@ from benchmarks import steps
 from benchmarks.models import Workload
 from benchmarks.recipes.pretraining import Pretraining
 from lightning_sp24 import Phase, Sparse24Callback, Sparse24Session
+from lightning_sp24.autograd.config import Target
 from lightning_sp24.training.schedule import Timeline
 
 
@@ -20,6 +21,13 @@ def shares(options: Mapping[str, Any], total_steps: int) -> list[tuple[Phase, fl
     """The phases of a run from scratch, each with its fraction of the steps."""
     phases = Sparse24Callback(**options)._options.phases(total_steps, None)
     return Timeline.resolve(phases, total_steps).shares(total_steps)
+
+
+def chosen_layers(options: Mapping[str, Any], model: nn.Module) -> dict[str, Target]:
+    """Those of a run from scratch, by name, so that a schedule of one phase keeps them."""
+    checked = Sparse24Callback(**options)._options
+    decisions = checked.reach.apply(model, checked.converter.selection.decide(model))
+    return {it.name: it.target for it in decisions if it.target}
 
 
 class StepTimes:
@@ -35,15 +43,18 @@ class StepTimes:
     def _of(self, options: Mapping[str, Any], phase: Phase) -> float:
         """Each on a new model: weights that an earlier phase has zeroed would draw less power."""
         if phase.enabled:
-            return self._time("dense", {**options, "schedule": [replace(phase, start=0)]})
+            return self._time("dense", options, replace(phase, start=0))
         return self._time("our dense FP8" if options.get("fp8") == "all" else "dense")
 
-    def _time(self, baseline: str, options: Mapping[str, Any] | None = None) -> float:
+    def _time(
+        self, baseline: str, options: Mapping[str, Any] | None = None, phase: Phase | None = None
+    ) -> float:
         def start(model: nn.Module, optimizer: Optimizer) -> None:
             if options is not None:
-                run.enter_context(Sparse24Session(model, optimizer, **options))
+                alone = {**options, "layers": chosen_layers(options, model), "schedule": [phase]}
+                run.enter_context(Sparse24Session(model, optimizer, **alone))
 
-        if (key := str(options or baseline)) not in self.seconds:
+        if (key := baseline if options is None else f"{options}, {phase}") not in self.seconds:
             with contextlib.redirect_stdout(io.StringIO()), contextlib.ExitStack() as run:
                 step = steps.training_step(self._workload, baseline, on_start=start)
                 self.seconds[key], _ = steps.measure(step)

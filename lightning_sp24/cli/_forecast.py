@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from lightning_sp24.conversion.reach import Reach
 from lightning_sp24.training.driver import Driver
 from lightning_sp24.training.modes import mode_of
 from lightning_sp24.training.schedule import BEFORE_FIRST_PHASE, Timeline
@@ -48,8 +49,8 @@ class Cost(NamedTuple):
 
 
 DENSE = mode_of(BEFORE_FIRST_PHASE, None, "exact")
-Shapes = Mapping[str, Counter[Shape]]
-"""The layers that "auto" and "all" select."""
+Shapes = Mapping[str | Reach, Counter[Shape]]
+"""The layers that "auto" and "all" select, and those of "auto" under each reach."""
 
 
 def dense_layers(shapes: Shapes, fp8: bool = False) -> Counter[Work]:
@@ -66,7 +67,7 @@ def phases(options: Mapping[str, Any], shapes: Shapes) -> Iterator[tuple[Counter
     for phase, share in Timeline.resolve(schedule, RUN_STEPS).shares(RUN_STEPS):
         assert not isinstance(phase.gemms, Mapping)
         layers, mode = dense_layers(shapes, fp8), mode_of(phase, phase.gemms, "exact")
-        for shape, count in shapes["auto"].items():
+        for shape, count in shapes[checked.reach].items():
             layers[Work(shape, DENSE, fp8)] -= count
             layers[Work(shape, mode, fp8)] += count
         yield +layers, share

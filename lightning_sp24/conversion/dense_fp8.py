@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from lightning_sp24.backends.base import FP8_LINE
-from lightning_sp24.conversion.selection import Decision
+from lightning_sp24.conversion.selection import FIRST_BLOCK, NOT_SELECTED, Decision
 from lightning_sp24.conversion.structure import find_routers
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.weights.store import features
@@ -17,7 +17,7 @@ def eligible(model: nn.Module, decisions: Iterable[Decision]) -> list[nn.Module]
     return [
         it.module
         for it in decisions
-        if it.reason == "not selected"
+        if it.reason in (NOT_SELECTED, FIRST_BLOCK)
         and it.module not in routers
         and not isinstance(it.module, SparseLayer)
         and not any(size % FP8_LINE for size in features(it.module))

@@ -25,6 +25,7 @@ Patterns = str | Sequence[str] | None
 
 _KEYWORDS = ("auto", "mlp", "all")
 _PACKED = "packed for inference"
+NOT_SELECTED, FIRST_BLOCK = "not selected", "first block"
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Decision:
     @property
     def is_spare(self) -> bool:
         """Whether the layer could be converted, and was only not asked for."""
-        return self.reason in ("head", "not selected")
+        return self.reason in ("head", NOT_SELECTED, FIRST_BLOCK)
 
 
 class Selection:
@@ -89,7 +90,7 @@ class Selection:
         for layer, (name, *_) in survey.names.items():
             reason = "excluded" if layer in excluded else survey.obstacle(layer)
             if not reason and layer not in wanted:
-                reason = "head" if layer in survey.heads else "not selected"
+                reason = "head" if layer in survey.heads else NOT_SELECTED
             is_named = layer in named and layer not in excluded
             decisions.append(
                 Decision(name, layer, None if reason else wanted[layer], reason, is_named)

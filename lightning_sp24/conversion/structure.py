@@ -1,7 +1,7 @@
 """Recognising linear layers, MLP blocks and heads from a model's structure."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -185,3 +185,22 @@ def attention_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             owned.update(module.children())
         if is_linear(module) and (module in owned or _ATTENTION_NAME.search(name)):
             yield clean_name(name), module
+
+
+def find_attention_projections(model: nn.Module) -> set[nn.Module]:
+    """Without Mamba's, whose kernels read the weights instead of calling the layers."""
+    mixers = (it for it in model.modules() if re.search(r"Mamba\w*Mixer", type(it).__name__))
+    bypassed = {layer for mixer in mixers for layer in mixer.modules()}
+    return {layer for _, layer in attention_layers(model)} - bypassed
+
+
+def find_first_blocks(module: nn.Module) -> set[nn.Module]:
+    """The linear layers of the first block in each innermost stack of like blocks."""
+    children = [it for name, it in module.named_children() if name != "experts"]
+    inner = set[nn.Module]().union(*map(find_first_blocks, children))
+    if inner or not isinstance(module, (*_CONTAINERS, nn.Sequential)):
+        return inner
+    layers = {it: set(filter(is_linear, it.modules())) for it in children}
+    blocks = [it for it in children if len(layers[it]) > 1 and adapted_layer(it) is None]
+    is_stack = max(Counter(map(type, blocks)).values(), default=0) > 1
+    return layers[blocks[0]] if is_stack else set()

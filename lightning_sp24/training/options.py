@@ -7,6 +7,7 @@ from torch import nn
 
 from lightning_sp24.autograd.config import Fp8
 from lightning_sp24.conversion.convert import Converter
+from lightning_sp24.conversion.reach import Reach
 from lightning_sp24.conversion.selection import Layers, Patterns
 from lightning_sp24.errors import check_choice, is_positive_int, plain_number
 from lightning_sp24.rules import rule_for_pattern
@@ -99,6 +100,11 @@ class Options:
         elif name == "sparse" and self.converter.config.dense_fp8:
             recipe = SPARSE_IN_FP8
         return recipe if self._may_estimate else recipe.with_exact_wgrad()
+
+    @property
+    def reach(self) -> Reach:
+        is_free = self.selects_automatically and self._schedule is None
+        return self.defaults.reach if is_free else Reach.MLPS
 
     @property
     def masks_weights(self) -> bool:

@@ -59,6 +59,14 @@ class Setup:
         support.check_stores(stores.values())
         decisions, fixed = find_fixed_masks(options, decisions, stores, saved)
 
+        trained, older = False, saved is not None and saved.older_recipes
+        if options.follows_weights and saved:
+            trained = saved.calibrates if options.is_default else saved.began_trained
+        elif options.follows_weights:
+            trained = _prunes_trained(model, decisions, stores, fixed)
+        options = options.for_weights(trained, older)
+        if not (fixed or _is_settled(decisions, saved)):  # a 2:4 model has dense layers on purpose
+            decisions = options.reach.apply(model, decisions)
         selected = decisions
         if saved and saved.older_selection and not any(it.is_named for it in decisions):
             decisions = _as_saved(decisions, saved)
@@ -66,12 +74,6 @@ class Setup:
         chosen = [decision for decision in decisions if decision.target]
         pruned = {it.module for it in chosen if it.target == "weight" and it.name not in fixed}
         support.check_adapters(model, pruned)
-        trained, older = False, saved is not None and saved.older_recipes
-        if options.follows_weights and saved:
-            trained = saved.calibrates if options.is_default else saved.began_trained
-        elif options.follows_weights:
-            trained = _prunes_trained(model, decisions, stores, fixed)
-        options = options.for_weights(trained, older)
         config = options.converter.config
         for device in {stores[decision.module].device for decision in chosen}:
             backends.check_device(config.backend, device, config.fp8)
@@ -230,6 +232,14 @@ def _prunes_trained(
         if stores[it.module].parameter.requires_grad or it.is_named or it.module in bases
     ]
     return pretrained.are_trained([stores[it.module] for it in pruned or moving])
+
+
+def _is_settled(decisions: list[Decision], saved: SavedRun | None) -> bool:
+    """Whether the run began with these layers, or the user has converted them already."""
+    chosen = {it.name: it.module for it in decisions if it.target}
+    if saved:
+        return saved.layers.keys() == chosen.keys()
+    return any(isinstance(it, SparseLayer) for it in chosen.values())
 
 
 def _as_saved(decisions: list[Decision], saved: SavedRun) -> list[Decision]:

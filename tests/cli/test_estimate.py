@@ -4,6 +4,7 @@ import torch
 from lightning_sp24.cli import _forecast as forecast
 from lightning_sp24.cli import main
 from lightning_sp24.cli.estimate import describe, layer_shapes
+from lightning_sp24.conversion.reach import Reach
 from tests import models
 
 
@@ -16,7 +17,9 @@ def folder(tmp_path):
 def test_shapes_are_counted_for_each_selection():
     mlp = {(32, 128, True): 2, (128, 32, True): 2}
     attention = {(32, 96, True): 2, (32, 32, True): 2}
-    assert layer_shapes(models.gpt2()) == {"auto": mlp, "all": mlp | attention}
+    shapes = layer_shapes(models.gpt2())
+    assert (shapes["auto"], shapes["all"]) == (mlp, mlp | attention)
+    assert shapes[Reach.LATER_BLOCKS] == dict.fromkeys(mlp | attention, 1)
 
 
 def last_row(dense, sparse, step_ms):
