@@ -14,6 +14,7 @@ from benchmarks.models import Workload
 from benchmarks.recipes.pretraining import Pretraining
 from lightning_sp24 import Phase, Sparse24Callback, Sparse24Session
 from lightning_sp24.autograd.config import Target
+from lightning_sp24.conversion.later_blocks import select_later_blocks
 from lightning_sp24.training.schedule import Timeline
 
 
@@ -26,7 +27,9 @@ def shares(options: Mapping[str, Any], total_steps: int) -> list[tuple[Phase, fl
 def chosen_layers(options: Mapping[str, Any], model: nn.Module) -> dict[str, Target]:
     """Those of a run from scratch, by name, so that a schedule of one phase keeps them."""
     checked = Sparse24Callback(**options)._options
-    decisions = checked.reach.apply(model, checked.converter.selection.decide(model))
+    decisions = checked.converter.selection.decide(model)
+    if checked.takes_later_blocks:
+        decisions = select_later_blocks(model, decisions)
     return {it.name: it.target for it in decisions if it.target}
 
 

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from lightning_sp24.conversion.reach import Reach
 from lightning_sp24.training.driver import Driver
 from lightning_sp24.training.modes import mode_of
 from lightning_sp24.training.schedule import BEFORE_FIRST_PHASE, Timeline
@@ -26,9 +25,9 @@ class Setting(NamedTuple):
 
 SETTINGS = (
     Setting({"fp8": "all"}, 0.95),
-    Setting({"recipe": "speedup", "fp8": "all"}, 0.86),
-    Setting({"recipe": "speedup"}, 0.87),
-    Setting({"recipe": "sparse", "fp8": "all"}, 0.82),
+    Setting({"recipe": "speedup", "fp8": "all"}, 0.95),
+    Setting({"recipe": "speedup"}, 0.95),
+    Setting({"recipe": "sparse", "fp8": "all"}, 0.81),
     Setting({"recipe": "sparse"}, None),
 )
 
@@ -49,8 +48,8 @@ class Cost(NamedTuple):
 
 
 DENSE = mode_of(BEFORE_FIRST_PHASE, None, "exact")
-Shapes = Mapping[str | Reach, Counter[Shape]]
-"""The layers that "auto" and "all" select, and those of "auto" under each reach."""
+Shapes = Mapping[str, Counter[Shape]]
+"""The layers that "auto" and "all" select, and the "later blocks" of "speedup"."""
 
 
 def dense_layers(shapes: Shapes, fp8: bool = False) -> Counter[Work]:
@@ -63,11 +62,12 @@ def phases(options: Mapping[str, Any], shapes: Shapes) -> Iterator[tuple[Counter
     if checked.is_default:
         yield dense_layers(shapes, fp8), 1
         return
+    selected = shapes["later blocks" if checked.takes_later_blocks else "auto"]
     schedule = checked.phases(RUN_STEPS, None)
     for phase, share in Timeline.resolve(schedule, RUN_STEPS).shares(RUN_STEPS):
         assert not isinstance(phase.gemms, Mapping)
         layers, mode = dense_layers(shapes, fp8), mode_of(phase, phase.gemms, "exact")
-        for shape, count in shapes[checked.reach].items():
+        for shape, count in selected.items():
             layers[Work(shape, DENSE, fp8)] -= count
             layers[Work(shape, mode, fp8)] += count
         yield +layers, share

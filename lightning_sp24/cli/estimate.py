@@ -19,7 +19,7 @@ from lightning_sp24 import Sparse24Warning, backends, convert, tables
 from lightning_sp24.backends.native import is_hopper
 from lightning_sp24.cli import _forecast as forecast
 from lightning_sp24.cli._forecast import Cost, Setting, Shape, Shapes, Work
-from lightning_sp24.conversion.reach import Reach
+from lightning_sp24.conversion.later_blocks import select_later_blocks
 from lightning_sp24.conversion.selection import Decision, Selection
 from lightning_sp24.timing import device_times
 from lightning_sp24.weights.store import features
@@ -99,15 +99,15 @@ def _explanation(cpu_ms: float, has_step: bool) -> str:
 
 
 def layer_shapes(model: nn.Module) -> Shapes:
-    """How many layers of each shape "auto", "all" and the recipes would convert."""
+    """How many layers of each shape "auto", "all" and "speedup" would convert."""
 
     def count(decisions: list[Decision]) -> Counter[Shape]:
         chosen = (it.module for it in decisions if it.target)
         return Counter((*features(it), it.bias is not None) for it in chosen)
 
     auto, every = (Selection(it, None).decide(model) for it in ("auto", "all"))
-    by_reach: Shapes = {it: count(it.apply(model, auto)) for it in Reach}
-    return {"auto": count(auto), "all": count(every), **by_reach}
+    later = select_later_blocks(model, auto)
+    return {"auto": count(auto), "all": count(every), "later blocks": count(later)}
 
 
 def _skeleton(name: str) -> nn.Module:

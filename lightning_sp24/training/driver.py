@@ -53,9 +53,8 @@ class Driver:
             schedule: A list of `Phase`. Training is dense before the first one starts.
             layers: "auto" (the MLP blocks; with none, as "all"), "mlp", "all" (everything but
                 heads and tied weights), glob patterns, a callable `(name, module) -> bool`, or a
-                mapping from any of those strings to "weight" or "activation". From scratch and with
-                no schedule, "auto" also takes attention under "sparse" with fp8="all", and under
-                "speedup", which leaves the first block dense.
+                mapping from any of those strings to "weight" or "activation". Under "speedup" from
+                scratch, "auto" takes attention too, and leaves the first block dense.
             exclude: Glob patterns of layers to leave dense.
             pattern: "transposable" speeds up the forward pass and the input gradient. "rowwise"
                 keeps more of each weight, and speeds up the forward pass only; it is the default

@@ -7,7 +7,6 @@ from torch import nn
 
 from lightning_sp24.autograd.config import Fp8
 from lightning_sp24.conversion.convert import Converter
-from lightning_sp24.conversion.reach import Reach
 from lightning_sp24.conversion.selection import Layers, Patterns
 from lightning_sp24.errors import check_choice, is_positive_int, plain_number
 from lightning_sp24.rules import rule_for_pattern
@@ -102,9 +101,9 @@ class Options:
         return recipe if self._may_estimate else recipe.with_exact_wgrad()
 
     @property
-    def reach(self) -> Reach:
+    def takes_later_blocks(self) -> bool:
         is_free = self.selects_automatically and self._schedule is None
-        return self.defaults.reach if is_free else Reach.MLPS
+        return is_free and self.defaults.takes_later_blocks
 
     @property
     def masks_weights(self) -> bool:

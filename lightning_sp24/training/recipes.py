@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from lightning_sp24.conversion.reach import Reach
 from lightning_sp24.training.schedule import Phase, step_at
 
 ASSUMED_STEPS = 10_000
@@ -34,8 +33,8 @@ class Recipe:
     """Whether the first mask is calibrated on the steps before it."""
     forgets_pruned: bool = False
     """Whether the tail goes on from the masked weights, which spares it a jump in the loss."""
-    reach: Reach = Reach.MLPS
-    """Of `layers="auto"`, unless a schedule replaces the phases."""
+    takes_later_blocks: bool = False
+    """Whether "auto" takes attention too, and leaves out the first block."""
 
     def phases(self, total_steps: int | None, sparse_since: int | None = None) -> tuple[Phase, ...]:
         """A resumed run that is `sparse_since` a step stays so, whatever its new length."""
@@ -85,15 +84,13 @@ RECIPES = {
         tail_gemms="dgrad+wgrad",
         masked_decay=_growing_decay,
         forgets_pruned=True,
-        reach=Reach.LATER_BLOCKS,
+        takes_later_blocks=True,
     ),
     "prune": Recipe(0.1, is_frozen=True, pattern="rowwise", calibrates=True),
     "keep": Recipe(is_frozen=True),
 }
-SPARSE_IN_FP8 = replace(
-    RECIPES["sparse"], longest_start=_TIMING_STEPS, gemms="forward+dgrad+wgrad", reach=Reach.BLOCKS
-)
-PRETRAINED_SPEEDUP = replace(RECIPES["speedup"], tail_from=0, reach=Reach.MLPS)
+SPARSE_IN_FP8 = replace(RECIPES["sparse"], longest_start=_TIMING_STEPS, gemms="forward+dgrad+wgrad")
+PRETRAINED_SPEEDUP = replace(RECIPES["speedup"], tail_from=0, takes_later_blocks=False)
 OLDER_RECIPES = RECIPES | {
     "speedup": Recipe(0.2, tail_from=0.85, masked_decay=_growing_decay, forgets_pruned=True),
 }

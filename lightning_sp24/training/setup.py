@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from lightning_sp24 import backends, distributed
 from lightning_sp24.conversion import fusion
+from lightning_sp24.conversion.later_blocks import select_later_blocks
 from lightning_sp24.conversion.report import Report
 from lightning_sp24.conversion.selection import Decision
 from lightning_sp24.distributed import zero
@@ -65,8 +66,8 @@ class Setup:
         elif options.follows_weights:
             trained = _prunes_trained(model, decisions, stores, fixed)
         options = options.for_weights(trained, older)
-        if not (fixed or _is_settled(decisions, saved)):  # a 2:4 model has dense layers on purpose
-            decisions = options.reach.apply(model, decisions)
+        if options.takes_later_blocks and not _is_settled(decisions, saved):
+            decisions = select_later_blocks(model, decisions)
         selected = decisions
         if saved and saved.older_selection and not any(it.is_named for it in decisions):
             decisions = _as_saved(decisions, saved)

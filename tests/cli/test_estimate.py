@@ -4,7 +4,6 @@ import torch
 from lightning_sp24.cli import _forecast as forecast
 from lightning_sp24.cli import main
 from lightning_sp24.cli.estimate import describe, layer_shapes
-from lightning_sp24.conversion.reach import Reach
 from tests import models
 
 
@@ -19,7 +18,7 @@ def test_shapes_are_counted_for_each_selection():
     attention = {(32, 96, True): 2, (32, 32, True): 2}
     shapes = layer_shapes(models.gpt2())
     assert (shapes["auto"], shapes["all"]) == (mlp, mlp | attention)
-    assert shapes[Reach.LATER_BLOCKS] == dict.fromkeys(mlp | attention, 1)
+    assert shapes["later blocks"] == dict.fromkeys(mlp | attention, 1)
 
 
 def last_row(dense, sparse, step_ms):

@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 
 from lightning_sp24 import Sparse24Callback, convert
-from lightning_sp24.conversion.reach import Reach
+from lightning_sp24.conversion.later_blocks import select_later_blocks
 from lightning_sp24.conversion.selection import Selection
 from tests import models, oracle
 
@@ -136,20 +136,14 @@ def test_auto_selects_exactly_the_mlps(family):
     assert report.coverage == covered / sum(p.numel() for p in model.parameters())
 
 
-def test_the_recipes_for_speed_reach_every_layer_of_the_later_blocks(family):
+def test_speedup_takes_every_layer_of_the_later_blocks(family):
     model = family.make()
-    auto, in_blocks = Selection("auto", None).decide(model), linear_weights(model, r"\.\d\.")
-    index = {it: re.search(r"\.(\d)\.", it)[1] for it in in_blocks}
-    first = {it for it in index if index[it] == "0" and "1" in index.values()}
-
-    def chosen(reach):
-        return {it.name for it in reach.apply(model, auto) if it.target}
-
-    assert chosen(Reach.MLPS) == linear_weights(model, family.mlp).keys()
-    expected = {it for it in in_blocks if not it.endswith("self_attn.out_proj")}
-    assert chosen(Reach.BLOCKS) >= expected
-    assert chosen(Reach.BLOCKS) <= in_blocks.keys() | chosen(Reach.MLPS)
-    assert chosen(Reach.LATER_BLOCKS) == chosen(Reach.BLOCKS) - first
+    in_blocks = {it: re.search(r"\.(\d)\.", it)[1] for it in linear_weights(model, r"\.\d\.")}
+    later = {name for name, index in in_blocks.items() if index == "1"} or in_blocks.keys()
+    decisions = select_later_blocks(model, Selection("auto", None).decide(model))
+    bypassed = {it.name for it in decisions if "never calls it" in it.reason}
+    expected = later - bypassed or linear_weights(model, family.mlp).keys()
+    assert {it.name for it in decisions if it.target} == expected
 
 
 HEADS = {"attention_head_dim": 8, "num_attention_heads": 4, "in_channels": 4, "num_layers": 2}

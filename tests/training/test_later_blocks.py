@@ -37,8 +37,7 @@ def report_of(model, **options):
         ({"recipe": "speedup", "layers": "mlp"}, MLPS),
         ({"recipe": "speedup", "layers": "all"}, BLOCKS),
         ({"recipe": "speedup", "schedule": [Phase(0)]}, MLPS),
-        ({"recipe": "sparse", "fp8": "all"}, BLOCKS),
-        ({"recipe": "sparse", "fp8": True}, MLPS),
+        ({"recipe": "sparse", "fp8": "all"}, MLPS),
     ],
 )
 def test_the_recipe_has_a_say_only_where_the_user_leaves_the_choice(options, expected):
@@ -56,12 +55,6 @@ def test_a_model_that_the_user_has_converted_ends_dense_throughout():
     assert parts(report_of(model, recipe="speedup")) == MLPS
     restore(model)
     assert not any(map(oracle.rows_are_24, models.mlp_weights(model).values()))
-
-
-def test_a_model_with_24_mlps_keeps_its_dense_attention():
-    convert(model := models.llama())
-    restore(model)
-    assert parts(report_of(model, fp8="all")) == MLPS
 
 
 @pytest.mark.parametrize("began_with", ["auto", "mlp"])
