@@ -36,6 +36,8 @@ class Job:
         self._config = LayerConfig.parse("weight", rule, "ste", "auto")
         self._replay = Replay(runner, batches)
         self._dense_replay = Replay(Runner(runner.model, runner.device), batches)
+        self._dense_backlog: list[nn.Module] = []
+        """The blocks that it has yet to pass. Many models never need it to."""
         self._output_grams = whole_model.output_grams(runner, layers, batches)
         self.refitted: list[str] = []
         in_mlps = structure.find_mlp_layers(runner.model)
@@ -63,8 +65,7 @@ class Job:
                 if not blocks_left:
                     return
                 self._replay.advance(block)
-                with blocks.placed(block, runner.device, dense):
-                    self._dense_replay.advance(block)
+                self._dense_backlog.append(block)
             if layers:
                 progress.advance(_size(layers))
 
@@ -102,11 +103,16 @@ class Job:
     def _find_stages(
         self, block: nn.Module, recorder: Recorder, layers: Mapping[nn.Module, str]
     ) -> Stages | None:
-        is_cheap = self._replay.remembers(block) and self._dense_replay.remembers(block)
-        if not is_cheap or not self._experts.keys().isdisjoint(block.modules()):
+        if not self._replay.remembers(block) or not self._experts.keys().isdisjoint(
+            block.modules()
+        ):
             return None
         with recorder.listening():
-            return find_stages(recorder.record(self._replay.visit(block)), layers.values())
+            stages = find_stages(recorder.record(self._replay.visit(block)), layers.values())
+        while stages and self._dense_backlog:
+            with blocks.placed(earlier := self._dense_backlog.pop(0), self._runner.device, {}):
+                self._dense_replay.advance(earlier)
+        return stages if self._dense_replay.remembers(block) else None
 
     def _collect(self, block: nn.Module, recorder: Recorder, dense: Staged, stage: Stage) -> None:
         """Each batch goes through the dense block in the dense model, then through the pruned."""

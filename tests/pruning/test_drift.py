@@ -8,6 +8,7 @@ from torch import nn
 
 from lightning_sp24 import prune
 from lightning_sp24.pruning import job, layer_solver, mlp_samples
+from lightning_sp24.pruning.replay import Replay
 from tests import models
 from tests.pruning.test_oneshot import quick, token_batches
 from tests.pruning.test_replay import GEMMA, family, ids
@@ -64,6 +65,14 @@ def test_following_the_dense_model_beats_pruning_each_block_by_itself(monkeypatc
     followed = error()
     monkeypatch.setattr(job, "find_stages", lambda *_: None)
     assert followed < 0.95 * error()
+
+
+@quick
+def test_blocks_without_stages_cost_no_pass_of_the_dense_model(monkeypatch):
+    advanced, advance = [], Replay.advance
+    monkeypatch.setattr(Replay, "advance", lambda *it: advanced.append(it[0]) or advance(*it))
+    prune(family("bert"), [ids() for _ in range(3)], layers="all")
+    assert len(set(advanced)) == 1
 
 
 LLAMA = "q_proj+k_proj+v_proj o_proj gate_proj+up_proj down_proj", "o_proj down_proj"
