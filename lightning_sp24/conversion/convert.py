@@ -126,7 +126,7 @@ def restore(model: nn.Module, masked: bool = True) -> int:
     """
     layers = sparse_layers(model)
     if masked:
-        _prune_used_layers(layers)
+        _prune_used_layers(model, layers)
     for layer in layers.values():
         make_dense(layer)
     fusion.unfuse(model)
@@ -145,13 +145,15 @@ def sparse_layers(model: nn.Module) -> dict[str, SparseLayer]:
     }
 
 
-def _prune_used_layers(layers: Mapping[str, SparseLayer]) -> None:
+def _prune_used_layers(model: nn.Module, layers: Mapping[str, SparseLayer]) -> None:
     """A layer that never ran may have its weight read directly, and pruning it would do harm.
 
     No calls at all only mean that the model has not been run.
     """
     enabled = {name: layer for name, layer in layers.items() if layer.sp24.config.enabled}
-    unused = [name for name, layer in enabled.items() if not layer.sp24.usage.calls]
+    roles = structure.find_expert_roles(model)
+    used = {roles.get(it, it) for it in enabled.values() if it.sp24.usage.calls}
+    unused = [name for name, it in enabled.items() if roles.get(it, it) not in used]
     if len(unused) == len(enabled):
         unused = []
     for name in enabled.keys() - unused:

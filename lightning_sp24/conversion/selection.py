@@ -150,7 +150,8 @@ class _Survey:
             return self.matching(pattern, option)
         if pattern == "mlp" or (pattern == "auto" and self.mlp):
             return self.mlp
-        return self.names.keys() - self.heads
+        routers = structure.find_routers(self._model) if pattern == "auto" else set()
+        return self.names.keys() - self.heads - routers
 
     def matching(self, pattern: str, option: str) -> list[nn.Module]:
         """The layers that the pattern names, or that lie inside a module that it names."""

@@ -175,6 +175,19 @@ def find_expert_layers(model: nn.Module) -> dict[nn.Module, str]:
     return found
 
 
+def find_expert_roles(model: nn.Module) -> dict[nn.Module, tuple[str, str]]:
+    """Each listed expert's layer has a role, which it shares with its like in the other experts.
+
+    If one of those is called or trained, the rest are merely waiting for a token.
+    """
+    experts = find_expert_layers(model)
+    names = {it: clean_name(name) for name, it in model.named_modules() if it in experts}
+    return {
+        layer: (expert.rpartition(".")[0], names[layer].removeprefix(expert))
+        for layer, expert in experts.items()
+    }
+
+
 def attention_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """The linear layers that attention seems to own, by their names or by what holds them."""
     owned: set[nn.Module] = set()

@@ -1,13 +1,15 @@
 """Which converted layers a run prunes: those that it trains, and calls in doing so.
 
 Any other rests. It runs dense and keeps its weight, as a teacher, an averaged copy, a scorer used
-in validation and a layer whose weight a fused kernel reads all have to.
+in validation and a layer whose weight a fused kernel reads all have to. An expert counts as trained
+and called once another of its mixture is.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Set
 
 from torch import nn
 
+from lightning_sp24.conversion.structure import find_expert_roles
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.weights.managed import ManagedWeight
@@ -34,6 +36,8 @@ class Roster:
         self._unproven = list(weights.values())
         self._checked = 0
         self._held = dict(weights)
+        roles = find_expert_roles(model)
+        self._roles = {it: roles.get(it.store.layer, it) for it in weights.values()}
         for name in untrained:
             weights[name].set_trained(False)
 
@@ -48,8 +52,10 @@ class Roster:
     def see_gradients(self, owned: Set[int]) -> None:
         """An optimizer that holds the `owned` parameters is about to step."""
         if due := [it for it in self._awaiting if id(it.store.parameter) in owned]:
+            learning = {self._roles[it] for it in due if it.store.has_gradient}
             for it in due:
-                it.set_trained(it.store.has_gradient)
+                is_waiting = self._roles[it] in learning and it.store.parameter.requires_grad
+                it.set_trained(it.store.has_gradient or is_waiting)
             proven = {it for it in due if it.is_trained}
             self._awaiting = [it for it in self._awaiting if it not in proven]
 
@@ -66,6 +72,10 @@ class Roster:
             counts = self._ranks.sum([it.is_used for it in unknown])
             for weight, count in zip(unknown, counts, strict=True):
                 weight.known_used = bool(count)
+            used = {role for it, role in self._roles.items() if it.known_used}
+            for it in unknown:
+                if self._roles[it] in used and it.is_trained and it.config.has_sparse_gemm:
+                    it.known_used = True
         awaiting = set(self._awaiting)
         for it in self._unproven:
             it.rests = it.rests and not it.known_used
