@@ -14,7 +14,7 @@ from lightning_sp24.autograd.plan import Plan
 from lightning_sp24.ops.usage import Usage
 from lightning_sp24.tensor import Sparse24Tensor
 
-_NO_SECOND_DERIVATIVE = (
+NO_SECOND_DERIVATIVE = (
     "2:4 layers have no second derivative, so create_graph=True cannot pass through one. Leave the "
     "layers that a gradient penalty goes through dense, with `exclude`."
 )
@@ -63,7 +63,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
         if torch.is_grad_enabled():
-            raise RuntimeError(_NO_SECOND_DERIVATIVE)
+            raise RuntimeError(NO_SECOND_DERIVATIVE)
         plan = ctx.plan
         if ctx.owner is None or not ops.is_eager(grad):
             return *operators.backward(plan, grad, *ctx.saved_tensors), None, None
@@ -99,7 +99,7 @@ class _Mlp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
         if torch.is_grad_enabled():
-            raise RuntimeError(_NO_SECOND_DERIVATIVE)
+            raise RuntimeError(NO_SECOND_DERIVATIVE)
         plan, saved = ctx.plan, ctx.saved_tensors
         if isinstance(grad, Sparse24Tensor):
             grad = grad.to_dense()

@@ -33,14 +33,14 @@ def multiply(
 ) -> list[Maybe]:
     """`passes.multiply`."""
     tensors = dense, scale, sparse, bias, mask, token
-    results = torch.ops.lightning_sp24.linear_forward(_as_text(plan), *tensors)
+    results = torch.ops.lightning_sp24.linear_forward(plan_as_text(plan), *tensors)
     return spread(results, [True, *_packs(plan, mask)])
 
 
 def backward(plan: Plan, grad: Tensor, *saved: Maybe) -> list[Maybe]:
     """`passes.backward`."""
     plan, scale, grad_bias = _reduce_in_graph(plan, grad)
-    results = torch.ops.lightning_sp24.linear_backward(_as_text(plan), grad, scale, *saved)
+    results = torch.ops.lightning_sp24.linear_backward(plan_as_text(plan), grad, scale, *saved)
     wanted = [it is not None for it in (plan.input_grad, plan.weight_grad, plan.bias_grad)]
     grad_x, grad_weight, sums = spread(results, wanted)
     return [grad_x, grad_weight, sums if grad_bias is None else grad_bias]
@@ -91,22 +91,24 @@ def _saves(plan: mlp.MlpPlan) -> list[bool]:
 
 def _mlp_as_text(plan: mlp.MlpPlan) -> str:
     own = f"{plan.activation.value} {plan.input_grad} {plan.replays}"
-    return ", ".join([own, *[_as_text(it) for it in plan.layers]])
+    return ", ".join([own, *[plan_as_text(it) for it in plan.layers]])
 
 
 @functools.cache
 def _mlp_from_text(text: str) -> mlp.MlpPlan:
     own, *layers = text.split(", ")
     activation, input_grad, replays = map(_from_word, own.split())
-    return mlp.MlpPlan(tuple(map(_from_text, layers)), Activation(activation), input_grad, replays)
+    return mlp.MlpPlan(
+        tuple(map(plan_from_text, layers)), Activation(activation), input_grad, replays
+    )
 
 
-def _as_text(plan: Plan) -> str:
+def plan_as_text(plan: Plan) -> str:
     return " ".join([f"{field}" for field in plan])
 
 
 @functools.cache
-def _from_text(text: str) -> Plan:
+def plan_from_text(text: str) -> Plan:
     backend, *words = text.split()
     return Plan(backend, *map(_from_word, words))
 
@@ -118,7 +120,7 @@ def _from_word(word: str) -> Any:
 def _fake_forward(
     text: str, dense: Tensor, scale: Maybe, sparse: Tensor, bias: Maybe, mask: Maybe, token: Tensor
 ) -> list[Tensor]:
-    plan = _from_text(text)
+    plan = plan_from_text(text)
     tokens = (sparse if plan.sparse_input else dense).shape[0]
     y = dense.new_empty((tokens, plan.out_features), dtype=plan.dtype)
     return [y, *_fake_packed(plan, y, mask)]
@@ -144,7 +146,7 @@ def _fake_packed(plan: Plan, y: Tensor, mask: Maybe) -> list[Tensor]:
 def _forward(
     text: str, dense: Tensor, scale: Maybe, sparse: Tensor, bias: Maybe, mask: Maybe, token: Tensor
 ) -> list[Tensor]:
-    plan = _from_text(text)
+    plan = plan_from_text(text)
     usage = Usage.of(token)
     mask = _current_mask(plan, usage, sparse, mask)
     results = passes.run(passes.multiply, plan, dense, scale, sparse, bias, mask)
@@ -189,10 +191,10 @@ def _fake_gradients(grad: Tensor, gradients: list[_Gradient]) -> list[Tensor]:
 @operator(
     "linear_backward(str plan, Tensor grad, Tensor? grad_scale, Tensor? dense, "
     "Tensor? dense_scale, Tensor? sparse, Tensor? sparse_scale, Tensor? mask) -> Tensor[]",
-    lambda text, grad, *_: _fake_gradients(grad, _gradients(_from_text(text), grad)),
+    lambda text, grad, *_: _fake_gradients(grad, _gradients(plan_from_text(text), grad)),
 )
 def _backward(text: str, grad: Tensor, *others: Maybe) -> list[Tensor]:
-    plan = _from_text(text)
+    plan = plan_from_text(text)
     return _results(plan, passes.run(passes.backward, plan, grad, *others))
 
 

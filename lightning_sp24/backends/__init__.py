@@ -51,6 +51,15 @@ def for_layer(backend: str, requested: str, outputs: int) -> str:
 
 
 @torch.compiler.assume_constant_result
+def for_experts(requested: str, device: torch.device, fits_grouped_mm: bool) -> str:
+    """The backend that multiplies by stacked experts."""
+    if requested == "reference" or device.type == "meta":
+        return "reference"
+    backend = "dense" if fits_grouped_mm and not device_obstacle(device) else "reference"
+    return _fall_back(backend, "stacked experts have no sparse or FP8 kernel")
+
+
+@torch.compiler.assume_constant_result
 def for_masks(requested: str, device: torch.device, dtype: torch.dtype) -> str:
     """The backend that chooses and applies masks, which our kernels can do in fp32 too."""
     if requested == "reference" or dtype not in SOURCE_DTYPES or device_obstacle(device):

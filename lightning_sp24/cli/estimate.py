@@ -19,6 +19,7 @@ from lightning_sp24 import Sparse24Warning, backends, convert, tables
 from lightning_sp24.backends.native import is_hopper
 from lightning_sp24.cli import _forecast as forecast
 from lightning_sp24.cli._forecast import Cost, Setting, Shape, Shapes, Work
+from lightning_sp24.conversion.inference import NO_KERNEL
 from lightning_sp24.conversion.later_blocks import select_later_blocks
 from lightning_sp24.conversion.selection import Decision, Selection
 from lightning_sp24.timing import device_times
@@ -105,7 +106,7 @@ def layer_shapes(model: nn.Module) -> Shapes:
         chosen = (it.module for it in decisions if it.target)
         return Counter((*features(it), it.bias is not None) for it in chosen)
 
-    auto, every = (Selection(it, None).decide(model) for it in ("auto", "all"))
+    auto, every = (Selection(it, None).decide(model, no_stacks=NO_KERNEL) for it in ("auto", "all"))
     later = select_later_blocks(model, auto)
     return {"auto": count(auto), "all": count(every), "later blocks": count(later)}
 

@@ -10,11 +10,21 @@ from lightning_sp24.autograd.config import Fp8, LayerConfig, Target
 from lightning_sp24.conversion import dense_fp8, fusion, structure
 from lightning_sp24.conversion.merge_guard import guard_merges, unguard_merges
 from lightning_sp24.conversion.report import LayerReport, Report
-from lightning_sp24.conversion.selection import Decision, Layers, Patterns, Selection
+from lightning_sp24.conversion.selection import (
+    EXCLUDED,
+    FIRST_BLOCK,
+    NOT_SELECTED,
+    Decision,
+    Layers,
+    Patterns,
+    Selection,
+)
 from lightning_sp24.errors import listing, warn
+from lightning_sp24.nn.experts import SparseExperts, make_sparse_stack
 from lightning_sp24.nn.linear import SparseLayer, keep_forward_called, make_dense, make_sparse
 from lightning_sp24.nn.packed import PackedLayer, make_unpacked
 from lightning_sp24.rules import Rule, rule_for_pattern
+from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import features, oriented
 
 
@@ -51,12 +61,14 @@ class Converter:
                 f"These layers rank their weights by signed value, and will now compute something "
                 f"else: {listing(signed)}. To keep their function, call restore(model) first."
             )
+        _warn_of_dense_experts(decisions)
         fusion.unfuse(model)
         for layer in self.dense_fp8_layers(model, decisions):
             make_sparse(layer, self.config._replace(target=None, enabled=False))
         for decision in decisions:
             if decision.target is not None:
-                make_sparse(decision.module, self.config_for(decision.target))
+                make = make_sparse_stack if isinstance(decision.module, Stack) else make_sparse
+                make(decision.module, self.config_for(decision.target))
         fusion.share_inputs(model)
         disable_fused_evaluation(model)
         guard_merges(model)
@@ -138,11 +150,22 @@ def restore(model: nn.Module, masked: bool = True) -> int:
 
 
 def sparse_layers(model: nn.Module) -> dict[str, SparseLayer]:
-    return {
-        structure.clean_name(name): module
-        for name, module in model.named_modules()
-        if isinstance(module, SparseLayer)
-    }
+    """Stacks of experts among them."""
+    layers: dict[str, SparseLayer] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, SparseLayer):
+            layers[name] = module
+        elif isinstance(module, SparseExperts):
+            layers |= {f"{name}.{it.attribute}".lstrip("."): it for it in module.sparse_stacks()}
+    return {structure.clean_name(name): layer for name, layer in layers.items()}
+
+
+def _warn_of_dense_experts(decisions: list[Decision]) -> None:
+    stacks = [it for it in decisions if isinstance(it.module, Stack) and not it.target]
+    for reason in dict.fromkeys(it.reason for it in stacks):
+        if reason not in (EXCLUDED, FIRST_BLOCK, NOT_SELECTED):
+            names = listing((it.name for it in stacks if it.reason == reason), 4)
+            warn(f"These experts stay dense ({reason}): {names}. `exclude` ends this warning.")
 
 
 def _prune_used_layers(model: nn.Module, layers: Mapping[str, SparseLayer]) -> None:
@@ -180,12 +203,14 @@ def _is_rowwise(decision: Decision) -> bool:
 
 def _describe(decision: Decision) -> LayerReport:
     layer = decision.module
-    shape = features(layer)
+    shape, experts = features(layer), 0
+    if isinstance(layer, Stack):
+        shape, experts = (layer.in_features, layer.out_features), layer.experts
     if isinstance(layer, SparseLayer):  # now or by an earlier conversion
         target = layer.sp24.config.target
         reason = "" if target else decision.reason
-        return LayerReport(decision.name, *shape, target, reason, layer.sp24.usage)
-    return LayerReport(decision.name, *shape, None, decision.reason, None)
+        return LayerReport(decision.name, *shape, target, reason, layer.sp24.usage, experts)
+    return LayerReport(decision.name, *shape, None, decision.reason, None, experts)
 
 
 def disable_fused_evaluation(model: nn.Module) -> None:

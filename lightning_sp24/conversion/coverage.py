@@ -9,8 +9,9 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from lightning_sp24 import distributed, tables
-from lightning_sp24.conversion import structure
+from lightning_sp24.conversion import experts, structure
 from lightning_sp24.errors import listing
+from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import features
 
 # Fractions of a model without its embeddings and heads. A transformer's MLPs hold over half of
@@ -46,7 +47,10 @@ def doubts(
     least = _LEAST_FOR_FALLBACK if fallback else _LEAST_FOR_MLPS
     is_sliver = _size(intended) < least * (_size(intended) + sum(it.size for it in left))
     stacks = [it for it in left if it.is_stack]
-    has_experts = any(_EXPERTS.search(it.name + type(it.owner).__name__) for it in stacks)
+    has_experts = any(
+        isinstance(it.owner, Stack) or _EXPERTS.search(it.name + type(it.owner).__name__)
+        for it in stacks
+    )
     attention = [name for name, it in structure.attention_layers(model) if it in fallback]
     if not (is_sliver or has_experts or attention):
         return ""
@@ -72,6 +76,7 @@ def list_weights(model: nn.Module) -> Iterator[Weight]:
     seen: set[int] = set()
     shapes = distributed.whole_shapes(model)
     for prefix, module in model.named_modules():
+        stacks = {id(it.weight): it for it in experts.stacks_of(module)}
         for name, parameter in module.named_parameters(prefix, recurse=False):
             if is_lazy(parameter) or id(parameter) in seen:
                 continue
@@ -85,7 +90,8 @@ def list_weights(model: nn.Module) -> Iterator[Weight]:
             elif id(parameter) not in shapes and hasattr(parameter, "_fsdp_flattened"):
                 # The outermost unit lies above the model, so only the class is left to go by.
                 is_stack, is_slice = "Experts" in type(module).__name__, True
-            yield Weight(structure.clean_name(name), module, math.prod(shape), is_stack, is_slice)
+            owner = stacks.get(id(parameter), module)
+            yield Weight(structure.clean_name(name), owner, math.prod(shape), is_stack, is_slice)
 
 
 def _vocabulary_layers(model: nn.Module) -> set[nn.Module]:

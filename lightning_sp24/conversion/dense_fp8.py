@@ -8,6 +8,7 @@ from lightning_sp24.backends.base import FP8_LINE
 from lightning_sp24.conversion.selection import FIRST_BLOCK, NOT_SELECTED, Decision
 from lightning_sp24.conversion.structure import find_routers
 from lightning_sp24.nn.linear import SparseLayer
+from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import features
 
 
@@ -19,6 +20,6 @@ def eligible(model: nn.Module, decisions: Iterable[Decision]) -> list[nn.Module]
         for it in decisions
         if it.reason in (NOT_SELECTED, FIRST_BLOCK)
         and it.module not in routers
-        and not isinstance(it.module, SparseLayer)
+        and not isinstance(it.module, SparseLayer | Stack)
         and not any(size % FP8_LINE for size in features(it.module))
     ]

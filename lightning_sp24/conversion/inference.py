@@ -10,14 +10,16 @@ from torch import nn
 
 from lightning_sp24 import masks, tables
 from lightning_sp24.conversion import experts, fusion
-from lightning_sp24.conversion.convert import disable_fused_evaluation
+from lightning_sp24.conversion.convert import disable_fused_evaluation, sparse_layers
 from lightning_sp24.conversion.merge_guard import unguard_merges
 from lightning_sp24.conversion.selection import Decision, Layers, Patterns, Selection
 from lightning_sp24.errors import Sparse24Warning, listing, warn
 from lightning_sp24.nn import packed
 from lightning_sp24.nn.linear import SparseLayer, is_users_subclass, make_dense
+from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import oriented
 
+NO_KERNEL = "no sparse kernel"
 _NOT_24 = "not 2:4"
 _PROMISED_FRACTION = 0.57
 
@@ -61,7 +63,11 @@ def pack_for_inference(
     if any(isinstance(module, packed.PackedLayer) for module in model.modules()):
         raise ValueError("The model is packed already. To pack other layers, restore(model) first.")
     chosen, skipped = packable_layers(model, layers, exclude)
-    stacks = experts.sparse_stacks(model)
+    stacks = experts.sparse_stacks(model) | {
+        name: it
+        for name, it in sparse_layers(model).items()
+        if isinstance(it, Stack) and it.sp24.masks_weight
+    }
     if stacks and not chosen:
         raise ValueError(f"No linear layer is 2:4, and {_why_experts_stay_dense(stacks)}")
     check_packable(chosen, skipped, must_be_24=layers is not None)
@@ -103,7 +109,7 @@ def packable_layers(
     selection = Selection("*" if layers is None else layers, exclude)
     if "activation" in selection.targets.values():
         raise ValueError("Only weights can be packed, but `layers` asks for 'activation'.")
-    decisions = selection.decide(model)
+    decisions = selection.decide(model, no_stacks=NO_KERNEL)
     if absent := [d.name for d in decisions if d.target and d.module.weight.is_meta]:
         raise ValueError(f"These weights are on the meta device; load them: {_names(absent)}.")
     has_run = any(isinstance(d.module, SparseLayer) and d.module.sp24.is_used for d in decisions)

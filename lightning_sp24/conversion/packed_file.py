@@ -10,17 +10,19 @@ from torch import Tensor, nn
 
 from lightning_sp24.conversion import experts, inference, packed_format, structure
 from lightning_sp24.conversion.convert import disable_fused_evaluation, sparse_layers
-from lightning_sp24.conversion.experts import Stack
 from lightning_sp24.conversion.packed_format import POSITIONS, VALUES, Matrix, Reader
 from lightning_sp24.conversion.selection import Selection
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.nn import packed
+from lightning_sp24.nn.experts import SparseExperts
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.nn.packed import PackedLayer
+from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import features, is_transposed, oriented
 from lightning_sp24.weights.watch import PARAMETERS
 
 Model = TypeVar("Model", bound=nn.Module)
+_Ours = SparseLayer | SparseExperts | PackedLayer
 
 
 class _Slot(NamedTuple):
@@ -53,14 +55,14 @@ def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
         raise FileNotFoundError(f"{path} must name a file in a folder that exists.")
     _check_saveable(model, slots)
     compact: set[nn.Module] = {it for it in model.modules() if isinstance(it, PackedLayer)}
-    stacks = set(experts.sparse_stacks(model).values())
+    stacks = {_Slot(it.holder, it.attribute) for it in experts.sparse_stacks(model).values()}
+    converted = {name: it for name, it in sparse_layers(model).items() if it.sp24.config.enabled}
     if not compact:
         chosen, skipped = inference.packable_layers(model)
-        if not stacks:
+        if not (stacks or any(isinstance(it, Stack) for it in converted.values())):
             inference.check_packable(chosen, skipped, must_be_24=False)
         compact.update(chosen.values())
-    converted = sparse_layers(model).items()
-    if lost := [name for name, it in converted if it.sp24.config.enabled and it not in compact]:
+    if lost := [name for name, it in converted.items() if it not in compact]:
         raise ValueError(
             f"A file cannot hold what these converted layers compute: {listing(lost)}. Call "
             "restore(model) first."
@@ -74,7 +76,7 @@ def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
         first = first_names.setdefault(id(slot.owner if is_compact else slot.tensor), name)
         if first != name:
             aliases[name] = first
-        elif is_compact or Stack(*slot) in stacks:
+        elif is_compact or slot in stacks:
             matrices[name] = _describe(slot)
             matrix = _matrix(slot.owner) if is_compact else Stack(*slot).matrices.flatten(0, 1)
             values, positions = packed_format.compress(matrix)
@@ -184,7 +186,7 @@ def _check_saveable(model: nn.Module, slots: Mapping[str, _Slot]) -> None:
 
 
 def _has_own_state(module: nn.Module) -> bool:
-    cls = module.dense_class if isinstance(module, SparseLayer | PackedLayer) else type(module)
+    cls = module.dense_class if isinstance(module, _Ours) else type(module)
     methods = "get_extra_state", "_save_to_state_dict"
     return any(getattr(cls, name) is not getattr(nn.Module, name) for name in methods)
 
@@ -193,7 +195,7 @@ def _match(
     model: nn.Module, slots: Mapping[str, _Slot], file: Reader, path: object
 ) -> dict[str, str]:
     """For each of the model's tensors that is to be loaded, its name in the file."""
-    if any(isinstance(it, SparseLayer | PackedLayer) for it in model.modules()):
+    if any(isinstance(it, _Ours) for it in model.modules()):
         raise ValueError("The model is converted or packed. Pass a new one, or restore(model).")
     stored = {name: name for name in file.shapes} | file.aliases
     sources, faults = {}, []
@@ -208,8 +210,9 @@ def _match(
         f"{name} is not in the model" for name in stored.keys() - slots.keys() - file.derived
     ]
     if not faults:
-        weights = {(it.module, "weight") for it in Selection("*", None).decide(model) if it.target}
-        weights.update(*experts.find_stacks(model))
+        decisions = Selection("*", None).decide(model, no_stacks=inference.NO_KERNEL)
+        weights = {(it.module, "weight") for it in decisions if it.target}
+        weights |= {(it.holder, it.attribute) for pair in experts.find_stacks(model) for it in pair}
         faults = [
             f"{name} is not the weight of a plain, untied linear layer or stack of experts"
             for name, matrix in file.matrices.items()

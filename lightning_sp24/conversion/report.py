@@ -11,13 +11,16 @@ from torch.nn.parameter import is_lazy
 
 from lightning_sp24 import tables
 from lightning_sp24.autograd.config import Target
-from lightning_sp24.conversion import structure
+from lightning_sp24.conversion import experts, structure
 from lightning_sp24.ops.usage import FUSED, Usage
 
 
 @dataclass(frozen=True)
 class LayerReport:
-    """One linear layer. `backend` and `calls` stay current as the model runs."""
+    """One linear layer, or one stack of experts.
+
+    `backend` and `calls` stay current as the model runs.
+    """
 
     name: str
     in_features: int
@@ -27,6 +30,8 @@ class LayerReport:
     reason: str
     """Why the layer was skipped."""
     _usage: Usage | None
+    experts: int = 0
+    """How many matrices of that shape a stack of experts holds. 0 for a linear layer."""
 
     @property
     def dense_fp8(self) -> bool:
@@ -55,7 +60,7 @@ class LayerReport:
 
 @dataclass(frozen=True)
 class OtherWeight:
-    """A matrix or kernel outside the linear layers, which stays dense: MoE experts, for example."""
+    """A matrix or kernel outside the layers, which stays dense: an embedding, for example."""
 
     name: str
     owner: str
@@ -89,7 +94,9 @@ class Report:
     @property
     def coverage(self) -> float:
         """The converted layers' weights as a fraction of all the model's parameters."""
-        covered = sum(layer.in_features * layer.out_features for layer in self.converted)
+        covered = sum(
+            it.in_features * it.out_features * max(it.experts, 1) for it in self.converted
+        )
         return covered / max(self.model_parameters, 1)
 
     def __iter__(self) -> Iterator[LayerReport]:
@@ -125,6 +132,7 @@ class Report:
             if layer._usage is not None and not layer.converted:
                 status = "dense FP8"
             shape = f"{layer.in_features} -> {layer.out_features}"
+            shape = f"{layer.experts} x {shape}" if layer.experts else shape
             pattern = tables.without_indices(layer.name)
             groups[pattern, shape, status, layer.backend or "-"].append(layer)
         for (pattern, shape, status, backend), group in groups.items():
@@ -153,7 +161,7 @@ def _find_other_weights(model: nn.Module) -> Iterator[OtherWeight]:
     in_linear = {
         part for layer in model.modules() if structure.is_linear(layer) for part in layer.modules()
     }
-    seen: set[int] = set()
+    seen = {id(stack.weight) for it in model.modules() for stack in experts.stacks_of(it)}
     for prefix, module in model.named_modules():
         if module in in_linear:
             continue

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_sp24.autograd.config import Target
-from lightning_sp24.conversion import coverage, globs, structure
+from lightning_sp24.conversion import coverage, experts, globs, structure
 from lightning_sp24.conversion.subclasses import is_plain_linear
 from lightning_sp24.conversion.unstacking import Expert
 from lightning_sp24.distributed import fsdp2
 from lightning_sp24.errors import check_choice, did_you_mean, listing, warn
 from lightning_sp24.nn.packed import PackedLayer
 from lightning_sp24.weights import styles
+from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.watch import PARAMETERS
 
 Predicate = Callable[[str, nn.Module], bool]
@@ -25,7 +26,7 @@ Patterns = str | Sequence[str] | None
 
 _KEYWORDS = ("auto", "mlp", "all")
 _PACKED = "packed for inference"
-NOT_SELECTED, FIRST_BLOCK = "not selected", "first block"
+NOT_SELECTED, FIRST_BLOCK, EXCLUDED = "not selected", "first block", "excluded"
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Decision:
     @property
     def is_spare(self) -> bool:
         """Whether the layer could be converted, and was only not asked for."""
-        return self.reason in ("head", NOT_SELECTED, FIRST_BLOCK)
+        is_stack = isinstance(self.module, Stack)  # whose obstacle counts only once it is selected
+        return not is_stack and self.reason in ("head", NOT_SELECTED, FIRST_BLOCK)
 
 
 class Selection:
@@ -64,13 +66,19 @@ class Selection:
         if self.predicate is None and not self.targets:
             raise ValueError("`layers` is empty. Name some layers, or use 'auto', 'mlp' or 'all'.")
 
-    def decide(self, model: nn.Module, allow_sharded: bool = False) -> list[Decision]:
-        """One decision for each linear layer. Raises if the selection cannot be what was meant."""
-        survey = _Survey(model, allow_sharded)
+    def decide(
+        self, model: nn.Module, allow_sharded: bool = False, no_stacks: str = ""
+    ) -> list[Decision]:
+        """One decision for each linear layer and each stack of experts. `no_stacks` is a reason to
+        take none of those. Raises if the selection cannot be what was meant.
+        """
+        if "activation" in self.targets.values():
+            no_stacks = "they do not go with sparse activations"
+        survey = _Survey(model, allow_sharded, no_stacks, self.exclude)
         wanted: dict[nn.Module, Target] = {}
         if self.predicate is not None:
-            for layer, names in survey.names.items():
-                answers: list[object] = [self.predicate(name, layer) for name in names]
+            for layer in filter(structure.is_linear, survey.names):
+                answers: list[object] = [self.predicate(it, layer) for it in survey.names[layer]]
                 if "activation" in answers:
                     raise TypeError(
                         "A `layers` callable answers True or False. For sparse activations, pass "
@@ -84,11 +92,12 @@ class Selection:
             wanted.update(chosen)
             if pattern not in _KEYWORDS:
                 named.update(chosen)
-        excluded = {layer for glob in self.exclude for layer in survey.matching(glob, "exclude")}
 
-        decisions = []
+        decisions, excluded = [], survey.excluded
         for layer, (name, *_) in survey.names.items():
-            reason = "excluded" if layer in excluded else survey.obstacle(layer)
+            reason = EXCLUDED if layer in excluded else ""
+            if not reason and (layer in wanted or not isinstance(layer, Stack)):
+                reason = survey.obstacle(layer)
             if not reason and layer not in wanted:
                 reason = "head" if layer in survey.heads else NOT_SELECTED
             is_named = layer in named and layer not in excluded
@@ -99,7 +108,7 @@ class Selection:
             raise ValueError(_nothing_selected(decisions, wanted) + _stacks_note(model, "*"))
         if "auto" in self.targets and "all" not in self.targets:
             selected = {decision.module for decision in decisions if decision.target}
-            fallback = set() if survey.mlp else selected - named
+            fallback = set() if survey.has_mlp else selected - named
             if doubts := coverage.doubts(model, selected, excluded & wanted.keys(), fallback):
                 warn(doubts)
         return decisions
@@ -114,15 +123,21 @@ def names_chosen_by(model: nn.Module, patterns: Iterable[str], option: str) -> d
 
 
 class _Survey:
-    """A model's linear layers, with all the names of each."""
+    """A model's linear layers and stacks, with all the names of each."""
 
-    def __init__(self, model: nn.Module, allow_sharded: bool) -> None:
-        self._model, self._allow_sharded = model, allow_sharded
+    def __init__(
+        self,
+        model: nn.Module,
+        allow_sharded: bool,
+        no_stacks: str = "",
+        exclude: Iterable[str] = (),
+    ) -> None:
+        self._model, self._allow_sharded, self._no_stacks = model, allow_sharded, no_stacks
         self.names: dict[nn.Module, list[str]] = defaultdict(list)
         self._inside: dict[str, list[nn.Module]] = {}  # the layers at or below each module's name
-        for raw_name, module in model.named_modules(remove_duplicate=False):
+        for raw_name, module in experts.named_layers(model, remove_duplicate=False):
             self._inside.setdefault(name := structure.clean_name(raw_name), [])
-            if structure.is_linear(module):
+            if structure.is_linear(module) or isinstance(module, Stack):
                 self.names[module].append(name)
                 for path in globs.lineage(name):
                     self._inside.setdefault(path, []).append(module)
@@ -133,22 +148,27 @@ class _Survey:
         self._index = globs.NameIndex(self._inside)
         mlp = structure.find_mlp_layers(model)
         self.heads = structure.find_heads(model, mlp)
-        self.mlp = mlp - self.heads
+        stacks = {it for it in self.names if isinstance(it, Stack)}
+        self.mlp = (mlp - self.heads) | stacks
+        self.excluded = {layer for glob in exclude for layer in self.matching(glob, "exclude")}
 
         self._owners: Counter[int] = Counter()
         self._bypassed: set[nn.Module] = set()
         self._adapters: set[nn.Module] = set()
+        self._adapted: set[nn.Module] = set()
         for module in model.modules():
             self._owners.update(map(id, module.parameters(recurse=False)))
             if isinstance(module, nn.MultiheadAttention):
                 self._bypassed.add(module.out_proj)
             if (base := structure.adapted_layer(module)) is not None:
                 self._adapters.update(part for part in module.modules() if part is not base)
+                self._adapted.add(base)
+        self.has_mlp = self.mlp != stacks or not all(map(self.obstacle, stacks - self.excluded))
 
     def chosen_by(self, pattern: str, option: str = "layers") -> Iterable[nn.Module]:
         if pattern not in _KEYWORDS:
             return self.matching(pattern, option)
-        if pattern == "mlp" or (pattern == "auto" and self.mlp):
+        if pattern == "mlp" or (pattern == "auto" and self.has_mlp):
             return self.mlp
         routers = structure.find_routers(self._model) if pattern == "auto" else set()
         return self.names.keys() - self.heads - routers
@@ -180,6 +200,8 @@ class _Survey:
 
     def obstacle(self, layer: nn.Module) -> str:
         """Why converting the layer would be wrong, whatever the user selects."""
+        if isinstance(layer, Stack):
+            return self._no_stacks or self._stack_obstacle(layer)
         cls, weight = structure.dense_class(layer), layer._parameters.get("weight")
         if fsdp2.is_fsdp_class(type(layer)) and not fsdp2.is_fsdp_class(cls):
             return "it was converted before it was sharded"
@@ -209,18 +231,27 @@ class _Survey:
             return "tied weight"
         return ""
 
+    def _stack_obstacle(self, stack: Stack) -> str:
+        if stack.holder in self._adapted:
+            return "they have an adapter"
+        if fsdp2.is_dtensor(stack.weight) and not self._allow_sharded:
+            return "they are sharded"
+        return "tied weight" if self._owners[id(stack.weight)] > 1 else experts.obstacle(stack)
+
 
 def _stacks_note(model: nn.Module, pattern: str) -> str:
     names = [
         weight.name
         for weight in coverage.list_weights(model)
-        if weight.is_stack and any(fnmatchcase(it, pattern) for it in globs.lineage(weight.name))
+        if weight.is_stack
+        and not isinstance(weight.owner, Stack)
+        and any(fnmatchcase(it, pattern) for it in globs.lineage(weight.name))
     ]
     if not names:
         return ""
     return (
-        f" {listing(names, limit=4)} are 3-D parameters, as MoE experts are. Those cannot be "
-        "trained in 2:4 or packed, and `prune` takes only transformers' own."
+        f" {listing(names, limit=4)} are 3-D parameters, as MoE experts are. Only those of "
+        "transformers' own modules of experts can be made 2:4, and not under FSDP1 or DeepSpeed."
     )
 
 

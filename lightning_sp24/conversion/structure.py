@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from lightning_sp24.conversion.experts import named_layers
 from lightning_sp24.conversion.unstacking import Expert
 from lightning_sp24.nn.linear import SparseLayer
+from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import features
 
 _WRAPPER_NAMES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
@@ -208,12 +210,16 @@ def find_attention_projections(model: nn.Module) -> set[nn.Module]:
 
 
 def find_first_blocks(module: nn.Module) -> set[nn.Module]:
-    """The linear layers of the first block in each innermost stack of like blocks."""
+    """The layers, stacked experts too, of the first block in each innermost list of like blocks."""
     children = [it for name, it in module.named_children() if name != "experts"]
     inner = set[nn.Module]().union(*map(find_first_blocks, children))
     if inner or not isinstance(module, (*_CONTAINERS, nn.Sequential)):
         return inner
-    layers = {it: set(filter(is_linear, it.modules())) for it in children}
+    layers = {it: _layers_in(it) for it in children}
     blocks = [it for it in children if len(layers[it]) > 1 and adapted_layer(it) is None]
     is_stack = max(Counter(map(type, blocks)).values(), default=0) > 1
     return layers[blocks[0]] if is_stack else set()
+
+
+def _layers_in(module: nn.Module) -> set[nn.Module]:
+    return {it for _, it in named_layers(module) if is_linear(it) or isinstance(it, Stack)}

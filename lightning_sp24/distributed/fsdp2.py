@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_sp24 import masks
+from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import SelectInto, WeightStore, is_transposed
 
 
@@ -25,7 +26,8 @@ class Fsdp2Store(WeightStore):
         self.parts, self._ranks = mesh.size(along), mesh.get_group(along)
         self._dim = self._shard.placements[along].dim ^ is_transposed(layer)
         self._size = self.held_shape[self._dim]
-        self._chunk = -(-self._size // self.parts)
+        unit = self._size // layer.experts if isinstance(layer, Stack) else 1
+        self._chunk = unit * -(-self._size // (unit * self.parts))
         self._start = min(self._chunk * mesh.get_local_rank(along), self._size)
         self._length = min(self._chunk, self._size - self._start)
         self._holds_whole_tiles = self._chunk % 4 == 0 and self._size % 4 == 0

@@ -68,13 +68,10 @@ class SparseLayer(nn.Module):
         return ", ".join(filter(None, (super().extra_repr(), own)))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        if self.sp24.usage.is_concealed:
-            self.sp24.conceal()  # which takes over any write that is still on its way
+        self.sp24.before_move()
         with unwatched():
             super()._apply(fn, recurse)
-        self.sp24.follow(self.weight.device)
-        if self.sp24.config.weight_grad == "mvue":
-            noise.key(self.weight.device)  # now, as it must not be created inside a CUDA graph
+        self.sp24.after_move(self.weight.device)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

@@ -28,18 +28,20 @@ def unmask_state_dict(layer: nn.Module) -> None:
 
 def _mask_entry(layer: nn.Module, state_dict: dict[str, Any], prefix: str, _: object) -> None:
     # A plain function that reads the layer, so that it is right on a copy of the model too.
-    owner = vars(layer).get("sp24")
-    if not (owner and owner.config.enabled and owner.is_used):
-        return
-    key = f"{prefix}weight"
-    if owner.config.target == "activation":
-        warnings.warn(
-            "This model prunes activations, which saved weights cannot express: loaded the plain "
-            "way, it computes something else. After loading, call lightning_sp24.convert() with "
-            "the same `layers`.",
-            Sparse24Warning,
-            stacklevel=1,
-        )
-    # keep_vars=True asks for the live parameters, and bypassing FSDP1's wrapper for its slices.
-    elif not isinstance(state_dict[key], nn.Parameter) and state_dict[key].dim() == 2:
-        state_dict[key] = owner.state_dict_entry(state_dict[key])
+    owners = vars(layer).get("sp24_stacks") or {"weight": vars(layer).get("sp24")}
+    for name, owner in owners.items():
+        if not (owner and owner.config.enabled and owner.is_used):
+            continue
+        if owner.config.target == "activation":
+            warnings.warn(
+                "This model prunes activations, which saved weights cannot express: loaded the "
+                "plain way, it computes something else. After loading, call "
+                "lightning_sp24.convert() with the same `layers`.",
+                Sparse24Warning,
+                stacklevel=1,
+            )
+            continue
+        entry = state_dict[prefix + name]
+        # keep_vars=True asks for the live parameters, and bypassing FSDP1's wrapper for its slices.
+        if not isinstance(entry, nn.Parameter) and entry.dim() > 1:
+            state_dict[prefix + name] = owner.state_dict_entry(entry)

@@ -6,10 +6,10 @@ from torch import nn
 
 from lightning_sp24 import masks
 from lightning_sp24.conversion import coverage, structure, unstacking
+from lightning_sp24.conversion.convert import sparse_layers
 from lightning_sp24.conversion.selection import Layers, Patterns, Selection
 from lightning_sp24.conversion.unstacking import Unstacked
 from lightning_sp24.errors import listing, warn
-from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.pruning import budget
 from lightning_sp24.rules import Rule
 from lightning_sp24.weights.store import features, oriented
@@ -30,7 +30,8 @@ def select_layers(model: nn.Module, layers: Layers, exclude: Patterns, rule: Rul
     if "activation" in selection.targets.values():
         raise ValueError("Only weights can be pruned, but `layers` asks for 'activation'.")
     with unstacking.installed(experts := unstacking.unstack(model)):
-        decisions, routers = selection.decide(model), structure.find_routers(model)
+        decisions = selection.decide(model, no_stacks="they cannot be run one by one")
+        routers = structure.find_routers(model)
         stacks = [it.name for it in coverage.list_weights(model) if it.is_stack]
     chosen, skipped = {}, {}
     for it in decisions:
@@ -60,7 +61,7 @@ def select_layers(model: nn.Module, layers: Layers, exclude: Patterns, rule: Rul
 def _check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
-    if any(isinstance(module, SparseLayer) for module in model.modules()):
+    if sparse_layers(model):
         raise ValueError("The model is converted. Call restore(model, masked=False) first.")
     if len(devices := {str(it.device) for it in model.parameters()}) > 1 or "meta" in devices:
         raise ValueError(

@@ -53,7 +53,7 @@ class MlpSamples:
     ) -> None:
         """A collective."""
         self._layers, self._ranks, self._steps = layers, ranks, refit_steps
-        self._device = next(iter(layers.values())).store.device
+        self._device = next((it.store.device for it in layers.values()), torch.device("cpu"))
         self._sampled_steps = sampled_steps
         self._dtype = layer_solver.gemm_dtype(self._device)
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_sp24.nn.routing import Groups
+
 _BY_TOKEN: weakref.WeakValueDictionary[int, "Observer"] = weakref.WeakValueDictionary()
 _TOKENS = itertools.count()
 
@@ -35,6 +37,24 @@ class Observer:
             self.see_input(torch.cat(input.detach().unbind()), None)
             return output
         return _Observed.apply(output, input.detach(), self.real_tokens, self.token)
+
+
+class StackObserver(Observer):
+    """In place of which tokens are real, it shows each row's expert, or -1 for padding."""
+
+    def __call__(self, input: Tensor, output: Tensor, groups: Groups) -> Tensor:  # type: ignore[override]
+        if not (torch.compiler.is_compiling() or self.is_wanted):
+            return output
+        is_real = real_among(self.real_tokens, groups.tokens, groups.batch_tokens)
+        experts = groups.experts if is_real is None else groups.experts.where(is_real, -1)
+        return _Observed.apply(output, input.detach(), experts, self.token)
+
+
+def real_among(real_tokens: Tensor | None, chosen: Tensor, batch_tokens: int) -> Tensor | None:
+    """Which of the `chosen` tokens are no padding."""
+    if real_tokens is None or real_tokens.numel() != batch_tokens:
+        return None
+    return real_tokens.flatten().to(chosen.device)[chosen]
 
 
 class _Observed(torch.autograd.Function):

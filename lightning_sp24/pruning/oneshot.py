@@ -14,7 +14,7 @@ from lightning_sp24.pruning import budget, sampling, whole_model
 from lightning_sp24.pruning.batches import Batch, read_batches
 from lightning_sp24.pruning.choice import select_layers
 from lightning_sp24.pruning.job import Job
-from lightning_sp24.pruning.report import PruningReport, describe_scores
+from lightning_sp24.pruning.report import PruningReport, describe_scores, warn_of_underfed
 from lightning_sp24.pruning.runner import Runner, evaluating, repeatable_blocks
 from lightning_sp24.rules import rule_for_pattern
 from lightning_sp24.weights.store import features
@@ -77,13 +77,7 @@ def prune(
             f"The batches gave these layers no finite, non-zero input, so they stay dense: "
             f"{listing(unseen)}. Pass batches that reach them, or `exclude` them."
         )
-    if job.underfed:
-        counts = (f"{name} ({tokens} tokens)" for name, tokens in job.underfed.items())
-        warn(
-            f"{len(job.underfed)} experts saw fewer tokens than they have inputs, so they lose "
-            f"more accuracy, and one that saw none is pruned by magnitude: {listing(counts, 3)}. "
-            "Pass more batches, or more varied ones."
-        )
+    warn_of_underfed(job.underfed, "Pass more batches, or more varied ones.")
 
     report = PruningReport(
         pruned=tuple(name for layer, name in chosen.items() if layer in runner.staged),

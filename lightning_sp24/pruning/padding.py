@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_sp24.conversion.experts import named_layers
 from lightning_sp24.pruning.observer import Observer
 
 _OWN_MASKS = ("attention_mask", "src_key_padding_mask", "tgt_key_padding_mask")
@@ -51,7 +52,7 @@ class _Reader:
         self._names = _parameter_names(stack)
         self._observers = [
             (observers[layer], bool(_READS_MEMORY.search(name)))
-            for name, layer in stack.named_modules()
+            for name, layer in named_layers(stack)
             if layer in observers
         ]
         self._is_sequence_first = any(

@@ -31,7 +31,7 @@ class Pruner:
     ) -> None:
         """A collective. The MLPs' samples are spread over `sampled_steps` steps."""
         self._layers, self._ranks = layers, ranks
-        self._device = next(iter(layers.values())).store.device
+        self._device = next((it.store.device for it in layers.values()), torch.device("cpu"))
         self._features: dict[str, int] = {}
         for name, layer in layers.items():
             self._features[name + OUTPUTS], self._features[name] = layer.store.shape

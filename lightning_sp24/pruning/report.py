@@ -1,9 +1,11 @@
 """What `prune` did."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from lightning_sp24 import tables
+from lightning_sp24.errors import listing, warn
 from lightning_sp24.pruning.progress import duration
 
 
@@ -49,3 +51,13 @@ def describe_scores(report: PruningReport) -> str:
     if report.output_error is not None:
         return f"{kind} output: changed by {report.output_error:.1%} (the batches give no loss)"
     return f"{kind} loss: {report.loss_before:.3f} before, {report.loss_after:.3f} after"
+
+
+def warn_of_underfed(tokens: Mapping[str, int], remedy: str) -> None:
+    if tokens:
+        counts = (f"{name} ({count} tokens)" for name, count in tokens.items())
+        warn(
+            f"{len(tokens)} experts saw fewer tokens than they have inputs, so they lose more "
+            f"accuracy, and one that saw none is pruned by magnitude: {listing(counts, 3)}. "
+            + remedy
+        )

@@ -13,7 +13,7 @@ from lightning_sp24.conversion.unstacking import Expert
 from lightning_sp24.pruning import blocks
 from lightning_sp24.pruning.batches import Batch, seeded
 from lightning_sp24.pruning.blocks import Forward
-from lightning_sp24.pruning.observer import Observer
+from lightning_sp24.pruning.observer import Observer, real_among
 from lightning_sp24.pruning.padding import Padding
 
 
@@ -64,8 +64,8 @@ class Runner:
         def watch(layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
             output, (input, *_) = forward(*args, **kwargs), (*args, *kwargs.values())
             real_tokens = observers[layer].real_tokens
-            if layer in expert_of:
-                real_tokens = _among(real_tokens, expert_of[layer].chosen)
+            if layer in expert_of and (chosen := expert_of[layer].chosen):
+                real_tokens = real_among(real_tokens, *chosen)
             return see(layers[layer], input, output, real_tokens)
 
         self._padding = padding = Padding(self.model, observers)
@@ -117,12 +117,6 @@ def _copies(args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
         return value.clone() if is_state else value
 
     return [copy(it) for it in args], {name: copy(it) for name, it in kwargs.items()}
-
-
-def _among(real_tokens: Tensor | None, chosen: Tensor | None) -> Tensor | None:
-    if real_tokens is None or chosen is None or real_tokens.numel() != len(chosen):
-        return None
-    return real_tokens.flatten().to(chosen.device)[chosen]
 
 
 def _ignore(seen: Tensor, real_tokens: Tensor | None) -> None:

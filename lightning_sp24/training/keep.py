@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from lightning_sp24 import masks
 from lightning_sp24.conversion import structure
 from lightning_sp24.conversion.convert import warn_of_rowwise
-from lightning_sp24.conversion.selection import Decision
+from lightning_sp24.conversion.experts import find_stacks
+from lightning_sp24.conversion.selection import EXCLUDED, Decision
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.rules import Rule, rule_for_pattern
 from lightning_sp24.training.checkpoint.format import SavedRun
@@ -80,11 +81,13 @@ def find_fixed_masks(
 
 def warn_of_unkept(model: nn.Module, decisions: list[Decision]) -> None:
     """Names the 2:4 matrices that training will fill in, each judged by a corner of it."""
-    settled = {id(it.module.weight) for it in decisions if it.target or it.reason == "excluded"}
+    settled = {id(it.module.weight) for it in decisions if it.target or it.reason == EXCLUDED}
+    stacks = {id(it.weight): it.matrices[0] for pair in find_stacks(model) for it in pair}
     unkept = []
     for name, it in model.named_parameters():
         if type(it) is nn.Parameter and it.requires_grad and it.dim() > 1 and id(it) not in settled:
-            corner = it.detach().flatten(0, -2)[:64, :64].cpu()
+            matrix = stacks.get(id(it), it.detach().flatten(0, -2))
+            corner = matrix[:64, :64].cpu()
             is_filled = corner.count_nonzero() > _LEAST_DENSITY * corner.numel()
             if corner.shape[1] >= 8 and is_filled and masks.is_24(corner):
                 unkept.append(structure.clean_name(name))
@@ -93,6 +96,10 @@ def warn_of_unkept(model: nn.Module, decisions: list[Decision]) -> None:
             f"These weights are 2:4, but belong to no converted layer, so training will fill in "
             f"their zeros: {listing(unkept)}. Select their layers, or freeze them."
         )
+
+
+def is_24(store: WeightStore) -> bool:
+    return _read_mask(store, _LEAST_DENSITY) is not None
 
 
 def _read_mask(store: WeightStore, least_density: float) -> FixedMask | None:

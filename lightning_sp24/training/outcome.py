@@ -10,6 +10,7 @@ from lightning_sp24 import masks
 from lightning_sp24.conversion.structure import clean_name
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.weights.managed import ManagedWeight
+from lightning_sp24.weights.stack import weight_key
 from lightning_sp24.weights.store import oriented
 
 # What schedule-free optimizers, Lookahead and ASGD turn into the weights once training is over.
@@ -95,7 +96,7 @@ def check_saved(weights: Mapping[str, ManagedWeight], state_dict: Mapping[str, T
         for name, it in weights.items()
         if it.is_masked
         and not it.store.is_sharded
-        and (entry := entries.get(f"{name}.weight")) is not None
+        and (entry := entries.get(weight_key(name, it.store.layer))) is not None
         and not masks.is_24(oriented(it.store.layer, entry))
     ]
     if faulty:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_sp24 import masks
+from lightning_sp24.weights.stack import Stack, by_expert
 from lightning_sp24.weights.store import WeightStore
 from lightning_sp24.weights.watch import unwatched
 
@@ -21,8 +22,15 @@ def are_trained(stores: Sequence[WeightStore]) -> bool:
     """Whether pruning by magnitude would undo training. A collective, if they are sharded."""
     sample = stores[:: math.ceil(len(stores) / _MOST_SAMPLES) or 1]
     with unwatched():
-        trained = sum(math.prod(it.shape) for it in sample if is_trained_and_dense(it.read()))
+        trained = sum(math.prod(it.shape) for it in sample if is_trained_and_dense(_sample(it)))
     return trained > _LEAST_TRAINED_FRACTION * sum(math.prod(it.shape) for it in sample)
+
+
+def _sample(store: WeightStore) -> Tensor:
+    """Taken together, a stack's experts would look independent."""
+    if isinstance(stack := store.layer, Stack):
+        return by_expert(store.read(), stack.experts, stack.is_transposed)[0]
+    return store.read()
 
 
 def is_trained_and_dense(matrix: Tensor) -> bool:

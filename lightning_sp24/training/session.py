@@ -39,6 +39,7 @@ from lightning_sp24.training.schedule import BEFORE_FIRST_PHASE, Timeline, has_m
 from lightning_sp24.training.setup import Setup
 from lightning_sp24.training.zero_hooks import ZeroHooks
 from lightning_sp24.weights.group import WeightGroup
+from lightning_sp24.weights.stack import holder_of
 from lightning_sp24.weights.watch import unwatched
 
 _UNFINISHED: weakref.WeakSet["Session"] = weakref.WeakSet()
@@ -492,7 +493,7 @@ def _release_abandoned_runs(model: nn.Module) -> None:
     """The HuggingFace Trainer tells no callback when a run fails."""
     modules = set(model.modules())
     for run in list(_UNFINISHED):
-        if any(it.store.layer in modules for it in run.weights.values()):
+        if any(holder_of(it.store.layer) in modules for it in run.weights.values()):
             run.finish(prune=False)
 
 

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from lightning_sp24 import backends, distributed
 from lightning_sp24.conversion import fusion
+from lightning_sp24.conversion.experts import named_layers
 from lightning_sp24.conversion.later_blocks import select_later_blocks
 from lightning_sp24.conversion.report import Report
 from lightning_sp24.conversion.selection import Decision
@@ -16,7 +17,7 @@ from lightning_sp24.distributed import zero
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.nn.linear import SparseLayer, make_dense
 from lightning_sp24.nn.state_dict import mask_state_dict, unmask_state_dict
-from lightning_sp24.training import pretrained, support
+from lightning_sp24.training import pretrained, stacks, support
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.keep import FixedMask, find_fixed_masks, warn_of_unkept
 from lightning_sp24.training.modes import mode_of, modes_by_layer
@@ -28,6 +29,7 @@ from lightning_sp24.weights import styles
 from lightning_sp24.weights.group import Mode
 from lightning_sp24.weights.managed import ManagedWeight
 from lightning_sp24.weights.sparse_weight import SparseWeight
+from lightning_sp24.weights.stack import holder_of
 from lightning_sp24.weights.store import WeightStore
 
 
@@ -53,7 +55,9 @@ class Setup:
     ) -> Self:
         support.check_model(wrapper)
         distributed.reshard(wrapper)
-        decisions = options.converter.selection.decide(model, allow_sharded=True)
+        no_stacks = stacks.why_all_stay_dense(options, model, wrapper, saved)
+        decisions = options.converter.selection.decide(model, True, no_stacks)
+        stacks.refuse_split(decisions)
         decisions = support.without_unsplittable(wrapper, decisions)
         eligible = {it.name: it.module for it in decisions if it.target or it.is_spare}
         stores = distributed.find_stores(wrapper, eligible.values())
@@ -172,7 +176,7 @@ class Setup:
                 owner = _split().ManagedSplitWeight if store.is_split else ManagedWeight
                 weights[it.name] = owner(layer.sp24, store, mask, layer in adapted)
                 layer.sp24 = weights[it.name]
-                mask_state_dict(layer)
+                mask_state_dict(holder_of(layer))
         for layer in self._fp8_only():
             layer.sp24.configure(repacks=self.stores[layer].is_gathered)
             if self.stores[layer].is_split:
@@ -195,7 +199,7 @@ class Setup:
         layer.sp24 = SparseWeight(config, weight.usage, None, weight.known_used)
         # Sparse activations are not a property of the weights, so their layers have to stay.
         if weight.prunes_weight or not config.enabled:
-            unmask_state_dict(layer)
+            unmask_state_dict(holder_of(layer))
             if layer not in self.converted_by_user and isinstance(layer, SparseLayer):
                 make_dense(layer)
 
@@ -262,4 +266,4 @@ def _as_saved(decisions: list[Decision], saved: SavedRun) -> list[Decision]:
 def _peft_bases(model: nn.Module) -> set[nn.Module]:
     """Every module of a model that PEFT adapts, whether or not it has an adapter of its own."""
     owners = [module for module in model.modules() if "peft_config" in vars(module)]
-    return {module for owner in owners for module in owner.modules()}
+    return {module for owner in owners for _, module in named_layers(owner)}

@@ -35,6 +35,10 @@ class Unsupported(Enum):
         "DoRA on a base that is not 2:4 already",
         "It normalises by the unmasked weight. Use plain LoRA, or prune the base first.",
     )
+    EXPERT_PARALLELISM = (
+        "expert or tensor parallelism of stacked experts",
+        "Shard them into whole experts with FSDP2 alone, or leave them out with `exclude`.",
+    )
     FLAT_FSDP1 = "FSDP1 with use_orig_params=False", "Set it to True, as FSDPStrategy does."
     HF_FSDP1 = "FSDP1 in the HuggingFace Trainer", "Set `version` to 2 in `fsdp_config`."
     PIPELINE = (

@@ -17,6 +17,7 @@ from lightning_sp24 import ops
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.weights.cover import Cover
 from lightning_sp24.weights.managed import ManagedWeight
+from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.watch import unwatched
 
 Weights = Sequence[ManagedWeight]
@@ -36,6 +37,7 @@ class WeightGroup:
         self.weights, first = weights, weights[0]
         self.is_fixed, self.is_sharded = first.is_fixed, first.store.is_sharded
         self.prunes_weights, self._is_adapted = first.prunes_weight, first.is_adapted
+        self._holds_matrices = not (self.is_sharded or isinstance(first.store.layer, Stack))
         for weight in weights:
             weight.group = self
 
@@ -289,7 +291,7 @@ class WeightGroup:
         return any(map(is_not, _each("input_norms", weights), repeat(None)))
 
     def _parameters(self, weights: Weights) -> list[Tensor]:
-        if not self.is_sharded:
+        if self._holds_matrices:
             try:  # nn.Module's own look-up is Python
                 return list(map(itemgetter("weight"), _each("store.layer._parameters", weights)))
             except KeyError:  # another tool has made a weight an attribute
@@ -297,7 +299,7 @@ class WeightGroup:
         return _each("store.parameter", weights)
 
     def _parts(self, weights: Weights, like_parameters: list[Tensor]) -> list[Tensor]:
-        if self.is_sharded:
+        if not self._holds_matrices:
             return [it.store.local(t) for it, t in zip(weights, like_parameters, strict=True)]
         is_transposed = weights[0].config.transposed
         return list(map(Tensor.t, like_parameters)) if is_transposed else like_parameters

@@ -13,6 +13,7 @@ from lightning_sp24.autograd.plan import Plan
 from lightning_sp24.weights import watch, writes
 from lightning_sp24.weights.saved import SavedLayer
 from lightning_sp24.weights.sparse_weight import SparseWeight
+from lightning_sp24.weights.stack import holder_of
 from lightning_sp24.weights.store import WeightStore, oriented
 
 if TYPE_CHECKING:
@@ -44,7 +45,8 @@ class ManagedWeight(SparseWeight):
             self._mask = store.new_mask()
         self._previous_mask = store.new_mask() if self.prunes_weight and not self.is_fixed else None
         self.input_norms: Tensor | None = None
-        """What calibration found, by which every later mask weighs the columns."""
+        """What calibration found, by which every later mask weighs the columns. Where the
+        matrix has experts one below the other, it has a row for each."""
         self.is_released = False
         self._finished: SavedLayer | None = None
         self._lent: Any = None
@@ -79,7 +81,8 @@ class ManagedWeight(SparseWeight):
     def is_in_charge(self, modules: Container[nn.Module]) -> bool:
         """Whether the model that has these `modules` still computes through this owner."""
         layer = self.store.layer
-        return layer in modules and hasattr(type(layer), "dense_class") and not self.is_released
+        is_converted = hasattr(type(layer), "dense_class")
+        return holder_of(layer) in modules and is_converted and not self.is_released
 
     def configure(self, **changes: Any) -> None:
         self.group.member_changed()
@@ -113,7 +116,9 @@ class ManagedWeight(SparseWeight):
         local = self.store.local()
         if self.input_norms is None:
             return local
-        return local * self.store.cut(self.input_norms.expand(self.store.shape)).to(local.device)
+        (rows, cols), norms = self.store.shape, torch.atleast_2d(self.input_norms)
+        by_entry = norms.unsqueeze(1).expand(-1, rows // len(norms), -1).reshape(rows, cols)
+        return local * self.store.cut(by_entry).to(local.device)
 
     def prune(self, remember: bool) -> None:
         """Zero the masked weights. With `remember`, `save` can still give their values."""
@@ -218,7 +223,7 @@ class ManagedWeight(SparseWeight):
             )
             if masked.equal(matrix):
                 return entry
-            masked = oriented(self.store.layer, masked).contiguous()
+            masked = oriented(self.store.layer, masked).contiguous().view(entry.shape)
             self._mirror = self._mirror or writes.Mirror(masked.clone())
             self._mirror.show(masked)
             return self._mirror.entry

@@ -26,7 +26,8 @@ class SavedLayer:
     pruned_average: Tensor | None = None
     """The same, of the weights that a weight-averaging callback keeps."""
     input_norms: Tensor | None = None
-    """What calibration found, by which every later mask weighs the columns."""
+    """What calibration found, by which every later mask weighs the columns. Where the
+    matrix has experts one below the other, it has a row for each."""
     kept: Tensor | None = None
     """The values that the mask keeps, if calibration changed a weight that is not being saved."""
     trained: bool | None = None
@@ -53,7 +54,10 @@ class SavedLayer:
         kept = self.out_features * self.in_features - hidden
         if self.kept is not None and (self.mask is None or self.kept.shape != (kept,)):
             return f"has {self.kept.numel()} values for {kept} kept weights"
-        norms = self.input_norms
-        if norms is not None and not (norms.shape == (self.in_features,) and (norms > 0).all()):
+        if self.input_norms is not None and not self._fits(torch.atleast_2d(self.input_norms)):
             return "has no positive norm for each input"
         return None
+
+    def _fits(self, norms: Tensor) -> bool:
+        has_shape = norms.shape[1:] == (self.in_features,) and len(norms) > 0
+        return has_shape and self.out_features % len(norms) == 0 and bool((norms > 0).all())

@@ -13,9 +13,11 @@ from lightning_sp24.autograd import portable
 from lightning_sp24.autograd.config import LayerConfig
 from lightning_sp24.autograd.function import Parts, eager_linear, traced_linear
 from lightning_sp24.autograd.plan import Plan, plan_for
+from lightning_sp24.backends import noise
 from lightning_sp24.errors import warn
 from lightning_sp24.ops.usage import Usage
 from lightning_sp24.tensor import Sparse24Tensor
+from lightning_sp24.weights.stack import as_matrix
 from lightning_sp24.weights.watch import on_real_tensors, unwatched
 
 
@@ -24,7 +26,7 @@ class SparseWeight:
     any loop. A run, which hears of every update, uses `ManagedWeight` to save that work.
     """
 
-    observer: Callable[[Tensor, Tensor], Tensor] | None = None
+    observer: Callable[..., Tensor] | None = None
     """Is shown the input and the output while the layer runs dense, and gives the output back."""
     rests = False
     """Whether the layer runs dense in a sparse phase, because its run is not training it."""
@@ -65,7 +67,7 @@ class SparseWeight:
 
     def masked_copy(self, like_weight: Tensor) -> Tensor:
         copy = like_weight.clone()
-        self.zero_pruned_(copy.t() if self.config.transposed else copy)
+        self.zero_pruned_(as_matrix(copy, self.config.transposed))
         return copy
 
     def state_dict_entry(self, entry: Tensor) -> Tensor:
@@ -91,6 +93,15 @@ class SparseWeight:
 
     def before_load(self) -> None:
         """`load_state_dict` is about to write the weight."""
+
+    def before_move(self) -> None:
+        if self.usage.is_concealed:
+            self.conceal()  # which takes over any write that is still on its way
+
+    def after_move(self, device: torch.device) -> None:
+        self.follow(device)
+        if self.config.weight_grad == "mvue":
+            noise.key(device)  # now, as it must not be created inside a CUDA graph
 
     def follow(self, device: torch.device) -> None:
         """The weight has moved, or has been cast."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sp24 import masks
+from lightning_sp24.weights.stack import Stack, as_matrix
 
 SelectInto = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
 """Writes the mask of each matrix, by a rule that looks at one tile at a time."""
@@ -19,16 +20,22 @@ SelectInto = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
 
 def is_transposed(layer: nn.Module) -> bool:
     """transformers' Conv1D stores its weight as [in, out]."""
-    return not isinstance(layer, nn.Linear)
+    return layer.is_transposed if isinstance(layer, Stack) else not isinstance(layer, nn.Linear)
 
 
 def oriented(layer: nn.Module, like_weight: Tensor) -> Tensor:
-    """Turns a tensor from the stored orientation of `layer`'s weight to [out, in], and back."""
-    return like_weight.t() if is_transposed(layer) else like_weight
+    """Turns a tensor from the stored orientation of `layer`'s weight to [out, in].
+
+    But for a stack, it turns one back too.
+    """
+    return as_matrix(like_weight, is_transposed(layer))
 
 
 def features(layer: Any) -> tuple[int, int]:
     """Inputs and outputs. The weight's shape would not do: sharding flattens it."""
+    if isinstance(layer, Stack):  # of the one matrix that it is seen as
+        inputs, outputs, count = layer.in_features, layer.out_features, layer.experts
+        return (count * inputs, outputs) if layer.is_transposed else (inputs, count * outputs)
     return (layer.nx, layer.nf) if is_transposed(layer) else (layer.in_features, layer.out_features)
 
 
@@ -73,7 +80,8 @@ class WeightStore:
     @property
     def kind(self) -> tuple[object, ...]:
         """Stores of one kind can choose their masks together."""
-        return type(self), is_transposed(self.layer), self.device, self.parameter.dtype
+        form = isinstance(self.layer, Stack), is_transposed(self.layer)
+        return type(self), form, self.device, self.parameter.dtype
 
     def local(self, like_parameter: Tensor | None = None) -> Tensor:
         """A view of this rank's part of the weight, or of its gradient."""

@@ -114,7 +114,7 @@ def test_the_stored_values_are_the_master_weights(make_run, tmp_path):
         "target out_features in_features transposable enabled used fixed mask previous_mask "
         "pruned pruned_average input_norms kept trained"
     )
-    assert (state["format"], state["step"], state["seed"]) == (6, 1, torch.initial_seed())
+    assert (state["format"], state["step"], state["seed"]) == (7, 1, torch.initial_seed())
 
 
 KILLED = """
@@ -201,7 +201,7 @@ def first_layer(state):
 @pytest.mark.parametrize(
     ("edit", "options", "message"),
     [
-        (lambda state: state.update(format=7), {}, "format 7.*Upgrade"),
+        (lambda state: state.update(format=8), {}, "format 8.*Upgrade"),
         (lambda state: state.pop("format"), {}, "damaged: it has no format"),
         (lambda state: state.update(seed="7"), {}, "damaged: it has no valid 'seed'"),
         (lambda state: state.update(starts=[]), {}, "damaged: it has no valid 'starts'"),

@@ -8,6 +8,7 @@ from torch import nn
 from lightning_sp24 import convert
 from tests import models
 from tests.conversion.test_families import DECODER, encoder
+from tests.mixtures import without_layout
 
 
 def rows(report):
@@ -19,8 +20,14 @@ def mixtral():
     return transformers.MixtralForCausalLM(config)
 
 
-def test_moe_experts_are_named_as_not_covered():
-    model = mixtral()
+def test_a_stack_of_experts_has_a_row_and_counts_as_covered():
+    report = convert(model := mixtral())
+    assert "model.layers.*.mlp.experts.gate_up_proj 2 4 x 32 -> 160 2:4 weight - 0" in rows(report)
+    assert report.coverage == 2 * 4 * 3 * 80 * 32 / model.num_parameters()
+
+
+def test_experts_of_an_unknown_layout_are_named_as_not_covered():
+    model = without_layout(mixtral())
     report = convert(model)
     fraction = 2 * 4 * 160 * 32 / model.num_parameters()
     expected = (
@@ -41,7 +48,7 @@ def test_multihead_attention_is_named_as_not_covered():
 def test_every_matrix_is_accounted_for_once(make):
     model = make()
     report = convert(model)
-    listed = sum(layer.in_features * layer.out_features for layer in report)
+    listed = sum(it.in_features * it.out_features * max(it.experts, 1) for it in report)
     listed += sum(weight.parameters for weight in report.other_weights)
     assert listed == sum(p.numel() for p in model.parameters() if p.dim() > 1)
 

@@ -13,6 +13,7 @@ from lightning_sp24 import Sparse24Callback, Sparse24Warning, convert, set_spars
 from lightning_sp24.conversion import globs, structure
 from lightning_sp24.conversion.selection import Selection
 from tests import models
+from tests.mixtures import without_layout
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,9 @@ def mixture(name="Qwen3MoeForCausalLM", **overrides):
     cls = getattr(transformers, name)
     sizes = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
-    return cls(cls.config_class(**sizes, **experts, num_key_value_heads=2, **overrides))
+    return without_layout(
+        cls(cls.config_class(**sizes, **experts, num_key_value_heads=2, **overrides))
+    )
 
 
 def bare_attention():

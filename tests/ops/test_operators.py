@@ -5,7 +5,7 @@ import torch
 
 from lightning_sp24 import ops
 from lightning_sp24.activations import Activation
-from lightning_sp24.autograd import mlp, operators
+from lightning_sp24.autograd import grouped, mlp, operators
 from lightning_sp24.autograd.config import LayerConfig
 from lightning_sp24.autograd.plan import plan_for
 from lightning_sp24.backends import blocks, cusparselt
@@ -26,7 +26,7 @@ def layer_calls(x, bias, backend):
     config = LayerConfig.parse("weight", Rule.OPTIMAL, "dense", backend)
     with torch.autocast(x.device.type, x.dtype):
         plan = plan_for(config, x[:9].requires_grad_(), weight, bias.clone().requires_grad_(), True)
-    forward = operators._as_text(plan), x[:9], None, weight.detach(), bias, None, token
+    forward = operators.plan_as_text(plan), x[:9], None, weight.detach(), bias, None, token
     yield "linear_forward", forward
     y, columns, mask = torch.ops.lightning_sp24.linear_forward(*forward)
     yield "linear_backward", (forward[0], y, None, x[:9], None, columns, None, mask)
@@ -42,6 +42,17 @@ def mlp_calls(device):
     y, source, up, down = torch.ops.lightning_sp24.mlp_forward(*forward)
     saved = [x, None, source, None, None, None, up, None, None, down, None, None]
     yield "mlp_backward", (forward[0], y, None, saved)
+
+
+def grouped_calls(device):
+    rows, stack = torch.randn(9, 16, device=device), torch.randn(3, 24, 16, device=device)
+    config = LayerConfig.parse("weight", Rule.OPTIMAL, "dense", "auto")
+    plan = grouped.plan_for(config, *(it.clone().requires_grad_() for it in (rows, stack)))
+    ends = torch.tensor([4, 4, 9], dtype=torch.int32, device=device)
+    forward = operators.plan_as_text(plan), rows, stack, ends, None, None
+    yield "grouped_forward", forward
+    y, mask = torch.ops.lightning_sp24.grouped_forward(*forward)
+    yield "grouped_backward", (forward[0], y, rows, stack, ends, mask)
 
 
 def facts(learning):
@@ -65,6 +76,7 @@ def example_calls(backend, device):
     )
     yield "observe", (x, None, torch.tensor([-1]), False)
     yield from layer_calls(x, bias, "auto" if backend == "native" else backend)
+    yield from grouped_calls(device)
     if backend != "cusparselt":
         yield from mlp_calls(device)
         fp8 = ops.sparsify(x, E4M3, Rule.OPTIMAL, backend).rows

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import itertools
 import types
 
 import pytest
@@ -18,49 +17,8 @@ from lightning_sp24.conversion import unstacking
 from lightning_sp24.pruning.pruner import Pruner
 from tests import oracle
 from tests.conversion.test_packed_file import index_of
+from tests.mixtures import TRANSPOSED, are_24, families, mixture, pruned_by_magnitude, stacks
 from tests.pruning.test_oneshot import everything, quick, token_batches
-
-# The experts' last layers are square, so proportions alone would not tell them.
-SIZES = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 2}
-SIZES |= {"initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-LATENT = dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim"), 8)
-GROUPS = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
-FAMILIES = {
-    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 24},
-    "mixtral": {"num_local_experts": 4},
-    "deepseek_v3": {"moe_intermediate_size": 24, "v_head_dim": 8, **LATENT, **GROUPS},
-    "olmoe": {"num_experts": 4, "intermediate_size": 8},
-    "gpt_oss": {"num_local_experts": 4, "head_dim": 8},
-    "llama4_text": {"num_local_experts": 4, "head_dim": 8, "intermediate_size": 24},
-}
-TRANSPOSED = ("gpt_oss", "llama4_text")
-families = pytest.mark.parametrize("family", FAMILIES)
-
-
-def mixture(family="mixtral", **overrides):
-    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family] | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, parameter in model.named_parameters():
-        if name.endswith("_bias") or (".mlp.gate." in name and not parameter.any()):
-            nn.init.normal_(parameter, std=0.2)
-    return model.eval()
-
-
-def stacks(model):
-    """Each as [experts, out, in]."""
-    found = {name: it.detach() for name, it in model.named_parameters() if it.dim() == 3}
-    return {k: it.mT if model.config.model_type in TRANSPOSED else it for k, it in found.items()}
-
-
-def are_24(model):
-    return [oracle.rows_are_24(it.flatten(0, 1)) for it in stacks(model).values()]
-
-
-def pruned_by_magnitude(model):
-    for matrix in itertools.chain(*stacks(model).values()):
-        matrix *= oracle.rowwise_mask(matrix)
-    return model
 
 
 @quick

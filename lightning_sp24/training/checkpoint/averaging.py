@@ -6,8 +6,10 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from lightning_sp24.conversion import structure
+from lightning_sp24.conversion.experts import named_layers
 from lightning_sp24.masks import hidden_values, with_hidden_values
 from lightning_sp24.training.checkpoint.format import SavedRun
+from lightning_sp24.weights.stack import weight_key
 from lightning_sp24.weights.store import oriented
 
 
@@ -42,8 +44,8 @@ def _masked_entries(
     """The key, layer name, layer and mask of each masked weight, under every name that it has."""
     keys = {structure.clean_name(key): key for key in state_dict}
     first_names: dict[nn.Module, str] = {}
-    for path, layer in model.named_modules(remove_duplicate=False):
+    for path, layer in named_layers(model, remove_duplicate=False):
         name = first_names.setdefault(layer, structure.clean_name(path))
-        entry, key = saved.layers.get(name), keys.get(structure.clean_name(f"{path}.weight"))
+        entry, key = saved.layers.get(name), keys.get(structure.clean_name(weight_key(path, layer)))
         if key and entry and entry.used and entry.mask is not None:
             yield key, name, layer, entry.mask

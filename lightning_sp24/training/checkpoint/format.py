@@ -17,8 +17,9 @@ from lightning_sp24.rules import Rule
 from lightning_sp24.weights.saved import SavedLayer
 from lightning_sp24.weights.store import features
 
-FORMAT = 6
+FORMAT = 7
 _NEW_IN_FORMAT = {"calibration": 2, "input_norms": 2, "kept": 2, "trained": 4, "teacher": 5}
+_NEW_IN_CALIBRATION = {"samples": 3, "stack_grams": 7, "stack_tokens": 7}
 
 START_AFRESH = (
     "To start a new run from this checkpoint's masked weights, load them into the model and train "
@@ -86,8 +87,10 @@ class SavedRun:
             stored = {**stored, "began_trained": False, "older_recipes": True}
         calibration = stored.get("calibration")
         if calibration is not None:
-            new_in_format_3: dict[str, Any] = {"samples": {}} if stored["format"] < 3 else {}
-            calibration = _read(SavedCalibration, calibration, "its calibration", new_in_format_3)
+            empty: dict[str, Any] = {
+                key: {} for key, since in _NEW_IN_CALIBRATION.items() if stored["format"] < since
+            }
+            calibration = _read(SavedCalibration, calibration, "its calibration", empty)
             stored = {**stored, "calibration": calibration}
         run = _read(cls, stored, "it", absent)
         if not run.starts or not all(isinstance(it, int) and it >= 0 for it in run.starts):

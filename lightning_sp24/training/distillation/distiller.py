@@ -12,6 +12,7 @@ from lightning_sp24.errors import listing
 from lightning_sp24.training.checkpoint.format import START_AFRESH, CheckpointError, SavedRun
 from lightning_sp24.training.distillation import calls, losses, teacher
 from lightning_sp24.training.setup import Setup
+from lightning_sp24.weights.stack import holder_of
 from lightning_sp24.weights.store import WeightStore
 
 TEACHERS_WEIGHT = 2 / 3
@@ -60,7 +61,7 @@ class Distiller:
         self._is_given = isinstance(distill, nn.Module)
         self._teacher = distill.to(self._device) if isinstance(distill, nn.Module) else None
         self._snapshot: teacher.Snapshot | None = None
-        self.recorder = calls.Recorder(self._model, store.layer, self._device)
+        self.recorder = calls.Recorder(self._model, holder_of(store.layer), self._device)
         self._source: calls.Source | None = None
         self._latest: Tensor | None = None
         self.has_reached_backward = False

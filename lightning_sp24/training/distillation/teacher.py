@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_sp24.conversion.structure import clean_name, uncompiled
 from lightning_sp24.distributed.fsdp2 import is_dtensor
+from lightning_sp24.nn.experts import SparseExperts
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.ops.usage import Usage
 from lightning_sp24.pruning.mlp_copy import bare_copy
@@ -78,6 +79,8 @@ def frozen_copy(network: nn.Module, model: nn.Module, snapshot: Mapping[str, Ten
         if isinstance(bare, SparseLayer):
             config = bare.sp24.config._replace(enabled=False, dense_fp8=False)
             bare.sp24 = SparseWeight(config, Usage(torch.device("cpu")))
+        elif isinstance(bare, SparseExperts):
+            bare.sp24_stacks = {}
         for name, child in module._modules.items():
             if child is not None:
                 fill(bare.get_submodule(name), uncompiled(child))

@@ -1,0 +1,87 @@
+"""The experts that transformers keeps in 3-D parameters, seen as linear layers.
+
+To everything but its GEMMs, a stack is one matrix, a view of the parameter. Stored as
+[experts, out, in], it is [experts * out, in]; stored as [experts, in, out], [out, experts * in].
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class Stack(nn.Module):
+    """One projection of all the experts of a module. It holds nothing, and no model holds it."""
+
+    holder: Any
+
+    def __init__(self, holder: nn.Module, attribute: str) -> None:
+        super().__init__()
+        vars(self)["holder"], self.attribute = holder, attribute
+        self.is_transposed: bool = gets_sorted_tokens(holder) or vars(holder)["is_transposed"]
+
+    @property
+    def experts(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def in_features(self) -> int:
+        return self.weight.shape[1 if self.is_transposed else 2]
+
+    @property
+    def out_features(self) -> int:
+        return self.weight.shape[2 if self.is_transposed else 1]
+
+    @property
+    def weight(self) -> Tensor:
+        return getattr(self.holder, self.attribute)
+
+    @property
+    def bias(self) -> Tensor | None:
+        return getattr(self.holder, self.bias_attribute) if has_bias(self.holder) else None
+
+    @property
+    def bias_attribute(self) -> str:
+        return f"{self.attribute}_bias"
+
+    @property
+    def matrices(self) -> Tensor:
+        """A view, [experts, out, in]."""
+        weight = self.weight.detach()
+        return weight.mT if self.is_transposed else weight
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Stack):
+            return NotImplemented
+        return self.holder is other.holder and self.attribute == other.attribute
+
+    def __hash__(self) -> int:
+        return hash((self.holder, self.attribute))
+
+
+def as_matrix(like_weight: Tensor, is_transposed: bool) -> Tensor:
+    matrix = like_weight.flatten(0, 1) if like_weight.dim() == 3 else like_weight
+    return matrix.t() if is_transposed else matrix
+
+
+def by_expert(matrix: Tensor, experts: int, is_transposed: bool) -> tuple[Tensor, ...]:
+    """Each expert's part of a stack's matrix, or of its compact mask."""
+    return matrix.chunk(experts, dim=int(is_transposed))
+
+
+def holder_of(layer: nn.Module) -> nn.Module:
+    """The module of the model that has the layer's parameters."""
+    return layer.holder if isinstance(layer, Stack) else layer
+
+
+def weight_key(name: str, layer: nn.Module) -> str:
+    """A stack goes by the name of its parameter."""
+    return name if isinstance(layer, Stack) else f"{name}.weight"
+
+
+def has_bias(holder: nn.Module) -> bool:
+    return bool(vars(holder).get("has_bias"))
+
+
+def gets_sorted_tokens(holder: nn.Module) -> bool:
+    """Llama 4 hands every expert all tokens, scaled by their scores, and no routing."""
+    return "Llama4TextExperts" in [it.__name__ for it in type(holder).__mro__]

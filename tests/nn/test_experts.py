@@ -1,0 +1,305 @@
+"""Converted stacks of experts, against the model's own code on masked weights."""
+
+import copy
+import io
+
+import peft
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_sp24 import (
+    Sparse24Linear,
+    Sparse24Warning,
+    backends,
+    convert,
+    pack_for_inference,
+    prune,
+    restore,
+    save_packed,
+    set_sparsity,
+)
+from tests import oracle
+from tests.mixtures import are_24, families, masked_copy, mixture, stacks
+
+pytestmark = pytest.mark.filterwarnings("ignore:The state dict of a converted model")
+IDS = torch.randint(64, (3, 11), generator=torch.Generator().manual_seed(0))
+layouts = pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+
+
+@pytest.fixture(params=["reference", "dense"])
+def backend(request, monkeypatch):
+    """A GPU gets the dense backend, whose grouped GEMM torch has for the CPU too."""
+    monkeypatch.setattr(backends, "for_experts", lambda *_: request.param)
+    return request.param
+
+
+def experts_of(model):
+    return model.model.layers[0].mlp.experts
+
+
+def loss_and_gradients(model):
+    loss = model(IDS, labels=IDS).loss
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+    return {"loss": loss.detach(), **dict(zip(names, gradients, strict=True))}
+
+
+def routed(experts, indices, dtype=torch.float32):
+    """The output, and the gradients of the input, the router's scores and the parameters."""
+    generator, device = torch.Generator().manual_seed(0), experts.down_proj.device
+    x, scores, upstream = (
+        torch.randn(len(indices), width, generator=generator).to(device, dtype)
+        for width in (16, indices.shape[1], 16)
+    )
+    leaves = x.requires_grad_(), scores.requires_grad_(), *experts.parameters()
+    y = experts(x, indices.to(device), scores)
+    return y, *torch.autograd.grad(y, leaves, upstream, materialize_grads=True)
+
+
+def some_routing(tokens=40):
+    """The last expert gets no token."""
+    return torch.rand(tokens, 3).topk(2).indices
+
+
+@families
+@pytest.mark.parametrize("pattern", ["transposable", "rowwise"])
+@pytest.mark.parametrize("gradient", ["ste", "dense"])
+def test_the_loss_and_every_gradient_equal_masked_dense(family, pattern, gradient, backend):
+    reference = masked_copy(model := mixture(family), pattern)
+    report = convert(model, pattern=pattern, gradient=gradient)
+    expected, weights = loss_and_gradients(reference), dict(reference.named_parameters())
+    selected = [it.name + ".weight" * (not it.experts) for it in report.converted]
+    assert {*selected} == stacks(model).keys() | {it for it in weights if "shared_expert" in it}
+    for name in selected if gradient == "dense" else ():
+        expected[name] *= weights[name] != 0
+    torch.testing.assert_close(loss_and_gradients(model), expected, rtol=1e-4, atol=1e-5)
+    assert {(it.backend, it.calls) for it in report.converted if it.experts} == {(backend, 1)}
+
+
+@layouts
+@given(choices=st.lists(st.lists(st.integers(0, 3), min_size=2, max_size=2), min_size=1))
+@settings(max_examples=25)
+def test_any_routing_is_right_with_none_one_or_all_of_the_tokens(family, backend, choices):
+    reference = masked_copy(model := mixture(family))
+    reference.set_experts_implementation("batched_mm")
+    convert(model)
+    found, expected = (routed(experts_of(it), torch.tensor(choices)) for it in (model, reference))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@layouts
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bits_are_as_accurate_as_the_models_own_code(family, dtype, device):
+    model, indices = mixture(family).to(device, dtype), some_routing(200)
+    (reference := masked_copy(model)).set_experts_implementation("eager")
+    convert(model)
+    found, plain = (routed(experts_of(it), indices, dtype) for it in (model, reference))
+    exact = routed(experts_of(reference.double()), indices, torch.float64)
+    for ours, theirs, wanted in zip(found, plain, exact, strict=True):
+        assert (ours - wanted).norm() <= 2 * (theirs - wanted).norm()
+    oracle.assert_same(routed(experts_of(model), indices, dtype), found)
+
+
+@layouts
+def test_autocast_multiplies_in_16_bits_and_gives_fp32_gradients(family, backend):
+    reference, indices = masked_copy(model := mixture(family)), some_routing()
+    convert(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = routed(experts_of(model), indices)
+    for ours, wanted in zip(found[:4], routed(experts_of(reference), indices), strict=False):
+        assert ours.dtype == torch.float32
+        assert 1e-4 < (ours - wanted).norm() / wanted.norm() < 0.03
+
+
+@layouts
+@pytest.mark.parametrize("backend", ["dense"], indirect=True)
+def test_the_dense_backend_asks_torch_for_the_gemms_that_transformers_does(family, backend):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function.namespace == "lightning_sp24":
+                with self:
+                    return function.redispatch(
+                        torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args
+                    )
+            if function is torch.ops.aten._grouped_mm.default:
+                layouts.append([(it.shape, it.stride(), it.dtype) for it in args[:3]])
+            return function(*args, **kwargs or {})
+
+    (model := mixture(family)).set_experts_implementation("grouped_mm")
+    indices, layouts = some_routing(), []
+    for _ in ("theirs", "ours"):
+        with Recorder():
+            routed(experts_of(model), indices)
+        convert(model)
+    assert len(layouts) == 12
+    assert sorted(layouts[:6], key=str) == sorted(layouts[6:], key=str)
+
+
+def test_fp8_gives_each_expert_what_a_layer_gets():
+    model, indices = mixture(), torch.arange(2).repeat(16).unsqueeze(1)
+    convert(model, fp8=True, backend="reference")
+    experts, x = experts_of(model), torch.randn(32, 16, requires_grad=True)
+    first, last = (Sparse24Linear(16, n, False, fp8=True, backend="reference") for n in (32, 16))
+    first.weight.data, last.weight.data = experts.gate_up_proj.data[1], experts.down_proj.data[1]
+    y = experts(x, indices, torch.ones(32, 1))[1::2]
+    wanted = last(experts._apply_gate(first(x[1::2])))
+    found = torch.autograd.grad(y.square().sum(), (x, experts.gate_up_proj))
+    expected = torch.autograd.grad(wanted.square().sum(), (x, first.weight))
+    oracle.assert_same((y, found[0], found[1][1]), (wanted, *expected))
+
+
+@layouts
+def test_the_estimated_wgrad_is_unbiased_for_every_expert(family):
+    reference, indices = masked_copy(model := mixture(family)), some_routing(13)
+    convert(model, weight_grad="mvue")
+    exact = routed(experts_of(reference), indices)[3]
+    draws = torch.stack([routed(experts_of(model), indices)[3] for _ in range(100)])
+    assert not draws[:, 3].any()
+    one, mean = ((it - exact)[:3].norm(dim=(1, 2)) for it in (draws[0], draws.mean(0)))
+    assert (mean < 0.25 * one).all()
+
+
+@layouts
+def test_a_sparse_dgrad_leaves_the_forward_pass_exact(family, in_a_run):
+    reference, indices = copy.deepcopy(model := mixture(family)), some_routing()
+    in_a_run(model, gemms="dgrad", layers="*.down_proj")
+    y, grad_x, *_ = routed(experts_of(model), indices)
+    torch.testing.assert_close(y, routed(experts_of(reference), indices)[0])
+    for matrix in list(stacks(reference).values())[1]:
+        matrix *= oracle.rowwise_mask(matrix.t()).t()
+    torch.testing.assert_close(grad_x, routed(experts_of(reference), indices)[1])
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe", "llama4_text"])
+def test_one_graph_serves_any_routing(family, backend):
+    reference = masked_copy(model := mixture(family))
+    report = convert(model)
+    blocks = [getattr(it.model.layers[0], "mlp", None) for it in (model, reference)]
+    blocks = (
+        blocks if all(blocks) else [it.model.layers[0].feed_forward for it in (model, reference)]
+    )
+    torch.compiler.reset()
+    blocks[0].compile(backend="aot_eager", fullgraph=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for x in torch.randn(2, 3, 8, 16):
+            results = []
+            for block in blocks:
+                y = block(x)
+                y = y[0] if isinstance(y, tuple) else y
+                results.append(
+                    (y, *torch.autograd.grad(y.square().sum(), list(block.parameters())))
+                )
+            torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert {it.calls for it in report.converted} == {2}
+
+
+@families
+def test_copies_switching_off_and_restoring(family):
+    dense = copy.deepcopy(model := mixture(family))
+    classes, sparse = list(map(type, model.modules())), masked_copy(model)(IDS).logits
+    convert(model)
+    torch.save(model, file := io.BytesIO())
+    file.seek(0)
+    for other in (copy.deepcopy(model), torch.load(file, weights_only=False)):
+        torch.testing.assert_close(other(IDS).logits, sparse)
+        assert set_sparsity(other, False) >= 2
+        oracle.assert_same(other(IDS).logits, dense(IDS).logits)
+    assert "2:4 weight" in repr(model)
+    oracle.assert_same(model.state_dict(), dense.state_dict())
+    model(IDS)
+    restore(model)
+    assert list(map(type, model.modules())) == classes
+    assert not any("sp24" in key for it in model.modules() for key in vars(it))
+    oracle.assert_same(model.state_dict(), masked_copy(dense).state_dict())
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"layers": "*.experts.down_proj"}, [False, True]),
+        ({"exclude": "*.down_proj"}, [True, False]),
+        ({"layers": "mlp"}, [True, True]),
+        ({"layers": "all", "exclude": "*.experts"}, [False, False]),
+        ({"layers": lambda _, layer: len(layer.weight.shape) == 2 or 1 / 0}, [False, False]),
+    ],
+    ids=["a stack's name", "the other's", "mlp", "the module", "a callable"],
+)
+def test_a_selection_can_name_the_stacks(options, expected):
+    convert(model := mixture(), **options)
+    before = model(IDS).logits
+    restore(model)
+    assert are_24(model) == expected
+    torch.testing.assert_close(model(IDS).logits, before)
+
+
+def doubled(model, monkeypatch):
+    forward = (cls := type(experts_of(model))).forward
+    monkeypatch.setattr(cls, "forward", lambda *args: 2 * forward(*args))
+
+
+def with_dropout(model, monkeypatch):
+    forward = (cls := type(experts_of(model))).forward
+    monkeypatch.setattr(
+        cls, "forward", lambda self, *args: torch.dropout(forward(self, *args), 0.5, self.training)
+    )
+
+
+def wrapped(model, _):
+    experts_of(model).forward = experts_of(model).forward
+
+
+def adapted(model, _):
+    config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    peft.inject_adapter_in_model(config, model)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (doubled, "MixtralExperts computes more than"),
+        (with_dropout, "MixtralExperts computes more than"),
+        (wrapped, "another tool has replaced"),
+        (adapted, "they have an adapter"),
+    ],
+)
+def test_experts_that_we_would_change_stay_dense_and_say_why(change, reason, monkeypatch):
+    change(model := mixture(), monkeypatch)
+    state = torch.get_rng_state()
+    with pytest.warns(Sparse24Warning, match=rf"stay dense \({reason}.*gate_up_proj"):
+        report = convert(model, "all")
+    assert not any(it.experts for it in report.converted)
+    assert torch.get_rng_state().equal(state)
+
+
+def test_tiles_may_not_straddle_experts():
+    with pytest.raises(ValueError, match="not multiples of four"):
+        convert(mixture(intermediate_size=5), "mlp")
+
+
+def test_a_model_on_the_meta_device_can_be_surveyed():
+    with torch.device("meta"):
+        model = transformers.MixtralForCausalLM(transformers.MixtralConfig())
+        assert convert(model).coverage > 0.9
+
+
+def test_what_cannot_take_converted_experts_says_so(tmp_path):
+    convert(model := mixture().bfloat16())
+    with pytest.raises(ValueError, match=r"experts.gate_up_proj.*restore\(model\)"):
+        save_packed(model, tmp_path / "packed")
+    with pytest.raises(ValueError, match="stacked experts have no sparse kernel"):
+        pack_for_inference(model)
+    with pytest.raises(ValueError, match="The model is converted"):
+        prune(model, [IDS])
+    call = torch.randn(2, 16).bfloat16(), torch.zeros(2, 1).long(), torch.ones(2, 1)
+    with pytest.raises(RuntimeError, match="cannot pass through 2:4 stacked experts"):
+        torch.func.grad(lambda x: experts_of(model)(x, *call[1:]).sum())(call[0])
+
+
+def test_it_says_that_it_has_no_speed_up(device, undecided):
+    convert(model := mixture().to(device, torch.bfloat16))
+    with pytest.warns(Sparse24Warning, match="no speed-up: stacked experts have no sparse"):
+        model(IDS.to(device))
