@@ -3,7 +3,6 @@
 import os
 import signal
 
-import deepspeed
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -98,6 +97,8 @@ def in_fsdp1(device):
 
 
 def in_deepspeed(stage):
+    import deepspeed
+
     model = mixture("mixtral", "sparse")
     config = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": stage}}
     optimizer = torch.optim.AdamW(model.parameters())
