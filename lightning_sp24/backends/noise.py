@@ -7,17 +7,14 @@ replayed CUDA graph draws afresh, and nothing waits for the CPU.
 import hashlib
 
 import torch
-import torch.distributed
 from torch import Tensor
 
 _KEYS: dict[torch.device, Tensor] = {}
 _WORD = 0xFFFFFFFF
 
 
-def seek(device: torch.device, seed: int, step: int) -> None:
-    """Start the stream of one optimizer step. It differs between ranks."""
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    rank = torch.distributed.get_rank() if distributed else 0
+def seek(device: torch.device, seed: int, step: int, rank: int = 0) -> None:
+    """Start the stream of one optimizer step. Each `rank` has its own."""
     digest = hashlib.blake2b(f"{seed} {rank} {step}".encode(), digest_size=8).digest()
     if device not in _KEYS:
         with torch.inference_mode(False):

@@ -93,13 +93,26 @@ def find_stores(wrapper: nn.Module, layers: Iterable[nn.Module]) -> dict[nn.Modu
     return {
         layer: (SplitFsdp2Store if holder_of(layer) in gathered else SplitStore)(layer)
         for layer in layers
-        if _is_split(layer, holder_of(layer) in gathered)
+        if _is_split(layer.weight, holder_of(layer) in gathered)
     }
 
 
 def split_layers(wrapper: nn.Module, layers: Iterable[nn.Module]) -> set[nn.Module]:
     gathered = _gathered(wrapper)
-    return {it for it in layers if _is_split(it, holder_of(it) in gathered)}
+    return {it for it in layers if _is_split(it.weight, holder_of(it) in gathered)}
+
+
+def first_rank_with_this_batch(wrapper: nn.Module) -> int:
+    """Ranks that split a model each compute the gradient of whatever is left whole, and nothing
+    averages those. So they have to draw the same random numbers.
+    """
+    gathered = _gathered(wrapper)
+    for module in wrapper.modules():
+        for weight in module.parameters(recurse=False):
+            if _is_split(weight, module in gathered):
+                mesh = weight.device_mesh  # type: ignore[attr-defined]
+                return dist.get_global_rank(mesh.get_group(mesh.ndim - 1), 0)
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
 def reshard(wrapper: nn.Module) -> None:
@@ -109,7 +122,9 @@ def reshard(wrapper: nn.Module) -> None:
 def obstacles(wrapper: nn.Module, layers: Mapping[str, nn.Module]) -> dict[str, str]:
     """Why some of the layers are split in a way that no store takes."""
     gathered = _gathered(wrapper)
-    split = {name: it for name, it in layers.items() if _is_split(it, holder_of(it) in gathered)}
+    split = {
+        name: it for name, it in layers.items() if _is_split(it.weight, holder_of(it) in gathered)
+    }
     found = {name: _obstacle(it, holder_of(it) in gathered) for name, it in split.items()}
     return {name: reason for name, reason in found.items() if reason}
 
@@ -132,11 +147,11 @@ def _obstacle(layer: Any, is_gathered: bool) -> str:
     return ""
 
 
-def _is_split(layer: Any, is_gathered: bool) -> bool:
-    """Whether the weight is still distributed in the forward pass."""
-    if not is_dtensor(layer.weight):
+def _is_split(weight: Any, is_gathered: bool) -> bool:
+    """Whether it is still distributed in the forward pass."""
+    if not is_dtensor(weight):
         return False
-    *outer, last = layer.weight.placements
+    *outer, last = weight.placements
     return not (is_gathered and last.is_shard() and all(it.is_replicate() for it in outer))
 
 

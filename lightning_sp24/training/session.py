@@ -18,7 +18,7 @@ from lightning_sp24 import distributed, masks
 from lightning_sp24.backends import noise
 from lightning_sp24.conversion import fusion
 from lightning_sp24.conversion.merge_guard import unguard_merges
-from lightning_sp24.distributed import ddp, zero
+from lightning_sp24.distributed import ddp, tensor_parallel, zero
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.gradient_mode import GradientMode
@@ -92,6 +92,7 @@ class Session:
         self._pace, self.switches, self._ended_sparse = Pace(self.device), Switches(), False
         estimates = any(it.weight_grad == "mvue" for each in modes.values() for it in each)
         self._noisy_devices = set(devices if estimates else ())
+        self._noise_rank = tensor_parallel.first_rank_with_this_batch(self._wrapper)
         self.seed = self.ranks.first(torch.initial_seed()) if saved is None else saved.seed
         self._step = self._phase_index = -1
         self._phase = BEFORE_FIRST_PHASE
@@ -161,7 +162,7 @@ class Session:
             group.take_writes()
         if is_new_step := step != self._step or not self._batches:
             for device in self._noisy_devices:
-                noise.seek(device, self.seed, step)
+                noise.seek(device, self.seed, step, self._noise_rank)
         self._step, self._batches = step, self._batches + 1
         if self.distiller and self._is_due_to_be_sparse(step):
             self.distiller.keep_model()

@@ -46,6 +46,8 @@ def resumed(count):
 
 def plan_for(engine):
     plan = {"blocks.*.gate": ColwiseParallel(), "blocks.*.up": ColwiseParallel()}
+    if "partly" in engine.split():
+        return {"blocks.0.gate": ColwiseParallel(output_layouts=Replicate())}
     if "sp" not in engine.split():
         return plan | {"blocks.*.down": RowwiseParallel()}
     by_token = {"input_layouts": Shard(1), "desired_input_layouts": Replicate()}
@@ -133,6 +135,10 @@ def in_fp8(device):
     return run("tp", "speedup", device, hidden=64, fp8="all", layers="blocks.0.*")
 
 
+def estimating_on_replicas(engine, device):
+    return run(f"{engine} partly", "sparse", device, weight_grad="mvue")["weights"]
+
+
 def scenarios(root, device, count, resumes):
     for engine, case in resumed(count) if resumes else matched(count):
         folder = root / f"{engine}-{case}" if (engine, case) in resumed(count) else None
@@ -140,6 +146,8 @@ def scenarios(root, device, count, resumes):
     arguments = plan_for("sp" if count == 4 else "tp"), device, root / "lightning", resumes
     yield ("lightning", "sparse", resumes), split_trainers.in_lightning, arguments
     saver, loader = RESHARDED[count]
+    if not resumes:
+        yield "replicas", estimating_on_replicas, (ENGINES[count][-1], device)
     if resumes:
         yield "resharded", run, (loader, "sparse", device, root / f"{saver}-sparse", True)
     elif count == 2:

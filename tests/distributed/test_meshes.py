@@ -65,6 +65,12 @@ def test_a_step_fuses_its_mlps_and_adds_no_collective(ranks, engine):
         assert step["extra"] <= 0
 
 
+@pytest.mark.parametrize("count", [2, 4])
+def test_layers_that_are_not_split_stay_equal_under_an_estimated_wgrad(ranks, count):
+    first, *others = ranks(count).values("replicas")
+    oracle.assert_same(others, [first] * len(others))
+
+
 def test_fp8_differs_from_one_process_by_its_scales_only(ranks, device):
     def alone(fp8):
         model = loop.network(hidden=64)
