@@ -55,7 +55,9 @@ def _forward_routed(
     holder: Any, mlp: Mlp, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     tokens, active = top_k_index.shape
-    experts, choices = top_k_index.flatten().sort(stable=True)
+    # transformers lets the index after the last expert stand for none.
+    scores = top_k_weights.where(top_k_index < holder.num_experts, 0)
+    experts, choices = top_k_index.flatten().clamp(max=holder.num_experts - 1).sort(stable=True)
     places = torch.empty_like(choices).scatter_(0, choices, _indices(len(choices), choices))
     every_expert = _indices(holder.num_experts, experts)
     ends = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
@@ -65,7 +67,7 @@ def _forward_routed(
     if getattr(holder, "has_post_expert_norm", False):
         rows = holder._apply_post_expert_norm(rows, experts)
     by_token = _Gather.apply(rows, places, choices.unsqueeze(1)).unflatten(0, (tokens, active))
-    return (by_token * top_k_weights.unsqueeze(2)).sum(1).to(hidden_states.dtype)
+    return (by_token * scores.unsqueeze(2)).sum(1).to(hidden_states.dtype)
 
 
 def _forward_sorted(holder: Any, mlp: Mlp, hidden_states: Tensor) -> Tensor:

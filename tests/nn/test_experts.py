@@ -91,6 +91,15 @@ def test_any_routing_is_right_with_none_one_or_all_of_the_tokens(family, backend
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_the_index_after_the_last_expert_stands_for_none(backend):
+    convert(model := mixture())
+    experts, x, scores = experts_of(model), torch.randn(9, 16), torch.rand(9, 2)
+    indices = torch.stack((torch.arange(9) % 4, torch.full((9,), 4)), 1)
+    torch.testing.assert_close(
+        experts(x, indices, scores), experts(x, indices[:, :1], scores[:, :1])
+    )
+
+
 @layouts
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_16_bits_are_as_accurate_as_the_models_own_code(family, dtype, device):
