@@ -3,9 +3,13 @@
 It is the same on every device and backend, and is what checkpoints store.
 """
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+_BAND_ENTRIES = 1 << 26
 
 
 def compact_shape(rows: int, cols: int) -> tuple[int, int]:
@@ -94,13 +98,24 @@ def pattern_of(mask: Tensor) -> str | None:
 
 def hidden_values(matrix: Tensor, mask: Tensor) -> Tensor | None:
     """The entries that `mask` hides, row by row and on the CPU, or None if they are all zero."""
-    values = matrix[~expand(mask.to(matrix.device), *matrix.shape)]
-    return values.cpu() if values.any() else None
+    values = torch.cat([band[hidden].cpu() for band, hidden in _hidden_in_bands(matrix, mask)])
+    return values if values.any() else None
 
 
 def with_hidden_values(matrix: Tensor, mask: Tensor, values: Tensor | None) -> Tensor:
     """A copy of `matrix` with `values` where `mask` hides it: the inverse of `hidden_values`."""
-    hidden = ~expand(mask.to(matrix.device), *matrix.shape)
-    if values is None:
-        return matrix.masked_fill(hidden, 0)
-    return matrix.masked_scatter(hidden, values.to(matrix))
+    result, taken = matrix.clone(), 0
+    for band, hidden in _hidden_in_bands(result, mask):
+        if values is None:
+            band.masked_fill_(hidden, 0)
+        else:
+            start, taken = taken, taken + int(hidden.sum())
+            band.masked_scatter_(hidden, values[start:taken].to(band))
+    return result
+
+
+def _hidden_in_bands(matrix: Tensor, mask: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Indexing by a mask takes 8 bytes an entry, and a stack of experts can have billions."""
+    tiles = max(_BAND_ENTRIES // (4 * max(matrix.shape[1], 1)), 1)
+    for band, own in zip(matrix.split(4 * tiles), mask.split(tiles), strict=True):
+        yield band, ~expand(own.to(matrix.device), *band.shape)
