@@ -19,9 +19,11 @@ from lightning_sp24 import Sparse24Warning, backends, convert, tables
 from lightning_sp24.backends.native import is_hopper
 from lightning_sp24.cli import _forecast as forecast
 from lightning_sp24.cli._forecast import Cost, Setting, Shape, Shapes, Work
+from lightning_sp24.conversion.experts import stacks_of
 from lightning_sp24.conversion.inference import NO_KERNEL
 from lightning_sp24.conversion.later_blocks import select_later_blocks
 from lightning_sp24.conversion.selection import Decision, Selection
+from lightning_sp24.errors import warn
 from lightning_sp24.timing import device_times
 from lightning_sp24.weights.store import features
 
@@ -106,6 +108,11 @@ def layer_shapes(model: nn.Module) -> Shapes:
         chosen = (it.module for it in decisions if it.target)
         return Counter((*features(it), it.bias is not None) for it in chosen)
 
+    if any(map(stacks_of, model.modules())):
+        warn(
+            "Stacked experts have no sparse kernel. The estimate is for a run that leaves them "
+            "dense, with exclude='*.experts'."
+        )
     auto, every = (Selection(it, None).decide(model, no_stacks=NO_KERNEL) for it in ("auto", "all"))
     later = select_later_blocks(model, auto)
     return {"auto": count(auto), "all": count(every), "later blocks": count(later)}

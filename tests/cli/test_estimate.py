@@ -1,10 +1,12 @@
 import pytest
 import torch
 
+from lightning_sp24 import Sparse24Warning
 from lightning_sp24.cli import _forecast as forecast
 from lightning_sp24.cli import main
 from lightning_sp24.cli.estimate import describe, layer_shapes
 from tests import models
+from tests.mixtures import mixture
 
 
 @pytest.fixture
@@ -73,3 +75,10 @@ def test_every_setting_gets_a_row(folder, capsys):
     rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("recipe=")]
     assert len(rows) == (4 if torch.cuda.get_device_capability()[0] == 9 else 2)
     assert all(row.count("x") >= 2 for row in rows)
+
+
+def test_it_says_that_it_leaves_stacked_experts_out():
+    with pytest.warns(Sparse24Warning) as caught:
+        shapes = layer_shapes(mixture())
+    assert "exclude='*.experts'" in str(caught[0].message)
+    assert shapes["auto"] == {(16, 16, False): 4}
