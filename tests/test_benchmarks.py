@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks.equal_loss import efficiency, race, settings, sources, speed
-from benchmarks.recipes import choices, pretraining, runs
+from benchmarks.recipes import choices, mixture, pretraining, runs
 from benchmarks.recipes.text import Corpus
 from tests import models
 
@@ -23,7 +23,7 @@ def _keep_logging_on():
 
 @pytest.fixture
 def corpus(monkeypatch):
-    for module in ("runs", "text", "pretraining"):
+    for module in ("runs", "text", "pretraining", "mixture"):
         monkeypatch.setattr(f"benchmarks.recipes.{module}.DEVICE", "cpu")
     monkeypatch.setattr(race, "DEVICE", "cpu")
     lines = ["the quick brown fox jumps over the lazy dog\n"] * 80
@@ -43,6 +43,11 @@ def test_validation_rows_are_not_trained_on():
 )
 def test_each_setting_learns(corpus, setting):
     assert pretraining.score(corpus, SMALL, setting, 0)["held-out"] < math.log(256) - 0.1
+
+
+@pytest.mark.parametrize("setting", mixture.SETTINGS.values(), ids=mixture.SETTINGS)
+def test_each_mixture_learns(corpus, setting):
+    assert mixture.score(corpus, SMALL, setting, 0)["held-out"] < math.log(256) - 0.1
 
 
 def test_the_race_gives_a_curve_that_ends_at_the_last_step(corpus, tmp_path):

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.recipes import choices, classification, finetuning, pretraining
+from benchmarks.recipes import choices, classification, finetuning, mixture, pretraining
 from benchmarks.recipes.runs import Study, compare, summarise
 
 STUDIES: dict[str, Callable[..., Study]] = {
@@ -14,6 +14,7 @@ STUDIES: dict[str, Callable[..., Study]] = {
     "fast-settings": functools.partial(pretraining.study, settings=pretraining.FAST_SETTINGS),
     "short-run": choices.short_run,
     "long-run": choices.long_run,
+    "mixture": mixture.study,
 }
 PRETRAINED_STUDIES = {"classification": classification.study, "finetuning": finetuning.study}
 STUDIES |= PRETRAINED_STUDIES

@@ -57,10 +57,14 @@ def short_run(train: Path, held_out: Path) -> Study:
     return pretraining.study(train, held_out, SHORT_RUN)
 
 
-def long_run(train: Path, held_out: Path) -> Study:
-    """On bytes, and small enough for a CPU."""
+def as_bytes(train: Path, held_out: Path) -> Corpus:
     texts = read_lines(train), read_lines(held_out)
     corpus = Corpus.encode(*texts, lambda lines: map(str.encode, lines), TINY.length)
-    corpus = Corpus(corpus.train, corpus.validation[::4], corpus.held_out[::8])
+    return Corpus(corpus.train, corpus.validation[::4], corpus.held_out[::8])
+
+
+def long_run(train: Path, held_out: Path) -> Study:
+    """On bytes, and small enough for a CPU."""
+    corpus = as_bytes(train, held_out)
     title = f"Loss for each byte at width {TINY.width}, after {TINY.steps} steps"
     return Study(title, LONG_RUN, functools.partial(pretraining.score, corpus, TINY))
