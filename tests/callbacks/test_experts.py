@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import peft
 import pytest
 import torch
 import transformers
@@ -247,6 +248,16 @@ def test_trained_experts_are_calibrated_by_default(family, tmp_path):
             matrix += 0.1 * torch.randn(len(matrix), 1) * torch.randn(matrix.shape[1])
         run = runs.LightningRun(model, tmp_path / str(is_trained), 4).fit()
         assert run.state(run.checkpoint(4))["calibrates"] == is_trained
+
+
+def test_frozen_experts_under_adapters_are_pruned_and_resume(tmp_path):
+    def run(folder):
+        adapted = peft.get_peft_model(fresh(), peft.LoraConfig(target_modules=["q_proj"]))
+        return runs.HuggingFaceRun(adapted, tmp_path / folder, 6, recipe="prune")
+
+    whole = run("whole").fit()
+    assert are_24(whole.model) == [True, True]
+    oracle.assert_same(weights(run("again").fit(whole.checkpoint(4)).model), weights(whole.model))
 
 
 def test_the_teacher_keeps_dense_experts(tmp_path):

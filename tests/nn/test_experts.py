@@ -91,6 +91,15 @@ def test_any_routing_is_right_with_none_one_or_all_of_the_tokens(family, backend
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_generating_and_an_empty_batch(backend):
+    reference = masked_copy(model := mixture())
+    convert(model)
+    with torch.inference_mode():
+        found, wanted = (it.generate(IDS[:1], max_new_tokens=3) for it in (model, reference))
+    assert found.equal(wanted)
+    assert not any(it.any() for it in routed(experts_of(model), some_routing(0)))
+
+
 def test_the_index_after_the_last_expert_stands_for_none(backend):
     convert(model := mixture())
     experts, x, scores = experts_of(model), torch.randn(9, 16), torch.rand(9, 2)
