@@ -61,7 +61,7 @@ class Converter:
                 f"These layers rank their weights by signed value, and will now compute something "
                 f"else: {listing(signed)}. To keep their function, call restore(model) first."
             )
-        _warn_of_dense_experts(decisions)
+        _leave_experts_dense(decisions)
         fusion.unfuse(model)
         for layer in self.dense_fp8_layers(model, decisions):
             make_sparse(layer, self.config._replace(target=None, enabled=False))
@@ -160,12 +160,16 @@ def sparse_layers(model: nn.Module) -> dict[str, SparseLayer]:
     return {structure.clean_name(name): layer for name, layer in layers.items()}
 
 
-def _warn_of_dense_experts(decisions: list[Decision]) -> None:
-    stacks = [it for it in decisions if isinstance(it.module, Stack) and not it.target]
+def _leave_experts_dense(decisions: list[Decision]) -> None:
+    """Those that are selected and cannot be taken, even if an earlier conversion has."""
+    unasked = EXCLUDED, FIRST_BLOCK, NOT_SELECTED, ""
+    stacks = [it for it in decisions if isinstance(it.module, Stack) and it.reason not in unasked]
     for reason in dict.fromkeys(it.reason for it in stacks):
-        if reason not in (EXCLUDED, FIRST_BLOCK, NOT_SELECTED):
-            names = listing((it.name for it in stacks if it.reason == reason), 4)
-            warn(f"These experts stay dense ({reason}): {names}. `exclude` ends this warning.")
+        names = listing((it.name for it in stacks if it.reason == reason), 4)
+        warn(f"These experts stay dense ({reason}): {names}. `exclude` ends this warning.")
+    for it in stacks:
+        if isinstance(it.module, SparseLayer):
+            make_dense(it.module)
 
 
 def _prune_used_layers(model: nn.Module, layers: Mapping[str, SparseLayer]) -> None:

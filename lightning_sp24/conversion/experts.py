@@ -17,6 +17,8 @@ from lightning_sp24.weights.watch import PARAMETERS
 
 _TRIAL_EXPERTS, _TRIAL_TOKENS, _TRIAL_WIDTH = 2, 4, 8
 _TOLERANCE = 1e-3
+_FOR_GPUS = ("auto", "deepgemm", "grouped_mm", "sonicmoe")
+"""transformers' own implementations, which all compute the same. A user's need not."""
 
 
 def stacks_of(module: nn.Module) -> tuple[Stack, ...]:
@@ -45,8 +47,12 @@ def find_stacks(model: nn.Module) -> Iterator[tuple[Stack, ...]]:
     """Those of each module of experts whose parameters are neither sharded nor tied."""
     owners = Counter(id(it) for module in model.modules() for it in module._parameters.values())
     for stacks in filter(None, map(stacks_of, model.modules())):
-        if all(type(it.weight) in PARAMETERS and owners[id(it.weight)] == 1 for it in stacks):
+        if not any(is_sharded(it) or owners[id(it.weight)] > 1 for it in stacks):
             yield stacks
+
+
+def is_sharded(stack: Stack) -> bool:
+    return fsdp2.is_dtensor(stack.weight) or _is_flattened(stack.weight)
 
 
 def sparse_stacks(model: nn.Module) -> dict[str, Stack]:
@@ -67,7 +73,7 @@ def obstacle(stack: Stack) -> str:
     if not stack.weight.is_contiguous():
         return "their parameter is not contiguous"
     if not is_understood(holder):
-        return f"{_dense_class(holder).__name__} computes more than its layout says"
+        return f"{_dense_class(holder).__name__} may compute more than its layout says"
     return ""
 
 
@@ -120,7 +126,7 @@ def _miniature(holder: nn.Module) -> nn.Module:
         if has_bias(holder):
             setattr(small, stack.bias_attribute, nn.Parameter(torch.randn(_TRIAL_EXPERTS, outputs)))
     small.num_experts = _TRIAL_EXPERTS
-    if getattr(vars(holder).get("config"), "_experts_implementation", "eager") != "eager":
+    if getattr(vars(holder).get("config"), "_experts_implementation", None) in _FOR_GPUS:
         small.config = copy.deepcopy(small.config)
         small.config._experts_implementation = "batched_mm"  # which any device runs
     return small
@@ -149,9 +155,16 @@ def _class_before(module: nn.Module) -> type[nn.Module]:
 
 
 def _is_stack(weight: Any) -> bool:
-    if not (type(weight) in PARAMETERS or fsdp2.is_dtensor(weight)) or weight.dim() != 3:
+    if not (type(weight) in PARAMETERS or fsdp2.is_dtensor(weight)):
+        return False
+    if not (weight.dim() == 3 or _is_flattened(weight)):
         return False
     return weight.is_floating_point() and weight.itemsize > 1  # a byte goes with a scale
+
+
+def _is_flattened(weight: Tensor) -> bool:
+    """By FSDP1 or ZeRO 3."""
+    return hasattr(weight, "_fsdp_flattened") or hasattr(weight, "ds_shape")
 
 
 def _is_24(matrices: Tensor) -> bool:

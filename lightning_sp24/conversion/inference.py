@@ -40,9 +40,10 @@ class PackingReport:
         statuses |= {name: f"skipped: {reason}" for name, reason in self.skipped.items()}
         groups = Counter((tables.without_indices(name), it) for name, it in statuses.items())
         rows = [(name or "(model)", str(count), it) for (name, it), count in groups.items()]
+        fraction = self.packed_bytes / max(self.dense_bytes, 1)
         return (
             f"lightning_sp24: {len(self.packed)} of {len(statuses)} linear layers are packed, into "
-            f"{self.packed_bytes / 1e6:,.1f} MB, {self.packed_bytes / self.dense_bytes:.1%} of "
+            f"{self.packed_bytes / 1e6:,.1f} MB, {fraction:.1%} of "
             f"their dense bytes\n{tables.as_text([('layer', 'count', 'status'), *rows])}"
         )
 
@@ -63,21 +64,23 @@ def pack_for_inference(
     if any(isinstance(module, packed.PackedLayer) for module in model.modules()):
         raise ValueError("The model is packed already. To pack other layers, restore(model) first.")
     chosen, skipped = packable_layers(model, layers, exclude)
-    stacks = experts.sparse_stacks(model) | {
+    stacks = experts.sparse_stacks(model)
+    masked = {
         name: it
         for name, it in sparse_layers(model).items()
-        if isinstance(it, Stack) and it.sp24.masks_weight
+        if isinstance(it, Stack) and it.sp24.masks_weight and not it.sp24.rests
     }
-    if stacks and not chosen:
+    if stacks and not (chosen or masked):
         raise ValueError(f"No linear layer is 2:4, and {_why_experts_stay_dense(stacks)}")
-    check_packable(chosen, skipped, must_be_24=layers is not None)
+    if chosen or layers is not None or not masked:
+        check_packable(chosen, skipped, must_be_24=layers is not None)
     if wide := [name for name, it in chosen.items() if it.weight.dtype not in packed.DTYPES]:
         raise ValueError(
             f"Sparse tensor cores need bf16 or fp16, but these weights are "
             f"{chosen[wide[0]].weight.dtype}: {_names(wide)}. Call model.to(torch.bfloat16) first."
         )
 
-    warn_of_unpacked_experts(stacks)
+    warn_of_unpacked_experts(stacks | masked)
 
     dense_bytes = sum(layer.weight.nbytes for layer in chosen.values())
     for layer in chosen.values():
@@ -126,7 +129,8 @@ def warn_of_unpacked_experts(names: Collection[str]) -> None:
 def _why_experts_stay_dense(names: Collection[str]) -> str:
     return (
         f"stacked experts have no sparse kernel, so these take their full memory and time, zeros "
-        f"included: {listing(names, 3)}. A file from save_packed holds them compact."
+        f"included: {listing(names, 3)}. Once they are not converted, a file from save_packed "
+        "holds them compact."
     )
 
 

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from lightning_sp24 import masks
 from lightning_sp24.conversion import structure
 from lightning_sp24.conversion.convert import sparse_layers
+from lightning_sp24.conversion.experts import stacks_of
 from lightning_sp24.distributed.fsdp2 import is_dtensor
 from lightning_sp24.errors import Sparse24Warning, listing
 from lightning_sp24.nn.linear import make_dense
+from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import oriented
 
 
@@ -36,7 +38,7 @@ def merge_lora(model: nn.Module) -> MergedLora:
     """
     peft_model: Any = model
     wrappers = _mergeable_wrappers(model)
-    bases = {name: wrapper.get_base_layer() for name, wrapper in wrappers.items()}
+    bases = {name: _adapted_weight(wrapper) for name, wrapper in wrappers.items()}
     converted = [it for it in sparse_layers(model).values() if it.sp24.config.target == "weight"]
     masked = {layer for layer in converted if layer.sp24.masks_weight}
     sparse = {name for name, base in bases.items() if base in masked or _is_24(base)}
@@ -88,7 +90,15 @@ def _mergeable_wrappers(model: Any) -> dict[str, Any]:
     return wrappers
 
 
+def _adapted_weight(wrapper: Any) -> nn.Module:
+    """The layer, or the stack of experts, that a wrapper adapts."""
+    base, attribute = wrapper.get_base_layer(), getattr(wrapper, "parameter_name", None)
+    return next((it for it in stacks_of(base) if it.attribute == attribute), base)
+
+
 def _is_24(layer: Any) -> bool:
+    if isinstance(layer, Stack):
+        return all(map(masks.is_24, layer.matrices)) and bool(layer.weight.any())
     if not structure.is_linear(layer):
         return False
     matrix = oriented(layer, layer.weight)
@@ -105,7 +115,7 @@ def _merge_under_mask(wrapper: Any, base: Any) -> tuple[float, float]:
 
 
 def _energy(matrix: Tensor) -> float:
-    return math.fsum(matrix.square().sum(1).tolist())
+    return math.fsum(matrix.square().sum(-1).flatten().tolist())
 
 
 def _fraction(part: float, whole: float) -> float:

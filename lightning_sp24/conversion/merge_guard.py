@@ -1,6 +1,7 @@
 """Stopping PEFT from merging an adapter into a layer that is still sparse.
 
-The layer would choose a new mask from the merged weight, and the outputs would change silently.
+The layer would choose a new mask from the merged weight, and the outputs would change silently. An
+adapter of stacked experts is merged in every call, so those cannot stay converted under one.
 """
 
 import functools
@@ -9,7 +10,9 @@ from typing import Any
 from torch import nn
 
 from lightning_sp24.conversion import structure
-from lightning_sp24.nn.linear import SparseLayer
+from lightning_sp24.errors import warn
+from lightning_sp24.nn.experts import SparseExperts
+from lightning_sp24.nn.linear import SparseLayer, make_dense
 
 
 def guard_merges(model: nn.Module) -> None:
@@ -27,6 +30,13 @@ def _watch_for_wrappers() -> None:
 def _guard(wrapper: nn.Module, name: str, child: nn.Module | None) -> None:
     if name == "base_layer" and isinstance(child, SparseLayer) and hasattr(type(wrapper), "merge"):
         vars(wrapper)["merge"] = functools.partial(_merge_unless_sparse, wrapper)
+    elif name == "base_layer" and isinstance(child, SparseExperts) and child.sp24_stacks:
+        warn(
+            "Stacked experts that get an adapter are no longer converted, and compute with their "
+            "unmasked weights. For a 2:4 base, call lightning_sp24.restore() before adding it."
+        )
+        for stack in child.sparse_stacks():
+            make_dense(stack)
 
 
 def unguard_merges(model: nn.Module) -> None:

@@ -133,6 +133,7 @@ class Report:
                 status = "dense FP8"
             shape = f"{layer.in_features} -> {layer.out_features}"
             shape = f"{layer.experts} x {shape}" if layer.experts else shape
+            shape = "-" if shape == "0 -> 0" else shape
             pattern = tables.without_indices(layer.name)
             groups[pattern, shape, status, layer.backend or "-"].append(layer)
         for (pattern, shape, status, backend), group in groups.items():

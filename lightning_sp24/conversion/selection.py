@@ -234,7 +234,7 @@ class _Survey:
     def _stack_obstacle(self, stack: Stack) -> str:
         if stack.holder in self._adapted:
             return "they have an adapter"
-        if fsdp2.is_dtensor(stack.weight) and not self._allow_sharded:
+        if experts.is_sharded(stack) and not self._allow_sharded:
             return "they are sharded"
         return "tied weight" if self._owners[id(stack.weight)] > 1 else experts.obstacle(stack)
 
@@ -251,7 +251,7 @@ def _stacks_note(model: nn.Module, pattern: str) -> str:
         return ""
     return (
         f" {listing(names, limit=4)} are 3-D parameters, as MoE experts are. Only those of "
-        "transformers' own modules of experts can be made 2:4, and not under FSDP1 or DeepSpeed."
+        "transformers' own modules of experts can be made 2:4."
     )
 
 

@@ -111,7 +111,8 @@ class SparseStack(SparseLayer, Stack):
     @sp24.deleter
     def sp24(self) -> None:
         del self.holder.sp24_stacks[self.attribute]
-        if not self.holder.sp24_stacks:
+        # If FSDP has derived a class from ours, ours has to stay, with nothing to do.
+        if not self.holder.sp24_stacks and "dense_class" in vars(type(self.holder)):
             del self.holder.sp24_stacks
             self.holder.__class__ = self.holder.dense_class
 

@@ -116,9 +116,11 @@ class ManagedWeight(SparseWeight):
         local = self.store.local()
         if self.input_norms is None:
             return local
-        (rows, cols), norms = self.store.shape, torch.atleast_2d(self.input_norms)
-        by_entry = norms.unsqueeze(1).expand(-1, rows // len(norms), -1).reshape(rows, cols)
-        return local * self.store.cut(by_entry).to(local.device)
+        store, norms = self.store, self.input_norms
+        if norms.dim() == 1:
+            return local * store.cut(norms.expand(store.shape)).to(local.device)
+        experts = torch.arange(store.shape[0], device=norms.device) // store.layer.out_features
+        return local * norms[store.cut(experts.unsqueeze(1))[:, 0]].to(local.device)
 
     def prune(self, remember: bool) -> None:
         """Zero the masked weights. With `remember`, `save` can still give their values."""

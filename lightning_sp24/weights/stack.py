@@ -21,15 +21,21 @@ class Stack(nn.Module):
 
     @property
     def experts(self) -> int:
-        return self.weight.shape[0]
+        return self._shape[0]
 
     @property
     def in_features(self) -> int:
-        return self.weight.shape[1 if self.is_transposed else 2]
+        return self._shape[1 if self.is_transposed else 2]
 
     @property
     def out_features(self) -> int:
-        return self.weight.shape[2 if self.is_transposed else 1]
+        return self._shape[2 if self.is_transposed else 1]
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        """Zeros, where FSDP1 has left only a flat slice."""
+        shape = getattr(self.weight, "ds_shape", self.weight.shape)
+        return shape if len(shape) == 3 else (0, 0, 0)
 
     @property
     def weight(self) -> Tensor:
@@ -59,6 +65,12 @@ class Stack(nn.Module):
 
 
 def as_matrix(like_weight: Tensor, is_transposed: bool) -> Tensor:
+    """A view."""
+    if like_weight.dim() == 3 and not like_weight.is_contiguous():
+        raise ValueError(
+            "A converted stack of experts has to be contiguous, and one has been given other "
+            "strides. Set `parameter.data = parameter.data.contiguous()`."
+        )
     matrix = like_weight.flatten(0, 1) if like_weight.dim() == 3 else like_weight
     return matrix.t() if is_transposed else matrix
 

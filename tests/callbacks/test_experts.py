@@ -10,7 +10,14 @@ import transformers
 from lightning.pytorch.callbacks import WeightAveraging
 from torch.optim.swa_utils import get_ema_avg_fn
 
-from lightning_sp24 import Phase, Sparse24Callback, Sparse24Session, Sparse24Warning, restore
+from lightning_sp24 import (
+    Phase,
+    Sparse24Callback,
+    Sparse24Session,
+    Sparse24Warning,
+    convert,
+    restore,
+)
 from lightning_sp24.pruning import calibration
 from lightning_sp24.training import stacks as stack_rules
 from tests import models, oracle
@@ -157,8 +164,9 @@ def test_an_older_checkpoint_goes_on_with_the_attention_that_auto_took(make_run,
     options = {"schedule": [Phase(0)]}
     whole = make_run(fresh(), tmp_path / "whole", 4, layers="*.self_attn", **options).fit()
     make_run.edit_state(whole.checkpoint(2), lambda state: state.update(format=6))
+    convert(model := fresh())  # which then took the attention too
     with pytest.warns(Sparse24Warning, match="the checkpoint's run left them dense"):
-        again = make_run(fresh(), tmp_path / "again", 4, **options).fit(whole.checkpoint(2))
+        again = make_run(model, tmp_path / "again", 4, **options).fit(whole.checkpoint(2))
     oracle.assert_same(weights(again.model), weights(whole.model))
 
 
@@ -258,6 +266,14 @@ def test_frozen_experts_under_adapters_are_pruned_and_resume(tmp_path):
     whole = run("whole").fit()
     assert are_24(whole.model) == [True, True]
     oracle.assert_same(weights(run("again").fit(whole.checkpoint(4)).model), weights(whole.model))
+
+
+def test_a_teachers_experts_are_not_pruned_by_mistake(tmp_path):
+    model = fresh()
+    model.teacher = fresh()
+    run = runs.LightningRun(model, tmp_path, 2, layers="*.experts", distill=model.teacher)
+    with pytest.raises(ValueError, match="layers of the teacher are selected"):
+        run.fit()
 
 
 def test_the_teacher_keeps_dense_experts(tmp_path):

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Shard
 
-from lightning_sp24 import Sparse24Session
+from lightning_sp24 import Sparse24Session, convert
 from tests import mixtures
 from tests.distributed import launch, loop
 from tests.distributed.loop import CASES, STEPS, STOP
@@ -92,8 +92,14 @@ def cut_inside_experts(device):
 
 def in_fsdp1(device):
     where = torch.empty(0, device=device).device
-    model = mixture("mixtral", "sparse").to(device)
-    return selected(FullyShardedDataParallel(model, device_id=where, use_orig_params=True))
+    convert(model := mixture("mixtral", "sparse").to(device))
+    sharded = FullyShardedDataParallel(model, device_id=where, use_orig_params=True)
+    return selected(sharded, layers="all")
+
+
+def converted_then_sharded(device):
+    convert(model := mixture("mixtral", "sparse").to(device))
+    return selected(spread(model, "fsdp2 of the experts", device))
 
 
 def in_deepspeed(stage):
@@ -120,6 +126,7 @@ def scenarios(root, device, resumes):
     yield "excluded", lambda: selected(split_by_transformers(root / "tp"), exclude="*.experts"), ()
     yield "cut", cut_inside_experts, (device,)
     yield "fsdp1", in_fsdp1, (device,)
+    yield "converted first", converted_then_sharded, (device,)
     for stage in (2, 3):
         yield f"zero{stage}", in_deepspeed, (stage,)
 

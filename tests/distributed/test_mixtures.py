@@ -53,9 +53,9 @@ def test_tensor_parallelism_trains_the_experts_that_it_leaves_whole(ranks):
     loop.assert_matches(ranks.values("tp"), expected, "sparse", "cpu")
 
 
-@pytest.mark.parametrize("key", ["fsdp1", "zero2", "zero3"])
+@pytest.mark.parametrize("key", ["fsdp1", "converted first", "zero2", "zero3"])
 def test_other_engines_leave_them_dense_and_say_so(ranks, key):
     if "zero" in key:
         pytest.importorskip("deepspeed")
     assert ranks.values(key) == [["self_attn"]] * 2
-    assert "The experts lie in 3-D parameters" in ranks.ranks[0][key]["warnings"]
+    assert "These experts stay dense (" in ranks.ranks[0][key]["warnings"]

@@ -16,6 +16,7 @@ from lightning_sp24 import (
     Sparse24Warning,
     backends,
     convert,
+    merge_lora,
     pack_for_inference,
     prune,
     restore,
@@ -266,6 +267,13 @@ def with_dropout(model, monkeypatch):
     )
 
 
+def with_own_implementation(model, monkeypatch):
+    moe = transformers.integrations.moe
+    registry = moe.ALL_EXPERTS_FUNCTIONS._global_mapping
+    monkeypatch.setitem(registry, "own", lambda *args: -moe.batched_mm_experts_forward(*args))
+    model.config._experts_implementation = "own"
+
+
 def wrapped(model, _):
     experts_of(model).forward = experts_of(model).forward
 
@@ -278,8 +286,9 @@ def adapted(model, _):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (doubled, "MixtralExperts computes more than"),
-        (with_dropout, "MixtralExperts computes more than"),
+        (doubled, "MixtralExperts may compute more"),
+        (with_dropout, "MixtralExperts may compute more"),
+        (with_own_implementation, "MixtralExperts may compute more"),
         (wrapped, "another tool has replaced"),
         (adapted, "they have an adapter"),
     ],
@@ -291,6 +300,42 @@ def test_experts_that_we_would_change_stay_dense_and_say_why(change, reason, mon
         report = convert(model, "all")
     assert not any(it.experts for it in report.converted)
     assert torch.get_rng_state().equal(state)
+
+
+def with_adapters(model):
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    options = {"target_modules": [], "target_parameters": targets, "init_lora_weights": False}
+    return peft.get_peft_model(model, peft.LoraConfig(**options))
+
+
+def test_experts_that_get_an_adapter_are_no_longer_converted():
+    convert(model := mixture())
+    with pytest.warns(Sparse24Warning, match="get an adapter are no longer converted"):
+        adapted = with_adapters(model)
+    before = adapted(IDS).logits
+    assert restore(adapted) == 0
+    torch.testing.assert_close(adapted.merge_and_unload()(IDS).logits, before, rtol=1e-4, atol=1e-4)
+
+
+@layouts
+def test_merging_adapters_keeps_the_zeros_of_stacks(family):
+    base = masked_copy(mixture(family), "rowwise")
+    adapted = with_adapters(copy.deepcopy(base))
+    whole = copy.deepcopy(adapted).merge_and_unload()
+    with pytest.warns(Sparse24Warning, match="Keeping 2 layers 2:4"):
+        merged = merge_lora(adapted).model
+    for name, before in stacks(base).items():
+        oracle.assert_same(stacks(merged)[name], stacks(whole)[name] * (before != 0))
+
+
+def test_a_stack_that_is_given_other_strides_is_refused(backend):
+    convert(model := mixture())
+    model(IDS)
+    stack = experts_of(model).down_proj
+    stack.data = stack.data.mT.contiguous().mT
+    for use in (lambda: model(IDS), lambda: restore(model)):
+        with pytest.raises(ValueError, match="has to be contiguous"):
+            use()
 
 
 def test_tiles_may_not_straddle_experts():
@@ -308,8 +353,8 @@ def test_what_cannot_take_converted_experts_says_so(tmp_path):
     convert(model := mixture().bfloat16())
     with pytest.raises(ValueError, match=r"experts.gate_up_proj.*restore\(model\)"):
         save_packed(model, tmp_path / "packed")
-    with pytest.raises(ValueError, match="stacked experts have no sparse kernel"):
-        pack_for_inference(model)
+    with pytest.warns(Sparse24Warning, match="stacked experts have no sparse kernel"):
+        assert "0 of 7 linear layers are packed" in str(pack_for_inference(model))
     with pytest.raises(ValueError, match="The model is converted"):
         prune(model, [IDS])
     call = torch.randn(2, 16).bfloat16(), torch.zeros(2, 1).long(), torch.ones(2, 1)

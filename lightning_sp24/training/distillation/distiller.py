@@ -24,7 +24,7 @@ def check(setup: Setup, saved: SavedRun | None) -> None:
     distill, chosen = setup.options.distill, [it for it in setup.decisions if it.target]
     if isinstance(distill, nn.Module):
         own = set(distill.modules())
-        if selected := [it.name for it in chosen if it.module in own]:
+        if selected := [it.name for it in chosen if holder_of(it.module) in own]:
             raise ValueError(
                 f"These layers of the teacher are selected for pruning: {listing(selected)}. Leave "
                 "them out with `exclude`, or pass distill=True to learn from a copy of the model."
