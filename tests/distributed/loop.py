@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import re
 import sys
 from unittest import mock
@@ -58,8 +59,9 @@ def network(case="sparse", hidden=48):
     model = Network(hidden)
     for weight in matrices(model.state_dict()).values() if case == "keep" else ():
         weight *= oracle.rowwise_mask(weight)
+    draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(7))
     for weight in matrices(model.state_dict()).values() if case == "trained" else ():
-        weight += 0.1 * torch.randn(len(weight), 1) * torch.randn(weight.shape[1])
+        weight += 0.1 * draw(len(weight), 1) * draw(weight.shape[1])
     return model
 
 
