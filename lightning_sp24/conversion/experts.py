@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sp24 import masks
-from lightning_sp24.distributed import fsdp2
+from lightning_sp24.distributed import fsdp2, zero
 from lightning_sp24.nn import routing
 from lightning_sp24.nn.experts import SparseExperts, stack_of
 from lightning_sp24.weights.stack import Stack, gets_sorted_tokens, has_bias
@@ -62,7 +62,7 @@ def sparse_stacks(model: nn.Module) -> dict[str, Stack]:
 
 
 def obstacle(stack: Stack) -> str:
-    """Why converting the stack would be wrong, as far as its own module decides that."""
+    """Why converting the stack would be wrong, as far as a look at its own module tells."""
     holder = stack.holder
     if "forward" in vars(holder):
         return "another tool has replaced their forward"
@@ -72,9 +72,13 @@ def obstacle(stack: Stack) -> str:
         return "an expert's sides are not multiples of four"
     if not stack.weight.is_contiguous():
         return "their parameter is not contiguous"
-    if not is_understood(holder):
-        return f"{_dense_class(holder).__name__} may compute more than its layout says"
     return ""
+
+
+def trial_obstacle(holder: nn.Module) -> str:
+    if is_understood(holder):
+        return ""
+    return f"{_dense_class(holder).__name__} may compute more than its layout says"
 
 
 def is_understood(holder: nn.Module) -> bool:
@@ -164,7 +168,7 @@ def _is_stack(weight: Any) -> bool:
 
 def _is_flattened(weight: Tensor) -> bool:
     """By FSDP1 or ZeRO 3."""
-    return hasattr(weight, "_fsdp_flattened") or hasattr(weight, "ds_shape")
+    return hasattr(weight, "_fsdp_flattened") or zero.is_partitioned(weight)
 
 
 def _is_24(matrices: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Deciding which layers of a model become sparse. Nothing here changes the model."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -133,6 +134,7 @@ class _Survey:
         exclude: Iterable[str] = (),
     ) -> None:
         self._model, self._allow_sharded, self._no_stacks = model, allow_sharded, no_stacks
+        self._trial_obstacle = functools.cache(experts.trial_obstacle)  # its stacks share a trial
         self.names: dict[nn.Module, list[str]] = defaultdict(list)
         self._inside: dict[str, list[nn.Module]] = {}  # the layers at or below each module's name
         for raw_name, module in experts.named_layers(model, remove_duplicate=False):
@@ -236,7 +238,9 @@ class _Survey:
             return "they have an adapter"
         if experts.is_sharded(stack) and not self._allow_sharded:
             return "they are sharded"
-        return "tied weight" if self._owners[id(stack.weight)] > 1 else experts.obstacle(stack)
+        if self._owners[id(stack.weight)] > 1:
+            return "tied weight"
+        return experts.obstacle(stack) or self._trial_obstacle(stack.holder)
 
 
 def _stacks_note(model: nn.Module, pattern: str) -> str:

@@ -160,10 +160,10 @@ class Calibration:
             wanted = self._tokens_left.get(name, self._tokens_per_step)
             if name.removesuffix(OUTPUTS) not in self._stack_names:
                 taken = self._pruner.see(name, seen, real_tokens, wanted)
-            else:  # whose output gradients would outgrow the model
-                taken = (
-                    0 if real_tokens is None else self._stacks.see(name, seen, real_tokens, wanted)
-                )
+            elif real_tokens is not None:
+                taken = self._stacks.see(name, seen, real_tokens, wanted)
+            else:  # a stack's output gradients, whose Gram matrices would outgrow the model
+                return
             if taken:
                 self._tokens_left[name] = wanted - taken
 
