@@ -87,26 +87,34 @@ def state_of(model, optimizer):
     return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
 
+def save(folder, model, optimizer, session):
+    state = session.state_dict()
+    dcp.save(state_of(model, optimizer), checkpoint_id=folder)
+    if dist.get_rank() == 0:
+        torch.save(state, folder / "session.pt")
+
+
+def resume(folder, model, optimizer, session):
+    dcp.load(state := state_of(model, optimizer), checkpoint_id=folder)
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    session.load_state_dict(torch.load(folder / "session.pt"))
+
+
 def run(engine, case, device, folder=None, resumes=False, hidden=48, **options):
     model, share = spread(plain := loop.network(case, hidden), engine, device)
     optimizer = loop.sgd(plain)
     session = Sparse24Session(model, optimizer, total_steps=STEPS, **CASES[case] | options)
     if resumes:
-        dcp.load(state := state_of(model, optimizer), checkpoint_id=folder)
-        set_state_dict(
-            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-        )
-        session.load_state_dict(torch.load(folder / "session.pt"))
+        resume(folder, model, optimizer, session)
     with session:
         for step in range(session.step, STEPS):
             loop.take_step(model, optimizer, ids := loop.share_of(step, device, *share))
             if "compiled" not in engine:
                 torch.no_grad()(model)(ids)
             if folder and session.step == STOP:
-                state = session.state_dict()
-                dcp.save(state_of(model, optimizer), checkpoint_id=folder)
-                if dist.get_rank() == 0:
-                    torch.save(state, folder / "session.pt")
+                save(folder, model, optimizer, session)
     return loop.outcome(loop.whole(plain.state_dict()), session, session.state_dict())
 
 

@@ -5,10 +5,8 @@ import signal
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 import transformers
 from torch import nn
-from torch.distributed.checkpoint.state_dict import set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Shard
@@ -17,7 +15,7 @@ from lightning_sp24 import Sparse24Session, convert
 from tests import mixtures
 from tests.distributed import launch, loop
 from tests.distributed.loop import CASES, STEPS, STOP
-from tests.distributed.mesh_scenarios import state_of
+from tests.distributed.mesh_scenarios import resume, save
 
 FAMILIES = "mixtral", "gpt_oss"
 RECIPES = "sparse", "speedup", "prune", "keep"
@@ -52,20 +50,13 @@ def train(model, case, share=(), folder=None, resumes=False):
     optimizer = loop.sgd(plain)
     session = Sparse24Session(model, optimizer, total_steps=STEPS, **CASES[case])
     if resumes:
-        dcp.load(state := state_of(model, optimizer), checkpoint_id=folder)
-        set_state_dict(
-            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-        )
-        session.load_state_dict(torch.load(folder / "session.pt"))
+        resume(folder, model, optimizer, session)
     with session:
         for step in range(session.step, STEPS):
             ids = loop.share_of(step, plain.device, *share)
             loop.take_step(lambda ids: model(ids, labels=ids), optimizer, ids)
             if folder and session.step == (1 if case == "prune" else STOP):
-                state = session.state_dict()
-                dcp.save(state_of(model, optimizer), checkpoint_id=folder)
-                if dist.get_rank() == 0:
-                    torch.save(state, folder / "session.pt")
+                save(folder, model, optimizer, session)
     return loop.outcome(loop.whole(plain.state_dict()), session, session.state_dict())
 
 
