@@ -25,7 +25,7 @@ from torch.distributed.tensor.parallel import (
 
 from lightning_sp24 import Phase, Sparse24Session
 from lightning_sp24.nn import mlp
-from tests.distributed import launch, loop, split_trainers
+from tests.distributed import launch, launchers, loop, split_trainers
 from tests.distributed.loop import CASES, STEPS, STOP
 
 ENGINES = {2: ["ddp", "fsdp2", "tp"], 4: ["fsdp2 tp"]}
@@ -35,13 +35,11 @@ RESHARDED = {2: ("tp", "fsdp2"), 4: ("fsdp2 tp", "tp")}
 
 
 def matched(count):
-    recipes = [(engine, case) for engine in ENGINES[count] for case in CASES]
-    return recipes + [(engine, "sparse") for engine in VARIANTS[count]]
+    return resumed(count) + [(engine, "sparse") for engine in VARIANTS[count]]
 
 
 def resumed(count):
-    recipes = [("tp", case) for case in CASES if case != "sparse"] if count == 2 else []
-    return [(engine, "sparse") for engine in ENGINES[count]] + recipes
+    return [(engine, case) for engine in ENGINES[count] for case in CASES]
 
 
 def plan_for(engine):
@@ -153,6 +151,9 @@ def scenarios(root, device, count, resumes):
         yield (engine, case, resumes), run, (engine, case, device, folder, resumes)
     arguments = plan_for("sp" if count == 4 else "tp"), device, root / "lightning", resumes
     yield ("lightning", "sparse", resumes), split_trainers.in_lightning, arguments
+    for name, case in launchers.PLAYED if (count, device) == (2, "cpu") else ():
+        arguments = case, root / f"{name}-{case}", resumes
+        yield (name, case, resumes), launchers.LAUNCHERS[name], arguments
     saver, loader = RESHARDED[count]
     if not resumes:
         yield "replicas", estimating_on_replicas, (ENGINES[count][-1], device)

@@ -5,7 +5,7 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from tests import oracle
-from tests.distributed import launch, loop, mesh_scenarios, split_trainers
+from tests.distributed import launch, launchers, loop, mesh_scenarios, split_trainers
 from tests.distributed.mesh_scenarios import matched, resumed
 
 
@@ -42,6 +42,16 @@ def test_the_huggingface_trainer_equals_one_process(ranks, device, tmp_path):
 @each(resumed)
 def test_new_processes_resume_exactly(ranks, count, engine, case):
     again, unbroken = (ranks(count).values((engine, case, it)) for it in (True, False))
+    oracle.assert_same(again, unbroken)
+
+
+@pytest.mark.parametrize(("name", "case"), launchers.PLAYED)
+def test_fabric_and_accelerate_equal_one_process_and_resume_exactly(ranks, device, name, case):
+    if device != "cpu":
+        pytest.skip("they are played on a CPU only")
+    again, unbroken = (ranks(2).values((name, case, it)) for it in (True, False))
+    loop.assert_matches(unbroken, loop.alone(case), case, device)
+    assert unbroken[0]["masks"]
     oracle.assert_same(again, unbroken)
 
 

@@ -9,7 +9,7 @@ import torch
 from tests import oracle
 from tests.distributed import launch, loop, zero_scenarios
 from tests.distributed.loop import CLIP, STOP
-from tests.distributed.zero_scenarios import MATCHED, ODD_MODELS, ODD_OPTIONS, RESUMED, TRAINERS
+from tests.distributed.zero_scenarios import MATCHED, ODD_MODELS, ODD_OPTIONS, TRAINERS
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
 IN_BF16 = [("2", "bf16"), ("3", "bf16")]
@@ -41,7 +41,7 @@ def test_odd_weights_equal_one_process(pair, device, stage, name):
     loop.assert_matches(pair.values((stage, name)), expected, "sparse", device)
 
 
-@pytest.mark.parametrize("key", [*RESUMED, *IN_BF16, *TRAINERS], ids="-".join)
+@pytest.mark.parametrize("key", [*MATCHED, *IN_BF16, *TRAINERS], ids="-".join)
 def test_new_processes_resume_exactly(pair, key):
     oracle.assert_same(pair.values((*key, True)), pair.values((*key, False)))
 

@@ -15,9 +15,8 @@ from tests.distributed import launch, loop
 from tests.distributed.loop import CASES, CLIP, STEPS, STOP
 
 ENGINES = ["1", "2", "3", "2 offload", "3 offload"]
-MATCHED = [(engine, case) for engine in ENGINES[:3] for case in CASES]
-MATCHED += [(engine, "sparse") for engine in (*ENGINES[3:], "3 persistent")]
-RESUMED = [(engine, case) for engine, case in MATCHED if case == "sparse" or engine == "3"]
+MATCHED = [(engine, case) for engine in ENGINES for case in CASES]
+MATCHED.append(("3 persistent", "sparse"))
 ODD_MODELS = ["cut tiles", "transposed", "frozen"]
 TRAINERS = [
     (trainer, stage) for trainer in ("huggingface", "accelerate", "lightning") for stage in "23"
@@ -270,8 +269,8 @@ PLAYS = {"huggingface": in_huggingface, "accelerate": in_accelerate, "lightning"
 
 
 def scenarios(root, device, resumes):
-    for engine, case in RESUMED if resumes else MATCHED:
-        folder = root / f"{engine}-{case}" if (engine, case) in RESUMED else None
+    for engine, case in MATCHED:
+        folder = root / f"{engine}-{case}"
         yield (engine, case, resumes), run, (engine, case, device, folder, resumes)
     for stage in "23":
         yield (stage, "bf16", resumes), in_bf16, (stage, device, root / f"{stage}-bf16", resumes)
