@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cpu_time, inference, kernels, liger, steps, trainers
+from benchmarks import cpu_time, experts, inference, kernels, liger, steps, trainers
 from benchmarks.models import MODELS, Workload
 from benchmarks.table import Table
 
@@ -20,6 +20,7 @@ SECTIONS: dict[str, Callable[[dict[str, Workload]], Iterator[Table]]] = {
     "steps": steps.run,
     "liger": liger.run,
     "trainers": trainers.run,
+    "experts": lambda models: experts.run(),
     "profile": steps.profile,
 }
 OPTIONAL = {"torchao": "torchao", "liger_kernel": "liger-kernel", "diffusers": "diffusers"}

@@ -24,7 +24,7 @@ class Workload(NamedTuple):
             return self.model_class(self.config).train()
 
 
-def _text(sequences: int, length: int, classify: bool = False) -> Callable[[], Batch]:
+def text(sequences: int, length: int, classify: bool = False) -> Callable[[], Batch]:
     def batch() -> Batch:
         tokens = torch.randint(30000, (sequences, length), device="cuda")
         return {"input_ids": tokens, "labels": tokens[:, 0] % 2 if classify else tokens}
@@ -52,12 +52,12 @@ def _sizes(width: int, mlp: int, layers: int, heads: int, **others: Any) -> dict
 def _llama(width: int, mlp: int, layers: int, heads: int = 32, sequences: int = 8) -> Workload:
     sizes = _sizes(width, mlp, layers, heads, num_key_value_heads=8, vocab_size=32000)
     config = transformers.LlamaConfig(**sizes, use_cache=False)
-    return Workload(transformers.LlamaForCausalLM, config, _text(sequences, 2048))
+    return Workload(transformers.LlamaForCausalLM, config, text(sequences, 2048))
 
 
 def classifier(width: int, mlp: int, layers: int, heads: int, length: int) -> Workload:
     config = transformers.BertConfig(**_sizes(width, mlp, layers, heads))
-    batch = _text(32, length, classify=True)
+    batch = text(32, length, classify=True)
     return Workload(transformers.BertForSequenceClassification, config, batch)
 
 
@@ -99,7 +99,7 @@ MODELS = {
     "BERT-large": Workload(
         transformers.BertForMaskedLM,
         transformers.BertConfig(**_sizes(1024, 4096, 24, 16)),
-        _text(32, 512),
+        text(32, 512),
     ),
     "Llama-1B": _llama(2048, 8192, 16),
     "Llama-8B-wide": _llama(4096, 14336, 8),

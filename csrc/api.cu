@@ -45,6 +45,10 @@ Status dispatch(const Sp24Launch* launch, const Sp24Queue* queue) {
     case SP24_TALLY: return call(tally, launch, queue);
     case SP24_ACTIVATE: return call(activate, launch, queue);
     case SP24_ADD: return call(add, launch, queue);
+    case SP24_GROUPED_GEMM: return call(grouped_gemm, launch, queue);
+    case SP24_GATHER: return call(gather, launch, queue);
+    case SP24_COMBINE: return call(combine, launch, queue);
+    case SP24_SCORE_GRADIENTS: return call(score_gradients, launch, queue);
     default: return "there is no such operation";
   }
 }

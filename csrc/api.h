@@ -8,7 +8,7 @@
 
 #include <stdint.h>
 
-#define SP24_INTERFACE_VERSION 6
+#define SP24_INTERFACE_VERSION 7
 #define SP24_EXPORT extern "C" __attribute__((visibility("default")))
 
 enum Sp24Dtype : int64_t { SP24_BF16, SP24_FP16, SP24_FP32, SP24_E4M3, SP24_E5M2 };
@@ -132,6 +132,51 @@ struct Sp24ActivateArgs {
   double hidden_factor, grad_factor;  // as in Sp24ScaleArgs
   uint64_t* noise_key;
   Sp24Result hidden, source_grad, factor_grad;
+  // `source` has the factor in a further `cols` columns, a multiple of 64, and `source_grad` has
+  // its gradient there. `rows` is a multiple of 128. `factor` and `factor_grad` are not read.
+  int64_t joined;
+};
+
+// Each of a batch's tokens chooses `active` experts. Choice j of token t has the index
+// t * active + j, and a row of its own among those that are sorted by expert.
+struct Sp24Routing {
+  int64_t tokens, active, rows;
+  const int32_t* choices;  // each row's, or -1 for padding
+  const int32_t* places;   // each choice's row, or -1 if it names no expert
+};
+
+// Row r = its choice's token * its choice's score, and padding is zero. `cols` is a multiple of 8.
+struct Sp24GatherArgs {
+  Sp24Queue queue;
+  Sp24Routing routing;
+  int64_t cols;
+  Sp24Dtype dtype, out_dtype;  // the same, or an FP8 `out_dtype`
+  Sp24Bounded tokens;
+  Sp24Bounded scores;  // fp32, and may be null
+  double factor;       // as in Sp24ScaleArgs
+  uint64_t* noise_key;
+  Sp24Result result;
+};
+
+// Token t = the sum of its choices' rows, each times its score, in the order of the choices.
+struct Sp24CombineArgs {
+  Sp24Queue queue;
+  Sp24Routing routing;
+  int64_t cols;
+  Sp24Dtype dtype, out_dtype;
+  const void* rows;
+  const float* scores;  // may be null
+  void* out;
+};
+
+// The gradient of that by each score: the dot product of the choice's row and its token.
+struct Sp24ScoreGradientsArgs {
+  Sp24Queue queue;
+  Sp24Routing routing;
+  int64_t cols;
+  Sp24Dtype dtype;
+  const void *rows, *tokens;
+  float* out;
 };
 
 // Arrays are contiguous and start on 16 bytes, and `count` is a multiple of 8.
@@ -198,6 +243,23 @@ struct Sp24GemmArgs {
   int64_t kernel;
 };
 
+// One GEMM for each group of rows, in one launch. Only the GPU reads where the groups end.
+//
+// SP24_STACKED_ROWS and SP24_STACKED_COLUMNS divide n. S has an [m, k] matrix for each group, one
+// below the other or side by side, and `out` is transposed and 16-bit. Rows past the last group are
+// not written. SP24_SUMS divides k, and `out` holds each group's sum, one matrix after another.
+enum Sp24Grouping : int64_t { SP24_STACKED_ROWS, SP24_STACKED_COLUMNS, SP24_SUMS };
+
+// The two sizes that are not divided are multiples of 64. It needs Hopper.
+struct Sp24GroupedGemmArgs {
+  Sp24GemmArgs gemm;  // with no bias; `promote`, `splits` and `kernel` are not read
+  Sp24Grouping grouping;
+  int64_t groups;
+  const int32_t* ends;  // ascending multiples of 128
+  int64_t stride;       // of the lines of an S that is dense, or 0 for a packed one
+  int64_t transposed;   // a dense S lies in memory with k as its slow axis; not for FP8
+};
+
 struct Sp24DenseOperand {
   const void* data;
   int64_t stride;
@@ -234,6 +296,10 @@ enum Sp24Operation : int64_t {
   SP24_TALLY,
   SP24_ACTIVATE,
   SP24_ADD,
+  SP24_GROUPED_GEMM,
+  SP24_GATHER,
+  SP24_COMBINE,
+  SP24_SCORE_GRADIENTS,
 };
 
 // A program is a run of launches that ends in SP24_END. Each header is followed by the words of its

@@ -5,13 +5,13 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from lightning_sp24 import Phase, Sparse24Callback, backends
-from lightning_sp24.autograd import mlp, plan
+from lightning_sp24.autograd import experts, mlp, plan
 from lightning_sp24.training.session import Session
 from lightning_sp24.weights.managed import ManagedWeight
 
 SIZE_RULE = backends.FEWEST_OUTPUTS
 DECISIONS = backends.device_obstacle, backends._for_gemms, backends._fall_back
-DECISIONS += backends._say_unmeasured, plan._cached, mlp.plan_for
+DECISIONS += backends._say_unmeasured, plan._cached, mlp.plan_for, experts.plan_for
 
 settings.register_profile(
     "seeded",

@@ -4,6 +4,7 @@ import copy
 import itertools
 
 import pytest
+import torch
 import transformers
 from torch import nn
 
@@ -34,6 +35,32 @@ def mixture(family="mixtral", **overrides):
         if name.endswith("_bias") or (".mlp.gate." in name and not parameter.any()):
             nn.init.normal_(parameter, std=0.2)
     return model.eval()
+
+
+def wide_mixture(family, **overrides):
+    """With sides that our kernels take. 192 is no whole number of FP8 stages."""
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "initializer_range": 0.05}
+    sizes |= dict.fromkeys(FAMILIES[family].keys() & {"moe_intermediate_size"}, 192)
+    return mixture(family, **sizes | overrides)
+
+
+def experts_of(model):
+    return next(it for name, it in model.named_modules() if name.endswith(".experts"))
+
+
+def routed(experts, indices, dtype=torch.float32, rounded_to=None):
+    """The output, and the gradients of the input, the router's scores and the parameters."""
+    generator, (first, *_) = torch.Generator().manual_seed(0), experts.parameters()
+    is_sorted = "Llama4" in type(experts).__name__  # which takes no routing
+    width = first.shape[1 if is_sorted or experts.is_transposed else 2]
+    x, scores, upstream = (
+        torch.randn(len(indices), it, generator=generator).to(rounded_to or dtype)
+        for it in (width, indices.shape[1], width)
+    )
+    x, scores, upstream = (it.to(first.device, dtype) for it in (x, scores, upstream))
+    leaves = x.requires_grad_(), scores.requires_grad_(), *experts.parameters()
+    y = experts(x) if is_sorted else experts(x, indices.to(first.device), scores)
+    return y, *torch.autograd.grad(y, leaves, upstream, materialize_grads=True)
 
 
 def stacks(model):

@@ -22,6 +22,7 @@ class Epilogue {
   __device__ void write(float (&sums)[kSums], int split, int m, int n, uint32_t spare) {
     m_ = m;
     n_ = n;
+    group_ = split;
     if constexpr (C::kFp8) {
 #pragma unroll
       for (float& sum : sums) sum *= scale_;
@@ -150,10 +151,20 @@ class Epilogue {
       fence_for_copy_engine();
       warpgroup_sync(consumer_);
       const int n = n_ + index * kBlock;
-      if (is_leader()) store_box(out_map_, kTranspose ? m_ : n, kTranspose ? n : m_, panel);
+      if (is_leader()) {
+        store_box(out_map_, kTranspose ? m_ : n, out_row<kTranspose>(kTranspose ? n : m_), panel);
+      }
     }
     // The last store may still be pending when the stage goes back, so it must not read from there.
     if (kPanels <= 1 + kBorrowedPanels && is_leader()) store_nothing();
+  }
+
+  // A row past its group's result must miss the next one too.
+  template <bool kTranspose>
+  __device__ int out_row(int row) const {
+    if constexpr (C::kGroups != Groups::kAlongK) return row;
+    const int height = kTranspose ? args_.n : args_.m;
+    return row < height ? group_ * height + row : args_.splits * height;
   }
 
   template <bool kTranspose>
@@ -173,7 +184,7 @@ class Epilogue {
   const uint32_t panel_;
   const int consumer_;
   const float scale_ = C::kFp8 ? *args_.sparse_scale * *args_.dense_scale : 1.0f;
-  int m_ = 0, n_ = 0;
+  int m_ = 0, n_ = 0, group_ = 0;
   uint32_t largest_pair_ = 0;
 };
 

@@ -32,9 +32,22 @@ inline Status map_matrix(CUtensorMap& map, const void* data, int element_bytes, 
   return result == CUDA_SUCCESS ? nullptr : "the copy engine cannot address an operand";
 }
 
-// Past `whole_columns` of whole tiles, half tiles cover the rest of n.
+// All but the tiles along n.
 template <class C>
-Status launch(const Sp24GemmArgs& args, int multiprocessors, int64_t whole_columns) {
+Problem problem_of(const Sp24GemmArgs& args) {
+  Problem p = {args};
+  p.m_blocks = ceil_div(args.m, kBlock);
+  p.k_steps = ceil_div(args.k, C::kDepth);
+  p.blocks_per_row = p.k_steps * C::F::kBlocksPerStage;
+  p.m_tiles = ceil_div(args.m, kM * C::kCluster);
+  p.band = ceil_div(p.m_tiles, ceil_div(args.m, kBandRows));
+  return p;
+}
+
+// `tiles` is a bound where only the GPU knows their number. A dense S has been mapped already.
+template <class C>
+Status launch(Problem p, int64_t tiles, int multiprocessors, Maps maps = {}) {
+  const Sp24GemmArgs& args = p.args;
   const auto kernel = sp24_gemm_sm90_kernel<C>;
 
   cudaLaunchAttribute attributes[2] = {};
@@ -57,34 +70,24 @@ Status launch(const Sp24GemmArgs& args, int multiprocessors, int64_t whole_colum
     resident_clusters[args.queue.device] = clusters;
   }
 
-  Problem p = {args};
-  p.m_blocks = ceil_div(args.m, kBlock);
-  p.k_steps = ceil_div(args.k, C::kDepth);
-  p.m_tiles = ceil_div(args.m, kM * C::kCluster);
-  p.n_tiles = whole_columns;
-  p.band = ceil_div(p.m_tiles, ceil_div(args.m, kBandRows));
-  p.steps_per_split = ceil_div(p.k_steps, args.splits);
-  if ((args.splits - 1) * p.steps_per_split >= p.k_steps) return "a split of the sum is empty";
-  const int64_t halves = std::max<int64_t>(ceil_div(args.n, C::kN / 2) - 2 * whole_columns, 0);
-  const int64_t tiles = (args.splits * whole_columns + halves) * p.m_tiles;
   if (tiles > INT_MAX) return "the GEMM is too large";
   p.tiles = tiles;
-  p.whole_tiles = tiles - halves * p.m_tiles;
   clusters = std::min({int(tiles), clusters, multiprocessors / C::kCluster});
   config.gridDim = dim3(clusters * C::kCluster);
-  if (tiles > clusters || args.largest) SP24_TRY(find_counters(args.queue, p.counters));
+  if (tiles > clusters || args.largest || C::kGroups == Groups::kAlongN) {
+    SP24_TRY(find_counters(args.queue, p.counters));
+  }
 
-  CUtensorMap dense_map, out_map = {};
   constexpr int kBytes = sizeof(typename C::Dense);
-  SP24_TRY(C::kDenseTransposed ? map_matrix(dense_map, args.dense, kBytes, args.k, args.n,
+  SP24_TRY(C::kDenseTransposed ? map_matrix(maps.dense, args.dense, kBytes, args.k, args.n,
                                             args.dense_stride, kBlock / C::kCluster)
-                               : map_matrix(dense_map, args.dense, kBytes, args.n, args.k,
+                               : map_matrix(maps.dense, args.dense, kBytes, args.n, args.k,
                                             args.dense_stride, C::kN / C::kCluster));
   if (args.out_dtype != SP24_FP32) {
-    SP24_TRY(map_matrix(out_map, args.out, 2, args.out_transposed ? args.n : args.m,
+    SP24_TRY(map_matrix(maps.out, args.out, 2, args.splits * (args.out_transposed ? args.n : args.m),
                         args.out_transposed ? args.m : args.n, args.out_stride, kBlock));
   }
-  return check(cudaLaunchKernelEx(&config, kernel, dense_map, out_map, p));
+  return check(cudaLaunchKernelEx(&config, kernel, maps, p));
 }
 
 }  // namespace sp24::sm90

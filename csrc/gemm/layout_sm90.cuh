@@ -23,19 +23,30 @@ struct Shape {
   static constexpr bool kHasHalves = kN == 256 && kCluster == 2;
 
   __device__ static int rank() { return kCluster > 1 ? cluster_rank() : 0; }
+  __device__ static int first_block(int m_tile) { return (m_tile * kCluster + rank()) * kConsumers; }
 };
 
+// How S lies in memory. Only the grouped GEMM takes a dense one: cuBLASLt has the plain case.
+enum class Form { kPacked, kRows, kColumns };
+
+// The axis that is divided into groups.
+enum class Groups { kNone, kAlongN, kAlongK };
+
 template <class S, class Sparse_, class Dense_, bool kDenseTransposed_ = false,
-          bool kPromote_ = false>
+          bool kPromote_ = false, Groups kGroups_ = Groups::kNone, Form kForm_ = Form::kPacked>
 struct Config : S {
   using Sparse = Sparse_;
   using Dense = Dense_;
   using F = Format<sizeof(Sparse)>;
   static constexpr bool kDenseTransposed = kDenseTransposed_, kPromote = kPromote_;
+  static constexpr Groups kGroups = kGroups_;
+  static constexpr Form kForm = kForm_;
   static constexpr bool kFp8 = sizeof(Sparse) == 1;
 
   static constexpr int kDepth = kLineBytes / sizeof(Dense);
-  static constexpr int kSlotBytes = F::kBlocksPerStage * F::kBlockBytes;  // a consumer's part
+  // A consumer's part of S.
+  static constexpr int kSlotBytes =
+      kForm == Form::kPacked ? F::kBlocksPerStage * F::kBlockBytes : kPanelBytes;
   static constexpr int kDenseBytes = S::kN * kLineBytes;
   static constexpr int kStageBytes = kDenseBytes + kConsumers * kSlotBytes;
   static constexpr int kOutputBytes = kConsumers * kPanelBytes;
@@ -53,6 +64,15 @@ struct Problem {
   int band;              // m tiles that sweep n together, so that they stay in L2
   int steps_per_split;
   uint32_t whole_tiles, tiles;  // of all splits
+
+  const int32_t* ends;
+  int groups;
+  int group_m_blocks, group_k_blocks;  // from one group's S to the next
+  uint32_t blocks_per_row;             // of a packed S, all groups together
+};
+
+struct Maps {
+  CUtensorMap dense, out, unpacked;
 };
 
 // Addresses in shared memory. Whatever is swizzled comes first, for its 1024-byte alignment.

@@ -2,66 +2,13 @@
 //
 // One thread feeds a ring of shared-memory stages through the copy engine. Two consumer warpgroups
 // move the sparse operand on to registers, multiply with wgmma.sp, and hand over to the epilogue.
+// A grouped GEMM differs in its order of tiles, and may take a dense S in place of the packed one.
 #pragma once
 
 #include "gemm/epilogue_sm90.cuh"
-#include "gemm/scheduler_sm90.cuh"
+#include "gemm/producer_sm90.cuh"
 
 namespace sp24::sm90 {
-
-template <class C>
-__device__ inline void fill_stage(const Problem& p, const CUtensorMap& dense_map, Shared<C> shared,
-                                  const Tile<C>& tile, int step, int stage) {
-  const uint32_t full = shared.full(stage), dense = shared.dense(stage);
-  barrier_expect_bytes(full, C::kStageBytes - (tile.is_half ? C::kDenseBytes / 2 : 0));
-
-  const int line = C::rank() * ((C::kDenseTransposed ? kBlock : C::kN) / C::kCluster);
-  if constexpr (C::kDenseTransposed) {
-#pragma unroll
-    for (int panel = 0; panel < C::kN / kBlock; ++panel) {
-      if (tile.is_half && panel >= C::kN / kBlock / 2) break;
-      load_box<C::kCluster>(dense + panel * kPanelBytes + line * kLineBytes, dense_map,
-                            tile.first_n + panel * kBlock, step * C::kDepth + line, full);
-    }
-  } else if (!tile.is_half) {
-    load_box<C::kCluster>(dense + line * kLineBytes, dense_map, step * C::kDepth,
-                          tile.first_n + line, full);
-  } else if (C::rank() == step % 2) {
-    load_box<C::kCluster>(dense, dense_map, step * C::kDepth, tile.first_n, full);
-  }
-#pragma unroll
-  for (int consumer = 0; consumer < kConsumers; ++consumer) {
-    // Rows past the edge repeat the last block. The store drops their results.
-    const int64_t row_block = min(tile.first_block + consumer, p.m_blocks - 1);
-    const auto* slot =
-        static_cast<const uint8_t*>(p.args.packed) + (row_block * p.k_steps + step) * C::kSlotBytes;
-    load_bytes(shared.sparse(stage, consumer), slot, C::kSlotBytes, full);
-  }
-}
-
-// A tile's assignment travels to the consumers with its first stage.
-template <class C>
-__device__ inline void produce(const Problem& p, const CUtensorMap& dense_map, Shared<C> shared) {
-  TileClaims<C> claims(p, shared);
-  RingCursor<C::kStages> ring;
-  claims.request();
-  for (uint32_t index; (index = claims.next()) < p.tiles;) {
-    const Tile<C> tile(p, index);
-    barrier_wait(shared.empty(ring.stage), ring.parity ^ 1);
-    Assignment{tile.end_step - tile.first_step, tile.split, tile.first_block, tile.first_n,
-               tile.is_half}
-        .store(shared.assignment(ring.stage));
-#pragma unroll 1
-    for (int step = tile.first_step; step < tile.end_step; ++step, ring.advance()) {
-      if (step == tile.end_step - 1) claims.request();
-      barrier_wait(shared.empty(ring.stage), ring.parity ^ 1);
-      fill_stage(p, dense_map, shared, tile, step, ring.stage);
-    }
-  }
-  barrier_wait(shared.empty(ring.stage), ring.parity ^ 1);
-  Assignment{}.store(shared.assignment(ring.stage));
-  barrier_arrive(shared.full(ring.stage));
-}
 
 template <class C>
 class Consumer {
@@ -97,6 +44,10 @@ class Consumer {
       multiply_carrying(sums, tile.steps);
     } else {
       multiply(sums, tile.steps);
+    }
+    if (C::kGroups == Groups::kAlongK && tile.is_empty) {
+#pragma unroll
+      for (float& sum : sums) sum = 0.0f;
     }
     // The epilogue borrows the last stage, and `multiply` gives it back during the next tile.
     has_borrowed_ = true;
@@ -204,14 +155,38 @@ class Consumer {
 
   template <int kHalf, int kSums>
   __device__ void issue(float (&sums)[kSums], SparseFragment& fragment, bool accumulate) {
-    fragment.load(shared_.sparse(ring_.stage, index_), offsets_, kHalf);
-    constexpr int kHalfBytes = C::kDenseTransposed ? kPanelBytes / 2 : kLineBytes / 2;
-    const uint64_t dense = swizzled_operand(shared_.dense(0), kPanelBytes,
-                                            ring_.stage * C::kDenseBytes + kHalf * kHalfBytes);
-    wgmma_fence();
-    wgmma_sparse<typename C::Sparse, typename C::Dense, 2 * kSums, kHalf, C::kDenseTransposed>(
-        sums, fragment.values, fragment.metadata, dense, accumulate);
+    using Sparse = typename C::Sparse;
+    using Dense = typename C::Dense;
+    if constexpr (C::kForm == Form::kPacked) {
+      fragment.load(shared_.sparse(ring_.stage, index_), offsets_, kHalf);
+      const uint64_t dense = dense_operand(2 * kHalf);
+      wgmma_fence();
+      wgmma_sparse<Sparse, Dense, 2 * kSums, kHalf, C::kDenseTransposed>(
+          sums, fragment.values, fragment.metadata, dense, accumulate);
+    } else {
+      constexpr bool kTransposed = C::kForm == Form::kColumns;
+      wgmma_fence();
+#pragma unroll
+      for (int quarter = 2 * kHalf; quarter < 2 * kHalf + 2; ++quarter) {
+        const uint64_t unpacked = operand<kTransposed>(shared_.sparse(0, index_),
+                                                       kConsumers * C::kSlotBytes, quarter);
+        wgmma_dense<Sparse, Dense, 2 * kSums, kTransposed, C::kDenseTransposed>(
+            sums, unpacked, dense_operand(quarter), accumulate || quarter % 2);
+      }
+    }
     wgmma_commit();
+  }
+
+  // From a quarter of the current stage's depth onward.
+  template <bool kTransposed>
+  __device__ uint64_t operand(uint32_t first_stage, int stage_bytes, int quarter) const {
+    constexpr int kQuarterBytes = (kTransposed ? kPanelBytes : kLineBytes) / 4;
+    return swizzled_operand(first_stage, kPanelBytes,
+                            ring_.stage * stage_bytes + quarter * kQuarterBytes);
+  }
+
+  __device__ uint64_t dense_operand(int quarter) const {
+    return operand<C::kDenseTransposed>(shared_.dense(0), C::kDenseBytes, quarter);
   }
 
   // Every CTA of the cluster may write to this stage, so each must learn that it is free.
@@ -235,17 +210,16 @@ class Consumer {
 
 template <class C>
 __global__ void __launch_bounds__(kThreads, 1)
-    sp24_gemm_sm90_kernel(const __grid_constant__ CUtensorMap dense_map,
-                          const __grid_constant__ CUtensorMap out_map,
-                          const __grid_constant__ Problem p) {
+    sp24_gemm_sm90_kernel(const __grid_constant__ Maps maps, const __grid_constant__ Problem p) {
   extern __shared__ __align__(1024) uint8_t memory[];
   // A shuffle tells the compiler that a value is uniform, and stops it from recomputing it.
   const Shared<C> shared{__shfl_sync(0xffffffff, shared_address(memory), 0)};
   const int warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0), warpgroup = warp / 4;
 
   if (threadIdx.x == 0) {
-    prefetch_map(dense_map);
-    if (p.args.out_dtype != SP24_FP32) prefetch_map(out_map);
+    prefetch_map(maps.dense);
+    if (p.args.out_dtype != SP24_FP32) prefetch_map(maps.out);
+    if (C::kForm != Form::kPacked) prefetch_map(maps.unpacked);
     for (int stage = 0; stage < C::kStages; ++stage) {
       barrier_init(shared.full(stage), 1);
       barrier_init(shared.empty(stage), 4 * kConsumers * (31 + C::kCluster));
@@ -260,11 +234,14 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   if (warpgroup == kConsumers) {
     shrink_registers<kProducerRegisters>();
-    if (warp % 4 == 0 && elect_one_lane()) produce(p, dense_map, shared);
+    if (warp % 4 == 0) {
+      TileOrder<C> order(p);
+      if (elect_one_lane()) produce(p, maps, shared, order);
+    }
     __syncwarp();
   } else {
     grow_registers<kConsumerRegisters>();
-    Consumer<C>(p, out_map, shared, warpgroup).run();
+    Consumer<C>(p, maps.out, shared, warpgroup).run();
   }
   // A CTA must outlive the arrivals that its neighbours send to it.
   if constexpr (C::kCluster > 1) cluster_sync();

@@ -6,7 +6,20 @@
 namespace sp24 {
 namespace {
 
-using sm90::Config, sm90::launch;
+using sm90::Config;
+
+// Past `whole_columns` of whole tiles, half tiles cover the rest of n.
+template <class C>
+Status launch(const Sp24GemmArgs& args, int multiprocessors, int64_t whole_columns) {
+  sm90::Problem p = sm90::problem_of<C>(args);
+  p.n_tiles = whole_columns;
+  p.steps_per_split = ceil_div(p.k_steps, args.splits);
+  if ((args.splits - 1) * p.steps_per_split >= p.k_steps) return "a split of the sum is empty";
+  const int64_t halves = std::max<int64_t>(ceil_div(args.n, C::kN / 2) - 2 * whole_columns, 0);
+  const int64_t whole_tiles = args.splits * whole_columns * p.m_tiles;
+  p.whole_tiles = whole_tiles;
+  return sm90::launch<C>(p, whole_tiles + halves * p.m_tiles, multiprocessors);
+}
 
 // Times are those of one stage, relative to the largest tile's.
 constexpr int kHalfTileTime = 59;

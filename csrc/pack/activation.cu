@@ -28,38 +28,6 @@ struct RawPatch {
   __device__ float operator[](int i) const { return rows[i / 8].get(i % 8); }
 };
 
-__device__ inline float& entry(Patch& patch, int i) { return sp24::entry(patch, i / 8, i % 8); }
-
-// `Out` is FP8 or T. The 16-bit forms are those of the rounded values, as if they had been stored.
-template <class T, class Out>
-__device__ inline void stage_result(FormWriter<Out>& writer, Patch& patch, float bound,
-                                    double factor, const Sp24Result& result, const BlockGrid& grid,
-                                    const PatchPosition& at, const uint64_t* noise_key = nullptr,
-                                    int draw = 0) {
-  if (result.plain) {
-    // Counted in elements, the address would lose its alignment, and be written word by word.
-    auto* origin = static_cast<Vector<T, 8>*>(result.plain) + ((at.row * grid.cols + at.col) >> 3);
-#pragma unroll
-    for (int r = 0; r < 4; ++r) {
-      if (r < at.height && at.width) {
-        origin[r * (grid.cols >> 3)] =
-            Vector<T, 8>::of([&](int c) { return entry(patch, 8 * r + c); });
-      }
-    }
-  }
-  if (sizeof(Out) == 2 && (result.forms.estimate || result.forms.column_sums)) {
-#pragma unroll
-    for (int i = 0; i < 32; i += 2) {
-      const float2 pair = widen_pair<T>(round_pair<T>(entry(patch, i), entry(patch, i + 1)));
-      entry(patch, i) = pair.x;
-      entry(patch, i + 1) = pair.y;
-    }
-  }
-  const float scale = scale_for(bound, factor);
-  if (result.forms.scale && blockIdx.x + threadIdx.x == 0) *result.forms.scale = scale;
-  writer.stage(patch, scale, result.forms, grid, at, noise_key, draw);
-}
-
 // The hidden values have no other forms, and saying so spares the code for them.
 template <bool kFp8>
 __device__ inline Sp24Result casts_only(const Sp24Result& it) {
@@ -72,20 +40,37 @@ __device__ inline Sp24Result casts_only(const Sp24Result& it) {
   return only;
 }
 
-// As many as leave each thread enough registers.
-constexpr int resident_blocks(bool fp8, bool gated, bool backward) {
-  if (backward) return fp8 ? 4 : 3;
-  return fp8 || !gated ? 7 : 5;
+// Joined halves never have them, and saying so spares registers.
+__device__ inline Sp24Result without_sums(Sp24Result it) {
+  it.forms.column_sums = nullptr;
+  return it;
 }
 
-template <class T, bool kFp8, bool kGated, bool kBackward>
-__global__ void __launch_bounds__(kPatchThreads, resident_blocks(kFp8, kGated, kBackward))
+// Where the factor is: nowhere, in a matrix of its own, or in the right half of the source's.
+enum class Factor { kNone, kApart, kJoined };
+
+// As many as leave each thread enough registers.
+constexpr int resident_blocks(bool fp8, Factor factor, bool backward) {
+  if (backward) return fp8 ? 4 : 3;
+  return factor == Factor::kNone || (fp8 && factor == Factor::kApart) ? 7 : 5;
+}
+
+template <class T, bool kFp8, Factor kFactor, bool kBackward>
+__global__ void __launch_bounds__(kPatchThreads, resident_blocks(kFp8, kFactor, kBackward))
     sp24_activation_kernel(BlockGrid grid, const __grid_constant__ Sp24ActivateArgs args) {
+  constexpr bool kGated = kFactor != Factor::kNone, kJoined = kFactor == Factor::kJoined;
   __shared__ FormWriter<std::conditional_t<kFp8, e4m3, T>> hidden_writer;
   __shared__ FormWriter<std::conditional_t<kFp8, e5m2, T>> source_writer, factor_writer;
-  const PatchPosition at(grid, blockIdx.x);
-  const RawPatch<T> source(args.source.data, grid, at);
-  const RawPatch<T> factor(kGated ? args.factor.data : nullptr, grid, at);
+  PatchPosition at(grid, blockIdx.x);
+  if constexpr (kJoined) at.height = 4, at.width = 8;  // known, which spares registers
+  const BlockGrid inner = kJoined ? grid.twice_as_wide() : grid;
+  const PatchPosition factor_at = kJoined ? at.moved_right(grid.col_blocks) : at;
+  const Sp24Bounded& factor_input = kJoined ? args.source : args.factor;
+  const Sp24Result& source_result = kJoined ? without_sums(args.source_grad) : args.source_grad;
+  const Sp24Result& factor_result = kJoined ? source_result : args.factor_grad;
+
+  const RawPatch<T> source(args.source.data, inner, at);
+  const RawPatch<T> factor(kGated ? factor_input.data : nullptr, inner, factor_at);
   const RawPatch<T> grad(kBackward ? args.grad.data : nullptr, grid, at);
 
   Patch values, source_grad, factor_grad;
@@ -101,50 +86,65 @@ __global__ void __launch_bounds__(kPatchThreads, resident_blocks(kFp8, kGated, k
   });
 
   const Point bound = bounds(args.activation, kFp8 ? *args.source.largest : 1.0f);
-  const float factor_bound = kFp8 && kGated ? *args.factor.largest : 1.0f;
+  const float factor_bound = kFp8 && kGated ? *factor_input.largest : 1.0f;
   const float grad_bound = kFp8 && kBackward ? *args.grad.largest : 1.0f;
   const Sp24Result hidden = casts_only<kFp8>(args.hidden);
   stage_result<T>(hidden_writer, values, bound.value * factor_bound, args.hidden_factor, hidden,
                   grid, at);
+  // Joined halves share a scale.
+  const auto bound_of = [&](bool is_source) {
+    const float for_source = grad_bound * factor_bound * bound.slope;
+    const float for_factor = grad_bound * bound.value;
+    return kJoined ? max_or_nan(for_source, for_factor) : is_source ? for_source : for_factor;
+  };
   // The factor's estimate is drawn first, as it is when the layers run one by one.
   if constexpr (kBackward && kGated) {
-    stage_result<T>(factor_writer, factor_grad, grad_bound * bound.value, args.grad_factor,
-                    args.factor_grad, grid, at, args.noise_key);
+    stage_result<T>(factor_writer, factor_grad, bound_of(false), args.grad_factor, factor_result,
+                    inner, factor_at, args.noise_key);
   }
   if constexpr (kBackward) {
-    stage_result<T>(source_writer, source_grad, grad_bound * factor_bound * bound.slope,
-                    args.grad_factor, args.source_grad, grid, at, args.noise_key, kGated);
+    stage_result<T>(source_writer, source_grad, bound_of(true), args.grad_factor, source_result,
+                    inner, at, args.noise_key, kFactor == Factor::kApart);
   }
 
   if (kBackward || hidden.forms.cast_t) __syncthreads();
   if constexpr (kFp8) hidden_writer.write(hidden.forms, grid, at);
-  if constexpr (kBackward) source_writer.write(args.source_grad.forms, grid, at);
-  if constexpr (kBackward && kGated) factor_writer.write(args.factor_grad.forms, grid, at);
+  if constexpr (kBackward) source_writer.write(source_result.forms, inner, at);
+  if constexpr (kBackward && kGated) factor_writer.write(factor_result.forms, inner, factor_at);
 }
 
-// Each flag in turn becomes a template argument.
-template <class T, bool... kFlags>
+template <class T, bool kFp8, Factor kFactor>
 Status launch(const Sp24ActivateArgs& args) {
-  const bool flags[] = {bool(args.source.largest), bool(args.factor.data), bool(args.grad.data)};
-  if constexpr (sizeof...(kFlags) < 3) {
-    return flags[sizeof...(kFlags)] ? launch<T, kFlags..., true>(args)
-                                    : launch<T, kFlags..., false>(args);
-  } else {
-    const int step = flags[0] ? Format<1>::kBlocksPerStage : 1;
-    return BlockGrid(args.rows, args.cols, step)
-        .launch(sp24_activation_kernel<T, kFlags...>, args.queue, args);
-  }
+  BlockGrid grid(args.rows, args.cols, kFp8 ? Format<1>::kBlocksPerStage : 1);
+  // Two halves have an even number of blocks between them.
+  if (kFactor == Factor::kJoined) grid.col_blocks = args.cols / kBlock;
+  return grid.launch(args.grad.data ? sp24_activation_kernel<T, kFp8, kFactor, true>
+                                    : sp24_activation_kernel<T, kFp8, kFactor, false>,
+                     args.queue, args);
+}
+
+template <class T, bool kFp8>
+Status launch(const Sp24ActivateArgs& args) {
+  if (args.joined) return launch<T, kFp8, Factor::kJoined>(args);
+  return args.factor.data ? launch<T, kFp8, Factor::kApart>(args)
+                          : launch<T, kFp8, Factor::kNone>(args);
 }
 
 }  // namespace
 
 Status activate(const Sp24ActivateArgs& args) {
   if (args.cols % 8) return "the activation kernel needs rows of whole vectors";
+  if (args.joined && (args.rows % 128 || args.cols % kBlock || args.source_grad.forms.column_sums)) {
+    return "joined halves must be whole blocks, and get no column sums";
+  }
   if (args.activation < SP24_SILU || args.activation > SP24_SQUARED_RELU)
     return "there is no such activation";
-  SP24_TRY(with_16bit_type(args.dtype, [&](auto type) { return launch<decltype(type)>(args); }));
-  return finish_forms(args.queue, args.rows, args.cols, args.noise_key, args.source_grad.forms,
-                      args.factor_grad.forms);
+  SP24_TRY(with_16bit_type(args.dtype, [&](auto type) {
+    using T = decltype(type);
+    return args.source.largest ? launch<T, true>(args) : launch<T, false>(args);
+  }));
+  return finish_forms(args.queue, args.rows, args.cols * (args.joined ? 2 : 1), args.noise_key,
+                      args.source_grad.forms, args.joined ? Sp24Forms{} : args.factor_grad.forms);
 }
 
 }  // namespace sp24

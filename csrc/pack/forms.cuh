@@ -148,6 +148,39 @@ class FormWriter {
   float sums_[4][kBlock];
 };
 
+__device__ inline float& entry(Patch& patch, int i) { return entry(patch, i / 8, i % 8); }
+
+// A computed patch, whose FP8 scale comes from a `bound` on the whole matrix.
+// `Out` is FP8 or T. The 16-bit forms are those of the rounded values, as if they had been stored.
+template <class T, class Out>
+__device__ inline void stage_result(FormWriter<Out>& writer, Patch& patch, float bound,
+                                    double factor, const Sp24Result& result, const BlockGrid& grid,
+                                    const PatchPosition& at, const uint64_t* noise_key = nullptr,
+                                    int draw = 0) {
+  if (result.plain) {
+    // Counted in elements, the address would lose its alignment, and be written word by word.
+    auto* origin = static_cast<Vector<T, 8>*>(result.plain) + ((at.row * grid.cols + at.col) >> 3);
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      if (r < at.height && at.width) {
+        origin[r * (grid.cols >> 3)] =
+            Vector<T, 8>::of([&](int c) { return entry(patch, 8 * r + c); });
+      }
+    }
+  }
+  if (sizeof(Out) == 2 && (result.forms.estimate || result.forms.column_sums)) {
+#pragma unroll
+    for (int i = 0; i < 32; i += 2) {
+      const float2 pair = widen_pair<T>(round_pair<T>(entry(patch, i), entry(patch, i + 1)));
+      entry(patch, i) = pair.x;
+      entry(patch, i + 1) = pair.y;
+    }
+  }
+  const float scale = scale_for(bound, factor);
+  if (result.forms.scale && blockIdx.x + threadIdx.x == 0) *result.forms.scale = scale;
+  writer.stage(patch, scale, result.forms, grid, at, noise_key, draw);
+}
+
 // What has to wait for every block, for up to two matrices of one shape: the sums of the columns,
 // and moving the noise key on.
 Status finish_forms(const Sp24Queue& queue, int64_t rows, int64_t cols, uint64_t* noise_key,

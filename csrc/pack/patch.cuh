@@ -44,6 +44,13 @@ struct BlockGrid {
 
   __host__ __device__ int64_t blocks() const { return int64_t{row_blocks} * col_blocks; }
 
+  __device__ BlockGrid twice_as_wide() const {
+    BlockGrid wide = *this;
+    wide.cols *= 2;
+    wide.col_blocks *= 2;
+    return wide;
+  }
+
   template <class... Params, class... Args>
   Status launch(void (*kernel)(BlockGrid, Params...), const Sp24Queue& queue, Args... args) const {
     if (blocks() == 0) return nullptr;
@@ -70,6 +77,14 @@ struct PatchPosition {
     height = max(min(grid.rows - row, int64_t{4}), int64_t{0});
     width = max(min(grid.cols - col, int64_t{8}), int64_t{0});
     mask_index = (row >> 2) * ((grid.cols + 3) >> 2) + (col >> 2);
+  }
+
+  // The same patch of another whole block. It has no mask.
+  __device__ PatchPosition moved_right(uint32_t blocks) const {
+    PatchPosition moved = *this;
+    moved.col_block += blocks;
+    moved.col += int64_t{blocks} * kBlock;
+    return moved;
   }
 
   __device__ int64_t transposed_block(const BlockGrid& grid) const {

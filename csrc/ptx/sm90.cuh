@@ -144,6 +144,11 @@ __device__ inline void load_bytes(uint32_t target, const void* source, int bytes
       : "memory");
 }
 
+// Only a hint, so it may precede `wait_for_previous_kernel`.
+__device__ inline void prefetch_bytes(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+}
+
 // Writes to, and signals, all kCluster CTAs.
 template <int kCluster>
 __device__ inline void load_box(uint32_t target, const CUtensorMap& map, int col, int row,
@@ -209,7 +214,7 @@ __device__ inline uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
   return a;
 }
 
-// ---- Sparse tensor cores ----
+// ---- Tensor cores ----
 
 // Describes an operand under the 128-byte swizzle, whose 8-line atoms are 1024 bytes apart.
 // `panel_bytes`, the distance between 64-wide panels, matters only for a transposed operand.
@@ -289,6 +294,31 @@ __device__ inline void wgmma_sparse(float* d, const uint32_t (&a)[4], uint32_t m
   SP24_WGMMA_WIDTH(192, ", %104", "{%96,%97,%98,%99}, %100, %101, %102", "%103",
                    SP24_ACC32(0), SP24_ACC32(32), SP24_ACC32(64));
   SP24_WGMMA_WIDTH(256, ", %136", "{%128,%129,%130,%131}, %132, %133, %134", "%135",
+                   SP24_ACC32(0), SP24_ACC32(32), SP24_ACC32(64), SP24_ACC32(96));
+}
+
+#define SP24_DENSE(SHAPE_AND_TYPES, TAIL, N, INPUTS, ACCUMULATE, ...)                           \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, " ACCUMULATE ", 0;\n"                          \
+               "wgmma.mma_async.sync.aligned.m64n" #N SHAPE_AND_TYPES                           \
+               " {" SP24_REGS##N "}, " INPUTS ", p, 1, 1" TAIL ";\n}"                           \
+               : __VA_ARGS__                                                                    \
+               : "l"(a), "l"(b), "r"(int{accumulate}), "n"(int{kTransposedA}),                  \
+                 "n"(int{kTransposedB}))
+#define SP24_DENSE_WIDTH(N, TRANSPOSE, ...)                                                     \
+  if constexpr (kN != N) {}                                                                     \
+  else if constexpr (std::is_same_v<A, bf16>) SP24_DENSE("k16.f32.bf16.bf16", TRANSPOSE, N, __VA_ARGS__); \
+  else if constexpr (std::is_same_v<A, fp16>) SP24_DENSE("k16.f32.f16.f16", TRANSPOSE, N, __VA_ARGS__);   \
+  else if constexpr (std::is_same_v<A, e5m2>) SP24_DENSE("k32.f32.e5m2.e4m3", "", N, __VA_ARGS__);        \
+  else if constexpr (std::is_same_v<B, e5m2>) SP24_DENSE("k32.f32.e4m3.e5m2", "", N, __VA_ARGS__);        \
+  else SP24_DENSE("k32.f32.e4m3.e4m3", "", N, __VA_ARGS__)
+
+// The same with a dense a in shared memory, over 32 bytes of each line.
+template <class A, class B, int kN, bool kTransposedA, bool kTransposedB>
+__device__ inline void wgmma_dense(float* d, uint64_t a, uint64_t b, bool accumulate) {
+  static_assert(kN == 128 || kN == 256);
+  SP24_DENSE_WIDTH(128, ", %67, %68", "%64, %65", "%66",
+                   SP24_ACC32(0), SP24_ACC32(32));
+  SP24_DENSE_WIDTH(256, ", %131, %132", "%128, %129", "%130",
                    SP24_ACC32(0), SP24_ACC32(32), SP24_ACC32(64), SP24_ACC32(96));
 }
 // clang-format on

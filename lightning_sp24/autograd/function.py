@@ -45,7 +45,7 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Maybe, plan: Plan, owner: Owner
     ) -> Tensor:
-        (rows, _, mask, scale), new_mask = loan = _borrow(plan, owner, weight)
+        (rows, _, mask, scale), new_mask = loan = borrow(plan, owner, weight)
         held = weight, bias, mask, new_mask, rows, scale
         if cast := plan.shares_input and sharing.take(plan, x, owner):
             operand, dense, dense_scale = cast
@@ -57,7 +57,7 @@ class _Linear(torch.autograd.Function):
             if plan.shares_input:
                 sharing.offer(plan, x, owner, (operand, dense, dense_scale))
         ctx.plan, ctx.owner = plan, owner
-        ctx.save_for_backward(dense, dense_scale, *_settle(plan, owner, x, weight, loan, packed))
+        ctx.save_for_backward(dense, dense_scale, *settle(plan, owner, x, weight, loan, packed))
         return y
 
     @staticmethod
@@ -84,14 +84,14 @@ class _Mlp(torch.autograd.Function):
     ) -> Tensor:
         loans, held, biases = [], list[Maybe](), parameters[len(owners) :]
         for i, owner in enumerate(owners):
-            (rows, _, mask, scale), new_mask = loan = _borrow(plan.layers[i], owner, parameters[i])
+            (rows, _, mask, scale), new_mask = loan = borrow(plan.layers[i], owner, parameters[i])
             loans.append(loan)
             held += parameters[i], biases[i], mask, new_mask, rows, scale
         y, *results = passes.run(mlp.forward, plan, x.contiguous(), *held)
         saved, packed = results[: mlp.SAVED], results[mlp.SAVED :]
         for i, owner in enumerate(owners):
             own = packed[4 * i : 4 * i + 4]
-            saved += _settle(plan.layers[i], owner, x, parameters[i], loans[i], own)
+            saved += settle(plan.layers[i], owner, x, parameters[i], loans[i], own)
         ctx.plan, ctx.owners = plan, owners
         ctx.save_for_backward(*saved)
         return y
@@ -132,7 +132,7 @@ class _TracedLinear(_Linear):
         )
         mask = chosen if held[0] is None else held[0]
         ctx.plan, ctx.owner = plan, None
-        for_backward = _for_backward(plan, weight, rows, columns, mask, scale)
+        for_backward = kept_for_backward(plan, weight, rows, columns, mask, scale)
         ctx.save_for_backward(saved, dense_scale, *for_backward)
         return y
 
@@ -148,17 +148,17 @@ class _TracedMlp(_Mlp):
         for i, layer in enumerate(plan.layers):
             rows, columns, chosen, scale = packed[4 * i : 4 * i + 4]
             mask = chosen if held[i][0] is None else held[i][0]
-            saved += _for_backward(layer, parameters[i], rows, columns, mask, scale)
+            saved += kept_for_backward(layer, parameters[i], rows, columns, mask, scale)
         ctx.plan, ctx.owners = plan, None
         ctx.save_for_backward(*saved)
         return y
 
 
-def _borrow(plan: Plan, owner: Owner, weight: Tensor) -> tuple[Parts, Tensor | None]:
+def borrow(plan: Plan, owner: Owner, weight: Tensor) -> tuple[Parts, Tensor | None]:
     return owner.lend(plan, weight) if plan.prunes else ((None, None, None, None), None)
 
 
-def _settle(
+def settle(
     plan: Plan, owner: Owner, x: Tensor, weight: Tensor, loan: Any, packed: Sequence[Maybe]
 ) -> tuple[Maybe, Maybe, Maybe]:
     """Tell the owner what a forward pass did with its `loan`, and give what backward needs."""
@@ -167,7 +167,7 @@ def _settle(
             owner.usage.record(plan.backend, x, NO_MASK)
         else:
             owner.usage.ran_dense_fp8 = True
-        return _for_backward(plan, weight, *packed)
+        return kept_for_backward(plan, weight, *packed)
     (rows, columns, mask, scale), new_mask = loan
     if rows is None:
         rows, columns, chosen, scale = packed
@@ -175,10 +175,10 @@ def _settle(
             mask = chosen if new_mask is None else new_mask
         owner.take((rows, columns, mask, scale))
     owner.usage.record(plan.backend, x, mask)
-    return _for_backward(plan, weight, rows, columns, mask, scale)
+    return kept_for_backward(plan, weight, rows, columns, mask, scale)
 
 
-def _for_backward(plan: Plan, weight: Tensor, *packed: Maybe) -> tuple[Maybe, Maybe, Maybe]:
+def kept_for_backward(plan: Plan, weight: Tensor, *packed: Maybe) -> tuple[Maybe, Maybe, Maybe]:
     """What is saved depends on the plan alone, as activation checkpointing requires."""
     rows, columns, mask, scale = packed
     sparse = None

@@ -1,176 +1,170 @@
-"""The grouped GEMMs of stacked experts, as an autograd function over two registered operators.
+"""The autograd functions of stacked experts, and their operators for compiled graphs."""
 
-The plan is that of one expert. The reference backend runs a layer's own passes for each, and the
-dense backend one grouped GEMM on the masked stack. Backward masks again, and so saves no weight.
-"""
-
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_sp24 import backends, masks, ops
-from lightning_sp24.autograd import passes
-from lightning_sp24.autograd.config import LayerConfig
-from lightning_sp24.autograd.function import NO_SECOND_DERIVATIVE
-from lightning_sp24.autograd.operators import plan_as_text, plan_from_text
+from lightning_sp24 import ops
+from lightning_sp24.activations import Activation
+from lightning_sp24.autograd import experts, function, operators
+from lightning_sp24.autograd.experts import INNER, ExpertsPlan
+from lightning_sp24.autograd.function import NO_SECOND_DERIVATIVE, Owner
 from lightning_sp24.autograd.passes import Maybe
-from lightning_sp24.autograd.plan import Plan, make_plan
-from lightning_sp24.backends.base import FP8_FORWARD
-from lightning_sp24.ops.gemm import autocast_on
-from lightning_sp24.ops.registry import operator, spread
+from lightning_sp24.backends.grouped import Routing
+from lightning_sp24.ops.registry import as_results, operator, spread
 from lightning_sp24.ops.usage import Usage
-from lightning_sp24.rules import Rule
-from lightning_sp24.weights.stack import as_matrix, by_expert
+from lightning_sp24.weights.stack import as_matrix
 
-_GROUPED_MM_ALIGNMENT = 16
-"""In bytes, of a row."""
-
-
-def plan_for(config: LayerConfig, rows: Tensor, stack: Tensor) -> Plan:
-    plan = make_plan(
-        config._replace(backend="reference", repacks=True),
-        (rows.shape, rows.dtype, rows.device, rows.requires_grad),
-        (stack.shape[1:], stack.dtype, stack.device, stack.requires_grad),
-        None,
-        autocast_on(stack.device),
-        torch.is_grad_enabled(),
-        caches=False,
-        training=False,
-    )
-    size = plan.dtype.itemsize
-    is_aligned = not any(side * size % _GROUPED_MM_ALIGNMENT for side in stack.shape[1:])
-    backend = backends.for_experts(config.backend, stack.device, is_aligned and size <= 4)
-    return plan._replace(backend=backend, input_grad=plan.dtype if plan.input_grad else None)
+Held = tuple[Maybe, Maybe, Maybe]
+"""A stack's mask, its usage token, and its packed rows if it has nothing else."""
 
 
-def linear(
-    plan: Plan, rows: Tensor, stack: Tensor, ends: Tensor, mask: Maybe, token: Maybe
-) -> Tensor:
-    """Each expert's rows times its matrix. Without a `mask`, a plan that prunes chooses one."""
-    return _GroupedLinear.apply(rows.to(plan.dtype), stack, ends, plan, (mask, token))
+class EagerExperts(torch.autograd.Function):
+    """A stack that runs dense in 16 bits has None for its owner."""
 
-
-class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, stack: Tensor, ends: Tensor, plan: Plan, held: Any
+        ctx: Any,
+        x: Tensor,
+        scores: Maybe,
+        plan: ExpertsPlan,
+        routing: Routing,
+        owners: Sequence[Any],
+        *stacks: Tensor,
     ) -> Tensor:
-        results = torch.ops.lightning_sp24.grouped_forward(
-            plan_as_text(plan), rows, stack, ends, *held
-        )
-        y, mask = spread(results, [True, plan.prunes])
-        ctx.plan = plan
-        ctx.save_for_backward(rows if plan.weight_grad else None, stack, ends, mask)
+        loans = list(map(function.borrow, plan.layers, owners, stacks))
+        matrices = [as_matrix(it, False) for it in stacks]
+        held = [
+            (matrix, mask, new_mask, rows, scale)
+            for matrix, ((rows, _, mask, scale), new_mask) in zip(matrices, loans, strict=True)
+        ]
+        y, *results = experts.forward(plan, x, scores, routing, held)
+        saved = results[:INNER]
+        for i, (layer, owner) in enumerate(zip(plan.layers, owners, strict=True)):
+            packed = results[INNER + 4 * i : INNER + 4 * i + 4]
+            if owner is None:
+                saved += function.kept_for_backward(layer, matrices[i], *packed)
+            else:
+                saved += function.settle(layer, owner, x, matrices[i], loans[i], packed)
+        _save(ctx, plan, owners, x, scores, *routing, *saved)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(NO_SECOND_DERIVATIVE)
-        plan = ctx.plan
-        results = torch.ops.lightning_sp24.grouped_backward(
-            plan_as_text(plan), grad, *ctx.saved_tensors
-        )
-        wanted = [plan.input_grad is not None, plan.weight_grad is not None]
-        return *spread(results, wanted), None, None, None
+        plan, saved = ctx.plan, list(ctx.saved_tensors)
+        if ctx.owners is None or not ops.is_eager(grad):
+            results = torch.ops.lightning_sp24.experts_backward(_as_text(plan), grad, saved)
+            gradients = spread(results, [it is not None for it in _gradient_dtypes(plan)])
+        else:
+            ctx.maybe_clear_saved_tensors()
+            for owner in filter(None, ctx.owners):
+                owner.after_backward()
+            gradients = experts.backward(plan, grad, saved)
+        stacks = [
+            None if it is None else it.unflatten(0, (layer.experts, -1))
+            for it, layer in zip(gradients[2:], plan.layers, strict=True)
+        ]
+        return *gradients[:2], None, None, None, *(*stacks, None)[:2]
 
 
-def _empty_outputs(text: str, rows: Tensor, stack: Tensor, *_: Maybe) -> list[Tensor]:
-    plan = plan_from_text(text)
-    y = rows.new_empty((rows.shape[0], plan.out_features))
-    if not plan.prunes:
-        return [y]
-    shape = masks.compact_shape(*as_matrix(stack, plan.transposed).shape)
-    return [y, rows.new_empty(shape, dtype=torch.int16)]
+class TracedExperts(EagerExperts):
+    """The same through registered operators. A stack that is absent, or only packed, is None."""
+
+    @staticmethod
+    def forward(  # type: ignore[override]
+        ctx: Any,
+        x: Tensor,
+        scores: Maybe,
+        plan: ExpertsPlan,
+        routing: Routing,
+        held: Sequence[Held],
+        first: Maybe,
+        second: Maybe,  # not `*stacks`: Dynamo counts parameters to tell whether one is `ctx`
+    ) -> Tensor:
+        stacks = (first, second)[: len(held)]
+        matrices: list[Maybe] = [None if it is None else as_matrix(it, False) for it in stacks]
+        tensors, present = [scores, *routing], [True, *plan.saves]
+        for layer, matrix, own in zip(plan.layers, matrices, held, strict=True):
+            tensors += matrix, *own
+            present += operators.packed_fields(layer, own[0])
+        results = torch.ops.lightning_sp24.experts_forward(_as_text(plan), x, tensors)
+        y, *results = spread(results, present)
+        saved = results[:INNER]
+        for i, (mask, _, packed) in enumerate(held):
+            rows, columns, chosen, scale = results[INNER + 4 * i : INNER + 4 * i + 4]
+            parts = rows if packed is None else packed, columns, chosen if mask is None else mask
+            saved += function.kept_for_backward(plan.layers[i], matrices[i], *parts, scale)
+        _save(ctx, plan, None, x, scores, *routing, *saved)
+        return y
 
 
-def _empty_gradients(text: str, grad: Tensor, _: Maybe, stack: Tensor, *__: Maybe) -> list[Tensor]:
-    plan = plan_from_text(text)
-    wanted = ((grad.shape[0], plan.in_features), plan.input_grad), (stack.shape, plan.weight_grad)
+def _save(
+    ctx: Any, plan: ExpertsPlan, owners: Sequence[Owner] | None, x: Tensor, *others: Maybe
+) -> None:
+    ctx.plan, ctx.owners = plan, owners
+    ctx.save_for_backward(None if plan.layers[0].weight_grad is None else x, *others)
+
+
+def _as_text(plan: ExpertsPlan) -> str:
+    own = f"{None if plan.activation is None else plan.activation.value} {plan.scores_grad}"
+    return ", ".join([own, *[operators.plan_as_text(it) for it in plan.layers]])
+
+
+@functools.cache
+def _from_text(text: str) -> ExpertsPlan:
+    own, *layers = text.split(", ")
+    activation, scores_grad = map(operators.from_word, own.split())
+    activation = None if activation is None else Activation(activation)
+    return ExpertsPlan(tuple(map(operators.plan_from_text, layers)), activation, scores_grad)
+
+
+def _gradient_dtypes(plan: ExpertsPlan) -> list[torch.dtype | None]:
+    first = plan.layers[0]
+    of_scores = torch.promote_types(first.dtype, torch.float32) if plan.scores_grad else None
+    return [first.input_grad, of_scores, *[it.weight_grad for it in plan.layers]]
+
+
+def _fake_forward(text: str, x: Tensor, tensors: list[Maybe]) -> list[Tensor]:
+    plan, rows = _from_text(text), tensors[2].shape[0]
+    first, down = plan.layers[0], plan.layers[-1]
+    y = x.new_empty((x.shape[0], down.out_features))
+    inner = (
+        x.new_empty((rows, first.out_features), dtype=first.dtype),
+        x.new_empty((), dtype=torch.float32),
+        x.new_empty((rows, down.out_features), dtype=down.dtype),
+    )
+    results = [y, *itertools.compress(inner, plan.saves)]
+    for layer, mask in zip(plan.layers, tensors[5::4], strict=True):
+        results += operators.fake_packed(layer, y, mask)
+    return results
+
+
+@operator("experts_forward(str plan, Tensor x, Tensor?[] tensors) -> Tensor[]", _fake_forward)
+def _forward(text: str, x: Tensor, tensors: list[Maybe]) -> list[Tensor]:
+    """`tensors` are the scores and the routing, then each layer's matrix and `Held`."""
+    plan, held = _from_text(text), []
+    for i, layer in enumerate(plan.layers, 1):
+        matrix, mask, token, rows = tensors[4 * i : 4 * i + 4]
+        usage = Usage.of(token)
+        held.append((matrix, operators.current_mask(layer, usage, matrix, mask), None, rows, None))
+        operators.record_call(layer, usage, matrix, None)
+    return as_results(experts.forward(plan, x, tensors[0], Routing(*tensors[1:4]), held))
+
+
+def _fake_backward(text: str, grad: Tensor, saved: list[Maybe]) -> list[Tensor]:
+    plan, places = _from_text(text), saved[4]
+    shapes = [(grad.shape[0], plan.layers[0].in_features), places.shape]
+    shapes += [it.matrix_shape[:: -1 if it.transposed else 1] for it in plan.layers]
+    wanted = zip(shapes, _gradient_dtypes(plan), strict=True)
     return [grad.new_empty(shape, dtype=dtype) for shape, dtype in wanted if dtype is not None]
 
 
-@operator(
-    "grouped_forward(str plan, Tensor rows, Tensor stack, Tensor ends, Tensor? mask, "
-    "Tensor? token) -> Tensor[]",
-    _empty_outputs,
-)
-def _forward(
-    text: str, rows: Tensor, stack: Tensor, ends: Tensor, mask: Maybe, token: Maybe
-) -> list[Tensor]:
-    """The output, and the mask that backward is to use."""
-    plan, usage = plan_from_text(text), Usage.of(token)
-    if plan.prunes and (mask is None or (usage and usage.is_concealed)):
-        matrix = as_matrix(stack, plan.transposed)
-        mask = ops.select_mask(matrix, Rule(plan.rule), plan.backend).contiguous()
-    else:
-        mask = mask.clone() if plan.prunes else None
-    if usage and (plan.prunes or plan.sparse_backward):
-        usage.record(plan.backend, rows, mask)
-
-    if plan.backend == "dense":
-        y = F.grouped_mm(rows.contiguous(), _masked(plan, stack, mask).mT, offs=ends)
-    else:
-        y = rows.new_zeros((len(rows), plan.out_features))
-        for span, weight, kept, _ in _experts_with_rows(plan, stack, ends, mask):
-            y[span] = passes.forward(plan, rows[span], weight, None, kept)[0]
-    return [y, mask] if plan.prunes else [y]
-
-
-@operator(
-    "grouped_backward(str plan, Tensor grad, Tensor? rows, Tensor stack, Tensor ends, "
-    "Tensor? mask) -> Tensor[]",
-    _empty_gradients,
-)
-def _backward(
-    text: str, grad: Tensor, rows: Maybe, stack: Tensor, ends: Tensor, mask: Maybe
-) -> list[Tensor]:
-    plan = plan_from_text(text)
-    if plan.backend == "dense":
-        return _dense_backward(plan, grad.contiguous(), rows, stack, ends, mask)
-    results = [it.zero_() for it in _empty_gradients(text, grad, rows, stack)]
-    for span, weight, kept, index in _experts_with_rows(plan, stack, ends, mask):
-        _, x, x_scale = (None,) * 3 if rows is None else passes.cast_dense(plan, rows[span])
-        scale = ops.fp8_scale(weight, FP8_FORWARD, 1, plan.backend) if plan.fp8 else None
-        dgrad, wgrad, _ = passes.backward(plan, grad[span], None, x, x_scale, weight, scale, kept)
-        if dgrad is not None:
-            results[0][span] = dgrad
-        if wgrad is not None:
-            results[-1][index] = wgrad
-    return results
-
-
-def _dense_backward(
-    plan: Plan, grad: Tensor, rows: Maybe, stack: Tensor, ends: Tensor, mask: Maybe
-) -> list[Tensor]:
-    results = []
-    if plan.input_grad is not None:
-        results.append(F.grouped_mm(grad, _masked(plan, stack, mask), offs=ends))
-    if plan.weight_grad is not None:
-        left, right = (rows.contiguous(), grad) if plan.transposed else (grad, rows.contiguous())
-        results.append(F.grouped_mm(left.t(), right, offs=ends).to(plan.weight_grad))
-        if plan.masks_gradient:
-            ops.apply_mask_(as_matrix(results[-1], plan.transposed), mask, plan.backend)
-    return results
-
-
-def _masked(plan: Plan, stack: Tensor, mask: Maybe) -> Tensor:
-    """[experts, out, in], in the dtype of the GEMM."""
-    cast = stack.to(plan.dtype, copy=mask is not None)
-    if mask is not None:
-        ops.apply_mask_(as_matrix(cast, plan.transposed), mask, plan.backend)
-    return cast.mT if plan.transposed else cast
-
-
-def _experts_with_rows(
-    plan: Plan, stack: Tensor, ends: Tensor, mask: Maybe
-) -> Iterator[tuple[slice, Tensor, Maybe, int]]:
-    """Each one's rows, weight as it is stored, mask and index."""
-    kept = [None] * len(stack) if mask is None else by_expert(mask, len(stack), plan.transposed)
-    for index, (start, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
-        if end > start:
-            yield slice(start, end), stack[index], kept[index], index
+@operator("experts_backward(str plan, Tensor grad, Tensor?[] saved) -> Tensor[]", _fake_backward)
+def _backward(text: str, grad: Tensor, saved: list[Maybe]) -> list[Tensor]:
+    return as_results(experts.backward(_from_text(text), grad, saved))

@@ -34,7 +34,7 @@ def multiply(
     """`passes.multiply`."""
     tensors = dense, scale, sparse, bias, mask, token
     results = torch.ops.lightning_sp24.linear_forward(plan_as_text(plan), *tensors)
-    return spread(results, [True, *_packs(plan, mask)])
+    return spread(results, [True, *packed_fields(plan, mask)])
 
 
 def backward(plan: Plan, grad: Tensor, *saved: Maybe) -> list[Maybe]:
@@ -54,7 +54,7 @@ def mlp_multiply(
     results = torch.ops.lightning_sp24.mlp_forward(_mlp_as_text(plan), x, scale, tensors)
     present = [True, *_saves(plan)]
     for layer, (mask, _) in zip(plan.layers, held, strict=True):
-        present += _packs(layer, mask)
+        present += packed_fields(layer, mask)
     return spread(results, present)
 
 
@@ -77,7 +77,7 @@ def _reduce_in_graph(plan: Plan, grad: Tensor) -> tuple[Plan, Maybe, Maybe]:
     return plan._replace(bias_grad=None), None, matrix.sum(0, dtype=plan.bias_grad)
 
 
-def _packs(plan: Plan, mask: Maybe) -> list[bool]:
+def packed_fields(plan: Plan, mask: Maybe) -> list[bool]:
     """Which fields of a `Packed` a forward pass gives."""
     return [plan.gives_rows, plan.gives_columns, plan.gives_mask and mask is None, plan.fp8]
 
@@ -97,7 +97,7 @@ def _mlp_as_text(plan: mlp.MlpPlan) -> str:
 @functools.cache
 def _mlp_from_text(text: str) -> mlp.MlpPlan:
     own, *layers = text.split(", ")
-    activation, input_grad, replays = map(_from_word, own.split())
+    activation, input_grad, replays = map(from_word, own.split())
     return mlp.MlpPlan(
         tuple(map(plan_from_text, layers)), Activation(activation), input_grad, replays
     )
@@ -110,10 +110,10 @@ def plan_as_text(plan: Plan) -> str:
 @functools.cache
 def plan_from_text(text: str) -> Plan:
     backend, *words = text.split()
-    return Plan(backend, *map(_from_word, words))
+    return Plan(backend, *map(from_word, words))
 
 
-def _from_word(word: str) -> Any:
+def from_word(word: str) -> Any:
     return getattr(torch, word[6:]) if "torch." in word else ast.literal_eval(word)
 
 
@@ -123,11 +123,11 @@ def _fake_forward(
     plan = plan_from_text(text)
     tokens = (sparse if plan.sparse_input else dense).shape[0]
     y = dense.new_empty((tokens, plan.out_features), dtype=plan.dtype)
-    return [y, *_fake_packed(plan, y, mask)]
+    return [y, *fake_packed(plan, y, mask)]
 
 
-def _fake_packed(plan: Plan, y: Tensor, mask: Maybe) -> list[Tensor]:
-    rows, cols = y.shape[0] if plan.sparse_input else plan.out_features, plan.in_features
+def fake_packed(plan: Plan, y: Tensor, mask: Maybe) -> list[Tensor]:
+    rows, cols = (y.shape[0], plan.in_features) if plan.sparse_input else plan.matrix_shape
     storage = BACKENDS[plan.backend if plan.prunes else "reference"].empty_storage
     every_field = (
         storage(y, rows, cols, passes.packed_dtype(plan)),
@@ -135,7 +135,7 @@ def _fake_packed(plan: Plan, y: Tensor, mask: Maybe) -> list[Tensor]:
         y.new_empty(masks.compact_shape(rows, cols), dtype=torch.int16),
         y.new_empty((), dtype=torch.float32),
     )
-    return list(itertools.compress(every_field, _packs(plan, mask)))
+    return list(itertools.compress(every_field, packed_fields(plan, mask)))
 
 
 @operator(
@@ -148,20 +148,20 @@ def _forward(
 ) -> list[Tensor]:
     plan = plan_from_text(text)
     usage = Usage.of(token)
-    mask = _current_mask(plan, usage, sparse, mask)
+    mask = current_mask(plan, usage, sparse, mask)
     results = passes.run(passes.multiply, plan, dense, scale, sparse, bias, mask)
-    _record(plan, usage, sparse, results[3])
+    record_call(plan, usage, sparse, results[3])
     return _results(plan, results)
 
 
-def _current_mask(plan: Plan, usage: Usage | None, weight: Tensor, mask: Maybe) -> Maybe:
+def current_mask(plan: Plan, usage: Usage | None, weight: Tensor, mask: Maybe) -> Maybe:
     if usage is None or not usage.is_concealed or mask is None:
         return mask
     matrix = weight.t() if plan.transposed else weight
     return ops.select_mask(matrix, Rule(plan.rule), "auto" if plan.replays else "reference")
 
 
-def _record(plan: Plan, usage: Usage | None, sparse: Tensor, chosen: Maybe) -> None:
+def record_call(plan: Plan, usage: Usage | None, sparse: Tensor, chosen: Maybe) -> None:
     if usage and (plan.prunes or plan.sparse_backward):
         usage.record(plan.backend, sparse, chosen)
     elif usage:
@@ -205,7 +205,7 @@ def _fake_mlp_forward(text: str, x: Tensor, scale: Maybe, layers: list[Maybe]) -
     inner = [((x.shape[0], down.in_features), down.dtype), ((), torch.float32)] * 2
     results = [y, *(x.new_empty(s, dtype=d) for s, d in itertools.compress(inner, _saves(plan)))]
     for layer, mask in zip(plan.layers, layers[2 * count :], strict=False):
-        results += _fake_packed(layer, y, mask)
+        results += fake_packed(layer, y, mask)
     return results
 
 
@@ -218,8 +218,8 @@ def _mlp_forward(text: str, x: Tensor, scale: Maybe, layers: list[Maybe]) -> lis
     for i, layer in enumerate(plan.layers):
         weight, bias, mask, token = layers[i :: len(plan.layers)]
         usage = Usage.of(token)
-        held += weight, bias, _current_mask(layer, usage, weight, mask), None, None, None
-        _record(layer, usage, weight, None)
+        held += weight, bias, current_mask(layer, usage, weight, mask), None, None, None
+        record_call(layer, usage, weight, None)
     return _results(plan, passes.run(mlp.multiply, plan, x, scale, *held))
 
 

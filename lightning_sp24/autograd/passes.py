@@ -1,11 +1,12 @@
 """A layer's forward and backward pass: forward, dgrad and wgrad, each one GEMM of two operands.
 
 This one definition serves every setting and backend. On our kernels it is recorded, and replayed.
+With `ends`, the weight is a stack of experts, and those say where each one's tokens end.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,26 +20,19 @@ from lightning_sp24.backends.base import (
     GRADIENT_HEADROOM,
     Bounded,
     Forms,
+    Operand,
     Packed,
     Prepared,
     Result,
     Wanted,
 )
+from lightning_sp24.backends.grouped import GROUPED
 from lightning_sp24.ops.masking import check_mask
 from lightning_sp24.rules import Rule
 
 Maybe = Any
 """A tensor where the plan calls for one, and None otherwise."""
 NO_MASK: Maybe = None
-
-
-class Operand(NamedTuple):
-    """A matrix whose rows run along the summed axis: dense or packed, 16-bit or FP8."""
-
-    data: Tensor
-    scale: Maybe = None
-    packed_rows: int | None = None
-    packed_dtype: Any = None
 
 
 def run(function: Callable[..., Any], plan: Any, *tensors: Maybe) -> Any:
@@ -71,10 +65,16 @@ def cast_dense(plan: Plan, dense: Tensor) -> tuple[Tensor, Maybe, Maybe]:
     is_saved = (plan.input_grad if plan.sparse_input else plan.weight_grad) is not None
     if not plan.fp8:
         return dense, dense if is_saved else None, None
-    scale = ops.fp8_scale(matrix := as_matrix(dense), FP8_FORWARD, 1, plan.backend)
-    forms = Forms(cast=True, cast_t=is_saved)
-    prepared: Any = ops.prepare(matrix, FP8_FORWARD, scale, forms, plan.backend)
-    return prepared.cast, prepared.cast_t, scale
+    result: Any = prepare_input(plan, as_matrix(dense), Forms(cast=True, cast_t=is_saved))
+    return result.prepared.cast, result.prepared.cast_t, result.scale
+
+
+def prepare_input(plan: Plan, matrix: Tensor, forms: Forms) -> Result:
+    """Only FP8 has `forms`."""
+    if not plan.fp8:
+        return Result(matrix, Prepared(None, None, None, None), None)
+    scale = ops.fp8_scale(matrix, FP8_FORWARD, 1, plan.backend)
+    return Result(matrix, ops.prepare(matrix, FP8_FORWARD, scale, forms, plan.backend), scale)
 
 
 def multiply(plan: Plan, *arguments: Maybe) -> tuple[Maybe, ...]:
@@ -94,6 +94,7 @@ def multiply_bounded(
     new_mask: Maybe = None,
     rows: Maybe = None,
     scale: Maybe = None,
+    ends: Maybe = None,
 ) -> tuple[Maybe, ...]:
     """The `Bounded` output, then the fields of a `Packed`, of which only new ones are not None.
 
@@ -112,11 +113,15 @@ def multiply_bounded(
         )
         gives = kept_rows, packed.columns, kept_mask, scale
 
-    packed_operand = _sparse_operand(plan, rows, scale, matrix.shape[0])
     if plan.sparse_input:
-        x, weight = packed_operand, Operand(_oriented(plan, dense))
+        x = _sparse_operand(plan, rows, scale, matrix.shape[0])
+        weight = Operand(_oriented(plan, dense))
     else:
-        x, weight = Operand(as_matrix(dense), dense_scale), packed_operand
+        x = Operand(as_matrix(dense), dense_scale)
+        weight = _sparse_operand(plan, rows, scale, plan.matrix_shape[0])
+    if ends is not None:
+        shape, grouped = (plan.out_features, plan.in_features), GROUPED[plan.backend]
+        return grouped.by_stack(x, weight, ends, shape, plan.dtype, finds_largest), *gives
     return _gemm(plan, x, weight, plan.dtype, bias, finds_largest=finds_largest), *gives
 
 
@@ -130,14 +135,16 @@ def backward(
     sparse_scale: Maybe,
     mask: Maybe,
     total: Maybe = None,
+    ends: Maybe = None,
 ) -> tuple[Maybe, Maybe, Maybe]:
     """The gradients of the input, the weight and the bias. The weight's is added to `total`."""
     prepared = prepare_gradient(plan, as_matrix(grad), grad_scale)
     grad_x = None
     if plan.input_grad is not None:
-        grad_x = dgrad(plan, prepared, dense, sparse, sparse_scale, mask).values
+        grad_x = dgrad(plan, prepared, dense, sparse, sparse_scale, mask, ends=ends).values
         grad_x = grad_x.to(plan.input_grad).view(*grad.shape[:-1], plan.in_features)
-    return grad_x, *parameter_gradients(plan, prepared, dense, dense_scale, sparse, mask, total)
+    saved = dense, dense_scale, sparse, mask
+    return grad_x, *parameter_gradients(plan, prepared, *saved, total, ends)
 
 
 def gradient_forms(plan: Plan) -> Wanted:
@@ -172,13 +179,17 @@ def dgrad(
     sparse_scale: Maybe,
     mask: Maybe,
     finds_largest: bool = False,
+    ends: Maybe = None,
 ) -> Bounded:
     plain: Maybe = grad.plain
     g = Operand(plain) if (cast := grad.prepared.cast) is None else Operand(cast, grad.scale)
     if plan.sparse_input:
         weight_t = Operand(_oriented(plan, dense).t())
     else:
-        weight_t = _sparse_transpose(plan, sparse, sparse_scale, mask, plan.out_features)
+        weight_t = _sparse_transpose(plan, sparse, sparse_scale, mask, plan.matrix_shape[0])
+    if ends is not None:
+        shape = plan.in_features, plan.out_features
+        return GROUPED[plan.backend].by_stack(g, weight_t, ends, shape, plan.dtype, finds_largest)
     result = _gemm(plan, g, weight_t, plan.dtype, finds_largest=finds_largest)
     if plan.masks_gradient and plan.sparse_input:
         BACKENDS[plan.backend].apply_mask(result.values, mask, 1.0, 0.0, result.values)
@@ -193,6 +204,7 @@ def parameter_gradients(
     sparse: Maybe,
     mask: Maybe,
     total: Maybe,
+    ends: Maybe = None,
 ) -> tuple[Maybe, Maybe]:
     """wgrad, which is added to `total`, and the bias's gradient."""
     plain: Maybe = grad.plain
@@ -209,8 +221,11 @@ def parameter_gradients(
     else:
         x_t = Operand(dense, dense_scale) if plan.fp8 else Operand(as_matrix(dense).t())
     # In the weight's own layout, so that autograd need not copy it.
-    left, right = (x_t, g_t) if plan.transposed else (g_t, x_t)
-    grad_weight = _gemm(plan, left, right, plan.weight_grad, total=total).values
+    if ends is None:
+        left, right = (x_t, g_t) if plan.transposed else (g_t, x_t)
+        grad_weight = _gemm(plan, left, right, plan.weight_grad, total=total).values
+    else:
+        grad_weight = GROUPED[plan.backend].sums(g_t, x_t, ends, plan.transposed, plan.weight_grad)
     if plan.masks_gradient and not plan.sparse_input:
         oriented = _oriented(plan, grad_weight)
         BACKENDS[plan.backend].apply_mask(oriented, mask, 1.0, 0.0, oriented)
@@ -259,18 +274,19 @@ def _sparse_transpose(plan: Plan, saved: Tensor, scale: Maybe, mask: Maybe, rows
     """`saved` is the packed transpose, the packed rows of a row-wise mask, or the weight itself."""
     backend, dtype, columns = BACKENDS[plan.backend], packed_dtype(plan), plan.transposable
     storage: Maybe = saved
+    cols = plan.matrix_shape[1]
     if plan.prunes_in_dgrad:  # no other GEMM shares this mask, so it need not be transposable
         transpose = _oriented(plan, saved).t()
         storage = backend.sparsify(transpose, dtype, Rule.ROWWISE_ABS, True, False, scale).rows
-        return Operand(storage, scale, plan.in_features, dtype)
+        return Operand(storage, scale, cols, dtype)
     if plan.repacks:
         storage = _pack(plan, _oriented(plan, saved), mask, None, scale, not columns, columns)[
             columns
         ]
     if columns:
-        return _sparse_operand(plan, storage, scale, plan.in_features)
+        return _sparse_operand(plan, storage, scale, cols)
     if plan.prunes and plan.backend != "dense":
-        storage = backend.unpack(storage, rows, plan.in_features, dtype)
+        storage = backend.unpack(storage, rows, cols, dtype)
     return Operand((backend.dequantize(storage, scale, plan.dtype) if plan.fp8 else storage).t())
 
 

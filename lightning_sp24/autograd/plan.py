@@ -51,6 +51,15 @@ class Plan(NamedTuple):
     """Whether the call counts as a sparse one although it does not prune."""
     prunes_in_dgrad: bool = False
     """Whether dgrad alone multiplies by a pruned weight."""
+    experts: int = 1
+    """Of a stack. The features are those of one expert."""
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        """The whole weight's outputs and inputs."""
+        if self.transposed:
+            return self.out_features, self.experts * self.in_features
+        return self.experts * self.out_features, self.in_features
 
 
 def plan_for(
@@ -89,7 +98,9 @@ def make_plan(
     """It sees only its arguments, so a cached plan cannot meet a call that it does not fit."""
     x_shape, x_dtype, _, x_learns = x
     weight_shape, weight_dtype, device, weight_learns = weight
-    out_features, in_features = weight_shape[::-1] if config.transposed else weight_shape
+    *experts, out_features, in_features = weight_shape
+    if config.transposed:
+        out_features, in_features = in_features, out_features
     dtype = under_autocast(weight_dtype, autocast)
     _check(x, weight, bias, out_features, in_features, autocast)
 
@@ -97,7 +108,11 @@ def make_plan(
     source = x_dtype if sparse_input else weight_dtype
     backend = backends.for_gemms(config.backend, device, source, dtype, config.fp8)
     narrower = out_features if sparse_input else min(out_features, in_features)
-    backend = backends.for_layer(backend, config.backend, tokens * narrower)
+    if experts:
+        sides = int(out_features), int(in_features)
+        backend = backends.for_experts(backend, device, sides, dtype.itemsize)
+    else:
+        backend = backends.for_layer(backend, config.backend, tokens * narrower)
     # Dense kernels would gain nothing from an estimate, from rounding to FP8 or from a transpose.
     is_sparse, prunes = backend != "dense", config.enabled
     is_whole_lines = not (in_features % FP8_LINE or out_features % FP8_LINE)
@@ -140,6 +155,7 @@ def make_plan(
         shares_input=config.shares_input and not sparse_input and (fp8 or x_dtype != dtype),
         sparse_backward=bool(backward),
         prunes_in_dgrad=prunes_in_dgrad,
+        experts=int(math.prod(experts)),
     )
 
 

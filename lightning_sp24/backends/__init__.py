@@ -9,6 +9,7 @@ from lightning_sp24.backends import library
 from lightning_sp24.backends.base import Backend
 from lightning_sp24.backends.cusparselt import CusparseLtBackend
 from lightning_sp24.backends.dense import MaskedDenseBackend
+from lightning_sp24.backends.grouped import SIDE_MULTIPLE
 from lightning_sp24.backends.kernels import SOURCE_DTYPES
 from lightning_sp24.backends.native import NativeBackend, is_hopper
 from lightning_sp24.backends.reference import ReferenceBackend
@@ -23,6 +24,7 @@ _CHOICES = ("auto", "native", "cutlass", "cusparselt", "reference")
 # Below this many outputs in a layer's narrower GEMM, too few tiles exist to fill an H100, and
 # cuBLAS is as fast or faster. A fixed number, so that no result depends on a timing.
 FEWEST_OUTPUTS = 3 << 19
+_GROUPED_MM_ALIGNMENT = 16  # of a row, in bytes
 
 
 def parse(backend: str) -> str:
@@ -51,12 +53,25 @@ def for_layer(backend: str, requested: str, outputs: int) -> str:
 
 
 @torch.compiler.assume_constant_result
-def for_experts(requested: str, device: torch.device, fits_grouped_mm: bool) -> str:
-    """The backend that multiplies by stacked experts."""
-    if requested == "reference" or device.type == "meta":
-        return "reference"
-    backend = "dense" if fits_grouped_mm and not device_obstacle(device) else "reference"
-    return _fall_back(backend, "stacked experts have no sparse or FP8 kernel")
+def for_experts(backend: str, device: torch.device, sides: tuple[int, int], itemsize: int) -> str:
+    """The backend that multiplies by stacked experts, where a layer would get `backend`."""
+    fits_torch = not any(side * itemsize % _GROUPED_MM_ALIGNMENT for side in sides)
+    if backend in ("reference", "dense"):  # which has been explained
+        return backend if fits_torch else "reference"
+    if obstacle := grouped_obstacle(backend, device, sides):
+        return _fall_back("dense" if fits_torch else "reference", obstacle)
+    return backend
+
+
+def grouped_obstacle(backend: str, device: torch.device, sides: tuple[int, int]) -> str | None:
+    """Why our kernels cannot multiply by experts whose matrices have these sides."""
+    if obstacle := device_obstacle(device):
+        return obstacle
+    if backend == "cusparselt" or not is_hopper(device):
+        return "stacked experts need our own kernels and a Hopper GPU"
+    if any(side % SIDE_MULTIPLE for side in sides):
+        return f"the sides of a stacked expert have to be multiples of {SIDE_MULTIPLE}"
+    return None
 
 
 @torch.compiler.assume_constant_result

@@ -1,7 +1,7 @@
 """What a backend provides."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -29,6 +29,15 @@ class Packed(NamedTuple):
     columns: Tensor | None
     mask: Tensor
     scale: Tensor | None = None
+
+
+class Operand(NamedTuple):
+    """A matrix whose rows run along the summed axis: dense or packed, 16-bit or FP8."""
+
+    data: Tensor
+    scale: Any = None
+    packed_rows: int | None = None
+    packed_dtype: Any = None
 
 
 class Forms(NamedTuple):
@@ -123,9 +132,12 @@ class Backend(Protocol):
         hidden: Wanted,
         grad: Bounded | None = None,
         gradients: Wanted | None = None,
+        joined: bool = False,
     ) -> list[Result]:
         """`activation(source) * factor`, then, with its `grad`, the gradients of `source` and of
         `factor`. It may overwrite `grad`. The hidden values are plain, or else cast.
+
+        If they are `joined`, the factor is the right half of `source`, and there is one gradient.
         """
 
     def add(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:

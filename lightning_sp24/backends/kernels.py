@@ -28,7 +28,7 @@ _reserved_sms = torch._C._get_sm_carveout_experimental
 Operation = IntEnum(
     "Operation",
     "END SPARSIFY PREPARE COPY UNPACK SCALE SUM GEMM DENSE_GEMM SELECT_MASKS DECAY TALLY "
-    "ACTIVATE ADD",
+    "ACTIVATE ADD GROUPED_GEMM GATHER COMBINE SCORE_GRADIENTS",
     start=0,
 )
 
@@ -67,7 +67,7 @@ def copy(
     pruned: float = 0.0,
 ) -> None:
     matrices = CODES[source.dtype], CODES[out.dtype], *strided(source), *strided(out)
-    factors = address(scale), address(mask), _double(kept), _double(pruned)
+    factors = address(scale), address(mask), as_word(kept), as_word(pruned)
     launch(Operation.COPY, source, *source.shape, *matrices, *factors)
 
 
@@ -76,7 +76,7 @@ def fp8_scale(matrix: Tensor, factor: float) -> Tensor:
     values = matrix.t() if matrix.t().is_contiguous() else matrix.contiguous()
     scale = values.new_empty((), dtype=torch.float32)
     source = values.numel(), CODES[values.dtype], values.data_ptr()
-    launch(Operation.SCALE, scale, *source, _double(factor), scale.data_ptr())
+    launch(Operation.SCALE, scale, *source, as_word(factor), scale.data_ptr())
     return scale
 
 
@@ -91,11 +91,13 @@ def activate(
     inputs: Sequence[Tensor | None],
     factors: Sequence[float],
     outputs: Sequence[Tensor | None],
+    joined: bool,
 ) -> None:
     """`outputs` are the noise key and the fields of the three results."""
     source: Any = inputs[0]
-    words = *map(address, inputs), *map(_double, factors), *map(address, outputs)
-    launch(Operation.ACTIVATE, source, *source.shape, CODES[source.dtype], activation, *words)
+    shape = source.shape[0], source.shape[1] // (1 + joined)
+    words = *map(address, inputs), *map(as_word, factors), *map(address, outputs), joined
+    launch(Operation.ACTIVATE, source, *shape, CODES[source.dtype], activation, *words)
 
 
 def add(left: Tensor, right: Tensor, out: Tensor) -> None:
@@ -153,7 +155,7 @@ def over_weights(
     rows: Any = zip(*fields, strict=False)
     table = array("q", list(chain.from_iterable(chain.from_iterable(rows))))
     weights = len(values), table.buffer_info()[0], CODES[values[0].dtype]
-    options = rule, _double(decay), address(grad_scale), address(tallies)
+    options = rule, as_word(decay), address(grad_scale), address(tallies)
     launch(operation, values[0], *weights, *options)
 
 
@@ -186,5 +188,5 @@ def _cublas_workspace(like: Any) -> Tensor:
     return new if isinstance(like, Tensor) else like.recording.reused.setdefault("cublas", new)
 
 
-def _double(value: float) -> int:
+def as_word(value: float) -> int:
     return struct.unpack("q", struct.pack("d", value))[0]

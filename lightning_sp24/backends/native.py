@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,7 +60,7 @@ class NativeBackend:
     def prepare(
         self, matrix: Tensor, dtype: torch.dtype, scale: Tensor | None, forms: Forms
     ) -> Prepared:
-        prepared, block_sums = self._empty_forms(matrix, dtype, forms)
+        prepared, block_sums = self._empty_forms(matrix, matrix.shape, dtype, forms)
         source = *matrix.shape, CODES[matrix.dtype], CODES[dtype], *strided(matrix)
         key = noise.key(matrix.device) if forms.estimate else None
         launch(
@@ -95,28 +96,25 @@ class NativeBackend:
         hidden: Wanted,
         grad: Bounded | None = None,
         gradients: Wanted | None = None,
+        joined: bool = False,
     ) -> list[Result]:
         like, is_fp8 = source.values, source.largest is not None
-        asked: list[tuple[Wanted, torch.dtype, Tensor | None]] = [(hidden, FP8_FORWARD, None)]
+        rows, cols = like.shape
+        asked: list[Any] = [(cols // (1 + joined), hidden, FP8_FORWARD, None)]
         if grad is not None and gradients is not None:
-            asked += [(gradients, FP8_BACKWARD, grad.values)]
-            asked += [(gradients, FP8_BACKWARD, None)] * (factor is not None)
+            asked += [(cols, gradients, FP8_BACKWARD, None if joined else grad.values)]
+            asked += [(cols, gradients, FP8_BACKWARD, None)] * (factor is not None)
         results, outputs = [], list[Tensor | None]()
-        for wanted, fp8, spare in asked:
-            plain = (
-                None if not wanted.plain else like.new_empty(like.shape) if spare is None else spare
-            )
-            prepared, block_sums = self._empty_forms(
-                like, fp8 if is_fp8 else like.dtype, wanted.forms
-            )
-            scale = like.new_empty((), dtype=torch.float32) if is_fp8 else None
-            results.append(Result(plain, prepared, scale))
-            outputs += plain, scale, *prepared, block_sums
+        for width, wanted, fp8, spare in asked:
+            dtype = fp8 if is_fp8 else like.dtype
+            result, fields = self.empty_result(like, (rows, width), dtype, wanted, spare)
+            results.append(result)
+            outputs += fields
         outputs += [None] * (len(outputs) // len(asked) * (3 - len(asked)))
         key = noise.key(like.device) if gradients and gradients.forms.estimate else None
         inputs = [part for it in (source, factor, grad) for part in it or (None, None)]
         factors = fp8_factor(FP8_FORWARD, 1), fp8_factor(FP8_BACKWARD, GRADIENT_HEADROOM)
-        kernels.activate(activation, inputs, factors, (key, *outputs))
+        kernels.activate(activation, inputs, factors, (key, *outputs), joined)
         return results
 
     def add(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
@@ -196,11 +194,25 @@ class NativeBackend:
         kernels.dense_gemm(left, right, scales or (None, None), bias, out, total is not None)
         return out
 
+    def empty_result(
+        self,
+        like: Tensor,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        wanted: Wanted,
+        plain: Tensor | None = None,
+    ) -> tuple[Result, tuple[Tensor | None, ...]]:
+        """With the fields of its `Sp24Result`. The forms are in `dtype`."""
+        plain = None if not wanted.plain else like.new_empty(shape) if plain is None else plain
+        prepared, block_sums = self._empty_forms(like, shape, dtype, wanted.forms)
+        scale = like.new_empty((), dtype=torch.float32) if dtype.itemsize == 1 else None
+        return Result(plain, prepared, scale), (plain, scale, *prepared, block_sums)
+
     def _empty_forms(
-        self, like: Tensor, dtype: torch.dtype, forms: Forms
+        self, like: Tensor, shape: Sequence[int], dtype: torch.dtype, forms: Forms
     ) -> tuple[Prepared, Tensor | None]:
         """With the workspace of the column sums."""
-        (rows, cols), new = like.shape, like.new_empty
+        (rows, cols), new = shape, like.new_empty
         prepared = Prepared(
             new((rows, cols + -cols % FP8_LINE), dtype=dtype) if forms.cast else None,
             new((cols, rows + -rows % FP8_LINE), dtype=dtype) if forms.cast_t else None,

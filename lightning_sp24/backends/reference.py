@@ -79,7 +79,7 @@ class ReferenceBackend:
     def apply_mask(
         self, source: Tensor, mask: Tensor, kept: float, pruned: float, out: Tensor
     ) -> None:
-        wide = source.to(torch.promote_types(source.dtype, torch.float32))
+        wide = widen(source)
         # Adding zero turns the -0 of a pruned negative entry into 0.
         out.copy_(torch.where(masks.expand(mask, *source.shape), wide * kept, wide * pruned) + 0.0)
 
@@ -94,35 +94,41 @@ class ReferenceBackend:
         hidden: Wanted,
         grad: Bounded | None = None,
         gradients: Wanted | None = None,
+        joined: bool = False,
     ) -> list[Result]:
         dtype, is_fp8 = source.values.dtype, source.largest is not None
+        if joined:
+            source, factor = (Bounded(it, source.largest) for it in source.values.chunk(2, 1))
 
         def widened(it: Bounded | None) -> tuple[Any, Any]:
-            if it is None:
-                return 1, 1
-            return it.values.to(
-                torch.promote_types(dtype, torch.float32)
-            ), it.largest if is_fp8 else 1
+            return (1, 1) if it is None else (widen(it.values), it.largest if is_fp8 else 1)
 
-        def result(values: Tensor, bound: Any, wanted: Any, fp8: torch.dtype, room: int) -> Result:
-            plain, scale = values.to(dtype), _scale_for(bound, fp8, room) if is_fp8 else None
-            prepared = self.prepare(
-                *((values, fp8) if is_fp8 else (plain, dtype)), scale, wanted.forms
-            )
-            return Result(plain if wanted.plain else None, prepared, scale)
+        def result(values: Tensor, bound: Any, wanted: Any, fp8: torch.dtype) -> Result:
+            return self.result(Bounded(values, bound if is_fp8 else None), dtype, wanted, fp8)
 
         (x, x_bound), (y, y_bound), (g, g_bound) = map(widened, (source, factor, grad))
         value, (value_bound, slope_bound) = activation.of(x), activation.bounds(x_bound)
-        parts = (
-            []
-            if grad is None
-            else [(activation.backward(g * y, x), g_bound * y_bound * slope_bound)]
-        )
+        parts = []
+        if grad is not None:
+            parts.append((activation.backward(g * y, x), g_bound * y_bound * slope_bound))
         if grad is not None and factor is not None:
             parts.append((g * value, g_bound * value_bound))
+        if parts and joined:
+            halves, bounds = zip(*parts, strict=True)
+            parts = [(torch.cat(halves, 1), torch.maximum(*bounds) if is_fp8 else 1)]
         # The factor's estimate is drawn first, as it is when the layers run one by one.
-        results = [result(*it, gradients, FP8_BACKWARD, GRADIENT_HEADROOM) for it in parts[::-1]]
-        return [result(value * y, value_bound * y_bound, hidden, FP8_FORWARD, 1), *results[::-1]]
+        results = [result(*it, gradients, FP8_BACKWARD) for it in parts[::-1]]
+        return [result(value * y, value_bound * y_bound, hidden, FP8_FORWARD), *results[::-1]]
+
+    def result(self, wide: Bounded, dtype: torch.dtype, wanted: Wanted, fp8: torch.dtype) -> Result:
+        """Computed values in the `wanted` forms: in `fp8` if they have a bound, else in `dtype`."""
+        plain = wide.values.to(dtype)
+        if wide.largest is None:
+            scale, prepared = None, self.prepare(plain, dtype, None, wanted.forms)
+        else:
+            scale = _scale_for(wide.largest, fp8, headroom_for(fp8))
+            prepared = self.prepare(wide.values, fp8, scale, wanted.forms)
+        return Result(plain if wanted.plain else None, prepared, scale)
 
     def add(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
         return left.to(dtype) + right.to(dtype)
@@ -207,6 +213,14 @@ class ReferenceBackend:
         return torch.addmm(bias.to(out_dtype), left, right.t())
 
 
+def widen(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def headroom_for(fp8: torch.dtype) -> int:
+    return GRADIENT_HEADROOM if fp8 == FP8_BACKWARD else 1
+
+
 def fp8_factor(dtype: torch.dtype, headroom: int) -> float:
     """A scale is the largest magnitude times this, rounded down to a power of two."""
     return 2 * headroom / torch.finfo(dtype).max
@@ -231,8 +245,7 @@ def _estimate(matrix: Tensor) -> Tensor:
     """
     rows, cols = matrix.shape
     groups = (rows + 3) // 4
-    wide = matrix.to(torch.promote_types(matrix.dtype, torch.float32))
-    first, second = F.pad(wide, (0, 0, 0, -rows % 4)).reshape(groups, 2, 2, cols).unbind(2)
+    first, second = F.pad(widen(matrix), (0, 0, 0, -rows % 4)).reshape(groups, 2, 2, cols).unbind(2)
     words = noise.draw(matrix.device, groups * cols).view(groups, cols)
     uniform = (torch.stack((words & 0xFFFF, words >> 16), 1) + 0.5) / 65536
     total = first.abs() + second.abs()

@@ -2,14 +2,30 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from torch import nn
 
 from lightning_sp24.training.driver import Driver
 from lightning_sp24.training.modes import mode_of
 from lightning_sp24.training.schedule import BEFORE_FIRST_PHASE, Timeline
 from lightning_sp24.weights.group import Mode
 
-Shape = tuple[int, int, bool]  # inputs, outputs, has a bias
+
+@dataclass(frozen=True)
+class Experts:
+    """A module of stacked experts, which is timed whole."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    active: int
+    module: nn.Module = field(compare=False)
+    """One of them, on the meta device."""
+
+
+Shape = (
+    tuple[int, int, bool] | Experts
+)  # a linear layer's inputs, outputs, and whether it has a bias
 
 RUN_STEPS = 3000
 CPU_TIME_OVER_LINEAR = 2.5

@@ -4,6 +4,7 @@ The weights are not downloaded: only the model's configuration is read.
 """
 
 import argparse
+import copy
 import importlib
 import statistics
 import time
@@ -13,18 +14,20 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_sp24 import Sparse24Warning, backends, convert, tables
 from lightning_sp24.backends.native import is_hopper
 from lightning_sp24.cli import _forecast as forecast
-from lightning_sp24.cli._forecast import Cost, Setting, Shape, Shapes, Work
-from lightning_sp24.conversion.experts import stacks_of
-from lightning_sp24.conversion.inference import NO_KERNEL
+from lightning_sp24.cli._forecast import Cost, Experts, Setting, Shape, Shapes, Work
+from lightning_sp24.conversion.convert import sparse_layers
+from lightning_sp24.conversion.experts import named_layers
 from lightning_sp24.conversion.later_blocks import select_later_blocks
 from lightning_sp24.conversion.selection import Decision, Selection
 from lightning_sp24.errors import warn
+from lightning_sp24.nn.routing import LAST_PROJECTION
 from lightning_sp24.timing import device_times
+from lightning_sp24.weights.stack import Stack, gets_sorted_tokens
 from lightning_sp24.weights.store import features
 
 _CPU_CALLS, _CPU_ROUNDS = 5, 15
@@ -43,14 +46,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.tokens < 1:
         raise SystemExit("--tokens must be positive: it is batch size times sequence length.")
-    shapes = layer_shapes(_skeleton(args.model))
+    model = _skeleton(args.model)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if obstacle := backends.device_obstacle(device):
         raise SystemExit(f"There is no speed-up to measure here: {obstacle}.")
+    shapes = layer_shapes(model, _why_experts_are_left_out(model, device))
 
     settings = [it for it in forecast.SETTINGS if is_hopper(device) or "fp8" not in it.options]
     every_phase = (layers for it in settings for layers, _ in forecast.phases(it.options, shapes))
-    costs = _measure(set(forecast.dense_layers(shapes)).union(*every_phase), args.tokens)
+    try:
+        costs = _measure(set(forecast.dense_layers(shapes)).union(*every_phase), args.tokens)
+    except torch.OutOfMemoryError:
+        raise SystemExit("One layer does not fit on this GPU with so many --tokens.") from None
     print(f"On the {torch.cuda.get_device_name()}, with {args.tokens} tokens:\n")
     print(describe(settings, shapes, costs.__getitem__, args.step_ms))
     return 0
@@ -101,21 +108,46 @@ def _explanation(cpu_ms: float, has_step: bool) -> str:
     )
 
 
-def layer_shapes(model: nn.Module) -> Shapes:
-    """How many layers of each shape "auto", "all" and "speedup" would convert."""
+def layer_shapes(model: nn.Module, no_stacks: str = "") -> Shapes:
+    """How many layers of each shape "auto", "all" and "speedup" would convert. `no_stacks` is a
+    reason to leave stacked experts out.
+    """
 
     def count(decisions: list[Decision]) -> Counter[Shape]:
-        chosen = (it.module for it in decisions if it.target)
-        return Counter((*features(it), it.bias is not None) for it in chosen)
-
-    if any(map(stacks_of, model.modules())):
-        warn(
-            "Stacked experts have no sparse kernel. The estimate is for a run that leaves them "
-            "dense, with exclude='*.experts'."
+        chosen = [it.module for it in decisions if it.target]
+        holders = dict.fromkeys(it.holder for it in chosen if isinstance(it, Stack))
+        layers = (
+            (*features(it), it.bias is not None) for it in chosen if not isinstance(it, Stack)
         )
-    auto, every = (Selection(it, None).decide(model, no_stacks=NO_KERNEL) for it in ("auto", "all"))
+        return Counter([*layers, *(_describe_experts(it, model) for it in holders)])
+
+    auto, every = (Selection(it, None).decide(model, no_stacks=no_stacks) for it in ("auto", "all"))
+    if left := [it for it in auto if isinstance(it.module, Stack) and not it.target]:
+        warn(
+            f"The estimate is for a run that leaves the stacked experts dense ({left[0].reason}), "
+            "as exclude='*.experts' does."
+        )
     later = select_later_blocks(model, auto)
     return {"auto": count(auto), "all": count(every), "later blocks": count(later)}
+
+
+def _active_experts(model: Any) -> int:
+    return getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 0
+
+
+def _describe_experts(holder: nn.Module, model: nn.Module) -> Experts:
+    shapes = tuple(tuple(it.shape) for it in holder.parameters())
+    return Experts(shapes, _active_experts(model), holder)
+
+
+def _why_experts_are_left_out(model: nn.Module, device: torch.device) -> str:
+    for stack in (it for _, it in named_layers(model) if isinstance(it, Stack)):
+        sides = stack.out_features, stack.in_features
+        if obstacle := backends.grouped_obstacle("auto", device, sides):
+            return obstacle
+        if not _active_experts(model):
+            return "the configuration has no num_experts_per_tok"
+    return ""
 
 
 def _skeleton(name: str) -> nn.Module:
@@ -136,26 +168,56 @@ def _measure(works: Iterable[Work], tokens: int) -> dict[Work, Cost]:
     for work in works:
         by_shape[work.shape].append(work)
     with warnings.catch_warnings(action="ignore", category=Sparse24Warning):
-        for alike in by_shape.values():
-            calls = {it: _forward_and_backward(it, tokens) for it in alike}
+        for shape, alike in by_shape.items():
+            layer, inputs, upstream = _trial(shape, tokens, torch.device("cuda"))
+            calls = {it: _forward_and_backward(it, layer, inputs, upstream) for it in alike}
             rounds = [{it: _cpu_seconds(calls[it]) for it in alike} for _ in range(_CPU_ROUNDS)]
             for work, gpu in device_times(calls, seconds=0.1).items():
                 costs[work] = Cost(1e3 * gpu, 1e3 * statistics.median(it[work] for it in rounds))
     return costs
 
 
-def _forward_and_backward(work: Work, tokens: int) -> Callable[..., object]:
-    sides = work.shape[:2]
-    x, upstream = (torch.randn(tokens, n, device="cuda", dtype=torch.bfloat16) for n in sides)
-    layer: Any = nn.Linear(*work.shape, device="cuda")
+def _trial(
+    shape: Shape, tokens: int, device: torch.device
+) -> tuple[nn.Module, list[Tensor], Tensor]:
+    """A dense layer, its arguments, and a gradient for its output."""
+
+    def noise(*sizes: int) -> Tensor:
+        return torch.randn(sizes, device=device, dtype=torch.bfloat16)
+
+    if not isinstance(shape, Experts):
+        inputs = [noise(tokens, shape[0]).requires_grad_()]
+        return nn.Linear(*shape, device=device), inputs, noise(tokens, shape[1])
+    # transformers' grouped GEMM takes bf16 weights only.
+    holder: Any = copy.deepcopy(shape.module).bfloat16().to_empty(device=device)
+    for parameter in holder.parameters():
+        nn.init.normal_(parameter, std=0.02)
+    width = Stack(holder, LAST_PROJECTION).out_features
+    if gets_sorted_tokens(holder):
+        inputs = [noise(holder.num_experts * tokens, width).requires_grad_()]
+    else:
+        scores, indices = torch.rand(tokens, holder.num_experts, device=device).topk(shape.active)
+        inputs = [
+            noise(tokens, width).requires_grad_(),
+            indices,
+            scores.bfloat16().requires_grad_(),
+        ]
+    return holder, inputs, noise(*inputs[0].shape)
+
+
+def _forward_and_backward(
+    work: Work, dense: nn.Module, inputs: list[Tensor], upstream: Tensor
+) -> Callable[..., object]:
+    layer = copy.deepcopy(dense, {id(it): it for it in dense.parameters()})
     if work.fp8 or work.mode != forecast.DENSE:
         convert(layer, fp8="all" if work.fp8 else False)
-        layer.sp24.configure(**work.mode._asdict())
-    leaves = x.requires_grad_(), *layer.parameters()
+        for converted in sparse_layers(layer).values():
+            converted.sp24.configure(**work.mode._asdict())
+    leaves = [it for it in (*inputs, *layer.parameters()) if it.requires_grad]
 
     def call(times: int = 1) -> object:
-        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
-            outputs = [layer(x) for _ in range(times)]
+        with torch.autocast(upstream.device.type, torch.bfloat16, cache_enabled=False):
+            outputs = [layer(*inputs) for _ in range(times)]
         return torch.autograd.grad(outputs, leaves, [upstream] * times)
 
     return call

@@ -20,6 +20,7 @@ from lightning_sp24.conversion.selection import (
     Selection,
 )
 from lightning_sp24.errors import listing, warn
+from lightning_sp24.nn import packed_experts
 from lightning_sp24.nn.experts import SparseExperts, make_sparse_stack
 from lightning_sp24.nn.linear import SparseLayer, keep_forward_called, make_dense, make_sparse
 from lightning_sp24.nn.packed import PackedLayer, make_unpacked
@@ -64,11 +65,10 @@ class Converter:
         _leave_experts_dense(decisions)
         fusion.unfuse(model)
         for layer in self.dense_fp8_layers(model, decisions):
-            make_sparse(layer, self.config._replace(target=None, enabled=False))
+            _make_sparse(layer, self.config._replace(target=None, enabled=False))
         for decision in decisions:
             if decision.target is not None:
-                make = make_sparse_stack if isinstance(decision.module, Stack) else make_sparse
-                make(decision.module, self.config_for(decision.target))
+                _make_sparse(decision.module, self.config_for(decision.target))
         fusion.share_inputs(model)
         disable_fused_evaluation(model)
         guard_merges(model)
@@ -146,6 +146,8 @@ def restore(model: nn.Module, masked: bool = True) -> int:
     packed = [module for module in model.modules() if isinstance(module, PackedLayer)]
     for module in packed:
         make_unpacked(module)
+    for holder in [it for it in model.modules() if isinstance(it, packed_experts.PackedExperts)]:
+        packed_experts.make_unpacked(holder)
     return len(layers) + len(packed)
 
 
@@ -158,6 +160,10 @@ def sparse_layers(model: nn.Module) -> dict[str, SparseLayer]:
         elif isinstance(module, SparseExperts):
             layers |= {f"{name}.{it.attribute}".lstrip("."): it for it in module.sparse_stacks()}
     return {structure.clean_name(name): layer for name, layer in layers.items()}
+
+
+def _make_sparse(layer: nn.Module, config: LayerConfig) -> None:
+    (make_sparse_stack if isinstance(layer, Stack) else make_sparse)(layer, config)
 
 
 def _leave_experts_dense(decisions: list[Decision]) -> None:

@@ -13,13 +13,19 @@ from lightning_sp24.weights.store import features
 
 
 def eligible(model: nn.Module, decisions: Iterable[Decision]) -> list[nn.Module]:
-    """Heads, routers, and whatever is excluded or cannot be converted keep their precision."""
+    """Heads, routers, and whatever is excluded or cannot be converted keep their precision.
+
+    So do stacks that were never selected, as nothing has checked that we can run them.
+    """
     routers = find_routers(model)
     return [
         it.module
         for it in decisions
-        if it.reason in (NOT_SELECTED, FIRST_BLOCK)
+        if (
+            it.reason == FIRST_BLOCK
+            or (it.reason == NOT_SELECTED and not isinstance(it.module, Stack))
+        )
         and it.module not in routers
-        and not isinstance(it.module, SparseLayer | Stack)
+        and not isinstance(it.module, SparseLayer)
         and not any(size % FP8_LINE for size in features(it.module))
     ]

@@ -2,25 +2,34 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from lightning_sp24 import masks, tables
+from lightning_sp24.backends.grouped import SIDE_MULTIPLE
 from lightning_sp24.conversion import experts, fusion
 from lightning_sp24.conversion.convert import disable_fused_evaluation, sparse_layers
 from lightning_sp24.conversion.merge_guard import unguard_merges
-from lightning_sp24.conversion.selection import Decision, Layers, Patterns, Selection
+from lightning_sp24.conversion.selection import (
+    EXCLUDED,
+    NOT_SELECTED,
+    Decision,
+    Layers,
+    Patterns,
+    Selection,
+)
 from lightning_sp24.errors import Sparse24Warning, listing, warn
-from lightning_sp24.nn import packed
+from lightning_sp24.nn import packed, packed_experts
 from lightning_sp24.nn.linear import SparseLayer, is_users_subclass, make_dense
 from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import oriented
 
-NO_KERNEL = "no sparse kernel"
 _NOT_24 = "not 2:4"
+ALONE = "the other stack of its module is not packed"
+MIXED = "the stacks of its module differ in their dtypes"
 _PROMISED_FRACTION = 0.57
 
 
@@ -57,22 +66,20 @@ def pack_for_inference(
     that it keeps. `restore(model)` makes the layers dense again.
 
     Args:
-        layers: By default, every linear layer whose weight is 2:4. Otherwise as for `convert`, and
-            a selected weight that is not 2:4 is an error.
+        layers: By default, every linear layer and stack of experts that is 2:4. Otherwise as for
+            `convert`, and a selected weight that is not 2:4 is an error.
         exclude: Glob patterns of layers to leave as they are.
     """
     if any(isinstance(module, packed.PackedLayer) for module in model.modules()):
         raise ValueError("The model is packed already. To pack other layers, restore(model) first.")
     chosen, skipped = packable_layers(model, layers, exclude)
-    stacks = experts.sparse_stacks(model)
-    masked = {
-        name: it
-        for name, it in sparse_layers(model).items()
-        if isinstance(it, Stack) and it.sp24.masks_weight and not it.sp24.rests
-    }
-    if stacks and not (chosen or masked):
-        raise ValueError(f"No linear layer is 2:4, and {_why_experts_stay_dense(stacks)}")
-    if chosen or layers is not None or not masked:
+    unpacked = {name: skipped[name] for name in _sparse_stacks(model) if name in skipped}
+    unpacked = {name: it for name, it in unpacked.items() if it not in (EXCLUDED, NOT_SELECTED)}
+    # "auto" once took a mixture's attention, and packing after it has to go on working.
+    is_converted = layers is None and not unpacked.keys().isdisjoint(sparse_layers(model))
+    if unpacked and not (chosen or is_converted):
+        raise ValueError(f"No layer can be packed. {_describe_unpacked(unpacked)}")
+    if chosen or not is_converted:
         check_packable(chosen, skipped, must_be_24=layers is not None)
     if wide := [name for name, it in chosen.items() if it.weight.dtype not in packed.DTYPES]:
         raise ValueError(
@@ -80,14 +87,20 @@ def pack_for_inference(
             f"{chosen[wide[0]].weight.dtype}: {_names(wide)}. Call model.to(torch.bfloat16) first."
         )
 
-    warn_of_unpacked_experts(stacks | masked)
+    warn_of_unpacked_experts(unpacked)
 
     dense_bytes = sum(layer.weight.nbytes for layer in chosen.values())
     for layer in chosen.values():
         if isinstance(layer, SparseLayer):
             layer.prune_()
             make_dense(layer)
-        packed.make_packed(layer)
+        if not isinstance(layer, Stack):
+            packed.make_packed(layer)
+    for holder in dict.fromkeys(it.holder for it in chosen.values() if isinstance(it, Stack)):
+        pair = experts.stacks_of(holder)
+        storages = {it: packed_experts.pack_stack(it, it.weight) for it in pair}
+        packed_experts.adopt_packed(storages, pair[0].weight.dtype)
+    chosen = {name: it.weight if isinstance(it, Stack) else it for name, it in chosen.items()}
     fusion.unfuse(model)
     fusion.fuse(model)  # any MLP that is still converted
     unguard_merges(model)
@@ -112,30 +125,49 @@ def packable_layers(
     selection = Selection("*" if layers is None else layers, exclude)
     if "activation" in selection.targets.values():
         raise ValueError("Only weights can be packed, but `layers` asks for 'activation'.")
-    decisions = selection.decide(model, no_stacks=NO_KERNEL)
+    decisions = selection.decide(model)
     if absent := [d.name for d in decisions if d.target and d.module.weight.is_meta]:
         raise ValueError(f"These weights are on the meta device; load them: {_names(absent)}.")
     has_run = any(isinstance(d.module, SparseLayer) and d.module.sp24.is_used for d in decisions)
     skipped = {d.name: why for d in decisions if (why := d.reason or _obstacle(d, has_run))}
+    left = {d.module.holder for d in decisions if isinstance(d.module, Stack) and d.name in skipped}
+    for d in decisions:
+        if isinstance(d.module, Stack) and d.module.holder in left:
+            skipped.setdefault(d.name, ALONE)
     chosen: dict[str, Any] = {d.name: d.module for d in decisions if d.name not in skipped}
     return chosen, skipped
 
 
-def warn_of_unpacked_experts(names: Collection[str]) -> None:
-    if names:
-        warn(f"Only linear layers are packed: {_why_experts_stay_dense(names)}")
+def stack_obstacle(stack: Stack) -> str:
+    """Beyond what keeps it from being converted."""
+    if len({it.weight.dtype for it in experts.stacks_of(stack.holder)}) > 1:
+        return MIXED
+    fits = not (stack.in_features % SIDE_MULTIPLE or stack.out_features % SIDE_MULTIPLE)
+    return "" if fits else f"an expert's sides are not multiples of {SIDE_MULTIPLE}"
 
 
-def _why_experts_stay_dense(names: Collection[str]) -> str:
-    return (
-        f"stacked experts have no sparse kernel, so these take their full memory and time, zeros "
-        f"included: {listing(names, 3)}. Once they are not converted, a file from save_packed "
-        "holds them compact."
-    )
+def warn_of_unpacked_experts(reasons: Mapping[str, str]) -> None:
+    if reasons:
+        warn(_describe_unpacked(reasons))
+
+
+def _describe_unpacked(reasons: Mapping[str, str]) -> str:
+    listed = listing((f"{name} ({reason})" for name, reason in reasons.items()), 3)
+    return f"These 2:4 experts take their full memory and time, zeros included: {listed}."
+
+
+def _sparse_stacks(model: nn.Module) -> Iterable[str]:
+    """Those that are 2:4, or are converted and compute so."""
+    yield from experts.sparse_stacks(model)
+    for name, it in sparse_layers(model).items():
+        if isinstance(it, Stack) and it.sp24.masks_weight and not it.sp24.rests:
+            yield name
 
 
 def _obstacle(decision: Decision, has_run: bool) -> str:
     layer: Any = decision.module
+    if isinstance(layer, Stack) and (why := stack_obstacle(layer)):
+        return why
     if isinstance(layer, SparseLayer):
         if is_users_subclass(layer):
             return f"{type(layer).__name__} has its own behaviour"

@@ -1,7 +1,7 @@
 """Saving a model with its 2:4 weights compact, and loading it packed for inference."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,16 +13,17 @@ from lightning_sp24.conversion.convert import disable_fused_evaluation, sparse_l
 from lightning_sp24.conversion.packed_format import POSITIONS, VALUES, Matrix, Reader
 from lightning_sp24.conversion.selection import Selection
 from lightning_sp24.errors import listing, warn
-from lightning_sp24.nn import packed
-from lightning_sp24.nn.experts import SparseExperts
+from lightning_sp24.nn import packed, packed_experts
+from lightning_sp24.nn.experts import GroupedExperts
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.nn.packed import PackedLayer
+from lightning_sp24.nn.packed_experts import StackMatrix
 from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import features, is_transposed, oriented
 from lightning_sp24.weights.watch import PARAMETERS
 
 Model = TypeVar("Model", bound=nn.Module)
-_Ours = SparseLayer | SparseExperts | PackedLayer
+_Ours = SparseLayer | GroupedExperts | PackedLayer
 
 
 class _Slot(NamedTuple):
@@ -61,7 +62,7 @@ def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
         chosen, skipped = inference.packable_layers(model)
         if not (stacks or any(isinstance(it, Stack) for it in converted.values())):
             inference.check_packable(chosen, skipped, must_be_24=False)
-        compact.update(chosen.values())
+        compact.update(it for it in chosen.values() if not isinstance(it, Stack))
     if lost := [name for name, it in converted.items() if it not in compact]:
         raise ValueError(
             f"A file cannot hold what these converted layers compute: {listing(lost)}. Call "
@@ -101,7 +102,8 @@ def load_packed(model: Model, path: str | os.PathLike[str]) -> Model:
     loaded: dict[str, Tensor] = {}
     dtypes: dict[str, torch.dtype] = {}
     """Of the weights that are packed."""
-    stacks = [name for name, it in file.matrices.items() if it.experts]
+    stacks = {name: Stack(*slots[name]) for name, it in file.matrices.items() if it.experts}
+    unpacked = _unpackable(stacks, file)
     layers = {name: it for name, it in file.matrices.items() if not it.experts}
     narrows = False
     with torch.inference_mode(False), torch.no_grad():
@@ -113,6 +115,9 @@ def load_packed(model: Model, path: str | os.PathLike[str]) -> Model:
             tensor = tensor.to(own) if narrows else tensor
             if name in layers and tensor.dtype in packed.DTYPES:
                 loaded[name], dtypes[name] = packed.pack(oriented(slot.owner, tensor)), tensor.dtype
+            elif name in stacks.keys() - unpacked and tensor.dtype in packed.DTYPES:
+                loaded[name] = packed_experts.pack_stack(stacks[name], tensor)
+                dtypes[name] = tensor.dtype
             elif isinstance(slot.tensor, nn.Parameter):
                 loaded[name] = nn.Parameter(tensor.contiguous(), slot.tensor.requires_grad)
             else:
@@ -122,11 +127,13 @@ def load_packed(model: Model, path: str | os.PathLike[str]) -> Model:
         slot = slots[name]
         if source not in dtypes:
             setattr(slot.owner, slot.attribute, loaded[source])
-        elif not isinstance(slot.owner, PackedLayer):  # a layer may have several names
+        elif source in layers and not isinstance(slot.owner, PackedLayer):  # it may have two names
             packed.adopt_packed(slot.owner, loaded[source], dtypes[source])
+    for names in _by_holder({name: it for name, it in stacks.items() if name in dtypes}):
+        packed_experts.adopt_packed({stacks[it]: loaded[it] for it in names}, dtypes[names[0]])
     disable_fused_evaluation(model)
-    inference.warn_of_unpacked_experts(stacks)
-    if wide := [name for name in layers if name not in dtypes]:
+    inference.warn_of_unpacked_experts(unpacked)
+    if wide := [name for name in file.matrices if name not in dtypes and name not in unpacked]:
         warn(
             f"Only bf16 and fp16 can be packed, so these {loaded[wide[0]].dtype} weights are "
             f"loaded dense, with their zeros: {listing(wide, 3)}. To round and pack them, load "
@@ -140,12 +147,35 @@ def load_packed(model: Model, path: str | os.PathLike[str]) -> Model:
     return model.eval()
 
 
+def _unpackable(stacks: Mapping[str, Stack], file: Reader) -> dict[str, str]:
+    """With a reason for each."""
+    reasons: dict[str, str] = {}
+    for names in _by_holder(stacks):
+        stack = stacks[names[0]]
+        why = inference.ALONE if len(names) < 2 else inference.stack_obstacle(stack)
+        if len({file.stored_dtype(it) for it in names}) > 1:
+            why = inference.MIXED
+        if why := why or experts.obstacle(stack) or experts.trial_obstacle(stack.holder):
+            reasons |= dict.fromkeys(names, why)
+    return reasons
+
+
+def _by_holder(stacks: Mapping[str, Stack]) -> Iterable[list[str]]:
+    names: dict[nn.Module, list[str]] = {}
+    for name, stack in stacks.items():
+        names.setdefault(stack.holder, []).append(name)
+    return names.values()
+
+
 def _slots(model: nn.Module) -> Iterator[tuple[str, _Slot]]:
     """A state dict would unpack every weight, and leave out the derived buffers."""
     for prefix, module in model.named_modules(remove_duplicate=False):
         names = [
             name for name, it in (module._parameters | module._buffers).items() if it is not None
         ]
+        if isinstance(module, StackMatrix):  # which goes by the name of its stack
+            yield structure.clean_name(prefix), _Slot(module, "weight")
+            continue
         if isinstance(module, PackedLayer):
             names = ["weight", *(name for name in names if name != "packed")]
         for name in names:
@@ -154,6 +184,10 @@ def _slots(model: nn.Module) -> Iterator[tuple[str, _Slot]]:
 
 def _describe(slot: _Slot) -> Matrix:
     """A linear layer's weight, or a stack."""
+    if isinstance(it := slot.owner, StackMatrix):
+        return Matrix(
+            it.out_features // it.experts, it.in_features, it.stack_is_transposed, it.experts
+        )
     if slot.attribute == "weight":
         inputs, outputs = features(slot.owner)
         return Matrix(outputs, inputs, is_transposed(slot.owner))
@@ -210,7 +244,7 @@ def _match(
         f"{name} is not in the model" for name in stored.keys() - slots.keys() - file.derived
     ]
     if not faults:
-        decisions = Selection("*", None).decide(model, no_stacks=inference.NO_KERNEL)
+        decisions = Selection("*", None).decide(model, no_stacks="they are matched below")
         weights = {(it.module, "weight") for it in decisions if it.target}
         weights |= {(it.holder, it.attribute) for pair in experts.find_stacks(model) for it in pair}
         faults = [

@@ -137,6 +137,10 @@ class Reader:
         dense = dense[:, : matrix.inputs].unflatten(0, matrix.shape[:-1])
         return dense.mT if matrix.transposed else dense
 
+    def stored_dtype(self, name: str) -> str:
+        """Of a 2:4 weight, as safetensors names it."""
+        return self._file.get_slice(name + VALUES).get_dtype()
+
     def _read_index(self, index: Any) -> None:
         if index["version"] not in VERSIONS:
             raise ValueError(

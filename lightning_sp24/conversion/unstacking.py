@@ -67,9 +67,10 @@ class Unstacked:
             members.update(own)
 
     def _mlp(self, rows: Tensor, groups: routing.Groups) -> Tensor:
-        output, spans = torch.zeros_like(rows), itertools.pairwise([0, *groups.ends.tolist()])
+        output = torch.zeros_like(rows)
+        spans = itertools.pairwise([0, *groups.routing.ends.tolist()])
         for expert, (start, end) in zip(self.experts, spans, strict=True):
-            own = torch.arange(start, end, device=rows.device)
+            own = start + (groups.experts[start:end] >= 0).nonzero().flatten()
             if gets_sorted_tokens(self._holder):  # where a row of zeros is not routed
                 own = own[rows[start:end].any(1)]
             if len(own):

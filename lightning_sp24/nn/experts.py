@@ -1,58 +1,120 @@
 """Modules of stacked experts, of which one projection or both are sparse."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor, nn
 
-from lightning_sp24 import ops
-from lightning_sp24.autograd import grouped, portable
+from lightning_sp24 import backends, ops
+from lightning_sp24.activations import Activation
+from lightning_sp24.autograd import experts, portable
 from lightning_sp24.autograd.config import LayerConfig
+from lightning_sp24.autograd.grouped import EagerExperts, TracedExperts
+from lightning_sp24.backends.grouped import Routing
 from lightning_sp24.nn import routing
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.nn.routing import Groups
 from lightning_sp24.nn.state_dict import is_masking_state_dict
+from lightning_sp24.ops.gemm import autocast_on
 from lightning_sp24.weights.sparse_weight import SparseWeight
 from lightning_sp24.weights.stack import Stack, has_bias
 from lightning_sp24.weights.watch import unwatched
 
 
-class SparseExperts(nn.Module):
-    """Mixed in ahead of the module's class. While no GEMM is sparse, its own forward runs."""
+class GroupedExperts(nn.Module):
+    """Mixed in ahead of the module's class: its forward pass on grouped GEMMs."""
 
     dense_class: ClassVar[type[nn.Module]]
-    sp24_stacks: dict[str, SparseWeight]
-    """The owner of each converted parameter, by its name."""
+    sp24_activation: Activation | None = None
+    """With one, the whole block is one autograd node."""
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        owners = self.sp24_stacks.values()
-        if not any(it.observer is not None or _runs_sparse(it) for it in owners):
-            return super().forward(*args, **kwargs)
+    def _forward_grouped(self, backend: str, fuses: bool, /, *args: Any, **kwargs: Any) -> Tensor:
         if portable.is_needed():
             raise RuntimeError(
                 "torch.func, torch.jit.trace and ONNX export cannot pass through 2:4 stacked "
                 "experts. Call lightning_sp24.restore() on a copy of the model, and use that."
             )
-        return routing.forward(self, self._mlp, *args, **kwargs)
+        x, scores, sorting, _ = call = routing.read_call(self, True, *args, **kwargs)
+        names = routing.first_projection(self), routing.LAST_PROJECTION
+        fuses = fuses and self.sp24_activation is not None
+        if fuses and (y := self._multiply(names, x, scores, sorting)) is not None:
+            return y
+        return routing.run(self, self._mlp, call, backends.for_masks(backend, x.device, x.dtype))
 
     def _mlp(self, rows: Tensor, groups: Groups) -> Tensor:
         inner = self._project(routing.first_projection(self), rows, groups)
         return self._project(routing.LAST_PROJECTION, routing.gate(self, inner), groups)
 
     def _project(self, name: str, rows: Tensor, groups: Groups) -> Tensor:
-        owner, stack = self.sp24_stacks.get(name), getattr(self, name)
-        if owner is not None and _runs_sparse(owner):
-            y = _sparse_linear(owner, rows, stack, groups.ends)
-        else:
-            config = next(iter(self.sp24_stacks.values())).config
-            dense = config._replace(enabled=False, fp8=False, sparse_backward="")
-            y = grouped.linear(
-                grouped.plan_for(dense, rows, stack), rows, stack, groups.ends, None, None
-            )
-        if has_bias(self):
-            y = routing.add_bias(y, getattr(self, f"{name}_bias"), groups)
+        y: Any = self._multiply([name], rows.to(ops.autocast_dtype(rows)), None, groups.routing)
+        return routing.add_bias(y, getattr(self, f"{name}_bias"), groups) if has_bias(self) else y
+
+    def _multiply(
+        self, names: Sequence[str], x: Tensor, scores: Tensor | None, sorting: Routing
+    ) -> Tensor | None:
+        """By one projection, or through the whole block. None if that cannot run as one."""
+        raise NotImplementedError
+
+    def _plan(
+        self, x: Tensor, scores: Tensor | None, is_eager: bool, layers: Sequence[Any]
+    ) -> experts.ExpertsPlan | None:
+        activation = self.sp24_activation if len(layers) > 1 else None
+        facts = x.shape, x.dtype, x.device, x.requires_grad
+        scores_learn, training = scores is not None and scores.requires_grad, self.training
+        modes = autocast_on(x.device), torch.is_grad_enabled(), is_eager and training
+        make = experts.plan_for if is_eager else experts.make_plan
+        return make(activation, facts, scores_learn, *modes, *layers)
+
+
+class SparseExperts(GroupedExperts):
+    """While no GEMM is sparse or in FP8, the module's own forward runs."""
+
+    sp24_stacks: dict[str, SparseWeight]
+    """The owner of each converted parameter, by its name."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        owners = list(self.sp24_stacks.values())
+        is_observed = any(it.observer is not None for it in owners)
+        if not (is_observed or any(map(_runs_ours, owners))):
+            return super().forward(*args, **kwargs)
+        return self._forward_grouped(owners[0].config.backend, not is_observed, *args, **kwargs)
+
+    def _project(self, name: str, rows: Tensor, groups: Groups) -> Tensor:
+        y, owner = super()._project(name, rows, groups), self.sp24_stacks.get(name)
         return y if owner is None or owner.observer is None else owner.observer(rows, y, groups)
+
+    def _multiply(
+        self, names: Sequence[str], x: Tensor, scores: Tensor | None, sorting: Routing
+    ) -> Tensor | None:
+        stacks = [getattr(self, name) for name in names]
+        if ops.all_eager(x, *stacks):
+            with unwatched():
+                plan, owners = self._plan_and_owners(names, stacks, x, scores, True)
+                return plan and EagerExperts.apply(x, scores, plan, sorting, owners, *stacks)
+        plan, owners = self._plan_and_owners(names, stacks, x, scores, False)
+        if plan is None:
+            return None
+        held = [(None, None, None) if it is None else (*it.for_graph(), None) for it in owners]
+        return TracedExperts.apply(x, scores, plan, sorting, tuple(held), *(*stacks, None)[:2])
+
+    def _plan_and_owners(
+        self, names: Sequence[str], stacks: Sequence[Tensor], x: Tensor, scores: Any, is_eager: bool
+    ) -> tuple[Any, list[SparseWeight | None]]:
+        owners: list[SparseWeight | None] = []
+        layers = []
+        for name, stack in zip(names, stacks, strict=True):
+            facts = stack.shape, stack.dtype, stack.device, stack.requires_grad
+            if (owner := self.sp24_stacks.get(name)) is not None and _runs_ours(owner):
+                owners.append(owner)
+                layers.append((owner.config, facts, is_eager and owner.caches(stack)))
+            else:
+                config = next(iter(self.sp24_stacks.values())).config
+                owners.append(None)
+                dense = config._replace(enabled=False, fp8=False, sparse_backward="")
+                layers.append((dense, facts, False))
+        return self._plan(x, scores, is_eager, layers), owners
 
     def extra_repr(self) -> str:
         own = (f"{it.attribute}: {it.extra_repr()}" for it in self.sparse_stacks())
@@ -106,6 +168,7 @@ class SparseStack(SparseLayer, Stack):
         if not isinstance(self.holder, SparseExperts):
             self.holder.__class__ = _sparse_class(self.holder.__class__)
             self.holder.sp24_stacks = {}
+            self.holder.sp24_activation = routing.fused_activation(self.holder)
         self.holder.sp24_stacks[self.attribute] = owner
 
     @sp24.deleter
@@ -113,7 +176,7 @@ class SparseStack(SparseLayer, Stack):
         del self.holder.sp24_stacks[self.attribute]
         # If FSDP has derived a class from ours, ours has to stay, with nothing to do.
         if not self.holder.sp24_stacks and "dense_class" in vars(type(self.holder)):
-            del self.holder.sp24_stacks
+            del self.holder.sp24_stacks, self.holder.sp24_activation
             self.holder.__class__ = self.holder.dense_class
 
 
@@ -129,18 +192,8 @@ def make_sparse_stack(stack: Any, config: LayerConfig) -> None:
     stack._start(config)
 
 
-def _runs_sparse(owner: SparseWeight) -> bool:
-    return not owner.rests and owner.config.has_sparse_gemm
-
-
-def _sparse_linear(owner: SparseWeight, rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
-    if not ops.all_eager(rows, stack):
-        plan = grouped.plan_for(owner.config, rows, stack)
-        return grouped.linear(plan, rows, stack, ends, *owner.for_graph())
-    with unwatched():
-        plan = grouped.plan_for(owner.config, rows, stack)
-        mask = owner.lend(plan, stack)[0][2] if plan.prunes else None
-        return grouped.linear(plan, rows, stack, ends, mask, owner.usage.token)
+def _runs_ours(owner: SparseWeight) -> bool:
+    return not owner.rests and (owner.config.has_sparse_gemm or owner.config.dense_fp8)
 
 
 @functools.cache

@@ -61,17 +61,13 @@ class PackedLayer(nn.Module):
                 f"A {tuple(bias.shape)} bias on {bias.device} does not fit a layer with {rows} "
                 f"outputs on {device}."
             )
-        if (wanted := ops.autocast_dtype(input)) != dtype:
-            raise RuntimeError(
-                f"The weight is packed in {dtype}, but the input, or autocast, asks for {wanted}. "
-                "Give them and the model one 16-bit dtype."
-            )
+        check_dtype(input, dtype)
 
         x = input if input.dtype == dtype else input.to(dtype)
         needs_grad = torch.is_grad_enabled() and (
             x.requires_grad or (bias is not None and bias.requires_grad)
         )
-        if not needs_grad and ops.is_eager(x) and x.numel() and _has_kernels(device):
+        if not needs_grad and ops.is_eager(x) and x.numel() and has_kernels(device):
             return program.replay(_launches, rows, x.contiguous(), packed, bias)[0]
         gemm = _FrozenLinear.apply if needs_grad else _gemm
         return gemm(x.reshape(-1, cols), packed, rows, bias).view(*shape[:-1], rows)
@@ -160,6 +156,14 @@ class PackedLayer(nn.Module):
         return clone
 
 
+def check_dtype(input: Tensor, dtype: torch.dtype) -> None:
+    if (wanted := ops.autocast_dtype(input)) != dtype:
+        raise RuntimeError(
+            f"The weight is packed in {dtype}, but the input, or autocast, asks for {wanted}. "
+            "Give them and the model one 16-bit dtype."
+        )
+
+
 def make_packed(layer: Any) -> PackedLayer:
     """Change a dense layer's class in place, which keeps its bias, hooks and every reference."""
     return adopt_packed(layer, pack(oriented(layer, layer.weight).detach()), layer.weight.dtype)
@@ -236,13 +240,13 @@ def _launches(rows: int, x: Tensor, packed: Tensor, bias: Tensor | None) -> tupl
 
 
 def _gemm(x: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Tensor:
-    if _has_kernels(x.device):
+    if has_kernels(x.device):
         return ops.matmul(packed, rows, x, bias, False, "native")
     return ops.matmul(_unpack(packed, rows, x.shape[1], x.dtype), rows, x, bias, False, "reference")
 
 
 @torch.compiler.assume_constant_result
-def _has_kernels(device: torch.device) -> bool:
+def has_kernels(device: torch.device) -> bool:
     obstacle = backends.device_obstacle(device)
     if obstacle:
         _warn_of_unpacking(obstacle)

@@ -1,7 +1,4 @@
-"""What a module of stacked experts does around its two GEMMs: gather, gate and weighted sum.
-
-Nothing here waits for the GPU, and no sum depends on the order in which threads finish.
-"""
+"""What a module of stacked experts does around its two GEMMs: gather, gate and weighted sum."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,19 +6,32 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_sp24.weights.stack import gets_sorted_tokens
+from lightning_sp24 import activations, ops
+from lightning_sp24.autograd.routing import Combine, Gather, sort_choices
+from lightning_sp24.backends.grouped import Routing, row_multiple
+from lightning_sp24.weights.stack import gets_sorted_tokens, has_bias
 
 LAST_PROJECTION = "down_proj"
+_DEFAULT_GATE = "_default_apply_gate"
+"""transformers' own: `act_fn` of the left half, times the right half."""
+
+
+class Call(NamedTuple):
+    x: Tensor
+    scores: Tensor | None
+    """[tokens, active], in fp32 at least."""
+    routing: Routing
+    batch_tokens: int
 
 
 class Groups(NamedTuple):
-    """Describes rows that are sorted by expert."""
+    """Describes rows that are sorted by expert. Padding is zero, and has -1 for its expert."""
 
     experts: Tensor
     tokens: Tensor
     """Which expert each row is for, and which of the batch's tokens it is."""
-    ends: Tensor
-    """Where each expert's rows end, in int32."""
+    routing: Routing
+    """Its last expert has all remaining padding, so that a GEMM writes every row."""
     batch_tokens: int
 
 
@@ -39,57 +49,70 @@ def gate(holder: Any, rows: Tensor) -> Tensor:
     return holder._apply_gate(rows) if holder.has_gate else holder.act_fn(rows)
 
 
+def fused_activation(holder: Any) -> activations.Activation | None:
+    """None unless the kernels compute all that lies between and after the two GEMMs."""
+    own_gate = getattr(getattr(holder, "_apply_gate", None), "__name__", _DEFAULT_GATE)
+    has_more = has_bias(holder) or getattr(holder, "has_post_expert_norm", False)
+    function = getattr(holder, "act_fn", None)
+    if own_gate != _DEFAULT_GATE or has_more or function is None:
+        return None
+    return None if getattr(function, "_forward_hooks", ()) else activations.identify(function)
+
+
 def add_bias(rows: Tensor, by_expert: Tensor, groups: Groups) -> Tensor:
     """As a GEMM, whose backward sums in fp32. That of indexing would sum in 16 bits."""
     is_own = groups.experts.unsqueeze(1) == _indices(len(by_expert), rows)
     return rows.addmm(is_own.to(rows.dtype), by_expert.to(rows.dtype))
 
 
+def read_call(holder: Any, pads: bool, /, *args: Any, **kwargs: Any) -> Call:
+    """From the arguments of the holder's own forward. Our GEMMs need one that `pads`."""
+    read: Any = _read_sorted if gets_sorted_tokens(holder) else _read_routed
+    x, chosen, scores, batch_tokens = read(holder, *args, **kwargs)
+    routing = sort_choices(chosen, holder.num_experts, row_multiple(x.device) if pads else 1)
+    return Call(x, scores, routing, batch_tokens)
+
+
 def forward(holder: Any, mlp: Mlp, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Takes the arguments of the holder's own forward."""
-    run: Any = _forward_sorted if gets_sorted_tokens(holder) else _forward_routed
-    return run(holder, mlp, *args, **kwargs)
+    """Takes the arguments of the holder's own forward, and runs in plain torch."""
+    return run(holder, mlp, read_call(holder, False, *args, **kwargs), "reference")
 
 
-def _forward_routed(
-    holder: Any, mlp: Mlp, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
-    tokens, active = top_k_index.shape
-    # transformers lets the index after the last expert stand for none.
-    scores = top_k_weights.where(top_k_index < holder.num_experts, 0)
-    experts, choices = top_k_index.flatten().clamp(max=holder.num_experts - 1).sort(stable=True)
-    places = torch.empty_like(choices).scatter_(0, choices, _indices(len(choices), choices))
-    every_expert = _indices(holder.num_experts, experts)
-    ends = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
-    groups = Groups(experts, choices // active, ends, tokens)
-
-    rows = mlp(_Gather.apply(hidden_states, groups.tokens, places.view(tokens, active)), groups)
+def run(holder: Any, mlp: Mlp, call: Call, backend: str) -> Tensor:
+    x, scores, routing, batch_tokens = call
+    ends, choices, places = routing
+    rows = Gather.apply(x.to(ops.autocast_dtype(x)), routing, backend)
+    experts = torch.searchsorted(ends, _indices(len(choices), ends).int(), right=True)
+    experts = experts.where(choices >= 0, -1)
+    tokens = choices.clamp(min=0).long() // places.shape[1] % max(batch_tokens, 1)
+    covering = Routing(torch.cat((ends[:-1], ends.new_full((1,), len(choices)))), choices, places)
+    rows = mlp(rows, Groups(experts, tokens, covering, batch_tokens))
     if getattr(holder, "has_post_expert_norm", False):
-        rows = holder._apply_post_expert_norm(rows, experts)
-    by_token = _Gather.apply(rows, places, choices.unsqueeze(1)).unflatten(0, (tokens, active))
-    return (by_token * scores.unsqueeze(2)).sum(1).to(hidden_states.dtype)
+        rows = holder._apply_post_expert_norm(rows, experts.clamp(min=0))
+    return Combine.apply(rows, scores, routing, backend, x.dtype)
 
 
-def _forward_sorted(holder: Any, mlp: Mlp, hidden_states: Tensor) -> Tensor:
+def _read_routed(
+    holder: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor, int]:
+    shapes = [tuple(it.shape) for it in (hidden_states, top_k_index, top_k_weights)]
+    is_matched = shapes[1] == shapes[2] and shapes[0][:1] == shapes[1][:1]
+    if not is_matched or len(shapes[0]) != 2 or len(shapes[1]) != 2:
+        raise RuntimeError(
+            "Experts take [tokens, width] inputs with [tokens, active] indices and scores, not "
+            f"{shapes[0]} with {shapes[1]} and {shapes[2]}."
+        )
+    if not hidden_states.device == top_k_index.device == top_k_weights.device:
+        raise RuntimeError("The experts' input, indices and scores have to be on one device.")
+    scores = top_k_weights.to(torch.promote_types(hidden_states.dtype, torch.float32))
+    return hidden_states, top_k_index, scores.contiguous(), len(hidden_states)
+
+
+def _read_sorted(holder: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, None, int]:
     """A token that is not routed to an expert is zero, and so is its output."""
     rows = hidden_states.flatten(0, -2)
-    tokens, places = len(rows) // holder.num_experts, _indices(len(rows), rows)
-    ends = (_indices(holder.num_experts, rows).int() + 1) * tokens
-    return mlp(rows, Groups(places // tokens, places % tokens, ends, tokens))
-
-
-class _Gather(torch.autograd.Function):
-    """`rows[sources]`. Backward is a gather too: `copies` says where each row has gone."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, sources: Tensor, copies: Tensor) -> Tensor:
-        ctx.save_for_backward(copies)
-        return rows.index_select(0, sources)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (copies,) = ctx.saved_tensors
-        return grad[copies[:, 0]] if copies.shape[1] == 1 else grad[copies].sum(1), None, None
+    tokens = len(rows) // holder.num_experts
+    return rows, (_indices(len(rows), rows) // max(tokens, 1)).unsqueeze(1), None, tokens
 
 
 def _indices(count: int, beside: Tensor) -> Tensor:

@@ -92,7 +92,7 @@ class _Correction:
 
     def see(self, rows: Tensor, missing: Tensor) -> None:
         """Rows of zeros are padding."""
-        self._cross.addmm_(rows.T, missing)
+        layer_solver.add_product_(self._cross, rows, missing)
         self._tokens += rows.any(1).sum()
 
     def solve(self, gram: Tensor) -> Tensor:

@@ -47,9 +47,20 @@ def add_to_gram_(gram: Tensor, rows: Tensor) -> None:
     blocks, width, _ = gram.shape
     if width == 1:
         gram += rows.square().sum(0).view_as(gram)
+    elif blocks == 1:
+        padded = F.pad(rows, (0, width - rows.shape[1])).to(gemm_dtype(rows.device))
+        add_product_(gram[0], padded, padded)
     else:
         split = F.pad(rows, (0, blocks * width - rows.shape[1])).unflatten(1, (blocks, width))
         gram.baddbmm_(split.permute(1, 2, 0), split.transpose(0, 1))
+
+
+def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left.T @ right`, over tokens, for a total in fp32."""
+    if (dtype := gemm_dtype(total.device)) == total.dtype:
+        total.addmm_(left.T.to(dtype), right.to(dtype))
+    else:
+        torch.addmm(total, left.to(dtype).T, right.to(dtype), out_dtype=total.dtype, out=total)
 
 
 class Curvature(NamedTuple):

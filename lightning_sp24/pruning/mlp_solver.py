@@ -72,9 +72,8 @@ def _regress_last(problem: Problem, pruned: Weights, rows: Tensor, targets: Tens
     gram, cross = dense.new_zeros(features, features), dense.new_zeros(dense.T.shape)
     results = _batches(problem, {**pruned, last: dense}, rows)
     for (hidden, output), target in zip(results, targets.split(_BATCH), strict=True):
-        hidden = hidden.float()
-        gram.addmm_(hidden.T, hidden)
-        cross.addmm_(hidden.T, target.float() - output)
+        layer_solver.add_product_(gram, hidden, hidden)
+        layer_solver.add_product_(cross, hidden, target.float() - output)
     inputs = Curvature.of_whole(gram, layer_solver.INPUT_DAMPING)
     change = layer_solver.regress(gram, cross, layer_solver.INPUT_DAMPING)
     if inputs is None or change is None:

@@ -1,8 +1,10 @@
 """When a run has to leave stacked experts dense, and when it refuses them."""
 
+from collections.abc import Iterable
+
 from torch import nn
 
-from lightning_sp24 import distributed
+from lightning_sp24 import backends, distributed
 from lightning_sp24.conversion.experts import named_layers
 from lightning_sp24.conversion.selection import Decision
 from lightning_sp24.conversion.structure import clean_name
@@ -27,8 +29,8 @@ def why_all_stay_dense(
     if saved:
         if saved.layers.keys().isdisjoint(stacks):
             return "the checkpoint's run left them dense"
-    elif options.recipe == "speedup" and _would_only_cost(options, next(iter(stacks.values()))):
-        return "they have no sparse kernel, so 'speedup' would gain nothing from them"
+    elif options.recipe == "speedup" and (why := _why_no_gain(options, stacks.values())):
+        return f"{why}, so 'speedup' would gain nothing from them"
     if zero.find_engine(wrapper) is not None or any(map(fsdp1.is_fsdp1, wrapper.modules())):
         return "DeepSpeed and FSDP1 cannot train them in 2:4, as DDP and FSDP2 can"
     if tensor_parallel.split_layers(wrapper, stacks.values()) or any(
@@ -46,9 +48,15 @@ def refuse_split(decisions: list[Decision]) -> None:
         raise Unsupported.EXPERT_PARALLELISM.error(f" for {listing(split, 4)}")
 
 
-def _would_only_cost(options: Options, stack: Stack) -> bool:
+def _why_no_gain(options: Options, stacks: Iterable[Stack]) -> str | None:
     """Off the GPU no layer is faster, and a run only shows the maths."""
-    return stack.weight.is_cuda and options.converter.config.backend != "reference"
+    backend = options.converter.config.backend
+    obstacles = (
+        backends.grouped_obstacle(backend, it.weight.device, (it.out_features, it.in_features))
+        for it in stacks
+        if it.weight.is_cuda and backend != "reference"
+    )
+    return next(filter(None, obstacles), None)
 
 
 def _is_cut_otherwise(stack: Stack) -> bool:

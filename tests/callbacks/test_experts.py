@@ -21,6 +21,7 @@ from lightning_sp24 import (
 from lightning_sp24.pruning import calibration
 from lightning_sp24.training import stacks as stack_rules
 from tests import models, oracle
+from tests.backends.test_kernels import needs_hopper
 from tests.callbacks import runs
 from tests.callbacks.runs import SCHEDULE, STEPS, assert_same_state, logits, probe, weights
 from tests.mixtures import (
@@ -31,6 +32,7 @@ from tests.mixtures import (
     pruned_by_magnitude,
     sparse_matrices,
     stacks,
+    wide_mixture,
 )
 
 layouts = pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
@@ -74,6 +76,49 @@ def test_a_run_equals_masked_dense_training(make_run, family, tmp_path):
     assert run.callback.stats["sp24/sparsity"] == 0.5
     assert run.callback.stats["sp24/model_sparsity"] == pruned / expected.num_parameters()
     assert run.callback.summary().is_sparse
+
+
+def fresh_and_wide(family, **overrides):
+    torch.manual_seed(0)
+    # With every expert active, rounding cannot send a token elsewhere.
+    overrides |= {"vocab_size": models.VOCABULARY, "num_experts_per_tok": 4}
+    return wide_mixture(family, **overrides)
+
+
+@needs_hopper
+@pytest.mark.gpu
+@families
+def test_on_the_kernels_too(make_run, family, tmp_path):
+    options = {"optimizer": sgd, "schedule": [Phase(0, masked_decay=DECAY)], "save_every": 9}
+    run = make_run(fresh_and_wide(family), tmp_path, 1, "cuda", **options).fit()
+    assert {it.backend for it in run.callback.report().converted} == {"native"}
+    start = weights(masked_copy(fresh_and_wide(family)))
+    found, wanted = weights(run.model), weights(by_hand(fresh_and_wide(family), [probe()]))
+    for name, before in start.items():
+        change = (wanted[name] - before).norm()
+        assert (found[name] - wanted[name]).norm() <= 0.1 * change + 1e-5, name
+
+
+@needs_hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["sparse", "speedup", "prune"])
+def test_each_recipe_resumes_exactly_on_the_kernels(make_run, recipe, tmp_path):
+    def run(folder):
+        model = fresh_and_wide("qwen3_moe", num_hidden_layers=2)
+        return make_run(model, tmp_path / folder, STEPS, "cuda", recipe=recipe, fp8="all")
+
+    whole = run("whole").fit()
+    layers = [it for it in whole.callback.report() if it.experts]
+    assert all(it.backend == "native" or it.dense_fp8 for it in layers)
+    oracle.assert_same(weights(run("again").fit(whole.checkpoint(4)).model), weights(whole.model))
+
+
+def test_dense_fp8_takes_the_first_blocks_experts_for_the_run(tmp_path):
+    model = fresh(num_hidden_layers=2)
+    classes = list(map(type, model.modules()))
+    run = runs.LightningRun(model, tmp_path, 4, recipe="speedup", fp8="all").fit()
+    assert [it.dense_fp8 for it in run.callback.report() if it.experts] == [True, True, False, False]
+    assert list(map(type, model.modules())) == classes
 
 
 @layouts
@@ -178,7 +223,7 @@ def test_speedup_spares_the_first_blocks_experts(tmp_path):
 
 def test_speedup_on_a_gpu_leaves_experts_that_could_only_cost(device, tmp_path, monkeypatch):
     if device == "cpu":
-        monkeypatch.setattr(stack_rules, "_would_only_cost", lambda *_: True)
+        monkeypatch.setattr(stack_rules, "_why_no_gain", lambda *_: "no kernel")
     with pytest.warns(Sparse24Warning, match="'speedup' would gain nothing"):
         run = runs.HuggingFaceRun(fresh(), tmp_path, 4, device, recipe="speedup").fit()
     assert {it.name.split(".")[3] for it in run.callback.report().converted} == {"self_attn"}

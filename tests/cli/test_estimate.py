@@ -3,10 +3,11 @@ import torch
 
 from lightning_sp24 import Sparse24Warning
 from lightning_sp24.cli import _forecast as forecast
-from lightning_sp24.cli import main
+from lightning_sp24.cli import estimate, main
 from lightning_sp24.cli.estimate import describe, layer_shapes
 from tests import models
-from tests.mixtures import mixture
+from tests.backends.test_kernels import needs_hopper
+from tests.mixtures import mixture, wide_mixture
 
 
 @pytest.fixture
@@ -77,8 +78,35 @@ def test_every_setting_gets_a_row(folder, capsys):
     assert all(row.count("x") >= 2 for row in rows)
 
 
-def test_it_says_that_it_leaves_stacked_experts_out():
+def test_a_module_of_experts_counts_as_one_layer():
+    shapes = layer_shapes(mixture(num_hidden_layers=3))
+    ((experts, count),) = shapes["auto"].items()
+    assert (experts.shapes, experts.active, count) == (((4, 32, 16), (4, 16, 16)), 2, 3)
+    assert shapes["later blocks"] == {experts: 2, (16, 16, False): 8}
+
+
+def test_it_says_why_it_leaves_stacked_experts_out():
     with pytest.warns(Sparse24Warning) as caught:
-        shapes = layer_shapes(mixture())
-    assert "exclude='*.experts'" in str(caught[0].message)
+        shapes = layer_shapes(mixture(), "a reason")
+    assert any("(a reason), as exclude='*.experts'" in str(it.message) for it in caught)
     assert shapes["auto"] == {(16, 16, False): 4}
+
+
+@needs_hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
+def test_experts_are_timed(family, tmp_path, capsys, recwarn):
+    wide_mixture(family, num_hidden_layers=2).config.save_pretrained(tmp_path)
+    assert main(["estimate", str(tmp_path), "--tokens", "256"]) == 0
+    assert capsys.readouterr().out.count("recipe=") == 4
+    assert not any("stacked experts" in str(it.message) for it in recwarn)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
+def test_a_trial_of_experts_runs_forward_and_backward(family):
+    shapes = layer_shapes(mixture(family).to("meta"))
+    (experts,) = (it for it in shapes["auto"] if isinstance(it, forecast.Experts))
+    trial = estimate._trial(experts, 8, torch.device("cpu"))
+    for mode in (forecast.DENSE, forecast.DENSE._replace(enabled=True)):
+        gradients = estimate._forward_and_backward(forecast.Work(experts, mode, False), *trial)()
+        assert all(it.isfinite().all() and it.any() for it in gradients)

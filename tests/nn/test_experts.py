@@ -9,7 +9,6 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_sp24 import (
     Sparse24Linear,
@@ -24,7 +23,7 @@ from lightning_sp24 import (
     set_sparsity,
 )
 from tests import oracle
-from tests.mixtures import are_24, families, masked_copy, mixture, stacks
+from tests.mixtures import are_24, experts_of, families, masked_copy, mixture, routed, stacks
 
 pytestmark = pytest.mark.filterwarnings("ignore:The state dict of a converted model")
 IDS = torch.randint(64, (3, 11), generator=torch.Generator().manual_seed(0))
@@ -32,14 +31,11 @@ layouts = pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 
 
 @pytest.fixture(params=["reference", "dense"])
-def backend(request, monkeypatch):
-    """A GPU gets the dense backend, whose grouped GEMM torch has for the CPU too."""
+def backend(request, monkeypatch, undecided):
+    """A GPU gets the dense backend for such sizes. torch has its grouped GEMM for the CPU too."""
     monkeypatch.setattr(backends, "for_experts", lambda *_: request.param)
+    monkeypatch.setitem(backends.BACKENDS, "dense", backends.BACKENDS["reference"])
     return request.param
-
-
-def experts_of(model):
-    return model.model.layers[0].mlp.experts
 
 
 def loss_and_gradients(model):
@@ -47,18 +43,6 @@ def loss_and_gradients(model):
     names, parameters = zip(*model.named_parameters(), strict=True)
     gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
     return {"loss": loss.detach(), **dict(zip(names, gradients, strict=True))}
-
-
-def routed(experts, indices, dtype=torch.float32):
-    """The output, and the gradients of the input, the router's scores and the parameters."""
-    generator, device = torch.Generator().manual_seed(0), experts.down_proj.device
-    x, scores, upstream = (
-        torch.randn(len(indices), width, generator=generator).to(device, dtype)
-        for width in (16, indices.shape[1], 16)
-    )
-    leaves = x.requires_grad_(), scores.requires_grad_(), *experts.parameters()
-    y = experts(x, indices.to(device), scores)
-    return y, *torch.autograd.grad(y, leaves, upstream, materialize_grads=True)
 
 
 def some_routing(tokens=40):
@@ -134,38 +118,15 @@ def test_autocast_multiplies_in_16_bits_and_gives_fp32_gradients(family, backend
         assert 1e-4 < (ours - wanted).norm() / wanted.norm() < 0.03
 
 
-@layouts
-@pytest.mark.parametrize("backend", ["dense"], indirect=True)
-def test_the_dense_backend_asks_torch_for_the_gemms_that_transformers_does(family, backend):
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            if function.namespace == "lightning_sp24":
-                with self:
-                    return function.redispatch(
-                        torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args
-                    )
-            if function is torch.ops.aten._grouped_mm.default:
-                layouts.append([(it.shape, it.stride(), it.dtype) for it in args[:3]])
-            return function(*args, **kwargs or {})
-
-    (model := mixture(family)).set_experts_implementation("grouped_mm")
-    indices, layouts = some_routing(), []
-    for _ in ("theirs", "ours"):
-        with Recorder():
-            routed(experts_of(model), indices)
-        convert(model)
-    assert len(layouts) == 12
-    assert sorted(layouts[:6], key=str) == sorted(layouts[6:], key=str)
-
-
-def test_fp8_gives_each_expert_what_a_layer_gets():
-    model, indices = mixture(), torch.arange(2).repeat(16).unsqueeze(1)
+def test_in_fp8_an_expert_that_runs_alone_gets_what_its_layers_would():
+    model, indices = mixture(), torch.ones(16, 1).long()
     convert(model, fp8=True, backend="reference")
-    experts, x = experts_of(model), torch.randn(32, 16, requires_grad=True)
+    experts_of(model).sp24_activation = None  # fused, the scales come from bounds
+    experts, x = experts_of(model), torch.randn(16, 16, requires_grad=True)
     first, last = (Sparse24Linear(16, n, False, fp8=True, backend="reference") for n in (32, 16))
     first.weight.data, last.weight.data = experts.gate_up_proj.data[1], experts.down_proj.data[1]
-    y = experts(x, indices, torch.ones(32, 1))[1::2]
-    wanted = last(experts._apply_gate(first(x[1::2])))
+    y = experts(x, indices, torch.ones(16, 1))
+    wanted = last(experts._apply_gate(first(x)))
     found = torch.autograd.grad(y.square().sum(), (x, experts.gate_up_proj))
     expected = torch.autograd.grad(wanted.square().sum(), (x, first.weight))
     oracle.assert_same((y, found[0], found[1][1]), (wanted, *expected))
@@ -353,7 +314,7 @@ def test_what_cannot_take_converted_experts_says_so(tmp_path):
     convert(model := mixture().bfloat16())
     with pytest.raises(ValueError, match=r"experts.gate_up_proj.*restore\(model\)"):
         save_packed(model, tmp_path / "packed")
-    with pytest.warns(Sparse24Warning, match="stacked experts have no sparse kernel"):
+    with pytest.warns(Sparse24Warning, match="experts take their full memory"):
         assert "0 of 7 linear layers are packed" in str(pack_for_inference(model))
     with pytest.raises(ValueError, match="The model is converted"):
         prune(model, [IDS])
@@ -362,7 +323,8 @@ def test_what_cannot_take_converted_experts_says_so(tmp_path):
         torch.func.grad(lambda x: experts_of(model)(x, *call[1:]).sum())(call[0])
 
 
-def test_it_says_that_it_has_no_speed_up(device, undecided):
-    convert(model := mixture().to(device, torch.bfloat16))
-    with pytest.warns(Sparse24Warning, match="no speed-up: stacked experts have no sparse"):
-        model(IDS.to(device))
+@pytest.mark.gpu
+def test_it_says_why_it_has_no_speed_up(undecided):
+    convert(model := mixture().to("cuda", torch.bfloat16))
+    with pytest.warns(Sparse24Warning, match=r"no speed-up: .*(multiples of 64|a Hopper GPU)"):
+        model(IDS.cuda())

@@ -202,7 +202,7 @@ def test_a_packed_file_holds_the_stacks_compact_and_exact(family, tmp_path):
         assert values.flatten().equal(stack[stack != 0])
     with torch.device("meta"):
         blank = transformers.AutoModelForCausalLM.from_config(model.config)
-    with pytest.warns(Sparse24Warning, match="experts have no sparse kernel"):
+    with pytest.warns(Sparse24Warning, match=r"experts take their full memory.*multiples of 64"):
         loaded = load_packed(blank, file)
     oracle.assert_same(loaded.state_dict(), model.state_dict())
     ids = token_batches(1)[0]
@@ -210,13 +210,13 @@ def test_a_packed_file_holds_the_stacks_compact_and_exact(family, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*padded to multiples of 64")
-def test_packing_says_that_it_leaves_the_stacks():
+def test_packing_says_which_stacks_it_leaves():
     model = pruned_by_magnitude(mixture().bfloat16())
-    with pytest.raises(ValueError, match="No linear layer is 2:4, and stacked experts"):
+    with pytest.raises(ValueError, match=r"No layer can be packed\. These 2:4 experts"):
         pack_for_inference(model)
     query = model.model.layers[0].self_attn.q_proj.weight.data
     query *= oracle.rowwise_mask(query)
-    with pytest.warns(Sparse24Warning, match="experts have no sparse kernel"):
+    with pytest.warns(Sparse24Warning, match=r"experts take their full memory.*multiples of 64"):
         assert len(pack_for_inference(model).packed) == 1
 
 

@@ -33,11 +33,17 @@ class _Divergence(torch.autograd.Function):
         total = student.new_zeros((), dtype=torch.float32)
         gradient = torch.empty_like(student)
         for own, theirs, counts, out in _chunks(student, teacher, counted[:, None], gradient):
-            log_own, log_theirs = (F.log_softmax(x.float() / TEMPERATURE, 1) for x in (own, theirs))
+            # In place, as passes over the vocabulary are much of a small model's step.
+            log_own, log_theirs = (
+                F.log_softmax(x / TEMPERATURE, 1, dtype=torch.float32) for x in (own, theirs)
+            )
             target = log_theirs.exp()
-            # Selected and not multiplied: padding can hold NaN, and a banned class minus infinity.
-            total += torch.where(counts & (target != 0), target * (log_theirs - log_own), 0).sum()
-            out.copy_(torch.where(counts, log_own.exp() - target, 0))
+            # A banned class gives NaN. One that the logits had is in all of its row's gradient.
+            by_row = log_theirs.sub_(log_own).mul_(target).nansum(1, keepdim=True)
+            torch.sub(log_own.exp_(), target, out=out)
+            # Selected and not multiplied: padding can hold NaN.
+            total += torch.where(counts, by_row + 0 * out[:, :1], 0).sum()
+            out.masked_fill_(~counts, 0)
         ctx.save_for_backward(gradient)
         return total * TEMPERATURE**2
 

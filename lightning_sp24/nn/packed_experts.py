@@ -1,0 +1,126 @@
+"""Modules of stacked experts that hold only the packed form of their 2:4 weights."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from lightning_sp24 import ops
+from lightning_sp24.autograd.config import LayerConfig
+from lightning_sp24.autograd.grouped import TracedExperts
+from lightning_sp24.backends.grouped import Routing
+from lightning_sp24.gradient_mode import GradientMode
+from lightning_sp24.nn import packed, routing
+from lightning_sp24.nn.experts import GroupedExperts
+from lightning_sp24.rules import Rule
+from lightning_sp24.weights.stack import Stack
+
+
+class StackMatrix(nn.Linear):
+    """A stack as [experts * out, in]. Packed, it moves, casts and is copied as any layer is."""
+
+    def __init__(self, stack: Stack, dtype: torch.dtype) -> None:
+        rows = stack.experts * stack.out_features
+        super().__init__(stack.in_features, rows, bias=False, device="meta", dtype=dtype)
+        self.weight.requires_grad_(stack.weight.requires_grad)
+        self.experts, self.stack_is_transposed = stack.experts, stack.is_transposed
+        self.stack_shape = stack.weight.shape
+
+    def as_stack(self, matrix: Tensor) -> Tensor:
+        matrices = matrix.unflatten(0, (self.experts, -1))
+        return matrices.mT.contiguous() if self.stack_is_transposed else matrices
+
+
+class PackedExperts(GroupedExperts):
+    """In place of each stack it has a packed `StackMatrix`, under the same name."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._forward_grouped("auto", True, *args, **kwargs)
+
+    def matrices(self) -> dict[str, Any]:
+        return {name: it for name, it in self._modules.items() if isinstance(it, StackMatrix)}
+
+    def _multiply(
+        self, names: Sequence[str], x: Tensor, scores: Tensor | None, sorting: Routing
+    ) -> Tensor | None:
+        matrices: list[Any] = [self._modules[name] for name in names]
+        dtype, device = matrices[0].weight_dtype, matrices[0].packed.device
+        packed.check_dtype(x, dtype)
+        backend = "auto" if packed.has_kernels(device) else "reference"
+        config = LayerConfig("weight", Rule.ROWWISE_ABS, GradientMode.STE, backend)
+        shapes = [(it.experts, it.out_features // it.experts, it.in_features) for it in matrices]
+        layers = [(config, (torch.Size(it), dtype, device, False), False) for it in shapes]
+        if (plan := self._plan(x, scores, ops.is_eager(x), layers)) is None:
+            return None
+        plan = plan._replace(layers=tuple([it._replace(gives_rows=False) for it in plan.layers]))
+        is_native = plan.layers[0].backend == "native"
+        held = tuple([(None, None, it.packed if is_native else it._matrix()) for it in matrices])
+        return TracedExperts.apply(x, scores, plan, sorting, held, None, None)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        if not all(isinstance(it, packed.PackedLayer) for it in self.matrices().values()):
+            make_unpacked(self)
+        return self
+
+    def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> Any:
+        state = super().state_dict(*args, prefix=prefix, **kwargs)
+        for name, matrix in self.matrices().items():
+            state[prefix + name] = matrix.as_stack(state.pop(f"{prefix}{name}.weight"))
+        return state
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        for name, matrix in self.matrices().items():
+            if (stack := state_dict.pop(prefix + name, None)) is None:
+                continue
+            if stack.shape == matrix.stack_shape:  # or else the matrix names the mismatch
+                stack = (stack.mT if matrix.stack_is_transposed else stack).flatten(0, 1)
+            state_dict[f"{prefix}{name}.weight"] = stack
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        # pickle cannot find a generated class by name.
+        return _blank_experts, (self.dense_class,), self.__getstate__()
+
+
+def pack_stack(stack: Stack, values: Tensor) -> Tensor:
+    """`values` are laid out as the stack's parameter is."""
+    return packed.pack((values.mT if stack.is_transposed else values).detach().flatten(0, 1))
+
+
+def adopt_packed(stacks: Mapping[Stack, Tensor], dtype: torch.dtype) -> None:
+    """Both stacks of a module, each with what `pack_stack` made. Its class changes in place."""
+    holder = next(iter(stacks)).holder
+    holder.sp24_parameters = list(holder._parameters)
+    for stack, storage in stacks.items():
+        matrix = packed.adopt_packed(StackMatrix(stack, dtype), storage, dtype)
+        del holder._parameters[stack.attribute]
+        holder.add_module(stack.attribute, matrix)
+    holder.sp24_activation = routing.fused_activation(holder)
+    holder.__class__ = _packed_class(holder.__class__)
+
+
+def make_unpacked(holder: Any) -> None:
+    parameters = dict(holder._parameters)
+    for name, matrix in holder.matrices().items():
+        if isinstance(matrix, packed.PackedLayer):
+            packed.make_unpacked(matrix)
+        weight = holder._modules.pop(name).weight
+        with torch.inference_mode(False):
+            parameters[name] = nn.Parameter(matrix.as_stack(weight.detach()), weight.requires_grad)
+    # In their first order, as an optimizer's saved state goes by position.
+    holder._parameters = dict.fromkeys(holder.sp24_parameters) | parameters
+    del holder.sp24_activation, holder.sp24_parameters
+    holder.__class__ = holder.dense_class
+
+
+@functools.cache
+def _packed_class(dense_class: type) -> type[PackedExperts]:
+    members = {"dense_class": dense_class}
+    return type(f"Packed{dense_class.__name__}", (PackedExperts, dense_class), members)
+
+
+def _blank_experts(dense_class: type) -> PackedExperts:
+    return object.__new__(_packed_class(dense_class))
