@@ -247,7 +247,8 @@ struct Sp24GemmArgs {
 //
 // SP24_STACKED_ROWS and SP24_STACKED_COLUMNS divide n. S has an [m, k] matrix for each group, one
 // below the other or side by side, and `out` is transposed and 16-bit. Rows past the last group are
-// not written. SP24_SUMS divides k, and `out` holds each group's sum, one matrix after another.
+// not written, and `largest` serves any dtype. SP24_SUMS divides k, and `out` holds each group's
+// sum, one matrix after another.
 enum Sp24Grouping : int64_t { SP24_STACKED_ROWS, SP24_STACKED_COLUMNS, SP24_SUMS };
 
 // The two sizes that are not divided are multiples of 64. It needs Hopper.

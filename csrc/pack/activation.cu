@@ -51,6 +51,9 @@ enum class Factor { kNone, kApart, kJoined };
 
 // As many as leave each thread enough registers.
 constexpr int resident_blocks(bool fp8, Factor factor, bool backward) {
+#if __CUDA_ARCH__ < 890  // where converting to FP8 takes many instructions
+  if (backward) return 3;
+#endif
   if (backward) return fp8 ? 4 : 3;
   return factor == Factor::kNone || (fp8 && factor == Factor::kApart) ? 7 : 5;
 }

@@ -100,7 +100,8 @@ def pack_for_inference(
         pair = experts.stacks_of(holder)
         storages = {it: packed_experts.pack_stack(it, it.weight) for it in pair}
         packed_experts.adopt_packed(storages, pair[0].weight.dtype)
-    chosen = {name: it.weight if isinstance(it, Stack) else it for name, it in chosen.items()}
+    for name, it in chosen.items():
+        chosen[name] = it.holder.matrices()[it.attribute] if isinstance(it, Stack) else it
     fusion.unfuse(model)
     fusion.fuse(model)  # any MLP that is still converted
     unguard_merges(model)

@@ -173,8 +173,9 @@ def _slots(model: nn.Module) -> Iterator[tuple[str, _Slot]]:
         names = [
             name for name, it in (module._parameters | module._buffers).items() if it is not None
         ]
-        if isinstance(module, StackMatrix):  # which goes by the name of its stack
-            yield structure.clean_name(prefix), _Slot(module, "weight")
+        if isinstance(module, StackMatrix):
+            name = f"{prefix.rpartition('.')[0]}.{module.attribute}".lstrip(".")
+            yield structure.clean_name(name), _Slot(module, "weight")
             continue
         if isinstance(module, PackedLayer):
             names = ["weight", *(name for name in names if name != "packed")]
@@ -244,7 +245,7 @@ def _match(
         f"{name} is not in the model" for name in stored.keys() - slots.keys() - file.derived
     ]
     if not faults:
-        decisions = Selection("*", None).decide(model, no_stacks="they are matched below")
+        decisions = Selection("*", None).decide(model)
         weights = {(it.module, "weight") for it in decisions if it.target}
         weights |= {(it.holder, it.attribute) for pair in experts.find_stacks(model) for it in pair}
         faults = [

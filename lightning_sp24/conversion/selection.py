@@ -17,6 +17,7 @@ from lightning_sp24.conversion.unstacking import Expert
 from lightning_sp24.distributed import fsdp2
 from lightning_sp24.errors import check_choice, did_you_mean, listing, warn
 from lightning_sp24.nn.packed import PackedLayer
+from lightning_sp24.nn.packed_experts import StackMatrix
 from lightning_sp24.weights import styles
 from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.watch import PARAMETERS
@@ -139,7 +140,7 @@ class _Survey:
         self._inside: dict[str, list[nn.Module]] = {}  # the layers at or below each module's name
         for raw_name, module in experts.named_layers(model, remove_duplicate=False):
             self._inside.setdefault(name := structure.clean_name(raw_name), [])
-            if structure.is_linear(module) or isinstance(module, Stack):
+            if structure.is_linear(module) or isinstance(module, Stack | StackMatrix):
                 self.names[module].append(name)
                 for path in globs.lineage(name):
                     self._inside.setdefault(path, []).append(module)
@@ -151,7 +152,9 @@ class _Survey:
         mlp = structure.find_mlp_layers(model)
         self.heads = structure.find_heads(model, mlp)
         stacks = {it for it in self.names if isinstance(it, Stack)}
-        self.mlp = (mlp - self.heads) | stacks
+        self.mlp = (
+            (mlp - self.heads) | stacks | {it for it in self.names if isinstance(it, StackMatrix)}
+        )
         self.excluded = {layer for glob in exclude for layer in self.matching(glob, "exclude")}
 
         self._owners: Counter[int] = Counter()

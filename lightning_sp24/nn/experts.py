@@ -27,8 +27,8 @@ class GroupedExperts(nn.Module):
     """Mixed in ahead of the module's class: its forward pass on grouped GEMMs."""
 
     dense_class: ClassVar[type[nn.Module]]
-    sp24_activation: Activation | None = None
-    """With one, the whole block is one autograd node."""
+    sp24_fusible: tuple[Any, Activation] | None = None
+    """While it has this `act_fn`, with no hook, the whole block is one autograd node."""
 
     def _forward_grouped(self, backend: str, fuses: bool, /, *args: Any, **kwargs: Any) -> Tensor:
         if portable.is_needed():
@@ -38,10 +38,18 @@ class GroupedExperts(nn.Module):
             )
         x, scores, sorting, _ = call = routing.read_call(self, True, *args, **kwargs)
         names = routing.first_projection(self), routing.LAST_PROJECTION
-        fuses = fuses and self.sp24_activation is not None
-        if fuses and (y := self._multiply(names, x, scores, sorting)) is not None:
+        if (
+            fuses
+            and self._can_fuse()
+            and (y := self._multiply(names, x, scores, sorting)) is not None
+        ):
             return y
         return routing.run(self, self._mlp, call, backends.for_masks(backend, x.device, x.dtype))
+
+    def _can_fuse(self) -> bool:
+        if self.sp24_fusible is None or (function := self.sp24_fusible[0]) is not self.act_fn:
+            return False
+        return not (isinstance(function, nn.Module) and _has_hooks(function))
 
     def _mlp(self, rows: Tensor, groups: Groups) -> Tensor:
         inner = self._project(routing.first_projection(self), rows, groups)
@@ -60,7 +68,7 @@ class GroupedExperts(nn.Module):
     def _plan(
         self, x: Tensor, scores: Tensor | None, is_eager: bool, layers: Sequence[Any]
     ) -> experts.ExpertsPlan | None:
-        activation = self.sp24_activation if len(layers) > 1 else None
+        activation = self.sp24_fusible[1] if self.sp24_fusible and len(layers) > 1 else None
         facts = x.shape, x.dtype, x.device, x.requires_grad
         scores_learn, training = scores is not None and scores.requires_grad, self.training
         modes = autocast_on(x.device), torch.is_grad_enabled(), is_eager and training
@@ -168,7 +176,7 @@ class SparseStack(SparseLayer, Stack):
         if not isinstance(self.holder, SparseExperts):
             self.holder.__class__ = _sparse_class(self.holder.__class__)
             self.holder.sp24_stacks = {}
-            self.holder.sp24_activation = routing.fused_activation(self.holder)
+            self.holder.sp24_fusible = routing.fusible_activation(self.holder)
         self.holder.sp24_stacks[self.attribute] = owner
 
     @sp24.deleter
@@ -176,7 +184,7 @@ class SparseStack(SparseLayer, Stack):
         del self.holder.sp24_stacks[self.attribute]
         # If FSDP has derived a class from ours, ours has to stay, with nothing to do.
         if not self.holder.sp24_stacks and "dense_class" in vars(type(self.holder)):
-            del self.holder.sp24_stacks, self.holder.sp24_activation
+            del self.holder.sp24_stacks, self.holder.sp24_fusible
             self.holder.__class__ = self.holder.dense_class
 
 
@@ -190,6 +198,10 @@ def make_sparse_stack(stack: Any, config: LayerConfig) -> None:
         stack.sp24.release()
     stack.__class__ = SparseStack
     stack._start(config)
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
 def _runs_ours(owner: SparseWeight) -> bool:

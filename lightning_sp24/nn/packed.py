@@ -15,7 +15,7 @@ from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.nn.linear import allow_fused_evaluation, forward_nested
 from lightning_sp24.ops.registry import operator
 from lightning_sp24.rules import Rule
-from lightning_sp24.weights.store import oriented
+from lightning_sp24.weights.store import is_transposed, oriented
 
 DTYPES = (torch.bfloat16, torch.float16)
 
@@ -40,7 +40,7 @@ class PackedLayer(nn.Module):
         """For code that asks for its dtype, device or shape."""
         if torch.compiler.is_compiling():  # which drops the unpacking unless values are used
             return oriented(self, self._matrix())
-        shape = self.matrix_shape if isinstance(self, nn.Linear) else self.matrix_shape[::-1]
+        shape = self.matrix_shape[::-1] if is_transposed(self) else self.matrix_shape
         return _AbsentWeight(shape, self.weight_dtype, self.packed.device)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -17,16 +17,24 @@ from lightning_sp24.nn.experts import GroupedExperts
 from lightning_sp24.rules import Rule
 from lightning_sp24.weights.stack import Stack
 
+_CHILD = "packed_{}"
+"""Not the stack's own name, by which adapters would take it for a layer."""
 
-class StackMatrix(nn.Linear):
+
+class StackMatrix(nn.Module):
     """A stack as [experts * out, in]. Packed, it moves, casts and is copied as any layer is."""
 
     def __init__(self, stack: Stack, dtype: torch.dtype) -> None:
-        rows = stack.experts * stack.out_features
-        super().__init__(stack.in_features, rows, bias=False, device="meta", dtype=dtype)
-        self.weight.requires_grad_(stack.weight.requires_grad)
-        self.experts, self.stack_is_transposed = stack.experts, stack.is_transposed
-        self.stack_shape = stack.weight.shape
+        super().__init__()
+        self.out_features, self.in_features = stack.experts * stack.out_features, stack.in_features
+        weight = torch.empty(self.out_features, self.in_features, dtype=dtype, device="meta")
+        self.weight = nn.Parameter(weight, stack.weight.requires_grad)
+        self.attribute, self.experts, self.is_transposed = stack.attribute, stack.experts, False
+        self.stack_shape, self.stack_is_transposed = stack.weight.shape, stack.is_transposed
+
+    def state_dict(self, *_: Any, destination: Any = None, **__: Any) -> Any:
+        """Nothing: its holder saves it as a stack."""
+        return {} if destination is None else destination
 
     def as_stack(self, matrix: Tensor) -> Tensor:
         matrices = matrix.unflatten(0, (self.experts, -1))
@@ -34,24 +42,29 @@ class StackMatrix(nn.Linear):
 
 
 class PackedExperts(GroupedExperts):
-    """In place of each stack it has a packed `StackMatrix`, under the same name."""
+    """In place of each stack it has a packed `StackMatrix`."""
+
+    sp24_parameters: list[str]
+    """The names that it had, in their order."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         return self._forward_grouped("auto", True, *args, **kwargs)
 
     def matrices(self) -> dict[str, Any]:
-        return {name: it for name, it in self._modules.items() if isinstance(it, StackMatrix)}
+        return {it.attribute: it for it in self._modules.values() if isinstance(it, StackMatrix)}
 
     def _multiply(
         self, names: Sequence[str], x: Tensor, scores: Tensor | None, sorting: Routing
     ) -> Tensor | None:
-        matrices: list[Any] = [self._modules[name] for name in names]
-        dtype, device = matrices[0].weight_dtype, matrices[0].packed.device
-        packed.check_dtype(x, dtype)
-        backend = "auto" if packed.has_kernels(device) else "reference"
+        matrices: list[Any] = [self._modules[_CHILD.format(name)] for name in names]
+        for it in matrices:
+            packed.check_dtype(x, it.weight_dtype)
+        backend = "auto" if packed.has_kernels(x.device) else "reference"
         config = LayerConfig("weight", Rule.ROWWISE_ABS, GradientMode.STE, backend)
-        shapes = [(it.experts, it.out_features // it.experts, it.in_features) for it in matrices]
-        layers = [(config, (torch.Size(it), dtype, device, False), False) for it in shapes]
+        layers = []
+        for it in matrices:
+            shape = torch.Size((it.experts, it.out_features // it.experts, it.in_features))
+            layers.append((config, (shape, it.weight_dtype, it.packed.device, False), False))
         if (plan := self._plan(x, scores, ops.is_eager(x), layers)) is None:
             return None
         plan = plan._replace(layers=tuple([it._replace(gives_rows=False) for it in plan.layers]))
@@ -65,11 +78,12 @@ class PackedExperts(GroupedExperts):
             make_unpacked(self)
         return self
 
-    def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> Any:
-        state = super().state_dict(*args, prefix=prefix, **kwargs)
-        for name, matrix in self.matrices().items():
-            state[prefix + name] = matrix.as_stack(state.pop(f"{prefix}{name}.weight"))
-        return state
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        own: dict[str, Any] = dict.fromkeys(self.sp24_parameters)
+        super()._save_to_state_dict(own, "", keep_vars)
+        for name, it in self.matrices().items():  # on the CPU, where all of them have room
+            own[name] = it.as_stack(it.dense_weight()).to("meta" if it.packed.is_meta else "cpu")
+        destination.update({prefix + name: it for name, it in own.items() if it is not None})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         for name, matrix in self.matrices().items():
@@ -77,7 +91,7 @@ class PackedExperts(GroupedExperts):
                 continue
             if stack.shape == matrix.stack_shape:  # or else the matrix names the mismatch
                 stack = (stack.mT if matrix.stack_is_transposed else stack).flatten(0, 1)
-            state_dict[f"{prefix}{name}.weight"] = stack
+            state_dict[f"{prefix}{_CHILD.format(name)}.weight"] = stack
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
@@ -97,8 +111,8 @@ def adopt_packed(stacks: Mapping[Stack, Tensor], dtype: torch.dtype) -> None:
     for stack, storage in stacks.items():
         matrix = packed.adopt_packed(StackMatrix(stack, dtype), storage, dtype)
         del holder._parameters[stack.attribute]
-        holder.add_module(stack.attribute, matrix)
-    holder.sp24_activation = routing.fused_activation(holder)
+        holder.add_module(_CHILD.format(stack.attribute), matrix)
+    holder.sp24_fusible = routing.fusible_activation(holder)
     holder.__class__ = _packed_class(holder.__class__)
 
 
@@ -107,12 +121,12 @@ def make_unpacked(holder: Any) -> None:
     for name, matrix in holder.matrices().items():
         if isinstance(matrix, packed.PackedLayer):
             packed.make_unpacked(matrix)
-        weight = holder._modules.pop(name).weight
+        weight = holder._modules.pop(_CHILD.format(name)).weight
         with torch.inference_mode(False):
             parameters[name] = nn.Parameter(matrix.as_stack(weight.detach()), weight.requires_grad)
     # In their first order, as an optimizer's saved state goes by position.
     holder._parameters = dict.fromkeys(holder.sp24_parameters) | parameters
-    del holder.sp24_activation, holder.sp24_parameters
+    del holder.sp24_fusible, holder.sp24_parameters
     holder.__class__ = holder.dense_class
 
 

@@ -49,14 +49,14 @@ def gate(holder: Any, rows: Tensor) -> Tensor:
     return holder._apply_gate(rows) if holder.has_gate else holder.act_fn(rows)
 
 
-def fused_activation(holder: Any) -> activations.Activation | None:
-    """None unless the kernels compute all that lies between and after the two GEMMs."""
+def fusible_activation(holder: Any) -> tuple[Any, activations.Activation] | None:
+    """`act_fn` and its kind, if the kernels compute all that lies between and after the GEMMs."""
     own_gate = getattr(getattr(holder, "_apply_gate", None), "__name__", _DEFAULT_GATE)
     has_more = has_bias(holder) or getattr(holder, "has_post_expert_norm", False)
     function = getattr(holder, "act_fn", None)
     if own_gate != _DEFAULT_GATE or has_more or function is None:
         return None
-    return None if getattr(function, "_forward_hooks", ()) else activations.identify(function)
+    return None if (kind := activations.identify(function)) is None else (function, kind)
 
 
 def add_bias(rows: Tensor, by_expert: Tensor, groups: Groups) -> Tensor:

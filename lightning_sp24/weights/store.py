@@ -19,8 +19,8 @@ SelectInto = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
 
 
 def is_transposed(layer: nn.Module) -> bool:
-    """transformers' Conv1D stores its weight as [in, out]."""
-    return layer.is_transposed if isinstance(layer, Stack) else not isinstance(layer, nn.Linear)
+    """transformers' Conv1D stores its weight as [in, out]. A stack says how it is stored."""
+    return not isinstance(layer, nn.Linear) and bool(getattr(layer, "is_transposed", True))
 
 
 def oriented(layer: nn.Module, like_weight: Tensor) -> Tensor:

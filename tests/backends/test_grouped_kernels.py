@@ -60,11 +60,11 @@ def check_by_stack(name, dtypes, form, is_wide, shape, counts):
     )
     is_fp8 = rows.scale is not None
     dtype = BF16 if is_fp8 else dtypes[1]
-    found, largest = GROUPED[name].by_stack(rows, stack, ends, shape, dtype, is_fp8)
+    found, largest = GROUPED[name].by_stack(rows, stack, ends, shape, dtype, True)
     parts = zip(own, matrix.chunk(len(counts), int(is_wide)), strict=True)
     expected = (torch.cat([x[span] @ it.T for span, it in parts]) * (1 + is_fp8)).to(dtype)
     oracle.assert_same(found[: sum(counts)], expected)
-    if is_fp8 and sum(counts):
+    if sum(counts):
         assert largest == expected.abs().max()
 
 

@@ -117,7 +117,12 @@ def test_dense_fp8_takes_the_first_blocks_experts_for_the_run(tmp_path):
     model = fresh(num_hidden_layers=2)
     classes = list(map(type, model.modules()))
     run = runs.LightningRun(model, tmp_path, 4, recipe="speedup", fp8="all").fit()
-    assert [it.dense_fp8 for it in run.callback.report() if it.experts] == [True, True, False, False]
+    assert [it.dense_fp8 for it in run.callback.report() if it.experts] == [
+        True,
+        True,
+        False,
+        False,
+    ]
     assert list(map(type, model.modules())) == classes
 
 

@@ -165,6 +165,17 @@ def test_any_of_the_inputs_and_stacks_may_be_frozen(learning):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
+def test_an_activation_that_is_replaced_or_hooked_later_is_the_one_that_runs():
+    model = wide_mixture("mixtral")
+    pair = converted(model, {})[0], experts_of(masked_copy(model))
+    for change in (
+        lambda it: it.act_fn.register_forward_hook(lambda *call: -call[2]),
+        lambda it: setattr(it, "act_fn", torch.nn.Tanh()),
+    ):
+        list(map(change, pair))
+        torch.testing.assert_close(*(routed(it, choices(40)) for it in pair), rtol=1e-4, atol=1e-4)
+
+
 def test_backward_can_be_repeated_on_a_retained_graph():
     experts, _ = converted(wide_mixture("mixtral"), {})
     y = experts(torch.randn(40, 128), choices(40), torch.rand(40, 2)).sum()

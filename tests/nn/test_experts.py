@@ -121,7 +121,7 @@ def test_autocast_multiplies_in_16_bits_and_gives_fp32_gradients(family, backend
 def test_in_fp8_an_expert_that_runs_alone_gets_what_its_layers_would():
     model, indices = mixture(), torch.ones(16, 1).long()
     convert(model, fp8=True, backend="reference")
-    experts_of(model).sp24_activation = None  # fused, the scales come from bounds
+    experts_of(model).sp24_fusible = None  # fused, the scales come from bounds
     experts, x = experts_of(model), torch.randn(16, 16, requires_grad=True)
     first, last = (Sparse24Linear(16, n, False, fp8=True, backend="reference") for n in (32, 16))
     first.weight.data, last.weight.data = experts.gate_up_proj.data[1], experts.down_proj.data[1]

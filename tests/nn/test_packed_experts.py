@@ -3,6 +3,7 @@
 import copy
 import io
 
+import peft
 import pytest
 import torch
 import transformers
@@ -12,6 +13,7 @@ from lightning_sp24 import (
     convert,
     load_packed,
     pack_for_inference,
+    prune,
     restore,
     save_packed,
 )
@@ -70,6 +72,9 @@ def test_it_compiles_whole(family, device):
 def test_saving_loading_copying_and_restoring(family, tmp_path):
     model, packed = with_packed_copy(family)
     oracle.assert_same(packed.state_dict(), model.state_dict())
+    assert list(experts_of(packed).state_dict({}, "a.")) == list(
+        experts_of(model).state_dict({}, "a.")
+    )
     packed.save_pretrained(tmp_path)
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     oracle.assert_same(plain.state_dict(), model.state_dict())
@@ -88,6 +93,28 @@ def test_saving_loading_copying_and_restoring(family, tmp_path):
 def test_weights_that_are_not_24_are_not_loaded():
     with pytest.raises(RuntimeError, match=r"gate_up_proj.* is not 2:4"):
         with_packed_copy()[1].load_state_dict(wide_mixture("mixtral").state_dict())
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "down_proj"]], ids=str)
+def test_adapters_pass_them_over(targets):
+    model, packed = with_packed_copy("gpt_oss")
+    adapted = peft.get_peft_model(packed, peft.LoraConfig(target_modules=targets))
+    assert_same_function(adapted, model)
+    assert restore(packed) == 2
+    assert_same_function(adapted, model)
+
+
+@pytest.mark.parametrize("use", [convert, lambda model: prune(model, [IDS])])
+def test_auto_does_not_turn_to_attention_in_their_place(use):
+    with pytest.raises(ValueError, match=r"packed for inference.*restore\(model\)"):
+        use(with_packed_copy()[1])
+
+
+def test_a_module_of_experts_alone_is_saved_and_loaded(tmp_path):
+    model, packed = with_packed_copy()
+    save_packed(experts_of(packed), tmp_path / "file")
+    loaded = load_packed(experts_of(wide_mixture("mixtral")), tmp_path / "file")
+    oracle.assert_same(loaded.state_dict(), experts_of(model).state_dict())
 
 
 def test_casts():
