@@ -7,6 +7,7 @@ context length. Every linear layer of the blocks is pruned row-wise, on the same
 
 import argparse
 import copy
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from torch import Tensor
 from benchmarks import baselines, generation, inference, recovery
 from benchmarks.models import MODELS
 from benchmarks.recovery import now, perplexity
+from benchmarks.sampling import sample
 from benchmarks.table import Table
 from lightning_sp24 import data_files
 from lightning_sp24.cli import _pretrained
@@ -69,15 +71,22 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Tabl
     if not options.recovery_steps:
         return
 
-    rows = other_text(options.recovery_text)
+    began = now(device)
+    if options.calibration is None:
+        rows = sampling.vary_starts(sample(dense, -(-options.recovery_text // length), length))
+    else:
+        rows = other_text(options.recovery_text)
+    preparing = now(device) - began
     training = recovery.Training(options.recovery_steps, options.batch, options.learning_rate)
     table = Table(f"The last, distilled on {rows.numel():,} distinct tokens of {source}")
+    table.rows["getting the text"] = {"seconds": preparing}
     for tokens, seconds in recovery.recover(
         model, rows, training, {**recovery.KEEP, "distill": dense}
     ):
         score = perplexity(model, windows)
         row = {"perplexity": score, "over dense": score / base, "seconds": seconds}
         table.rows[f"{tokens:,} tokens"] = row
+        print(f"{tokens:,} tokens: perplexity {score:.2f}", file=sys.stderr, flush=True)
     yield table
 
 

@@ -5,7 +5,7 @@ import argparse
 import pytest
 import torch
 
-from benchmarks import baselines, generation, oneshot
+from benchmarks import baselines, generation, oneshot, sampling
 from tests import models, oracle
 from tests.examples import samples
 
@@ -43,6 +43,14 @@ def test_the_tables_are_printed(tmp_path, capsys):
     sizes = argparse.Namespace(length=8, sequences=1, blocks=2)
     table = oneshot.cost(sizes, torch.device("cpu"), shape)
     assert list(table.rows) == ["depth 1", "depth 2", "depth 32, extrapolated"]
+
+
+def test_the_quick_sampler_draws_what_the_model_would_without_a_cache(device):
+    model = models.llama(eos_token_id=2).to(device).eval()
+    model.lm_head.weight.data *= 1e4  # so that the likeliest token is all but certain
+    ids = sampling.sample(model, 2, 6)
+    assert (ids[:, 0] == 2).all()
+    assert ids[:, 1:].equal(model(ids).logits[:, :-1].argmax(2))
 
 
 @pytest.mark.filterwarnings("ignore::lightning_sp24.Sparse24Warning")
