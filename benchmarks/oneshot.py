@@ -79,7 +79,6 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Tabl
     preparing = now(device) - began
     training = recovery.Training(options.recovery_steps, options.batch, options.learning_rate)
     table = Table(f"The last, distilled on {rows.numel():,} distinct tokens of {source}")
-    table.rows["getting the text"] = {"seconds": preparing}
     for tokens, seconds in recovery.recover(
         model, rows, training, {**recovery.KEEP, "distill": dense}
     ):
@@ -87,6 +86,7 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Tabl
         row = {"perplexity": score, "over dense": score / base, "seconds": seconds}
         table.rows[f"{tokens:,} tokens"] = row
         print(f"{tokens:,} tokens: perplexity {score:.2f}", file=sys.stderr, flush=True)
+    table.rows["before that, getting the text"] = {"seconds": preparing}
     yield table
 
 
