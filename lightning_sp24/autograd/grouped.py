@@ -167,4 +167,4 @@ def _fake_backward(text: str, grad: Tensor, saved: list[Maybe]) -> list[Tensor]:
 
 @operator("experts_backward(str plan, Tensor grad, Tensor?[] saved) -> Tensor[]", _fake_backward)
 def _backward(text: str, grad: Tensor, saved: list[Maybe]) -> list[Tensor]:
-    return as_results(experts.backward(_from_text(text), grad, saved))
+    return as_results(experts.backward(_from_text(text), grad, list(saved)))

@@ -5,10 +5,12 @@ import torch
 
 from lightning_sp24 import ops
 from lightning_sp24.activations import Activation
-from lightning_sp24.autograd import grouped, mlp, operators
+from lightning_sp24.autograd import experts, grouped, mlp, operators
 from lightning_sp24.autograd.config import LayerConfig
 from lightning_sp24.autograd.plan import plan_for
+from lightning_sp24.autograd.routing import sort_choices
 from lightning_sp24.backends import blocks, cusparselt
+from lightning_sp24.backends.grouped import row_multiple
 from lightning_sp24.rules import Rule
 from tests import oracle
 
@@ -45,14 +47,22 @@ def mlp_calls(device):
 
 
 def grouped_calls(device):
-    rows, stack = torch.randn(9, 16, device=device), torch.randn(3, 24, 16, device=device)
-    config = LayerConfig.parse("weight", Rule.OPTIMAL, "dense", "auto")
-    plan = grouped.plan_for(config, *(it.clone().requires_grad_() for it in (rows, stack)))
-    ends = torch.tensor([4, 4, 9], dtype=torch.int32, device=device)
-    forward = operators.plan_as_text(plan), rows, stack, ends, None, None
-    yield "grouped_forward", forward
-    y, mask = torch.ops.lightning_sp24.grouped_forward(*forward)
-    yield "grouped_backward", (forward[0], y, rows, stack, ends, mask)
+    x, stack = (
+        torch.randn(it, device=device, dtype=torch.bfloat16) for it in ((9, 64), (3, 64, 64))
+    )
+    layer = LayerConfig.parse("weight", Rule.OPTIMAL, "dense", "auto"), facts(stack), False
+    plan = experts.make_plan(Activation.GELU, facts(x), True, None, True, False, layer, layer)
+    # The last rows are in use too, or they would hold what was in memory.
+    ends, *indices = sort_choices(
+        torch.randint(3, (9, 2), device=device), 3, row_multiple(x.device)
+    )
+    ends[-1] = len(indices[0])
+    routed = [torch.rand(9, 2, device=device), ends, *indices]
+    forward = grouped._as_text(plan), x, routed + [stack.flatten(0, 1), None, None, None] * 2
+    yield "experts_forward", forward
+    y, inner, outputs, *packed = torch.ops.lightning_sp24.experts_forward(*forward)
+    held = [packed[0], None, packed[1], packed[2], None, packed[3]]
+    yield "experts_backward", (forward[0], y, [x, *routed, inner, None, outputs, *held])
 
 
 def facts(learning):
