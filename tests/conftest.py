@@ -1,3 +1,5 @@
+import gc
+import logging
 import os
 
 import pytest
@@ -24,6 +26,11 @@ settings.load_profile("seeded")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+gc.set_threshold(50_000)  # importing and compiling make millions of objects that all stay
+# pytest gives a handler to a logger that does not propagate, and torch then prints every graph.
+logging.getLogger("torch.__trace").propagate = True
+logging.getLogger("torch.__trace").setLevel(logging.WARNING)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -54,6 +61,13 @@ def pytest_runtest_setup(item):
 def forget_decisions():
     for cache in DECISIONS:
         cache.cache_clear()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cheap_garbage_collection():
+    """accelerate collects before every run, and scanning the imports takes longer than the run."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

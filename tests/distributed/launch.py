@@ -101,6 +101,7 @@ def _join(root, device, share):
         rank=rank,
     )
     gc.freeze()  # as in conftest.py
+    gc.set_threshold(50_000)
 
 
 def play(root, share, scenarios):
