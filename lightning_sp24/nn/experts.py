@@ -18,17 +18,27 @@ from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.nn.routing import Groups
 from lightning_sp24.nn.state_dict import is_masking_state_dict
 from lightning_sp24.ops.gemm import autocast_on
+from lightning_sp24.ops.usage import FUSED
 from lightning_sp24.weights.sparse_weight import SparseWeight
 from lightning_sp24.weights.stack import Stack, has_bias
 from lightning_sp24.weights.watch import unwatched
+
+_NOT_FUSIBLE = "the experts have biases, a norm, or a gate or activation that the kernels lack"
 
 
 class GroupedExperts(nn.Module):
     """Mixed in ahead of the module's class: its forward pass on grouped GEMMs."""
 
     dense_class: ClassVar[type[nn.Module]]
+    sp24_mixin: ClassVar[type["GroupedExperts"]]
+    sp24_prefix: ClassVar[str]
+    """Of the mixed class's name."""
     sp24_fusible: tuple[Any, Activation] | None = None
     """While it has this `act_fn`, with no hook, the whole block is one autograd node."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        # pickle cannot find a generated class by name.
+        return _blank_experts, (self.dense_class, self.sp24_mixin), self.__getstate__()
 
     def _forward_grouped(self, backend: str, fuses: bool, /, *args: Any, **kwargs: Any) -> Tensor:
         if portable.is_needed():
@@ -79,6 +89,7 @@ class GroupedExperts(nn.Module):
 class SparseExperts(GroupedExperts):
     """While no GEMM is sparse or in FP8, the module's own forward runs."""
 
+    sp24_prefix = "Sparse24"
     sp24_stacks: dict[str, SparseWeight]
     """The owner of each converted parameter, by its name."""
 
@@ -158,8 +169,7 @@ class SparseExperts(GroupedExperts):
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         for owner in self.sp24_stacks.values():
             owner.conceal()
-        # pickle cannot find a generated class by name.
-        return _blank_experts, (self.dense_class,), self.__getstate__()
+        return super().__reduce_ex__(protocol)
 
 
 class SparseStack(SparseLayer, Stack):
@@ -174,10 +184,11 @@ class SparseStack(SparseLayer, Stack):
     @sp24.setter
     def sp24(self, owner: SparseWeight) -> None:
         if not isinstance(self.holder, SparseExperts):
-            self.holder.__class__ = _sparse_class(self.holder.__class__)
+            self.holder.__class__ = mixed_class(self.holder.__class__, SparseExperts)
             self.holder.sp24_stacks = {}
             self.holder.sp24_fusible = routing.fusible_activation(self.holder)
         self.holder.sp24_stacks[self.attribute] = owner
+        owner.usage.fusion = FUSED if self.holder.sp24_fusible else _NOT_FUSIBLE
 
     @sp24.deleter
     def sp24(self) -> None:
@@ -209,10 +220,10 @@ def _runs_ours(owner: SparseWeight) -> bool:
 
 
 @functools.cache
-def _sparse_class(dense_class: type) -> type[SparseExperts]:
-    members = {"dense_class": dense_class}
-    return type(f"Sparse24{dense_class.__name__}", (SparseExperts, dense_class), members)
+def mixed_class(dense_class: type, mixin: type[GroupedExperts]) -> type[GroupedExperts]:
+    members = {"dense_class": dense_class, "sp24_mixin": mixin}
+    return type(mixin.sp24_prefix + dense_class.__name__, (mixin, dense_class), members)
 
 
-def _blank_experts(dense_class: type) -> SparseExperts:
-    return object.__new__(_sparse_class(dense_class))
+def _blank_experts(dense_class: type, mixin: type[GroupedExperts] = SparseExperts) -> Any:
+    return object.__new__(mixed_class(dense_class, mixin))

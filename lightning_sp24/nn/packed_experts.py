@@ -1,6 +1,5 @@
 """Modules of stacked experts that hold only the packed form of their 2:4 weights."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -13,7 +12,7 @@ from lightning_sp24.autograd.grouped import TracedExperts
 from lightning_sp24.backends.grouped import Routing
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.nn import packed, routing
-from lightning_sp24.nn.experts import GroupedExperts
+from lightning_sp24.nn.experts import GroupedExperts, mixed_class
 from lightning_sp24.rules import Rule
 from lightning_sp24.weights.stack import Stack
 
@@ -44,6 +43,7 @@ class StackMatrix(nn.Module):
 class PackedExperts(GroupedExperts):
     """In place of each stack it has a packed `StackMatrix`."""
 
+    sp24_prefix = "Packed"
     sp24_parameters: list[str]
     """The names that it had, in their order."""
 
@@ -94,10 +94,6 @@ class PackedExperts(GroupedExperts):
             state_dict[f"{prefix}{_CHILD.format(name)}.weight"] = stack
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
-        # pickle cannot find a generated class by name.
-        return _blank_experts, (self.dense_class,), self.__getstate__()
-
 
 def pack_stack(stack: Stack, values: Tensor) -> Tensor:
     """`values` are laid out as the stack's parameter is."""
@@ -113,7 +109,7 @@ def adopt_packed(stacks: Mapping[Stack, Tensor], dtype: torch.dtype) -> None:
         del holder._parameters[stack.attribute]
         holder.add_module(_CHILD.format(stack.attribute), matrix)
     holder.sp24_fusible = routing.fusible_activation(holder)
-    holder.__class__ = _packed_class(holder.__class__)
+    holder.__class__ = mixed_class(holder.__class__, PackedExperts)
 
 
 def make_unpacked(holder: Any) -> None:
@@ -128,13 +124,3 @@ def make_unpacked(holder: Any) -> None:
     holder._parameters = dict.fromkeys(holder.sp24_parameters) | parameters
     del holder.sp24_fusible, holder.sp24_parameters
     holder.__class__ = holder.dense_class
-
-
-@functools.cache
-def _packed_class(dense_class: type) -> type[PackedExperts]:
-    members = {"dense_class": dense_class}
-    return type(f"Packed{dense_class.__name__}", (PackedExperts, dense_class), members)
-
-
-def _blank_experts(dense_class: type) -> PackedExperts:
-    return object.__new__(_packed_class(dense_class))

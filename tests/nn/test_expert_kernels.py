@@ -165,6 +165,12 @@ def test_any_of_the_inputs_and_stacks_may_be_frozen(learning):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
+@families
+def test_the_report_says_which_experts_are_not_fused(family):
+    report = convert(wide_mixture(family))
+    assert ("the experts have biases" in str(report)) == (family == "gpt_oss")
+
+
 def test_an_activation_that_is_replaced_or_hooked_later_is_the_one_that_runs():
     model = wide_mixture("mixtral")
     pair = converted(model, {})[0], experts_of(masked_copy(model))
