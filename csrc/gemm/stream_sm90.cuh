@@ -28,14 +28,13 @@ struct Tile {
   static constexpr int kLineFloats = kRows + 4;
   static_assert(kTokens * kLineFloats * sizeof(float) <= kStages * kStageBytes);
   static_assert(kSharedBytes <= kSharedLimit);
-  static constexpr int kResident = 2 * kSharedBytes < kSharedLimit ? 2 : 1;
 };
 
 template <class S, class T>
 class TileGemm {
  public:
-  __device__ TileGemm(const Sp24GemmArgs& args, const CUtensorMap& dense_map, uint8_t* memory, int lookahead)
-      : args_(args), dense_map_(dense_map), memory_(memory), lookahead_(lookahead) {
+  __device__ TileGemm(const Sp24GemmArgs& args, const CUtensorMap& dense_map, uint8_t* memory)
+      : args_(args), dense_map_(dense_map), memory_(memory) {
     const uint32_t tile = blockIdx.x / splits_;
     const uint32_t token_tiles = ceil_div(int(args.n), S::kTokens);
     first_row_ = tile / token_tiles * S::kRows;
@@ -105,14 +104,6 @@ class TileGemm {
       barrier_init(empty(stage), S::kConsumerThreads);
     }
     publish_barriers();
-    if (lookahead_) prefetch(first_step_, min(lookahead_, end_step_ - first_step_));
-  }
-
-  // The CTAs that share these rows all get them from L2.
-  __device__ void prefetch(int step, int steps) const {
-    if (first_token_ > 0) return;
-#pragma unroll
-    for (int i = 0; i < S::kWarpgroups; ++i) prefetch_bytes(block(i, step), steps * kBlockBytes);
   }
 
   __device__ void produce() const {
@@ -127,7 +118,6 @@ class TileGemm {
         load_bytes(sparse(ring.stage, i), block(i, step), kBlockBytes, arrived);
       }
       load_box<1>(dense(ring.stage), dense_map_, step * kBlock, first_token_, arrived);
-      if (lookahead_ > S::kStages && step + lookahead_ < end_step_) prefetch(step + lookahead_, 1);
     }
   }
 
@@ -143,37 +133,27 @@ class TileGemm {
     pin(sums);
   }
 
-  // Two CTAs on an SM fill each other's gaps, so each finishes a stage and hands it back at once.
-  // One that is alone keeps an instruction in flight.
+  // The tensor cores have time to spare, so a stage is finished and handed back at once.
   __device__ void multiply(Sums& sums, int warp) const {
-    constexpr bool kOverlaps = S::kResident == 1 && S::kWarpgroups < 4;
     const FragmentOffsets<Format<2>> offsets{warp % 4, lane()};
     RingCursor<S::kStages> ring;
-    SparseFragment first, second;
-    // With a way around the loop, the compiler would wait for each instruction.
-    int step = first_step_;
 #pragma unroll 1
-    do {
+    for (int step = first_step_; step < end_step_; ++step, ring.advance()) {
       barrier_wait(full(ring.stage), ring.parity);
-      issue<0>(sums, first, sparse(ring.stage, warp / 4), dense(ring.stage), offsets);
-      if constexpr (kOverlaps) {
-        wgmma_wait<1>();
-        if (step > first_step_) barrier_arrive(empty(ring.previous()));
-      } else if constexpr (S::kTokens > 64) {
-        wgmma_wait<0>();  // the registers of two CTAs leave room for one fragment only
-      }
-      issue<1>(sums, second, sparse(ring.stage, warp / 4), dense(ring.stage), offsets);
-      wgmma_wait<kOverlaps>();
-      if constexpr (!kOverlaps) barrier_arrive(empty(ring.stage));
-      ring.advance();
-    } while (++step < end_step_);
-    wgmma_wait<0>();
+      issue<0>(sums, sparse(ring.stage, warp / 4), dense(ring.stage), offsets);
+      // Beside so many sums, the registers of two CTAs leave room for one fragment only.
+      if constexpr (S::kTokens > 64) wgmma_wait<0>();
+      issue<1>(sums, sparse(ring.stage, warp / 4), dense(ring.stage), offsets);
+      wgmma_wait<0>();
+      barrier_arrive(empty(ring.stage));
+    }
     pin(sums);
   }
 
   template <int kHalf>
-  __device__ static void issue(Sums& sums, SparseFragment& fragment, uint32_t block,
-                               uint32_t tokens, FragmentOffsets<Format<2>> offsets) {
+  __device__ static void issue(Sums& sums, uint32_t block, uint32_t tokens,
+                               FragmentOffsets<Format<2>> offsets) {
+    SparseFragment fragment;
     fragment.load(block, offsets, kHalf);
     const uint64_t operand = swizzled_operand(tokens, kPanelBytes, kHalf * kLineBytes / 2);
     wgmma_fence();
@@ -219,18 +199,17 @@ class TileGemm {
   const Sp24GemmArgs& args_;
   const CUtensorMap& dense_map_;
   uint8_t* const memory_;
-  const int lookahead_;
   const int splits_ = Cluster::num_blocks(), rank_ = Cluster::block_rank();
   const int steps_ = ceil_div(int(args_.k), kBlock);
   int first_row_, first_token_, first_step_, end_step_;
 };
 
 template <class S, class T>
-__global__ void __launch_bounds__(S::kThreads, S::kResident)
+__global__ void __launch_bounds__(S::kThreads, 2)
     sp24_gemm_stream_kernel(const __grid_constant__ CUtensorMap dense_map,
-                            const __grid_constant__ Sp24GemmArgs args, int lookahead) {
+                            const __grid_constant__ Sp24GemmArgs args) {
   extern __shared__ __align__(1024) uint8_t memory[];
-  TileGemm<S, T>(args, dense_map, memory, lookahead).run();
+  TileGemm<S, T>(args, dense_map, memory).run();
 }
 
 template <class S>
@@ -240,7 +219,7 @@ int64_t tile_count(const Sp24GemmArgs& args) {
 
 // `splits` is at most kMaxSplits, and at most the number of blocks along k.
 template <class S, class T>
-Status launch(const Sp24GemmArgs& args, int splits, int lookahead = 0) {
+Status launch(const Sp24GemmArgs& args, int splits) {
   const auto kernel = sp24_gemm_stream_kernel<S, T>;
   static std::atomic<bool> configured[kMaxDevices];
   if (args.queue.device >= kMaxDevices) return "the device index is too large";
@@ -262,7 +241,7 @@ Status launch(const Sp24GemmArgs& args, int splits, int lookahead = 0) {
                                      attributes,      2};
   CUtensorMap dense_map;
   SP24_TRY(map_matrix(dense_map, args.dense, 2, args.n, args.k, args.dense_stride, S::kTokens));
-  return check(cudaLaunchKernelEx(&config, kernel, dense_map, args, lookahead));
+  return check(cudaLaunchKernelEx(&config, kernel, dense_map, args));
 }
 
 }  // namespace sp24::sm90::stream

@@ -144,11 +144,6 @@ __device__ inline void load_bytes(uint32_t target, const void* source, int bytes
       : "memory");
 }
 
-// Only a hint, so it may precede `wait_for_previous_kernel`.
-__device__ inline void prefetch_bytes(const void* source, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-}
-
 // Writes to, and signals, all kCluster CTAs.
 template <int kCluster>
 __device__ inline void load_box(uint32_t target, const CUtensorMap& map, int col, int row,
