@@ -139,7 +139,8 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         pairs[i] = round_pair<Out>(sums[32 * index + 2 * i], sums[32 * index + 2 * i + 1]);
-        if constexpr (kFindsLargest) largest_pair_ = larger_magnitudes<Out>(largest_pair_, pairs[i]);
+        if constexpr (kFindsLargest)
+          largest_pair_ = larger_magnitudes<Out>(largest_pair_, pairs[i]);
       }
       uint32_t panel = panel_;
       if (index == 0 || index > kBorrowedPanels) {

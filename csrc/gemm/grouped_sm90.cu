@@ -35,8 +35,8 @@ Status launch(const Sp24GroupedGemmArgs& args) {
   int multiprocessors = 0;
   SP24_TRY(count_multiprocessors(gemm.queue, multiprocessors));
   // Along n, each group may end in a half tile.
-  const int64_t columns = kGroups == Groups::kAlongK ? args.groups * p.n_tiles
-                                                     : p.n_tiles + ceil_div(args.groups, 2);
+  const int64_t columns =
+      kGroups == Groups::kAlongK ? args.groups * p.n_tiles : p.n_tiles + ceil_div(args.groups, 2);
   return sm90::launch<C>(p, columns * p.m_tiles, multiprocessors, maps);
 }
 
@@ -52,8 +52,9 @@ Status launch_either(const Sp24GroupedGemmArgs& args) {
       (form != Form::kPacked && form != kDenseForm)) {
     return "the grouped GEMM does not take operands in that layout";
   }
-  return form == Form::kPacked ? launch<Sparse, Dense, kDenseTransposed, kGroups, Form::kPacked>(args)
-                               : launch<Sparse, Dense, kDenseTransposed, kGroups, kDenseForm>(args);
+  return form == Form::kPacked
+             ? launch<Sparse, Dense, kDenseTransposed, kGroups, Form::kPacked>(args)
+             : launch<Sparse, Dense, kDenseTransposed, kGroups, kDenseForm>(args);
 }
 
 // Forward and dgrad, whose S is the stack.

@@ -84,7 +84,8 @@ Status launch(Problem p, int64_t tiles, int multiprocessors, Maps maps = {}) {
                                : map_matrix(maps.dense, args.dense, kBytes, args.n, args.k,
                                             args.dense_stride, C::kN / C::kCluster));
   if (args.out_dtype != SP24_FP32) {
-    SP24_TRY(map_matrix(maps.out, args.out, 2, args.splits * (args.out_transposed ? args.n : args.m),
+    SP24_TRY(map_matrix(maps.out, args.out, 2,
+                        args.splits * (args.out_transposed ? args.n : args.m),
                         args.out_transposed ? args.m : args.n, args.out_stride, kBlock));
   }
   return check(cudaLaunchKernelEx(&config, kernel, maps, p));

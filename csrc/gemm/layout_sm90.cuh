@@ -23,7 +23,9 @@ struct Shape {
   static constexpr bool kHasHalves = kN == 256 && kCluster == 2;
 
   __device__ static int rank() { return kCluster > 1 ? cluster_rank() : 0; }
-  __device__ static int first_block(int m_tile) { return (m_tile * kCluster + rank()) * kConsumers; }
+  __device__ static int first_block(int m_tile) {
+    return (m_tile * kCluster + rank()) * kConsumers;
+  }
 };
 
 // How S lies in memory. Only the grouped GEMM takes a dense one: cuBLASLt has the plain case.

@@ -168,8 +168,8 @@ class Consumer {
       wgmma_fence();
 #pragma unroll
       for (int quarter = 2 * kHalf; quarter < 2 * kHalf + 2; ++quarter) {
-        const uint64_t unpacked = operand<kTransposed>(shared_.sparse(0, index_),
-                                                       kConsumers * C::kSlotBytes, quarter);
+        const uint64_t unpacked =
+            operand<kTransposed>(shared_.sparse(0, index_), kConsumers * C::kSlotBytes, quarter);
         wgmma_dense<Sparse, Dense, 2 * kSums, kTransposed, C::kDenseTransposed>(
             sums, unpacked, dense_operand(quarter), accumulate || quarter % 2);
       }

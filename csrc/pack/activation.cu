@@ -137,7 +137,8 @@ Status launch(const Sp24ActivateArgs& args) {
 
 Status activate(const Sp24ActivateArgs& args) {
   if (args.cols % 8) return "the activation kernel needs rows of whole vectors";
-  if (args.joined && (args.rows % 128 || args.cols % kBlock || args.source_grad.forms.column_sums)) {
+  if (args.joined &&
+      (args.rows % 128 || args.cols % kBlock || args.source_grad.forms.column_sums)) {
     return "joined halves must be whole blocks, and get no column sums";
   }
   if (args.activation < SP24_SILU || args.activation > SP24_SQUARED_RELU)

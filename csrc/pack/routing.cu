@@ -34,7 +34,8 @@ __global__ void __launch_bounds__(kPatchThreads, 5)
   for (int r = 0; r < 4; ++r) {
     if (choices[r] < 0) continue;
     const int64_t token = choices[r] / uint32_t(args.routing.active);
-    lines[r] = static_cast<const Vector<T, 8>*>(args.tokens.data)[(token * grid.cols + at.col) >> 3];
+    lines[r] =
+        static_cast<const Vector<T, 8>*>(args.tokens.data)[(token * grid.cols + at.col) >> 3];
     if (scores) factors[r] = scores[choices[r]];
   }
   Patch patch;
@@ -42,7 +43,8 @@ __global__ void __launch_bounds__(kPatchThreads, 5)
   for (int i = 0; i < 32; ++i) entry(patch, i) = lines[i / 8].get(i % 8) * factors[i / 8];
 
   float bound = 1.0f;
-  if constexpr (sizeof(Out) == 1) bound = *args.tokens.largest * (scores ? *args.scores.largest : 1);
+  if constexpr (sizeof(Out) == 1)
+    bound = *args.tokens.largest * (scores ? *args.scores.largest : 1);
   stage_result<T>(writer, patch, bound, args.factor, args.result, grid, at, args.noise_key);
   __syncthreads();
   writer.write(args.result.forms, grid, at);
