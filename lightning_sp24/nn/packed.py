@@ -67,7 +67,7 @@ class PackedLayer(nn.Module):
         needs_grad = torch.is_grad_enabled() and (
             x.requires_grad or (bias is not None and bias.requires_grad)
         )
-        if not needs_grad and ops.is_eager(x) and x.numel() and has_kernels(device):
+        if not needs_grad and ops.is_eager(x) and x.numel() and _has_kernels(device):
             return program.replay(_launches, rows, x.contiguous(), packed, bias)[0]
         gemm = _FrozenLinear.apply if needs_grad else _gemm
         return gemm(x.reshape(-1, cols), packed, rows, bias).view(*shape[:-1], rows)
@@ -240,21 +240,21 @@ def _launches(rows: int, x: Tensor, packed: Tensor, bias: Tensor | None) -> tupl
 
 
 def _gemm(x: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Tensor:
-    if has_kernels(x.device):
+    if _has_kernels(x.device):
         return ops.matmul(packed, rows, x, bias, False, "native")
     return ops.matmul(_unpack(packed, rows, x.shape[1], x.dtype), rows, x, bias, False, "reference")
 
 
 @torch.compiler.assume_constant_result
-def has_kernels(device: torch.device) -> bool:
+def _has_kernels(device: torch.device) -> bool:
     obstacle = backends.device_obstacle(device)
     if obstacle:
-        _warn_of_unpacking(obstacle)
+        warn_of_unpacking(obstacle)
     return not obstacle
 
 
 @functools.cache  # so that each reason is given once
-def _warn_of_unpacking(obstacle: str) -> None:
+def warn_of_unpacking(obstacle: str) -> None:
     warnings.warn(
         f"Packed layers give the same results and save memory here, but no speed-up: {obstacle}. "
         "They unpack their weight at every call, which is slower than dense; restore(model) "

@@ -6,10 +6,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from lightning_sp24 import ops
+from lightning_sp24 import backends, ops
 from lightning_sp24.autograd.config import LayerConfig
 from lightning_sp24.autograd.grouped import TracedExperts
-from lightning_sp24.backends.grouped import Routing
+from lightning_sp24.backends.grouped import SIDE_MULTIPLE, Routing
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.nn import packed, routing
 from lightning_sp24.nn.experts import GroupedExperts, mixed_class
@@ -59,8 +59,7 @@ class PackedExperts(GroupedExperts):
         matrices: list[Any] = [self._modules[_CHILD.format(name)] for name in names]
         for it in matrices:
             packed.check_dtype(x, it.weight_dtype)
-        backend = "auto" if packed.has_kernels(x.device) else "reference"
-        config = LayerConfig("weight", Rule.ROWWISE_ABS, GradientMode.STE, backend)
+        config = LayerConfig("weight", Rule.ROWWISE_ABS, GradientMode.STE, _backend_for(x.device))
         layers = []
         for it in matrices:
             shape = torch.Size((it.experts, it.out_features // it.experts, it.in_features))
@@ -93,6 +92,13 @@ class PackedExperts(GroupedExperts):
                 stack = (stack.mT if matrix.stack_is_transposed else stack).flatten(0, 1)
             state_dict[f"{prefix}{_CHILD.format(name)}.weight"] = stack
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+@torch.compiler.assume_constant_result
+def _backend_for(device: torch.device) -> str:
+    if obstacle := backends.grouped_obstacle("auto", device, (SIDE_MULTIPLE, SIDE_MULTIPLE)):
+        packed.warn_of_unpacking(obstacle)
+    return "reference" if backends.device_obstacle(device) else "auto"
 
 
 def pack_stack(stack: Stack, values: Tensor) -> Tensor:

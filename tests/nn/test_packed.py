@@ -303,7 +303,7 @@ def test_bad_inputs_and_autocast(device):
 
 
 def test_a_cpu_says_once_that_it_is_slower(recwarn):
-    packed._warn_of_unpacking.cache_clear()
+    packed.warn_of_unpacking.cache_clear()
     model, _ = pair(models.mlp())
     model(model(torch.ones(16, dtype=BF16)))
     assert sum("slower than dense" in str(warning.message) for warning in recwarn) == 1
