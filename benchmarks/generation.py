@@ -11,6 +11,7 @@ import transformers
 
 from benchmarks.recovery import now
 from benchmarks.table import Table
+from benchmarks.trainers import BusyWatch
 from lightning_sp24 import convert, pack_for_inference, restore
 
 PROMPT, NEW_TOKENS = 32, 256
@@ -44,4 +45,10 @@ def run(config: Any, device: torch.device, new_tokens: int = NEW_TOKENS) -> Tabl
         "dense": {"tokens a second": new_tokens / slow},
         "packed": {"tokens a second": new_tokens / fast, "over dense x": slow / fast},
     }
+    if device.type == "cuda":  # last, as the profiler slows later launches
+        for row, model in zip(rows.values(), (dense, packed), strict=True):
+            (watch := BusyWatch(new_tokens)).start()
+            seconds(model)
+            watch.stop()
+            row["GPU-busy ms a token"] = 1e3 * watch.seconds
     return Table(f"generate at {sizes}, batch 1, {PROMPT} + {new_tokens} tokens", rows)

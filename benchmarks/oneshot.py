@@ -73,10 +73,12 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Tabl
 
     began = now(device)
     if options.calibration is None:
-        rows = sampling.vary_starts(sample(dense, -(-options.recovery_text // length), length))
+        rows = sample(dense, -(-options.recovery_text // length), length)
     else:
         rows = other_text(options.recovery_text)
     preparing = now(device) - began
+    for it in (model, dense):
+        recovery.streamline(it)
     training = recovery.Training(options.recovery_steps, options.batch, options.learning_rate)
     table = Table(f"The last, distilled on {rows.numel():,} distinct tokens of {source}")
     for tokens, seconds in recovery.recover(

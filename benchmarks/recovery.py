@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
 
 from lightning_sp24 import Sparse24Session
+from lightning_sp24.pruning.sampling import vary_starts
 
 POINTS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
 """The fractions of the run at which it is scored. The learning rate is 0 only at the last."""
@@ -35,6 +37,14 @@ def now(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
+
+
+def streamline(model: Any) -> None:
+    """GPT-2's odd vocabulary gets slow GEMMs, and its GELU is spelled out in eight kernels."""
+    model.resize_token_embeddings(pad_to_multiple_of=64)
+    for name, module in list(model.named_modules()):
+        if isinstance(module, NewGELUActivation):
+            model.set_submodule(name, nn.GELU("tanh"))
 
 
 def recover(
@@ -74,4 +84,4 @@ def _epochs(rows: Tensor, batch: int) -> Iterator[Tensor]:
     shuffling = torch.Generator().manual_seed(0)
     while True:
         order = torch.randperm(len(rows), generator=shuffling)
-        yield from rows[order[: len(rows) // batch * batch]].split(batch)
+        yield from vary_starts(rows[order[: len(rows) // batch * batch]]).split(batch)

@@ -46,23 +46,23 @@ class Stopwatch:
     def step_ended(self, step: int) -> None:
         if step in (_WARM_UP, _WARM_UP + self.timed):
             torch.cuda.synchronize()
-            self._start() if step == _WARM_UP else self._stop()
+            self.start() if step == _WARM_UP else self.stop()
 
-    def _start(self) -> None:
+    def start(self) -> None:
         self._started = time.perf_counter()
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         self.seconds = (time.perf_counter() - self._started) / self.timed
 
 
 class BusyWatch(Stopwatch):
     """Counts only the time in which the GPU runs a kernel or a copy."""
 
-    def _start(self) -> None:
+    def start(self) -> None:
         self._profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
         self._profiler.start()
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         self._profiler.stop()
         events = self._profiler.key_averages()
         self.seconds = sum(event.self_device_time_total for event in events) / 1e6 / self.timed

@@ -225,5 +225,5 @@ def mixed_class(dense_class: type, mixin: type[GroupedExperts]) -> type[GroupedE
     return type(mixin.sp24_prefix + dense_class.__name__, (mixin, dense_class), members)
 
 
-def _blank_experts(dense_class: type, mixin: type[GroupedExperts] = SparseExperts) -> Any:
+def _blank_experts(dense_class: type, mixin: Any = SparseExperts) -> Any:
     return object.__new__(mixed_class(dense_class, mixin))

@@ -115,7 +115,14 @@ def call_on(
             own.update(moved(lent, home))
         elif isinstance(own, list):
             own[:] = moved(lent, home)
-    return moved(output, home)
+    return tree_map_only(Tensor, lambda it: _sent_home(it, home), output)
+
+
+def _sent_home(output: Tensor, home: torch.device) -> Tensor:
+    """A block's output goes back to the GPU for every pass over the next, so it is pinned."""
+    if output.is_cuda and home.type == "cpu" and not output.requires_grad:
+        return torch.empty_like(output, device=home, pin_memory=True).copy_(output)
+    return output.to(home)
 
 
 class _Fp32Gemms(TorchFunctionMode):

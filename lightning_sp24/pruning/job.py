@@ -74,7 +74,7 @@ class Job:
         weights = {name: LentWeight(layer, self._config) for layer, name in layers.items()}
         steps = budget.oneshot_refit_steps(device.type)
         pruner = Pruner(block, weights, Ranks(1, device), len(self._batches), steps)
-        pruner.widest = budget.MOST_INPUTS
+        pruner.widest, pruner.mlps.home = budget.MOST_INPUTS, device
         for name in weights.keys() & self._output_grams.keys():
             pruner.grams[name + OUTPUTS] = self._output_grams.pop(name).to(device)
 

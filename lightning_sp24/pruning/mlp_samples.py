@@ -41,7 +41,7 @@ class _Pruned(NamedTuple):
 
 
 class MlpSamples:
-    """Between steps, rank 0 holds the samples of all ranks, in CPU memory. It alone computes."""
+    """Between steps, rank 0 holds the samples of all ranks, at `home`. It alone computes."""
 
     def __init__(
         self,
@@ -56,6 +56,7 @@ class MlpSamples:
         self._device = next((it.store.device for it in layers.values()), torch.device("cpu"))
         self._sampled_steps = sampled_steps
         self._dtype = layer_solver.gemm_dtype(self._device)
+        self.home = torch.device("cpu")
 
         names = {it.store.layer: name for name, it in layers.items()}
         groups = mlp_search.find_groups(model)
@@ -112,7 +113,7 @@ class MlpSamples:
         if self.wants(name):
             earlier = [self._fresh[name]] if name in self._fresh else []
             real = rows[rows.any(1)][: self._tokens_per_step - sum(map(len, earlier))]
-            self._fresh[name] = torch.cat([*earlier, real.to(SAMPLE_DTYPE).cpu()])
+            self._fresh[name] = torch.cat([*earlier, real.to(SAMPLE_DTYPE).to(self.home)])
 
     def end_step(self) -> None:
         """A collective."""
@@ -183,6 +184,7 @@ class MlpSamples:
         try:
             metric = outputs.matrix(mlp.shapes[mlp.last][0])
             rows = torch.cat([it.to(self._device, self._dtype) for it in pieces])
+            pieces.clear()
             problem = Problem(mlp, dense, biases, norms, metric, prune_last)
             best = refit(problem, sparse, rows, self._steps)
         except Exception as error:  # memory, or the model's own code: neither should end the run
