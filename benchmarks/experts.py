@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from benchmarks import trainers
 from benchmarks.models import Workload, text
 from benchmarks.table import Table
-from lightning_sp24 import backends, convert, ops, pack_for_inference, restore
+from lightning_sp24 import convert, ops, pack_for_inference, restore
 from lightning_sp24.autograd.routing import sort_choices
 from lightning_sp24.backends.base import FP8_FORWARD, Operand
 from lightning_sp24.backends.grouped import GROUPED, row_multiple
@@ -98,7 +98,6 @@ SETTINGS: dict[str, Callable[[nn.Module], object]] = {
 
 
 def run() -> Iterator[Table]:
-    backends.GROUPED_KERNELS_FOR += ("auto",)  # a packed block has no `backend` to ask by
     yield from (gemms(), *blocks(), serving(), *steps())
 
 

@@ -86,12 +86,6 @@ def _untuned(monkeypatch):
     monkeypatch.setenv("LIGHTNING_SP24_TUNE", "0")
 
 
-@pytest.fixture(autouse=True)
-def _grouped_kernels(monkeypatch):
-    """The tests are there to run them, by every way in."""
-    monkeypatch.setattr(backends, "GROUPED_KERNELS_FOR", ("auto", "native"))
-
-
 @pytest.fixture
 def undecided():
     """For a test that changes what the cached decisions rest on, or expects a first warning."""

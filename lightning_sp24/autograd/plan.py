@@ -110,7 +110,7 @@ def make_plan(
     narrower = out_features if sparse_input else min(out_features, in_features)
     if experts:
         sides = int(out_features), int(in_features)
-        backend = backends.for_experts(backend, config.backend, device, sides, dtype.itemsize)
+        backend = backends.for_experts(backend, device, sides, dtype.itemsize)
     else:
         backend = backends.for_layer(backend, config.backend, tokens * narrower)
     # Dense kernels would gain nothing from an estimate, from rounding to FP8 or from a transpose.

@@ -24,8 +24,6 @@ _CHOICES = ("auto", "native", "cutlass", "cusparselt", "reference")
 # Below this many outputs in a layer's narrower GEMM, too few tiles exist to fill an H100, and
 # cuBLAS is as fast or faster. A fixed number, so that no result depends on a timing.
 FEWEST_OUTPUTS = 3 << 19
-GROUPED_KERNELS_FOR: tuple[str, ...] = ("native",)
-"""The `backend` options that get them. "auto" is to join once their GPU tests have passed."""
 _GROUPED_MM_ALIGNMENT = 16  # of a row, in bytes
 
 
@@ -55,35 +53,24 @@ def for_layer(backend: str, requested: str, outputs: int) -> str:
 
 
 @torch.compiler.assume_constant_result
-def for_experts(
-    backend: str, requested: str, device: torch.device, sides: tuple[int, int], itemsize: int
-) -> str:
+def for_experts(backend: str, device: torch.device, sides: tuple[int, int], itemsize: int) -> str:
     """The backend that multiplies by stacked experts, where a layer would get `backend`."""
     fits_torch = not any(side * itemsize % _GROUPED_MM_ALIGNMENT for side in sides)
     if backend in ("reference", "dense"):  # which has been explained
         return backend if fits_torch else "reference"
-    if obstacle := grouped_obstacle(requested, device, sides):
+    if obstacle := grouped_obstacle(backend, device, sides):
         return _fall_back("dense" if fits_torch else "reference", obstacle)
     return backend
 
 
-@torch.compiler.assume_constant_result
-def for_routing(requested: str, device: torch.device) -> str:
-    """The backend that gathers and sums the rows of experts that are not fused."""
-    takes_kernels = requested in GROUPED_KERNELS_FOR and not device_obstacle(device)
-    return "native" if takes_kernels else "reference"
-
-
-def grouped_obstacle(requested: str, device: torch.device, sides: tuple[int, int]) -> str | None:
+def grouped_obstacle(backend: str, device: torch.device, sides: tuple[int, int]) -> str | None:
     """Why our kernels cannot multiply by experts whose matrices have these sides."""
     if obstacle := device_obstacle(device):
         return obstacle
-    if requested == "cusparselt" or not is_hopper(device):
+    if backend == "cusparselt" or not is_hopper(device):
         return "stacked experts need our own kernels and a Hopper GPU"
     if any(side % SIDE_MULTIPLE for side in sides):
         return f"the sides of a stacked expert have to be multiples of {SIDE_MULTIPLE}"
-    if requested not in GROUPED_KERNELS_FOR:
-        return "the experts' kernels are untested on a GPU, and run only under backend='native'"
     return None
 
 

@@ -54,7 +54,7 @@ class GroupedExperts(nn.Module):
             and (y := self._multiply(names, x, scores, sorting)) is not None
         ):
             return y
-        return routing.run(self, self._mlp, call, backends.for_routing(backend, x.device))
+        return routing.run(self, self._mlp, call, backends.for_masks(backend, x.device, x.dtype))
 
     def _can_fuse(self) -> bool:
         if self.sp24_fusible is None or (function := self.sp24_fusible[0]) is not self.act_fn:

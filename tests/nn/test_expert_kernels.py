@@ -7,8 +7,8 @@ from array import array
 import pytest
 import torch
 
-from lightning_sp24 import Sparse24Warning, backends, convert, set_sparsity
-from lightning_sp24.backends import GROUPED_KERNELS_FOR, grouped, noise
+from lightning_sp24 import backends, convert, set_sparsity
+from lightning_sp24.backends import grouped, noise
 from tests import oracle
 from tests.backends.test_kernels import needs_hopper
 from tests.backends.test_program import c_calls, fields_by_operation  # noqa: F401
@@ -140,22 +140,13 @@ def test_compiled_it_runs_the_same_kernels(family, options, device):
 
 @layouts
 @pytest.mark.parametrize("options", SETTINGS, ids=str)
-def test_every_launch_fits_the_header(family, options, c_calls):  # noqa: F811
+def test_every_launch_fits_the_header(family, options, c_calls, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(backends, "for_masks", lambda *_: "native")
     experts, _ = converted(wide_mixture(family).bfloat16(), options)
     routed(experts, choices(40), torch.bfloat16)
     fields, launches = fields_by_operation(), [array("q", code) for code, _ in c_calls]
     assert all(words[1] == len(fields[words[0]]) for words in launches)
     assert sum(words[0] == grouped.Operation.GROUPED_GEMM for words in launches) == 6
-
-
-@layouts
-def test_auto_takes_none_of_the_kernels_and_says_so(family, c_calls, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(backends, "GROUPED_KERNELS_FOR", GROUPED_KERNELS_FOR)
-    experts, layers = converted(wide_mixture(family).bfloat16(), {})
-    with pytest.warns(Sparse24Warning, match=r"untested on a GPU.*backend='native'"):
-        routed(experts, choices(40), torch.bfloat16)
-    assert {it.backend for it in layers} == {"dense"}
-    assert {array("q", code)[0] for code, _ in c_calls} == {grouped.Operation.SPARSIFY}
 
 
 @pytest.mark.parametrize("learning", list(itertools.product([False, True], repeat=4)), ids=str)
