@@ -38,10 +38,11 @@ class Gather(torch.autograd.Function):
     """From the tokens to the sorted rows."""
 
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, routing: Routing, backend: str) -> Any:
+    def forward(ctx: Any, tokens: Tensor, routing: Routing, backend: str) -> Tensor:
         ctx.backend = backend
         ctx.save_for_backward(*routing)
-        return _grouped(backend, tokens).gather(Bounded(tokens.contiguous(), None), routing).plain
+        rows: Any = _grouped(backend, tokens).gather(Bounded(tokens.contiguous(), None), routing)
+        return _afresh(rows.plain)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -64,7 +65,7 @@ class Combine(torch.autograd.Function):
         rows = rows.contiguous()
         ctx.backend, ctx.dtype = backend, rows.dtype
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, scores, *routing)
-        return _grouped(backend, rows).combine(rows, routing, scores, dtype)
+        return _afresh(_grouped(backend, rows).combine(rows, routing, scores, dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -82,6 +83,11 @@ def _grouped(backend: str, matrix: Tensor) -> ReferenceGrouped:
     """A compiler fuses the reference's operations with their neighbours."""
     fits_kernels = matrix.itemsize == 2 and matrix.shape[1] % 8 == 0 and ops.is_eager(matrix)
     return GROUPED[backend if fits_kernels else "reference"]
+
+
+def _afresh(result: Tensor) -> Tensor:
+    """Compiled by torch 2.11, a result whose last operation returned its input gets no gradient."""
+    return result.detach()
 
 
 def _indices(count: int, like: Tensor) -> Tensor:

@@ -168,11 +168,10 @@ def test_one_graph_serves_any_routing(family, backend):
         for x in torch.randn(2, 3, 8, 16):
             results = []
             for block in blocks:
-                y = block(x)
+                y = block(x.requires_grad_())
                 y = y[0] if isinstance(y, tuple) else y
-                results.append(
-                    (y, *torch.autograd.grad(y.square().sum(), list(block.parameters())))
-                )
+                leaves = x, *block.parameters()
+                results.append((y, *torch.autograd.grad(y.square().sum(), leaves)))
             torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
     assert {it.calls for it in report.converted} == {2}
 
