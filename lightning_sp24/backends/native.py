@@ -100,7 +100,9 @@ class NativeBackend:
     ) -> list[Result]:
         like, is_fp8 = source.values, source.largest is not None
         rows, cols = like.shape
-        asked: list[Any] = [(cols // (1 + joined), hidden, FP8_FORWARD, None)]
+        # The first result that is as wide as `grad` takes its place.
+        spare = grad.values if grad is not None and joined else None
+        asked: list[Any] = [(cols // (1 + joined), hidden, FP8_FORWARD, spare)]
         if grad is not None and gradients is not None:
             asked += [(cols, gradients, FP8_BACKWARD, None if joined else grad.values)]
             asked += [(cols, gradients, FP8_BACKWARD, None)] * (factor is not None)

@@ -226,6 +226,7 @@ def test_joined_halves_give_the_references_forms(cols, is_fp8):
         noise.seek(inner.device, 0, 0)
         call = BACKENDS[name].activate
         found = call(Activation.SQUARED_RELU, source, None, hidden, joined=True)
-        found += call(Activation.SQUARED_RELU, source, None, hidden, grad, gradients, True)
+        spent = grad._replace(values=grad.values.clone())
+        found += call(Activation.SQUARED_RELU, source, None, hidden, spent, gradients, True)
         results.append([unpacked(name, it, E5M2 if is_fp8 else BF16, inner.shape) for it in found])
     oracle.assert_same(*results)
