@@ -100,6 +100,7 @@ def test_every_setting_stays_near_the_exact_result(family, options):
 
 @on_hopper
 @layouts
+@pytest.mark.heavy  # capturing needs the caching allocator, which the sanitizer's run is without
 @pytest.mark.parametrize("options", [{}, {"fp8": True}], ids=str)
 def test_a_captured_graph_serves_any_routing(family, options, device):
     experts, _ = converted(wide_mixture(family).to(device, torch.bfloat16), options)

@@ -39,6 +39,7 @@ def test_the_solvers_are_given_the_regression_on_the_dense_models_values(device,
     model, given, samples, solve = copy.deepcopy(dense), [], [], layer_solver.prune
     monkeypatch.setattr(layer_solver, "prune", lambda w, *a: given.append(w.cpu()) or solve(w, *a))
     monkeypatch.setattr(mlp_samples, "refit", lambda _, it, rows, __: samples.append(rows) or it)
+    monkeypatch.setattr(layer_solver, "gemm_dtype", lambda _: torch.float32)
     prune(model, [*batches], device=device)
 
     wanted = dense[0](batches[:-1].flatten(0, 1).clone())
