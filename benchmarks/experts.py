@@ -98,7 +98,10 @@ SETTINGS: dict[str, Callable[[nn.Module], object]] = {
 
 
 def run() -> Iterator[Table]:
-    yield from (gemms(), *blocks(), serving(), *steps())
+    yield gemms()
+    yield from blocks()
+    yield serving()
+    yield from steps()
 
 
 def gemms(mixtures: list[Mixture] = MIXTURES) -> Table:
