@@ -13,7 +13,7 @@ from lightning_sp24 import convert, pack_for_inference
 from lightning_sp24.timing import device_times
 
 SHAPES = [(2048, 8192), (8192, 2048), (4096, 14336), (14336, 4096)]  # in, out
-TOKENS = [1, 16, 64, 128, 256, 512, 2048, 8192]
+TOKENS = [1, 16, 64, 128, 192, 256, 384, 512, 2048, 8192]
 
 
 def run() -> Iterator[Table]:
