@@ -81,9 +81,7 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Tabl
         recovery.streamline(it)
     training = recovery.Training(options.recovery_steps, options.batch, options.learning_rate)
     table = Table(f"The last, distilled on {rows.numel():,} distinct tokens of {source}")
-    for tokens, seconds in recovery.recover(
-        model, rows, training, {**recovery.KEEP, "distill": dense}
-    ):
+    for tokens, seconds in recovery.recover(model, dense, rows, training):
         score = perplexity(model, windows)
         row = {"perplexity": score, "over dense": score / base, "seconds": seconds}
         table.rows[f"{tokens:,} tokens"] = row
@@ -120,7 +118,10 @@ def cost(options: argparse.Namespace, device: torch.device, shape: dict[str, Any
 
 def serving(device: torch.device) -> Iterator[Table]:
     yield from inference.run()
-    yield generation.run(MODELS["Llama-8B-wide"].config, device)
+    config = copy.deepcopy(MODELS["Llama-8B-wide"].config)
+    for depth in (config.num_hidden_layers, BLOCKS_OF_7B):
+        config.num_hidden_layers = depth
+        yield generation.run(config, device)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

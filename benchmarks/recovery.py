@@ -5,7 +5,7 @@ import io
 import itertools
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +14,9 @@ from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
 from lightning_sp24 import Sparse24Session
-from lightning_sp24.pruning.sampling import vary_starts
 
 POINTS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
 """The fractions of the run at which it is scored. The learning rate is 0 only at the last."""
-KEEP: Mapping[str, Any] = {"recipe": "keep", "layers": "all"}
 
 
 class Training(NamedTuple):
@@ -48,7 +46,7 @@ def streamline(model: Any) -> None:
 
 
 def recover(
-    model: Any, rows: Tensor, training: Training, options: Mapping[str, Any]
+    model: Any, teacher: Any, rows: Tensor, training: Training
 ) -> Iterator[tuple[int, float]]:
     """Pauses at each of the `POINTS`, with the tokens and the seconds of training so far.
 
@@ -60,13 +58,16 @@ def recover(
     device, pauses = model.device, {math.ceil(it * steps) for it in POINTS}
     optimizer = torch.optim.AdamW(model.parameters(), learning_rate, (0.9, 0.95), fused=True)
     schedule = transformers.get_cosine_schedule_with_warmup(optimizer, steps // 20, steps)
-    session = Sparse24Session(model.eval(), optimizer, total_steps=steps, **options)
+    session = Sparse24Session(
+        model.eval(), optimizer, total_steps=steps, recipe="keep", layers="all", distill=teacher
+    )
     with contextlib.redirect_stdout(io.StringIO()):
         session.start()
     seconds, resumed = 0.0, now(device)
     for step, ids in enumerate(itertools.islice(_epochs(rows.to(device), batch), steps), 1):
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+            model(input_ids=ids, use_cache=False)
+            loss = session.divergence()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -84,4 +85,12 @@ def _epochs(rows: Tensor, batch: int) -> Iterator[Tensor]:
     shuffling = torch.Generator().manual_seed(0)
     while True:
         order = torch.randperm(len(rows), generator=shuffling)
-        yield from vary_starts(rows[order[: len(rows) // batch * batch]]).split(batch)
+        yield from _vary_starts(rows[order[: len(rows) // batch * batch]]).split(batch)
+
+
+def _vary_starts(sequences: Tensor) -> Tensor:
+    """Rotates every other one. A model treats its first token apart, and real ones can be any."""
+    count, length = sequences.shape
+    shifts = torch.randint(length, (count, 1), generator=torch.Generator().manual_seed(0))
+    shifts[1::2] = 0
+    return sequences.gather(1, ((torch.arange(length) + shifts) % length).to(sequences.device))

@@ -78,14 +78,6 @@ def sample_text(model: Any, tokens: int, length: int | None, device: torch.devic
     return torch.cat(rounds)
 
 
-def vary_starts(sequences: Tensor) -> Tensor:
-    """Rotates every other one. A model treats its first token apart, and real ones can be any."""
-    count, length = sequences.shape
-    shifts = torch.randint(length, (count, 1), generator=torch.Generator().manual_seed(0))
-    shifts[1::2] = 0
-    return sequences.gather(1, ((torch.arange(length) + shifts) % length).to(sequences.device))
-
-
 class _Ticker:
     """A streamer of `generate`."""
 

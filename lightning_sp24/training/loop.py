@@ -103,6 +103,15 @@ class Sparse24Session(Driver):
         session = self._running
         return session.distiller.mix(loss) if session and session.distiller else loss
 
+    def divergence(self) -> Tensor:
+        """With `distill`, a loss for data without labels: the model's distance from its teacher.
+
+        It is the mean Kullback-Leibler divergence over the model's calls since the last loss.
+        """
+        if (session := self._running) is None or session.distiller is None:
+            raise RuntimeError("`divergence()` needs a running session that was given `distill`.")
+        return session.distiller.alone()
+
     def state_dict(self) -> dict[str, Any]:
         """What continues the run, beside the model's and the optimizer's state.
 

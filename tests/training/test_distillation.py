@@ -112,15 +112,17 @@ def step_in_session(model, batch, loss_of=lambda _, output: output.loss, **optio
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_divergence_in_chunks_equals_it_whole(dtype, device, monkeypatch):
+@pytest.mark.parametrize("heat", [1, 2])
+def test_the_divergence_in_chunks_equals_it_whole(dtype, heat, device, monkeypatch):
     monkeypatch.setattr(losses, "CHUNK_ENTRIES", 100)
     student, teacher = (3 * torch.randn(3, 7, 33, device=device).to(dtype) for _ in range(2))
     counted = torch.rand(3, 7, device=device) < 0.7
     student[~counted], teacher[..., 5] = torch.nan, -torch.inf
     exact = student.double().requires_grad_()
-    target = F.softmax(teacher[counted].double() / 2, -1)
-    expected = 4 * F.kl_div(F.log_softmax(exact[counted] / 2, -1), target, reduction="sum")
-    ours = losses.divergence(student.requires_grad_(), teacher, counted)
+    target = F.softmax(teacher[counted].double() / heat, -1)
+    own = F.log_softmax(exact[counted] / heat, -1)
+    expected = heat**2 * F.kl_div(own, target, reduction="sum")
+    ours = losses.divergence(student.requires_grad_(), teacher, counted, heat)
     (ours / 3 + expected / 3).backward()
     assert ours.item() == pytest.approx(expected.item(), rel=1e-5)
     torch.testing.assert_close(student.grad, exact.grad.to(dtype))
@@ -285,6 +287,30 @@ def test_what_is_done_to_the_student_does_not_reach_the_teacher(how):
         return output.loss
 
     assert_close(step_in_session(model, batch, loss_of, distill=True)[0], expected)
+
+
+def test_without_labels_the_divergence_is_the_whole_loss():
+    batch = {name: it for name, it in whole_batch().items() if name != "labels"}
+    model, teacher, real = llama(), llama(1), batch["attention_mask"][:, 1:] == 1
+
+    def expected():
+        logs = [it(**batch).logits[:, :-1][real].log_softmax(1) for it in (model, teacher)]
+        return F.kl_div(*logs, reduction="batchmean", log_target=True)
+
+    def alone(session, _):
+        return session.divergence()
+
+    gradients = torch.autograd.grad(expected(), model.parameters())
+    seen, loss, _ = step_in_session(model, batch, alone, distill=teacher)
+    assert_close(seen[0], gradients)
+    assert loss.item() == pytest.approx(expected().item(), rel=1e-5)  # pruned by now
+    for given, distill, cause in (
+        (batch, False, "was given `distill`"),
+        (batch, True, "no teacher until"),
+        (whole_batch(), teacher, "no labels"),
+    ):
+        with pytest.raises(RuntimeError, match=cause):
+            step_in_session(llama(), given, alone, distill=distill)
 
 
 def test_outputs_that_are_no_logits_are_refused_before_the_first_update():

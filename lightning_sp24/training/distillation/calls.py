@@ -91,12 +91,12 @@ def candidates(output: Any) -> list[Tensor]:
     return [it for it in values if isinstance(it, Tensor) and it.dim() > 1]
 
 
-def find_source(calls: Sequence[Call], loss: Tensor) -> Source:
+def find_source(calls: Sequence[Call], loss: Tensor | None) -> Source:
     """The outermost output that is named as logits, or that the loss treats as logits."""
     for call in reversed(calls):
         is_named = _named_logits(call.output) is not None
         for place, logits in enumerate(candidates(call.output)):
-            if is_named or _meets_softmax(logits, loss):
+            if is_named or (loss is not None and _meets_softmax(logits, loss)):
                 _check_classes(call.module, logits)
                 return Source(call.module, place)
     heard = f"{type(calls[-1].module).__name__} gave none" if calls else "no call was heard"

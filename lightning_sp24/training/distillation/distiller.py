@@ -1,7 +1,7 @@
 """One run's distillation: when there is a teacher, and how its term joins the user's loss."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,14 @@ from lightning_sp24.training.setup import Setup
 from lightning_sp24.weights.stack import holder_of
 from lightning_sp24.weights.store import WeightStore
 
-TEACHERS_WEIGHT = 2 / 3
-"""With the temperature, as in Adaptive Sparse Training (arXiv:2407.20584)."""
+# As in Adaptive Sparse Training (arXiv:2407.20584).
+TEACHERS_WEIGHT, TEMPERATURE = 2 / 3, 2.0
+
+
+class _Scored(NamedTuple):
+    logits: Tensor
+    labels: Tensor | None
+    items: Any
 
 
 def check(setup: Setup, saved: SavedRun | None) -> None:
@@ -65,7 +71,7 @@ class Distiller:
         self._source: calls.Source | None = None
         self._latest: Tensor | None = None
         self.has_reached_backward = False
-        """Whether a loss that `mix` gave has, in this run."""
+        """Whether a loss from here has, in this run."""
 
     def keep_model(self) -> None:
         """Sparsity is about to start, or has. A collective."""
@@ -84,15 +90,29 @@ class Distiller:
             return loss
         source = self._source = self._source or calls.find_source(heard, loss)
         own = [it for it in heard if it.module is source.module]
-        if own and (self._is_given or self._snapshot is not None):
-            # accelerate turns autocast on inside the model's call, where only inner modules see it.
-            autocast = next(filter(None, (it.autocast for it in heard)), None)
-            term = self._term(source, own, autocast, loss.detach(), batch, items)
-            mixed = (1 - TEACHERS_WEIGHT) * loss + TEACHERS_WEIGHT * term
+        if own and self._has_teacher():
+            total, count, scored = self._compare(source, heard, batch, TEMPERATURE)
+            count = _divisor(loss.detach(), count, scored, items)
+            mixed = (1 - TEACHERS_WEIGHT) * loss + TEACHERS_WEIGHT * total / count
             loss = loss.detach() + (mixed - mixed.detach()).to(loss.dtype)
-        if own and not self.has_reached_backward:
-            loss.register_hook(lambda _: setattr(self, "has_reached_backward", True))
-        return loss
+        return self._watched(loss) if own else loss
+
+    def alone(self) -> Tensor:
+        """The teacher's term as the whole loss, over the model's calls since the last time."""
+        heard = self.recorder.take()
+        if not self._has_teacher():
+            raise RuntimeError(
+                "distill=True has no teacher until the model is pruned, so a dense step needs a "
+                "loss of your own. Pass the dense model as `distill`."
+            )
+        source = self._source = self._source or calls.find_source(heard, None)
+        if all(it.module is not source.module for it in heard):
+            raise RuntimeError(
+                "`divergence()` needs a call of the model before it, with gradients on. Give that "
+                "call no labels, or its own loss takes the teacher's term."
+            )
+        total, count, _ = self._compare(source, heard, None, temperature=1)
+        return self._watched(total / count.clamp(min=1))
 
     def measure(self, ranks: Ranks) -> dict[str, float]:
         """A collective."""
@@ -114,35 +134,32 @@ class Distiller:
         self.recorder.remove()
         self._snapshot, self._teacher = self.save() if remember else None, None
 
-    def _term(
-        self,
-        source: calls.Source,
-        own: list[calls.Call],
-        autocast: torch.dtype | None,
-        loss: Tensor,
-        batch: Any,
-        items: Any,
-    ) -> Tensor:
-        divergences, counts, entropies = [], [], []
-        for call in own:
+    def _has_teacher(self) -> bool:
+        return self._is_given or self._snapshot is not None
+
+    def _watched(self, loss: Tensor) -> Tensor:
+        if not self.has_reached_backward:
+            loss.register_hook(lambda _: setattr(self, "has_reached_backward", True))
+        return loss
+
+    def _compare(
+        self, source: calls.Source, heard: list[calls.Call], batch: Any, temperature: float
+    ) -> tuple[Tensor, Tensor, list[_Scored]]:
+        """The sum of the divergences, the number of tokens in it, and what each call gave."""
+        # accelerate turns autocast on inside the model's call, where only inner modules see it.
+        autocast = next(filter(None, (it.autocast for it in heard)), None)
+        divergences, counts, scored = [], [], []
+        for call in (it for it in heard if it.module is source.module):
             logits = source.logits(call)
             counted, labels = calls.targets(call, logits, batch)
-            divergences.append(
-                losses.divergence(logits, self._teachers_logits(call, logits, autocast), counted)
-            )
+            theirs = self._teachers_logits(call, logits, autocast)
+            divergences.append(losses.divergence(logits, theirs, counted, temperature))
             counts.append(counted.sum())
-            items = call.kwargs.get("num_items_in_batch") if items is None else items
-            if items is not None and labels is not None:
-                entropies.append(losses.cross_entropy(logits, labels))
+            scored.append(_Scored(logits, labels, call.kwargs.get("num_items_in_batch")))
+            del theirs
         total, count = torch.stack(divergences).sum(), torch.stack(counts).sum()
         self._latest = torch.stack([total.detach(), count])
-        if entropies:
-            # Models and subclassed Trainers differ in whether they use `items`. The loss tells.
-            used = torch.stack(entropies).sum() / loss.reshape(())
-            count = torch.where(
-                (used / items).log().abs() < (used / count).log().abs(), items, count
-            )
-        return total / count.clamp(min=1e-6)
+        return total, count, scored
 
     def _teachers_logits(
         self, call: calls.Call, students: Tensor, autocast: torch.dtype | None
@@ -170,3 +187,17 @@ class Distiller:
             f"The student's logits have the shape {tuple(students.shape)}, and the teacher gives "
             f"{gives}. Use a teacher with the same vocabulary or classes."
         )
+
+
+def _divisor(loss: Tensor, count: Tensor, scored: list[_Scored], items: Any) -> Tensor:
+    """What the user's loss is divided by: its `count` of tokens, or a whole step's `items`."""
+    entropies = []
+    for logits, labels, given in scored:
+        items = given if items is None else items
+        if items is not None and labels is not None:
+            entropies.append(losses.cross_entropy(logits, labels))
+    if entropies:
+        # Models and subclassed Trainers differ in whether they use `items`. The loss tells.
+        used = torch.stack(entropies).sum() / loss.reshape(())
+        count = torch.where((used / items).log().abs() < (used / count).log().abs(), items, count)
+    return count.clamp(min=1e-6)

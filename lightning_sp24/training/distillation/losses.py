@@ -7,16 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-TEMPERATURE = 2.0
 CHUNK_ENTRIES = 1 << 24
 
 
-def divergence(student: Tensor, teacher: Tensor, counted: Tensor) -> Tensor:
+def divergence(student: Tensor, teacher: Tensor, counted: Tensor, temperature: float) -> Tensor:
     """Of the student from the teacher (Kullback-Leibler), over the `counted` rows.
 
     It is scaled by the squared temperature, so that its gradient is as large as a cross-entropy's.
     """
-    return _Divergence.apply(student.flatten(0, -2), teacher.flatten(0, -2), counted.flatten())
+    rows = student.flatten(0, -2), teacher.flatten(0, -2), counted.flatten()
+    return _Divergence.apply(*rows, temperature)
 
 
 @torch.no_grad()
@@ -29,13 +29,16 @@ class _Divergence(torch.autograd.Function):
     """Forward has both distributions at hand, so it keeps the gradient in place of them."""
 
     @staticmethod
-    def forward(ctx: Any, student: Tensor, teacher: Tensor, counted: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, student: Tensor, teacher: Tensor, counted: Tensor, temperature: float
+    ) -> Tensor:
         total = student.new_zeros((), dtype=torch.float32)
         gradient = torch.empty_like(student)
         for own, theirs, counts, out in _chunks(student, teacher, counted[:, None], gradient):
             # In place, as passes over the vocabulary are much of a small model's step.
             log_own, log_theirs = (
-                F.log_softmax(x / TEMPERATURE, 1, dtype=torch.float32) for x in (own, theirs)
+                F.log_softmax(x if temperature == 1 else x / temperature, 1, dtype=torch.float32)
+                for x in (own, theirs)
             )
             target = log_theirs.exp()
             # A banned class gives NaN. One that the logits had is in all of its row's gradient.
@@ -45,12 +48,13 @@ class _Divergence(torch.autograd.Function):
             total += torch.where(counts, by_row + 0 * out[:, :1], 0).sum()
             out.masked_fill_(~counts, 0)
         ctx.save_for_backward(gradient)
-        return total * TEMPERATURE**2
+        ctx.temperature = temperature
+        return total * temperature**2
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.saved_tensors[0] * (upstream * TEMPERATURE), None, None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.saved_tensors[0] * (upstream * ctx.temperature), None, None, None
 
 
 def _chunks(matrix: Tensor, *by_row: Tensor) -> Iterator[tuple[Tensor, ...]]:
