@@ -1,18 +1,26 @@
 """A pretrained language model, fine-tuned on a text with its MLP blocks pruned."""
 
+import copy
+import dataclasses
 import functools
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
+from torch import nn
 
+from benchmarks.models import Batch
 from benchmarks.recipes import pruning
-from benchmarks.recipes.runs import Scores, Setting, Study, fit
+from benchmarks.recipes.runs import DEVICE, Scores, Setting, Study, fit
 from benchmarks.recipes.text import Corpus, read_lines
+from lightning_sp24 import prune
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 STEPS, BATCH, LENGTH = 300, 16, 256
 LAYERS = "mlp"
+DENSE_SHARE, CALIBRATION_BATCHES = 1 / 3, 26  # of the run in stages
 LEARNING_RATES = {
     MODEL: {"dense": 2.5e-5, "fixed magnitude": 4e-4, "prune": 1e-4},
     "EleutherAI/pythia-14m": {"dense": 2.5e-5, "fixed magnitude": 4e-4, "prune": 5e-5},
@@ -29,19 +37,39 @@ def load(train: Path, held_out: Path, model: str = MODEL) -> Corpus:
     return Corpus.encode(read_lines(train), read_lines(held_out), tokenize, LENGTH)
 
 
-def score(model_name: str, corpus: Corpus, setting: Setting, seed: int) -> Scores:
+def score(
+    model_name: str, corpus: Corpus, setting: Setting | tuple[Setting, Setting], seed: int
+) -> Scores:
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         model_name, dtype=torch.float32, use_cache=False
     )
-    fit(model, corpus.batches(BATCH, seed, STEPS), setting)
+    batches = corpus.batches(BATCH, seed, STEPS)
+    if isinstance(setting, Setting):
+        fit(model, batches, setting)
+    else:
+        _fit_in_stages(model, batches, *setting)
     return corpus.losses(model)
+
+
+def _fit_in_stages(
+    model: nn.Module, batches: Sequence[Batch], dense: Setting, kept: Setting
+) -> None:
+    """Dense steps, then `prune` on batches that they have used, then "keep" with a teacher."""
+    middle = round(DENSE_SHARE * len(batches))
+    fit(model, batches[:middle], dense)
+    options = {"recipe": "keep", "layers": LAYERS, "distill": copy.deepcopy(model)}
+    prune(model, batches[:middle][-CALIBRATION_BATCHES:], layers=LAYERS, device=DEVICE)
+    fit(model, batches[middle:], dataclasses.replace(kept, options=options))
 
 
 def study(train: Path, held_out: Path, model: str = MODEL) -> Study:
     rates = LEARNING_RATES.get(model, LEARNING_RATES[MODEL])
     rates = rates | dict.fromkeys(("speedup", "speedup, FP8"), rates["dense"])
     rates["distilled"] = rates["prune"]
-    settings = {name: pruning.setting(name, rate, LAYERS) for name, rate in rates.items()}
+    settings: dict[str, Any] = {
+        name: pruning.setting(name, rate, LAYERS) for name, rate in rates.items()
+    }
+    settings["in stages"] = settings["dense"], settings["prune"]
     title = f"Loss of {model} after {STEPS} steps"
     return Study(title, settings, functools.partial(score, model, load(train, held_out, model)))

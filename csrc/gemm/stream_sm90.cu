@@ -60,7 +60,8 @@ float predicted_time(const Candidate& c, int splits, const Sp24GemmArgs& args,
   const int64_t token_tiles = ceil_div(args.n, c.tokens), tokens = ceil_div(args.n, token_tiles);
   const int64_t ctas = ceil_div(args.m, kBlock * c.warpgroups) * token_tiles * splits;
   // A cluster lies in one GPC, so those of more than two CTAs leave some SMs out.
-  const int64_t ctas_per_sm = ceil_div(ctas, splits > 2 ? multiprocessors * 5 / 6 : multiprocessors);
+  const int usable = splits > 2 ? multiprocessors * 5 / 6 : multiprocessors;
+  const int64_t ctas_per_sm = ceil_div(ctas, usable);
   const int64_t waves = c.shares_sm ? ceil_div(ctas_per_sm, 2) : ctas_per_sm;
 
   const float work =

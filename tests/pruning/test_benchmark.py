@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from benchmarks import baselines, generation, oneshot, sampling
+from benchmarks.recipes import finetuning
+from benchmarks.recipes.runs import Setting
+from benchmarks.recipes.text import Corpus
 from tests import models, oracle
 from tests.examples import samples
 
@@ -58,3 +61,14 @@ def test_generation_is_timed_packed_and_dense():
     rows = generation.run(models.llama().config, torch.device("cpu"), new_tokens=2).rows
     ratio = rows["packed"]["tokens a second"] / rows["dense"]["tokens a second"]
     assert rows["packed"]["over dense x"] == pytest.approx(ratio)
+
+
+@pytest.mark.usefixtures("quick_solvers")
+def test_fine_tuning_in_stages_ends_with_2_4_mlps(tmp_path, monkeypatch):
+    monkeypatch.setattr(finetuning, "STEPS", 6)
+    monkeypatch.setattr(Corpus, "losses", lambda _, model: model)
+    models.llama().save_pretrained(tmp_path)
+    corpus = Corpus(*torch.randint(50, (3, 6 * finetuning.BATCH, 8)))
+    model = finetuning.score(str(tmp_path), corpus, (Setting(1e-3), Setting(1e-3)), seed=0)
+    for name, weight in model.named_parameters():
+        assert (weight.dim() == 2 and oracle.rows_are_24(weight)) == (".mlp." in name)
