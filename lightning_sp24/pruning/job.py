@@ -75,7 +75,6 @@ class Job:
         steps = budget.oneshot_refit_steps(device.type)
         pruner = Pruner(block, weights, Ranks(1, device), len(self._batches), steps)
         pruner.widest, pruner.mlps.home = budget.MOST_INPUTS, device
-        pruner.output_damping = whole_model.OUTPUT_DAMPING
         for name in weights.keys() & self._output_grams.keys():
             pruner.grams[name + OUTPUTS] = self._output_grams.pop(name).to(device)
 

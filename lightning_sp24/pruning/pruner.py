@@ -39,7 +39,6 @@ class Pruner:
         self.mlps = MlpSamples(model, layers, ranks, sampled_steps, refit_steps)
         self.widest: int | None = None
         """Of a Gram matrix's diagonal blocks. To be set before anything is seen."""
-        self.output_damping = layer_solver.OUTPUT_DAMPING
         self.sources: dict[str, str] = {}
         """For each name that has been seen, the one under which it is collected."""
         self.grams: dict[str, Tensor] = {}
@@ -144,7 +143,7 @@ class Pruner:
         layer, ranks = self._layers[name], self._ranks
         weight, config = layer.store.read(), layer.config
         # No gradient reaches a frozen layer that comes before everything trained.
-        outputs = self._curvature(name + OUTPUTS, self.output_damping)
+        outputs = self._curvature(name + OUTPUTS, layer_solver.OUTPUT_DAMPING)
         if outputs is None or outputs.vectors is None:
             outputs = Curvature.flat(len(weight), self._device)
         blocks, height = outputs.norms.shape

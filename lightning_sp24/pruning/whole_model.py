@@ -15,9 +15,6 @@ from lightning_sp24.pruning.progress import Progress
 from lightning_sp24.pruning.pruner import real_rows
 from lightning_sp24.pruning.runner import Runner
 
-OUTPUT_DAMPING = 0.1
-"""For `output_grams`, which are less noisy than those of a training run's raw gradients."""
-
 
 class Score(NamedTuple):
     loss: float | None
@@ -73,8 +70,7 @@ def output_grams(
             widest = budget.EXPERT_OUTPUT_BLOCK if name in in_experts else budget.MOST_INPUTS
             shape = layer_solver.gram_shape(gradient.shape[-1], widest, of_outputs=True)
             gram = gradient.new_zeros(shape, dtype=torch.float32)
-            rows = real_rows(gradient, real_tokens, budget.MOST_TOKENS)
-            layer_solver.add_to_gram_(gram, _tempered(rows))
+            layer_solver.add_to_gram_(gram, real_rows(gradient, real_tokens, budget.MOST_TOKENS))
             grams[name] = grams[name].add_(gram.cpu()) if name in grams else gram.cpu()
 
     def see(name: str, input: Tensor, output: Tensor, real_tokens: Tensor | None) -> Tensor:
@@ -98,9 +94,3 @@ def output_grams(
             del output, predicted, gradient
             progress.advance()
     return grams
-
-
-def _tempered(gradients: Tensor) -> Tensor:
-    """Each token then counts by its gradient's norm. By the square, a few would drown the rest."""
-    norms = torch.linalg.vector_norm(gradients, dim=1, keepdim=True)
-    return gradients / norms.sqrt().where(norms > 0, 1)

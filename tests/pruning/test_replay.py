@@ -158,8 +158,7 @@ def test_output_gradients_are_those_of_the_whole_model(block, device):
     outputs = []
     model.blocks[0][-3].register_forward_hook(lambda *call: outputs.append(call[2]))
     gradient = torch.autograd.grad(model(x), outputs)[0].flatten(0, 1)
-    expected = sum(it.outer(it) / it.norm() for it in gradient)
-    assert (found["first"][0] - expected).norm() < 1e-5 * found["first"].norm()
+    assert (found["first"][0] - gradient.T @ gradient).norm() < 1e-5 * found["first"].norm()
 
 
 def test_a_shared_container_is_filled_from_another_device():
