@@ -34,6 +34,7 @@ enum Sp24Activation : int64_t {
 enum Sp24Kernel : int64_t {
   SP24_ANY_KERNEL = -1,        // chosen by device and shape
   SP24_STREAMING_KERNEL = -2,  // Hopper's for few tokens: 16-bit D S^T only, from rows of D
+  // For tests, SP24_STREAMING_KERNEL - 8 * tile - splits forces one of its configurations.
 };
 
 struct Sp24Queue {

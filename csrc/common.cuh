@@ -123,6 +123,8 @@ Status grouped_gemm_sm90(const Sp24GroupedGemmArgs& args);
 Status gemm_sm80(const Sp24GemmArgs& args);
 Status gemm_sm90(const Sp24GemmArgs& args);
 int gemm_sm90_kernel_count();
+// Predicted for 16-bit operands, in hundredths of one stage of the largest tile.
+int64_t gemm_sm90_time(const Sp24GemmArgs& args, int multiprocessors);
 Status gemm_stream_sm90(const Sp24GemmArgs& args, int multiprocessors);
 bool streaming_is_faster(const Sp24GemmArgs& args, int multiprocessors);
 

@@ -37,7 +37,7 @@ Status gemm(const Sp24GemmArgs& args) {
 
   // Its splits, and so its rounding, follow the whole GPU. It is not persistent, so it shares well.
   SP24_TRY(check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device)));
-  if (args.kernel == SP24_STREAMING_KERNEL ||
+  if (args.kernel <= SP24_STREAMING_KERNEL ||
       (chooses && streaming_is_faster(args, multiprocessors))) {
     return gemm_stream_sm90(args, multiprocessors);
   }

@@ -1,34 +1,90 @@
-// When the streaming GEMM runs, and with which tile. Both depend on the shape and the device alone.
+// When the streaming GEMM runs, with which tile, and in how many splits. All of that follows from
+// the shape and the number of SMs, so that no result depends on a timing.
+#include <iterator>
+#include <limits>
+
 #include "gemm/stream_sm90.cuh"
 
 namespace sp24 {
 namespace {
 
-using sm90::stream::kMaxSplits, sm90::stream::Tile, sm90::stream::tile_count;
+using sm90::stream::kMaxSplits, sm90::stream::Tile;
 
 constexpr int kAlwaysStreamedTokens = 64;
 constexpr int kMostStreamedTokens = 1024;
-constexpr int kFewestStepsPerSplit = 4;
+constexpr int kFewestStepsPerSplit = 2;
 
-// Every CTA reads its tokens from L2, so the widest tile is taller too. Each leaves room on its SM
-// for the next kernel to start.
-using Tile8 = Tile<8, 1, 8>;
-using Tile16 = Tile<16, 1, 8>;
-using Tile32 = Tile<32, 1, 6>;
-using Tile64 = Tile<64, 1, 8>;
-using Tile128 = Tile<128, 2, 4>;
+// A fit to an H200's times with cold weights, over layers from 768 x 768 to 8192 x 28672.
+namespace nanoseconds {
+constexpr float kPerProduct = 0.24f;  // in a step, for each warpgroup and token of the tile
+constexpr float kPerLoadedToken = 0.5f, kPerLoadedBlock = 36.5f;
+constexpr float kShortestStep = 95.5f;
+constexpr float kPerWave = 760.0f, kPerCta = 8.1f;
+constexpr float kPerStoredToken = 3.9f, kPerDealtToken = 2.9f;  // for each warpgroup
+constexpr float kPerTiledUnit = 3.6f, kPerTiledLaunch = 2070.0f;
+}  // namespace nanoseconds
 
-// Splits the sum until there are about `kCtasPerSm` CTAs for each multiprocessor.
-template <class S, int kCtasPerSm, int kMostSplits = kMaxSplits>
-Status launch_tile(const Sp24GemmArgs& args, int multiprocessors) {
-  const int64_t most =
-      std::min({int64_t{kMostSplits}, kCtasPerSm * multiprocessors / tile_count<S>(args),
-                ceil_div(args.k, kBlock) / kFewestStepsPerSplit});
-  int splits = 1;
-  while (2 * splits <= most) splits *= 2;
-  return with_16bit_type(args.dense_dtype, [&](auto type) {
-    return sm90::stream::launch<S, decltype(type)>(args, splits);
-  });
+struct Candidate {
+  Status (*launch)(const Sp24GemmArgs&, int splits);
+  int tokens, warpgroups;
+  bool shares_sm;
+};
+
+template <class S>
+constexpr Candidate candidate() {
+  const auto launch = [](const Sp24GemmArgs& args, int splits) {
+    return with_16bit_type(args.dense_dtype, [&](auto type) {
+      return sm90::stream::launch<S, decltype(type)>(args, splits);
+    });
+  };
+  return {launch, S::kTokens, S::kWarpgroups, S::kSharesSm};
+}
+
+// Every CTA reads its tokens from L2, so a taller tile reads less. A lower one fills more SMs.
+constexpr Candidate kCandidates[] = {
+    candidate<Tile<8, 1, 8>>(),   candidate<Tile<16, 1, 8>>(),  candidate<Tile<32, 2, 8>>(),
+    candidate<Tile<64, 1, 8>>(),  candidate<Tile<64, 2, 12>>(), candidate<Tile<128, 1, 10>>(),
+    candidate<Tile<128, 2, 8>>(), candidate<Tile<192, 1, 7>>(), candidate<Tile<192, 2, 6>>(),
+    candidate<Tile<256, 2, 5>>(),
+};
+
+struct Plan {
+  const Candidate* candidate;
+  int splits;
+  float nanoseconds;
+};
+
+float predicted_time(const Candidate& c, int splits, const Sp24GemmArgs& args,
+                     int multiprocessors) {
+  using namespace nanoseconds;
+  const int64_t token_tiles = ceil_div(args.n, c.tokens), tokens = ceil_div(args.n, token_tiles);
+  const int64_t ctas = ceil_div(args.m, kBlock * c.warpgroups) * token_tiles * splits;
+  // A cluster lies in one GPC, so those of more than two CTAs leave some SMs out.
+  const int usable = splits > 2 ? multiprocessors * 5 / 6 : multiprocessors;
+  const int64_t ctas_per_sm = ceil_div(ctas, usable);
+  const int64_t waves = c.shares_sm ? ceil_div(ctas_per_sm, 2) : ctas_per_sm;
+
+  const float work =
+      c.warpgroups * (kPerProduct * c.tokens + kPerLoadedBlock) + kPerLoadedToken * tokens;
+  const float step = std::max(ctas_per_sm * work, waves * kShortestStep);
+  const float ending = c.warpgroups * tokens * (kPerStoredToken + (splits > 1) * kPerDealtToken);
+  return ceil_div(args.k, kBlock * splits) * step + waves * (kPerWave + ending) + ctas * kPerCta;
+}
+
+Plan fastest_plan(const Sp24GemmArgs& args, int multiprocessors) {
+  const int most_splits =
+      std::clamp<int64_t>(ceil_div(args.k, kBlock) / kFewestStepsPerSplit, 1, kMaxSplits);
+  Plan best = {std::end(kCandidates) - 1, 1, std::numeric_limits<float>::infinity()};
+  for (const Candidate& c : kCandidates) {
+    // Neither mostly empty, nor so narrow that the weight is read again and again.
+    if (c.tokens >= 2 * std::max<int64_t>(args.n, 8)) break;
+    if (args.n > c.tokens * std::max(c.tokens / 16, 1)) continue;
+    for (int splits = 1; splits <= most_splits; ++splits) {
+      const float time = predicted_time(c, splits, args, multiprocessors);
+      if (time < best.nanoseconds) best = {&c, splits, time};
+    }
+  }
+  return best;
 }
 
 bool is_layer_gemm(const Sp24GemmArgs& args) {
@@ -39,19 +95,24 @@ bool is_layer_gemm(const Sp24GemmArgs& args) {
 
 }  // namespace
 
-// Past the first limit, only where the tiled GEMM would leave half of the GPU idle.
 bool streaming_is_faster(const Sp24GemmArgs& args, int multiprocessors) {
+  using namespace nanoseconds;
   if (!is_layer_gemm(args) || args.n > kMostStreamedTokens) return false;
-  return args.n <= kAlwaysStreamedTokens || 2 * tile_count<Tile128>(args) <= multiprocessors;
+  if (args.n <= kAlwaysStreamedTokens) return true;
+  const float tiled = kPerTiledLaunch + kPerTiledUnit * gemm_sm90_time(args, multiprocessors);
+  return fastest_plan(args, multiprocessors).nanoseconds < tiled;
 }
 
 Status gemm_stream_sm90(const Sp24GemmArgs& args, int multiprocessors) {
   if (!is_layer_gemm(args)) return "that kernel computes only D S^T, in 16 bits, from rows of D";
-  if (args.n <= 8) return launch_tile<Tile8, 2>(args, multiprocessors);
-  if (args.n <= 16) return launch_tile<Tile16, 1>(args, multiprocessors);
-  if (args.n <= 32) return launch_tile<Tile32, 1>(args, multiprocessors);
-  if (args.n <= 64) return launch_tile<Tile64, 1>(args, multiprocessors);
-  return launch_tile<Tile128, 1, 4>(args, multiprocessors);
+  if (args.kernel >= SP24_STREAMING_KERNEL) {
+    const Plan plan = fastest_plan(args, multiprocessors);
+    return plan.candidate->launch(args, plan.splits);
+  }
+  const uint64_t forced = SP24_STREAMING_KERNEL - 1 - args.kernel;
+  if (forced >= std::size(kCandidates) * kMaxSplits) return "there is no such kernel";
+  const int64_t splits = std::min<int64_t>(forced % kMaxSplits + 1, ceil_div(args.k, kBlock));
+  return kCandidates[forced / kMaxSplits].launch(args, splits);
 }
 
 }  // namespace sp24

@@ -101,12 +101,27 @@ Tiling fastest_tiling(const Candidate& c, const Sp24GemmArgs& args, int multipro
   const int64_t full = args.n / c.cluster_n,
                 in_full_waves = rows * full / clusters * clusters / rows;
   for (const int64_t columns : {full, in_full_waves}) {
-    if (const Tiling it = with(columns); it.time < best.time) best = it;
+    // Halves alone are the narrower candidate's tiles, and that has more stages.
+    if (const Tiling it = with(columns); columns > 0 && it.time < best.time) best = it;
+  }
+  return best;
+}
+
+Tiling fastest_tiling(const Sp24GemmArgs& args, int multiprocessors) {
+  Tiling best = {};
+  for (const Candidate& c : kCandidates) {
+    if (args.kernel >= 0 && &c != kCandidates + args.kernel) continue;
+    const Tiling it = fastest_tiling(c, args, multiprocessors);
+    if (!best.candidate || it.time < best.time) best = it;
   }
   return best;
 }
 
 }  // namespace
+
+int64_t gemm_sm90_time(const Sp24GemmArgs& args, int multiprocessors) {
+  return fastest_tiling(args, multiprocessors).time * ceil_div(args.k, kBlock);
+}
 
 int gemm_sm90_kernel_count() { return std::size(kCandidates); }
 
@@ -114,12 +129,7 @@ Status gemm_sm90(const Sp24GemmArgs& args) {
   int multiprocessors = 0;
   SP24_TRY(count_multiprocessors(args.queue, multiprocessors));
   if (args.promote) return launch_promoting(args, multiprocessors);
-  Tiling best = {};
-  for (const Candidate& c : kCandidates) {
-    if (args.kernel >= 0 && &c != kCandidates + args.kernel) continue;
-    const Tiling it = fastest_tiling(c, args, multiprocessors);
-    if (!best.candidate || it.time < best.time) best = it;
-  }
+  const Tiling best = fastest_tiling(args, multiprocessors);
   return best.candidate->launch(args, multiprocessors, best.whole_columns);
 }
 

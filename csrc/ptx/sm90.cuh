@@ -129,6 +129,19 @@ __device__ inline void send_word(uint32_t address, uint32_t word, uint32_t barri
       : "memory");
 }
 
+// The same with sixteen bytes.
+__device__ inline void send_floats(uint32_t address, float4 values, uint32_t barrier,
+                                   uint32_t rank) {
+  asm volatile(
+      "{\n.reg .b32 target, signal;\n"
+      "mapa.shared::cluster.u32 target, %0, %2;\n"
+      "mapa.shared::cluster.u32 signal, %1, %2;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+      "[target], {%3, %4, %5, %6}, [signal];\n}" ::"r"(address),
+      "r"(barrier), "r"(rank), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w)
+      : "memory");
+}
+
 // ---- The copy engine ----
 
 __device__ inline void prefetch_map(const CUtensorMap& map) {
@@ -196,6 +209,12 @@ __device__ inline void store_matrices(uint32_t address, const uint32_t* m) {
     SP24_STORE("");
   }
 #undef SP24_STORE
+}
+
+// Of an 8 x 8 matrix of 16-bit values, whose rows lie in the warp's quads.
+__device__ inline uint32_t transpose_matrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 // Of two pairs of 16-bit values. NaN wins, and the signs of the result mean nothing.

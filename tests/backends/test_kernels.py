@@ -21,6 +21,7 @@ pytestmark = pytest.mark.gpu
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
 STREAMING = -2  # SP24_STREAMING_KERNEL
+STREAMING_TILES = 10
 needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
 
 
@@ -56,9 +57,9 @@ def test_every_gemm_configuration(kernel, dtype, shape):
 
 @needs_hopper
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
-@pytest.mark.parametrize("count", [1, 13, 32, 50, 197])  # one for each tile
+@pytest.mark.parametrize("count", [1, 13, 32, 50, 197, 4100])
 def test_the_streaming_gemm(dtype, count):
-    # Whole, split 2 and 4 ways, and split 8 ways, unevenly, with every ring coming round again.
+    # From one step to so many that every split's ring comes round again.
     for rows, depth in ((10, 30), (130, 520), (64, 1024), (70, 4740)):
         packed, masked = pack(small_integers(rows, depth, dtype=dtype))
         dense = lay_out(small_integers(count, depth, dtype=dtype), "padded")
@@ -66,6 +67,26 @@ def test_the_streaming_gemm(dtype, count):
         exact = dense.double() @ masked.double().t() + (0 if bias is None else bias)
         result = NativeBackend(STREAMING).matmul(packed.rows, rows, dense, bias, False)
         oracle.assert_same(result, exact.to(dtype))
+
+
+@needs_hopper
+@pytest.mark.parametrize("tile", range(STREAMING_TILES))
+def test_every_streaming_configuration(tile):
+    packed, masked = pack(small_integers(200, 1100))
+    bias = small_integers(200)
+    for splits, count in zip(range(1, 9), (3, 261, 77, 8, 150, 1, 256, 33), strict=True):
+        dense = lay_out(small_integers(count, 1100), "padded")
+        backend = NativeBackend(STREAMING - 8 * tile - splits)
+        exact = dense.double() @ masked.double().t() + bias
+        oracle.assert_same(backend.matmul(packed.rows, 200, dense, bias, False), exact.bfloat16())
+
+
+@needs_hopper
+def test_no_streaming_configuration_is_left_out():
+    packed, _ = pack(small_integers(64, 64))
+    beyond = NativeBackend(STREAMING - 8 * STREAMING_TILES - 1)
+    with pytest.raises(RuntimeError, match="no such kernel"):
+        beyond.matmul(packed.rows, 64, small_integers(8, 64), None, False)
 
 
 @needs_hopper
