@@ -49,6 +49,7 @@ Status dispatch(const Sp24Launch* launch, const Sp24Queue* queue) {
     case SP24_GATHER: return call(gather, launch, queue);
     case SP24_COMBINE: return call(combine, launch, queue);
     case SP24_SCORE_GRADIENTS: return call(score_gradients, launch, queue);
+    case SP24_DIVERGENCE: return call(divergence, launch, queue);
     default: return "there is no such operation";
   }
 }

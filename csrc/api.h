@@ -8,7 +8,7 @@
 
 #include <stdint.h>
 
-#define SP24_INTERFACE_VERSION 7
+#define SP24_INTERFACE_VERSION 8
 #define SP24_EXPORT extern "C" __attribute__((visibility("default")))
 
 enum Sp24Dtype : int64_t { SP24_BF16, SP24_FP16, SP24_FP32, SP24_E4M3, SP24_E5M2 };
@@ -189,6 +189,19 @@ struct Sp24AddArgs {
   void* out;
 };
 
+// Each counted row's Kullback-Leibler divergence of the student's softmax from the teacher's, and
+// the first softmax minus the second. Other rows give zeros, and are not read.
+struct Sp24DivergenceArgs {
+  Sp24Queue queue;
+  int64_t rows, cols;
+  Sp24Dtype student_dtype, teacher_dtype;
+  double temperature;
+  const void *student, *teacher;  // contiguous
+  const bool* counted;
+  float* by_row;
+  void* gradient;  // as the student's logits
+};
+
 struct Sp24Weight {
   int64_t rows, cols;
   Sp24Matrix values, grad;
@@ -302,6 +315,7 @@ enum Sp24Operation : int64_t {
   SP24_GATHER,
   SP24_COMBINE,
   SP24_SCORE_GRADIENTS,
+  SP24_DIVERGENCE,
 };
 
 // A program is a run of launches that ends in SP24_END. Each header is followed by the words of its

@@ -113,6 +113,7 @@ Status add(const Sp24AddArgs& args);
 Status gather(const Sp24GatherArgs& args);
 Status combine(const Sp24CombineArgs& args);
 Status score_gradients(const Sp24ScoreGradientsArgs& args);
+Status divergence(const Sp24DivergenceArgs& args);
 Status select_masks(const Sp24WeightsArgs& args);
 Status decay(const Sp24WeightsArgs& args);
 Status tally(const Sp24WeightsArgs& args);

@@ -28,7 +28,7 @@ _reserved_sms = torch._C._get_sm_carveout_experimental
 Operation = IntEnum(
     "Operation",
     "END SPARSIFY PREPARE COPY UNPACK SCALE SUM GEMM DENSE_GEMM SELECT_MASKS DECAY TALLY "
-    "ACTIVATE ADD GROUPED_GEMM GATHER COMBINE SCORE_GRADIENTS",
+    "ACTIVATE ADD GROUPED_GEMM GATHER COMBINE SCORE_GRADIENTS DIVERGENCE",
     start=0,
 )
 
@@ -103,6 +103,19 @@ def activate(
 def add(left: Tensor, right: Tensor, out: Tensor) -> None:
     dtypes = CODES[left.dtype], CODES[out.dtype]
     launch(Operation.ADD, out, out.numel(), *dtypes, *map(address, (left, right, out)))
+
+
+def divergence(
+    student: Tensor, teacher: Tensor, counted: Tensor, temperature: float
+) -> tuple[Tensor, Tensor]:
+    """Each row's, and the student's probabilities minus the teacher's."""
+    inputs = [it.contiguous() for it in (student, teacher, counted)]
+    by_row = student.new_empty(len(student), dtype=torch.float32)
+    gradient = student.new_empty(student.shape)
+    options = CODES[student.dtype], CODES[teacher.dtype], as_word(temperature)
+    tensors = map(address, (*inputs, by_row, gradient))
+    launch(Operation.DIVERGENCE, student, *student.shape, *options, *tensors)
+    return by_row, gradient
 
 
 def dense_gemm(

@@ -36,6 +36,37 @@ def test_a_copy_casts_as_torch_does(shape, layout):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("classes", [2, 33, 4096, 4097, 50257])
+@pytest.mark.parametrize("heat", [1, 2])
+def test_the_divergence_equals_it_in_fp64(classes, heat):
+    counted = torch.tensor([True, False, True, True, True], device="cuda")
+    for dtypes in itertools.product(DTYPES, DTYPES):
+        student, teacher = (torch.randn(5, classes, device="cuda").mul(4).to(it) for it in dtypes)
+        student -= 100  # as GPT-2's are
+        student[1], teacher[2, -1] = torch.nan, -torch.inf
+        student[3, 0] = teacher[3, 0] = -torch.inf
+        own, theirs = ((it.double() / heat).softmax(1) for it in (student, teacher))
+        expected = (theirs.xlogy(theirs) - theirs.xlogy(own)).sum(1).where(counted, 0)
+        by_row, gradient = kernels.divergence(
+            student, lay_out(teacher, "transposed"), counted, heat
+        )
+        torch.testing.assert_close(by_row, expected.float(), rtol=1e-5, atol=1e-5)
+        torch.testing.assert_close(
+            gradient, (own - theirs).where(counted[:, None], 0).to(dtypes[0])
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+@pytest.mark.parametrize("side", [0, 1], ids=["student", "teacher"])
+def test_a_logit_that_has_overflowed_spoils_its_row_of_the_divergence(fault, side):
+    logits = torch.randn(2, 3, 5000, device="cuda")
+    logits[side, 1, 4500] = fault
+    by_row, gradient = kernels.divergence(*logits, logits.new_ones(3, dtype=torch.bool), 1.0)
+    assert by_row.isnan().tolist() == gradient.isnan().all(1).tolist() == [False, True, False]
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(1, 3), (139, 76), (128, 192)], ids=str)
 def test_dequantizing(shape):
     matrix, scale = torch.randn(shape, device="cuda").to(E4M3), torch.tensor(0.25, device="cuda")

@@ -113,7 +113,8 @@ def step_in_session(model, batch, loss_of=lambda _, output: output.loss, **optio
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("heat", [1, 2])
-def test_the_divergence_in_chunks_equals_it_whole(dtype, heat, device, monkeypatch):
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_the_divergence_in_chunks_equals_it_whole(dtype, heat, backend, device, monkeypatch):
     monkeypatch.setattr(losses, "CHUNK_ENTRIES", 100)
     student, teacher = (3 * torch.randn(3, 7, 33, device=device).to(dtype) for _ in range(2))
     counted = torch.rand(3, 7, device=device) < 0.7
@@ -122,7 +123,7 @@ def test_the_divergence_in_chunks_equals_it_whole(dtype, heat, device, monkeypat
     target = F.softmax(teacher[counted].double() / heat, -1)
     own = F.log_softmax(exact[counted] / heat, -1)
     expected = heat**2 * F.kl_div(own, target, reduction="sum")
-    ours = losses.divergence(student.requires_grad_(), teacher, counted, heat)
+    ours = losses.divergence(student.requires_grad_(), teacher, counted, heat, backend)
     (ours / 3 + expected / 3).backward()
     assert ours.item() == pytest.approx(expected.item(), rel=1e-5)
     torch.testing.assert_close(student.grad, exact.grad.to(dtype))

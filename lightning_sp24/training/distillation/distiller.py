@@ -1,7 +1,7 @@
 """One run's distillation: when there is a teacher, and how its term joins the user's loss."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -20,9 +20,15 @@ TEACHERS_WEIGHT, TEMPERATURE = 2 / 3, 2.0
 
 
 class _Scored(NamedTuple):
+    call: calls.Call
     logits: Tensor
+    counted: Tensor
     labels: Tensor | None
-    items: Any
+
+    @classmethod
+    def of(cls, source: calls.Source, call: calls.Call, batch: Any) -> Self:
+        logits = source.logits(call)
+        return cls(call, logits, *calls.targets(call, logits, batch))
 
 
 def check(setup: Setup, saved: SavedRun | None) -> None:
@@ -64,6 +70,7 @@ class Distiller:
         self._model, self._wrapper = setup.model, setup.wrapper
         store = next(iter(stores))
         self._device, distill = store.device, setup.options.distill
+        self._backend = setup.options.converter.config.backend
         self._is_given = isinstance(distill, nn.Module)
         self._teacher = distill.to(self._device) if isinstance(distill, nn.Module) else None
         self._snapshot: teacher.Snapshot | None = None
@@ -91,7 +98,8 @@ class Distiller:
         source = self._source = self._source or calls.find_source(heard, loss)
         own = [it for it in heard if it.module is source.module]
         if own and self._has_teacher():
-            total, count, scored = self._compare(source, heard, batch, TEMPERATURE)
+            scored = [_Scored.of(source, it, batch) for it in own]
+            total, count = self._compare(scored, _autocast_of(heard), TEMPERATURE)
             count = _divisor(loss.detach(), count, scored, items)
             mixed = (1 - TEACHERS_WEIGHT) * loss + TEACHERS_WEIGHT * total / count
             loss = loss.detach() + (mixed - mixed.detach()).to(loss.dtype)
@@ -106,12 +114,13 @@ class Distiller:
                 "loss of your own. Pass the dense model as `distill`."
             )
         source = self._source = self._source or calls.find_source(heard, None)
-        if all(it.module is not source.module for it in heard):
+        scored = [_Scored.of(source, it, None) for it in heard if it.module is source.module]
+        if not scored:
             raise RuntimeError(
                 "`divergence()` needs a call of the model before it, with gradients on. Give that "
                 "call no labels, or its own loss takes the teacher's term."
             )
-        total, count, _ = self._compare(source, heard, None, temperature=1)
+        total, count = self._compare(scored, _autocast_of(heard), temperature=1)
         return self._watched(total / count.clamp(min=1))
 
     def measure(self, ranks: Ranks) -> dict[str, float]:
@@ -143,23 +152,18 @@ class Distiller:
         return loss
 
     def _compare(
-        self, source: calls.Source, heard: list[calls.Call], batch: Any, temperature: float
-    ) -> tuple[Tensor, Tensor, list[_Scored]]:
-        """The sum of the divergences, the number of tokens in it, and what each call gave."""
-        # accelerate turns autocast on inside the model's call, where only inner modules see it.
-        autocast = next(filter(None, (it.autocast for it in heard)), None)
-        divergences, counts, scored = [], [], []
-        for call in (it for it in heard if it.module is source.module):
-            logits = source.logits(call)
-            counted, labels = calls.targets(call, logits, batch)
+        self, scored: list[_Scored], autocast: torch.dtype | None, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        """The sum of the divergences, and the number of tokens in it."""
+        sums = []
+        for call, logits, counted, _ in scored:
             theirs = self._teachers_logits(call, logits, autocast)
-            divergences.append(losses.divergence(logits, theirs, counted, temperature))
-            counts.append(counted.sum())
-            scored.append(_Scored(logits, labels, call.kwargs.get("num_items_in_batch")))
+            sums.append(losses.divergence(logits, theirs, counted, temperature, self._backend))
             del theirs
-        total, count = torch.stack(divergences).sum(), torch.stack(counts).sum()
+        total = torch.stack(sums).sum()
+        count = torch.stack([it.counted.sum() for it in scored]).sum()
         self._latest = torch.stack([total.detach(), count])
-        return total, count, scored
+        return total, count
 
     def _teachers_logits(
         self, call: calls.Call, students: Tensor, autocast: torch.dtype | None
@@ -189,11 +193,16 @@ class Distiller:
         )
 
 
+def _autocast_of(heard: list[calls.Call]) -> torch.dtype | None:
+    """accelerate turns autocast on inside the model's call, where only inner modules see it."""
+    return next(filter(None, (it.autocast for it in heard)), None)
+
+
 def _divisor(loss: Tensor, count: Tensor, scored: list[_Scored], items: Any) -> Tensor:
     """What the user's loss is divided by: its `count` of tokens, or a whole step's `items`."""
     entropies = []
-    for logits, labels, given in scored:
-        items = given if items is None else items
+    for call, logits, _, labels in scored:
+        items = call.kwargs.get("num_items_in_batch") if items is None else items
         if items is not None and labels is not None:
             entropies.append(losses.cross_entropy(logits, labels))
     if entropies:
