@@ -22,9 +22,9 @@ from lightning_sp24.rules import Rule
 INPUT_DAMPING = 0.01
 OUTPUT_DAMPING = 0.5
 _WIDEST_OUTPUT_BLOCK = 1024
-_PENALTY = 0.4
+# Under a low penalty the mask keeps changing, and finds better ones. A high one settles it.
+_FIRST_PENALTY, _LAST_PENALTY = 0.1, 0.8
 _ITERATIONS = 40
-_CHOOSING_ITERATIONS = 30  # the rest only fit the kept values
 
 
 def gemm_dtype(device: torch.device) -> torch.dtype:
@@ -134,7 +134,7 @@ def prune(
     scale = torch.outer(outputs.norms.flatten(), inputs.norms.flatten())
     dense = scale * F.pad(weight.float(), (0, scale.shape[1] - cols, 0, scale.shape[0] - rows))
     if inputs.vectors is None:
-        sparse = ops.apply_mask(dense, ops.select_mask(dense.square(), rule, backend), backend)
+        sparse = _keep_largest(dense, rule, backend)
     else:
         sparse = _compensate(dense, inputs, outputs, rule, backend)
     return sparse.div_(scale)[:rows, :cols]
@@ -146,20 +146,23 @@ def _compensate(
     right, left = inputs.vectors, outputs.vectors
     assert right is not None
     curvature = torch.outer(outputs.values.flatten(), inputs.values.flatten())
-    give = (_PENALTY / curvature.add_(_PENALTY)).to(right.dtype)
-    sparse, dual = dense, torch.zeros_like(dense)
-    for iteration in range(1, _ITERATIONS + 1):
+    growth = (_LAST_PENALTY / _FIRST_PENALTY) ** (1 / _ITERATIONS)
+    sparse, dual, penalty = dense, torch.zeros_like(dense), _FIRST_PENALTY
+    for _ in range(_ITERATIONS):
+        penalty *= growth
+        dual /= growth  # which is held in units of the penalty
         # Move toward the sparse matrix, as far as the curvature in each direction allows.
         offset = (sparse - dual).sub_(dense).to(right.dtype)
-        offset = _multiply(None if left is None else left.mT, offset, right).mul_(give)
+        offset = _multiply(None if left is None else left.mT, offset, right)
+        offset /= curvature.div(penalty).add_(1)
         target = dual.add_(dense).add_(_multiply(left, offset, right.mT))
-        if iteration <= _CHOOSING_ITERATIONS:
-            mask = ops.select_mask(target.square(), rule, backend)
-        # The losers fade out, so that the choice can follow the compensation.
-        fade = max(1 - iteration / _CHOOSING_ITERATIONS, 0.0)
-        sparse = ops.apply_mask(target, mask, backend, (1.0, fade))
+        sparse = _keep_largest(target, rule, backend)
         dual = target.sub_(sparse)
     return sparse
+
+
+def _keep_largest(matrix: Tensor, rule: Rule, backend: str) -> Tensor:
+    return ops.apply_mask(matrix, ops.select_mask(matrix.square(), rule, backend), backend)
 
 
 def _multiply(left: Tensor | None, matrix: Tensor, right: Tensor) -> Tensor:

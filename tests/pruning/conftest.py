@@ -8,4 +8,3 @@ def quick_solvers(monkeypatch):
     """For a test of what reaches the solvers, and not of how well they do."""
     monkeypatch.setattr(budget, "REFIT_STEPS", 8)
     monkeypatch.setattr(layer_solver, "_ITERATIONS", 2)
-    monkeypatch.setattr(layer_solver, "_CHOOSING_ITERATIONS", 1)

@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks import baselines
 from lightning_sp24 import masks
 from lightning_sp24.pruning import layer_solver
 from lightning_sp24.pruning.layer_solver import Curvature
@@ -43,6 +44,13 @@ def test_the_kept_values_are_the_least_squares_fit(device):
         target = (inputs @ weight[row]).unsqueeze(1)
         best[row, kept] = torch.linalg.lstsq(inputs[:, kept], target).solution[:, 0]
     assert error(pruned, weight, inputs) == pytest.approx(error(best, weight, inputs), rel=0.05)
+
+
+def test_it_loses_far_less_than_sparsegpt_on_correlated_inputs(device):
+    weight, inputs = torch.randn(64, 128), correlated(1024, 128)
+    ours = prune(weight.to(device), inputs.to(device), 128)
+    theirs = baselines.sparsegpt(weight, inputs.T @ inputs)
+    assert error(ours, weight, inputs) < 0.39 * error(theirs, weight, inputs)
 
 
 @pytest.mark.parametrize("rule", [Rule.ROWWISE_ABS, Rule.OPTIMAL])
