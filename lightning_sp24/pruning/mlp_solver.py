@@ -17,7 +17,8 @@ from lightning_sp24.pruning.mlp_copy import Mlp, Weights
 
 _BATCH = 2048
 PARTS = 16  # one part of the sample is held out, and no batch is larger than a part
-_LEARNING_RATE = 0.1  # of a weight's root mean square
+# Of a weight's root mean square. A wider MLP takes less, as more updates add up in each output.
+_LEARNING_RATE, _UP_TO_WIDTH = 0.1, 128
 _WARM_UP_STEPS = 10
 
 
@@ -99,6 +100,7 @@ def _descend(
         return {name: it * unit for (name, unit), it in zip(units.items(), values, strict=True)}
 
     metric = problem.metric.to(rows.dtype)
+    rate = _LEARNING_RATE * min(_UP_TO_WIDTH / problem.mlp.width, 1)
     generator = torch.Generator(rows.device).manual_seed(0)
     draws = torch.randint(len(rows), (steps, batch), generator=generator, device=rows.device)
     for step, drawn in enumerate(draws):
@@ -114,7 +116,7 @@ def _descend(
             [],
             counts,
             fused=True,
-            lr=_LEARNING_RATE * min((step + 1) / _WARM_UP_STEPS, 1 - step / steps),
+            lr=rate * min((step + 1) / _WARM_UP_STEPS, 1 - step / steps),
             beta1=0.9,
             beta2=0.99,
             eps=1e-12,

@@ -75,7 +75,16 @@ def sample_text(model: Any, tokens: int, length: int | None, device: torch.devic
                 **_PLAIN_SAMPLING,
             )
             rounds.append(ids.cpu())
-    return torch.cat(rounds)
+    return vary_starts(torch.cat(rounds))
+
+
+def vary_starts(sequences: Tensor) -> Tensor:
+    """Rotates every other one. A model treats its first token apart, and real ones can be any."""
+    count, length = sequences.shape
+    seed = torch.Generator().manual_seed(0)
+    shifts = torch.randint(length, (count, 1), generator=seed, device="cpu").to(sequences.device)
+    shifts[1::2] = 0
+    return sequences.gather(1, (torch.arange(length, device=shifts.device) + shifts) % length)
 
 
 class _Ticker:

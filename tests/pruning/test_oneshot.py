@@ -152,6 +152,10 @@ def test_samples_follow_the_models_distribution_whatever_its_settings():
     model.generation_config.update(do_sample=True, top_k=1, eos_token_id=list(range(32)))
     ids = sampling.sample_text(model, 4096, 8, torch.device("cpu"))
     assert ids.shape == (512, 8)
+    rotated, ids = ids[::2], ids[1::2]
+    assert ids[:, 0].unique().numel() == 1
+    assert rotated[:, 0].unique().numel() > 20
+    assert (rotated == ids[0, 0]).any(1).all()
     predicted = torch.distributions.Categorical(logits=model(ids).logits[:, :-1])
     surprise = -predicted.log_prob(ids[:, 1:]).mean()
     assert surprise.item() == pytest.approx(predicted.entropy().mean().item(), abs=0.08)
