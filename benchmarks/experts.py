@@ -159,9 +159,7 @@ def blocks(mixtures: list[Mixture] = MIXTURES) -> Iterator[Table]:
     for it in mixtures:
         contenders = block_contenders(it)
         peaks = {name: _peak_bytes(call) for name, call in contenders.items()}
-        theirs = peaks.pop("theirs")
-        memory.rows[str(it)] = {"theirs GiB": theirs / 2**30}
-        memory.rows[str(it)] |= {name: 100 * peak / theirs for name, peak in peaks.items()}
+        memory.rows[str(it)] = _share_of_theirs(peaks)
         speed.rows[str(it)] = _over_theirs(device_times(contenders))
     speed.add_geometric_mean()
     yield from (speed, memory)
@@ -189,7 +187,7 @@ def serving() -> Table:
 
 def steps(mixtures: list[Mixture] = MIXTURES, trainer: str = "Lightning") -> Iterator[Table]:
     speed = Table(f"Eager step of a mixture through {trainer}: the callback over none")
-    others = Table("Its GPU-busy ms, and its peak memory as % of dense")
+    memory, busy = Table("Its peak memory, % of transformers'"), Table("Its GPU-busy ms")
     through = trainers.TRAINERS[trainer]
 
     def measure(mixture: Mixture, setting: str, watch: trainers.Stopwatch) -> float:
@@ -209,18 +207,15 @@ def steps(mixtures: list[Mixture] = MIXTURES, trainer: str = "Lightning") -> Ite
             seconds[setting] = measure(it, setting, trainers.Stopwatch(4))
             peaks[setting] = torch.cuda.max_memory_allocated()
         speed.rows[str(it)] = _over_theirs(seconds)
-        others.rows[str(it)] = {
-            f"{name} memory %": 100 * peaks[name] / peaks["theirs"]
-            for name in ("default", "fastest")
-        }
-    yield speed
+        memory.rows[str(it)] = _share_of_theirs(peaks)
+    yield from (speed, memory)
     # Last, as a process that has used the profiler stays slower at launching kernels.
     for it in mixtures:
-        for setting in ("theirs", "default", "fastest"):
-            others.rows[str(it)][f"{setting} ms"] = 1e3 * measure(
-                it, setting, trainers.BusyWatch(1)
-            )
-    yield others
+        busy.rows[str(it)] = {
+            setting: 1e3 * measure(it, setting, trainers.BusyWatch(1))
+            for setting in ("theirs", "default", "fastest")
+        }
+    yield busy
 
 
 def _noise(*shape: int) -> Tensor:
@@ -230,6 +225,11 @@ def _noise(*shape: int) -> Tensor:
 def _over_theirs(seconds: dict[str, float]) -> dict[str, float]:
     theirs = seconds.pop("theirs")
     return {"theirs ms": 1e3 * theirs} | {f"{name} x": theirs / it for name, it in seconds.items()}
+
+
+def _share_of_theirs(peaks: dict[str, int]) -> dict[str, float]:
+    theirs = peaks.pop("theirs")
+    return {"theirs GiB": theirs / 2**30} | {name: 100 * it / theirs for name, it in peaks.items()}
 
 
 def _peak_bytes(call: Callable[[], object]) -> int:
