@@ -68,7 +68,7 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Tabl
         seconds, score = now(device) - began, perplexity(model, windows)
         table.rows[name] = {"perplexity": score, "over dense": score / base, "seconds": seconds}
     yield table
-    if not options.recovery_steps:
+    if not options.recovery_seconds:
         return
 
     began = now(device)
@@ -76,17 +76,19 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Tabl
         rows = sample(dense, -(-options.recovery_text // length), length)
     else:
         rows = other_text(options.recovery_text)
-    preparing = now(device) - began
     for it in (model, dense):
         recovery.streamline(it)
-    training = recovery.Training(options.recovery_steps, options.batch, options.learning_rate)
+    if (preparing := now(device) - began) >= options.recovery_seconds:
+        raise SystemExit(f"Getting the text took {preparing:.0f} s. Ask for less --recovery-text.")
+    left = options.recovery_seconds - preparing
+    training = recovery.Training(left, options.batch, options.learning_rate)
     table = Table(f"The last, distilled on {rows.numel():,} distinct tokens of {source}")
+    table.rows["0 tokens"] = {"perplexity": score, "over dense": score / base, "seconds": preparing}
     for tokens, seconds in recovery.recover(model, dense, rows, training):
         score = perplexity(model, windows)
-        row = {"perplexity": score, "over dense": score / base, "seconds": seconds}
+        row = {"perplexity": score, "over dense": score / base, "seconds": preparing + seconds}
         table.rows[f"{tokens:,} tokens"] = row
         print(f"{tokens:,} tokens: perplexity {score:.2f}", file=sys.stderr, flush=True)
-    table.rows["before that, getting the text"] = {"seconds": preparing}
     yield table
 
 
@@ -134,17 +136,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--sequences", type=int, default=128, help="to calibrate on")
     add("--length", type=int, help="of a sequence (default: the model's context, up to 2048)")
     add("--windows", type=int, help="score only so many")
-    add("--recovery-steps", type=int, default=2000, help="of distillation; 0 leaves it out")
-    add("--recovery-text", type=int, default=2_000_000, help="distinct tokens, which it repeats")
-    add("--batch", type=int, default=16, help="sequences in each of those steps")
-    add("--learning-rate", type=float, default=3e-4)
+    add("--recovery-seconds", type=float, default=295, help="to get text and distil; 0 for none")
+    add("--recovery-text", type=int, default=6_000_000, help="distinct tokens, which it repeats")
+    add("--batch", type=int, default=32, help="sequences in each step")
+    add("--learning-rate", type=float, default=4e-4)
     add("--blocks", type=int, default=3, choices=range(2, 33), metavar="N", help="to time")
     add("--device", default="cuda")
     options = parser.parse_args(argv)
     if options.only in (None, "accuracy") and options.test is None:
         parser.error("name the text to score with --test, or pass --only cost or --only serving")
-    if options.recovery_steps < 0 or min(options.batch, options.recovery_text) < 1:
-        parser.error("--batch and --recovery-text must be positive, and --recovery-steps 0 or more")
+    if options.recovery_seconds < 0 or min(options.batch, options.recovery_text) < 1:
+        parser.error(
+            "--batch and --recovery-text must be positive, and --recovery-seconds 0 or more"
+        )
     try:
         device = usable_device(options.device)
     except ValueError as error:

@@ -2,32 +2,34 @@
 
 import contextlib
 import io
-import itertools
 import math
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
+from benchmarks.models import blocks
 from lightning_sp24 import Sparse24Session
+from lightning_sp24.pruning.sampling import vary_starts
 
 POINTS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
 """The fractions of the run at which it is scored. The learning rate is 0 only at the last."""
+_WARM_UP_STEPS = 20
 
 
 class Training(NamedTuple):
-    steps: int
+    seconds: float
     batch: int
     learning_rate: float
 
 
 @torch.no_grad()
 def perplexity(model: Any, windows: Tensor) -> float:
-    losses = [float(model(ids, labels=ids).loss) for ids in windows.to(model.device).split(1)]
+    with torch.compiler.set_stance("force_eager"):
+        losses = [float(model(it, labels=it).loss) for it in windows.to(model.device).split(1)]
     return math.exp(sum(losses) / len(losses))
 
 
@@ -48,49 +50,47 @@ def streamline(model: Any) -> None:
 def recover(
     model: Any, teacher: Any, rows: Tensor, training: Training
 ) -> Iterator[tuple[int, float]]:
-    """Pauses at each of the `POINTS`, with the tokens and the seconds of training so far.
+    """Pauses at each of the `POINTS`, with the tokens and the seconds so far, compiling included.
 
-    Dropout stays off, as it would only blur the teacher's targets.
+    Dropout stays off, as it would only blur the teacher's targets. So would bf16, which rounds
+    GPT-2's logits, at about -100, to halves.
     """
-    steps, batch, learning_rate = training
-    if len(rows) < batch:
-        raise ValueError(f"A batch takes {batch} sequences, and the text has {len(rows)}.")
-    device, pauses = model.device, {math.ceil(it * steps) for it in POINTS}
-    optimizer = torch.optim.AdamW(model.parameters(), learning_rate, (0.9, 0.95), fused=True)
-    schedule = transformers.get_cosine_schedule_with_warmup(optimizer, steps // 20, steps)
-    session = Sparse24Session(
-        model.eval(), optimizer, total_steps=steps, recipe="keep", layers="all", distill=teacher
-    )
+    if len(rows) < training.batch:
+        raise ValueError(f"A batch takes {training.batch} sequences, and the text has {len(rows)}.")
+    device, is_gpu = model.device, model.device.type == "cuda"
+    began, batches = now(device), _epochs(rows.to(device), training.batch)
+    if is_gpu:
+        for block in (*blocks(model), *blocks(teacher)):
+            block.compile(dynamic=False)
+    model.get_input_embeddings().requires_grad_(False)  # the text lacks most rare tokens
+    trained = [it for it in model.parameters() if it.requires_grad]
+    optimizer = torch.optim.AdamW(trained, betas=(0.9, 0.95), weight_decay=0, fused=True)
+    scaler = torch.amp.GradScaler(device.type, enabled=is_gpu)
+    session = Sparse24Session(model.eval(), optimizer, recipe="keep", layers="all", distill=teacher)
     with contextlib.redirect_stdout(io.StringIO()):
         session.start()
-    seconds, resumed = 0.0, now(device)
-    for step, ids in enumerate(itertools.islice(_epochs(rows.to(device), batch), steps), 1):
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-            model(input_ids=ids, use_cache=False)
-            loss = session.divergence()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
-        if step == steps:
+    steps = 0
+    for point in POINTS:
+        while (share := (time.perf_counter() - began) / training.seconds) < point:
+            steps += 1
+            rate = training.learning_rate * min(steps / _WARM_UP_STEPS, 1) * (1 - share)
+            optimizer.param_groups[0]["lr"] = rate
+            with torch.autocast(device.type, torch.float16, enabled=is_gpu):
+                model(input_ids=next(batches), use_cache=False)
+                loss = session.divergence()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        if point == 1:
             session.finish()
-        if step in pauses:
-            seconds += now(device) - resumed
-            yield step * ids.numel(), seconds
-            resumed = now(device)
+        paused = now(device)
+        yield steps * training.batch * rows.shape[1], paused - began
+        began += now(device) - paused
 
 
 def _epochs(rows: Tensor, batch: int) -> Iterator[Tensor]:
     shuffling = torch.Generator().manual_seed(0)
     while True:
         order = torch.randperm(len(rows), generator=shuffling)
-        yield from _vary_starts(rows[order[: len(rows) // batch * batch]]).split(batch)
-
-
-def _vary_starts(sequences: Tensor) -> Tensor:
-    """Rotates every other one. A model treats its first token apart, and real ones can be any."""
-    count, length = sequences.shape
-    shifts = torch.randint(length, (count, 1), generator=torch.Generator().manual_seed(0))
-    shifts[1::2] = 0
-    return sequences.gather(1, ((torch.arange(length) + shifts) % length).to(sequences.device))
+        yield from vary_starts(rows[order[: len(rows) // batch * batch]]).split(batch)

@@ -8,8 +8,8 @@ import transformers
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-_CACHE_SHARE = 0.5  # of the GPU's free memory
-_MOST_AT_ONCE = 1024
+_CACHE_SHARE = 0.6  # of the GPU's free memory
+_MOST_AT_ONCE = 2048
 
 
 class _GrowingLayer(transformers.DynamicLayer):

@@ -20,7 +20,7 @@ from lightning_sp24 import prune
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 STEPS, BATCH, LENGTH = 300, 16, 256
 LAYERS = "mlp"
-DENSE_SHARE, CALIBRATION_BATCHES = 1 / 3, 26  # of the run in stages
+DENSE_SHARE, CALIBRATION_BATCHES = 1 / 3, 34  # of the run in stages
 LEARNING_RATES = {
     MODEL: {"dense": 2.5e-5, "fixed magnitude": 4e-4, "prune": 1e-4},
     "EleutherAI/pythia-14m": {"dense": 2.5e-5, "fixed magnitude": 4e-4, "prune": 5e-5},

@@ -1,11 +1,14 @@
 """The one-shot benchmark, at sizes that say nothing about accuracy."""
 
 import argparse
+import copy
+import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks import baselines, generation, oneshot, sampling
+from benchmarks import baselines, generation, oneshot, recovery, sampling
 from benchmarks.recipes import finetuning
 from benchmarks.recipes.runs import Setting
 from benchmarks.recipes.text import Corpus
@@ -33,19 +36,37 @@ def test_the_tables_are_printed(tmp_path, capsys):
     model = samples.write_language_model(tmp_path / "model")
     (text := tmp_path / "test.txt").write_text(30 * "where is my card\n")
     options = ["--only=accuracy", "--sequences=4", "--length=8", "--windows=2", "--device=cpu"]
-    options += ["--recovery-steps=2", "--recovery-text=32", "--batch=2"]
+    options += ["--recovery-seconds=1", "--recovery-text=32", "--batch=2"]
     oneshot.main([*options, f"--model={model}", f"--test={text}", f"--calibration={text}"])
     lines = [it.split("|") for it in capsys.readouterr().out.splitlines() if it.startswith("|")]
     ratios = {cells[1].strip(): float(cells[3]) for cells in lines if "." in cells[3]}
-    assert ratios == pytest.approx(
-        dict.fromkeys(["dense", *baselines.METHODS, "lightning_sp24", "16 tokens", "32 tokens"], 1),
-        abs=0.3,
-    )
+    assert list(ratios)[:6] == ["dense", *baselines.METHODS, "lightning_sp24", "0 tokens"]
+    assert ratios == pytest.approx(dict.fromkeys(ratios, 1), abs=0.3)
 
     shape = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "vocab_size": 9}
     sizes = argparse.Namespace(length=8, sequences=1, blocks=2)
     table = oneshot.cost(sizes, torch.device("cpu"), shape)
     assert list(table.rows) == ["depth 1", "depth 2", "depth 32, extrapolated"]
+
+
+@pytest.mark.filterwarnings("ignore::lightning_sp24.Sparse24Warning")
+def test_recovery_nears_the_teacher_in_its_time_and_stays_2_4(device, monkeypatch):
+    teacher = models.llama().to(device).eval()
+    rows = torch.randint(50, (16, 8), device=device)
+    baselines.prune_with(baselines.magnitude, model := copy.deepcopy(teacher), [rows])
+
+    def distance():
+        with torch.compiler.set_stance("force_eager"):
+            return (model(rows).logits - teacher(rows).logits).norm()
+
+    before, clock = distance(), itertools.count()
+    monkeypatch.setattr(recovery, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    curve = list(recovery.recover(model, teacher, rows, recovery.Training(64, 4, 1e-3)))
+    tokens, seconds = zip(*curve, strict=True)
+    assert list(tokens) == sorted(set(tokens))
+    assert seconds == pytest.approx([64 * it for it in recovery.POINTS], abs=2)
+    assert distance() < 0.9 * before
+    assert oracle.rows_are_24(model.model.layers[0].mlp.up_proj.weight)
 
 
 def test_the_quick_sampler_draws_what_the_model_would_without_a_cache(device):
