@@ -10,12 +10,14 @@ from lightning.pytorch.cli import LightningCLI
 from safetensors.torch import load_file
 
 import lightning_sp24
+from lightning_sp24.pruning import layer_solver
 from tests import oracle
-from tests.released import interface, runs
+from tests.released import interface, runs, solver
 
 FOLDER = Path(__file__).parent
 NEWEST = FOLDER / list(runs.CASES)[-1]
 CASES = [(release, name) for release, cases in runs.CASES.items() for name in cases]
+DID_NOT_REFIT = "a4a5908", "calibrating"
 
 
 def assert_close(actual, expected):
@@ -27,17 +29,26 @@ def matrices(model):
     return model.mlp[0].weight, model.mlp[2].weight.t()
 
 
-@pytest.mark.parametrize("trainer", runs.TRAINERS)
-@pytest.mark.parametrize(("release", "name"), CASES)
-def test_a_checkpoint_continues_to_where_its_release_ended(release, name, trainer, tmp_path):
+def resumed(release, name, trainer, output):
+    """The model at the end of the run, and the weights that the release ended with."""
     folder, (options, _) = FOLDER / release / name, runs.CASES[release][name]
     torch.manual_seed(1)  # the checkpoint has to supply the run's own seed
-    model = runs.TRAINERS[trainer](options, tmp_path, resume=folder)
-    expected = torch.load(folder / "final_weights.pt")[trainer]
-    if (release, name) != ("a4a5908", "calibrating"):
-        assert_close(model.state_dict(), expected)
-        return
-    # That release did not refit MLPs, so it ended elsewhere, and no better.
+    model = runs.TRAINERS[trainer](options, output, resume=folder)
+    return model, torch.load(folder / "final_weights.pt")[trainer]
+
+
+@pytest.mark.parametrize("trainer", runs.TRAINERS)
+@pytest.mark.parametrize("case", [it for it in CASES if it != DID_NOT_REFIT], ids="-".join)
+def test_a_checkpoint_continues_to_where_its_release_ended(case, trainer, tmp_path, monkeypatch):
+    monkeypatch.setattr(layer_solver, "_compensate", solver.compensate)
+    model, expected = resumed(*case, trainer, tmp_path)
+    assert_close(model.state_dict(), expected)
+
+
+@pytest.mark.parametrize("trainer", runs.TRAINERS)
+@pytest.mark.parametrize("case", [it for it in CASES if it[1] == "calibrating"], ids="-".join)
+def test_todays_pruning_ends_no_worse_from_a_releases_calibration(case, trainer, tmp_path):
+    model, expected = resumed(*case, trainer, tmp_path)
     assert all(map(oracle.rows_are_24, matrices(model)))
     (then := runs.Model()).load_state_dict(expected)
     rows = torch.stack([example["rows"] for example in runs.examples()])
