@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 from lightning_sp24 import prune
-from lightning_sp24.pruning import blocks, whole_model
+from lightning_sp24.pruning import blocks, layer_solver, whole_model
 from lightning_sp24.pruning.batches import Batch
 from lightning_sp24.pruning.mlp_samples import MlpSamples
 from lightning_sp24.pruning.pruner import Pruner
@@ -91,6 +91,12 @@ CASES = {
     "a shared container": (lambda: Net(sharing, Sharing), rows),
     "a shared attribute": (lambda: Net(lambda a, b, c, x: c(b(a(x, a), a), c), Noting), rows),
 }
+
+
+@pytest.fixture(autouse=True)
+def _exact_sums(monkeypatch):
+    """A GPU rounds a Gram matrix's terms to bf16, which would hide a small fault in them."""
+    monkeypatch.setattr(layer_solver, "gemm_dtype", lambda device: torch.float32)
 
 
 @pytest.mark.parametrize("case", CASES)
