@@ -13,7 +13,7 @@ from lightning_sp24.autograd.plan import Plan
 from lightning_sp24.weights import watch, writes
 from lightning_sp24.weights.saved import SavedLayer
 from lightning_sp24.weights.sparse_weight import SparseWeight
-from lightning_sp24.weights.stack import holder_of
+from lightning_sp24.weights.stack import Stack, holder_of
 from lightning_sp24.weights.store import WeightStore, oriented
 
 if TYPE_CHECKING:
@@ -364,7 +364,13 @@ class ManagedWeight(SparseWeight):
             self.group.packed.pop(self, None)
 
     def caches(self, weight: Tensor) -> bool:
-        return self.group.caches and (weight.requires_grad or self.is_adapted)
+        """Stacks are most of a model. In a step's last batch, keeping what forward has multiplied
+        by would raise the peak memory, and save a packing only under activation checkpointing.
+        """
+        group, layer = self.group, self.store.layer
+        if isinstance(layer, Stack) and group.frees_in_backward and layer.holder.training:
+            return False
+        return group.caches and (weight.requires_grad or self.is_adapted)
 
     def _real_weight(self, weight: Tensor) -> Tensor:
         self.conceal()

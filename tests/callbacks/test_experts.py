@@ -78,6 +78,36 @@ def test_a_run_equals_masked_dense_training(make_run, family, tmp_path):
     assert run.callback.summary().is_sparse
 
 
+@pytest.mark.parametrize("batches", [1, 3])
+@pytest.mark.parametrize("reentrant", [None, False, True], ids="checkpointing={}".format)
+def test_packed_stacks_are_kept_only_for_later_batches(batches, reentrant, packs, in_a_run):
+    model = fresh(use_cache=False).train()
+    masked, count = masked_copy(model).train(), len(stacks(model))
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    session = in_a_run(model)
+
+    def kept():
+        return sum(it in it.group.packed for it in session.weights.values())
+
+    for left in reversed(range(batches)):
+        session.end_batch(ends_step=False)
+        session.begin_batch(0, ends_step=not left, measured=False)
+        loss = model(**probe()).loss
+        assert kept() == (count if batches > 1 else 0)
+        loss.backward()
+        masked(**probe()).loss.backward()
+    assert len(packs) == count * (2 if batches == 1 and reentrant is not None else 1)
+    for ours, theirs in zip(model.parameters(), masked.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-5)
+
+    packs.clear()
+    with torch.no_grad():
+        for _ in range(2):
+            model.eval()(**probe())
+    assert len(packs) == kept() == count
+
+
 def fresh_and_wide(family, **overrides):
     torch.manual_seed(0)
     # With every expert active, rounding cannot send a token elsewhere.
