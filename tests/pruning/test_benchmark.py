@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import baselines, generation, oneshot, recovery, sampling
+from benchmarks import baselines, generation, oneshot, recovery, sampling, trainers
 from benchmarks.recipes import finetuning
 from benchmarks.recipes.runs import Setting
 from benchmarks.recipes.text import Corpus
@@ -75,6 +75,10 @@ def test_the_quick_sampler_draws_what_the_model_would_without_a_cache(device):
     ids = sampling.sample(model, 2, 6)
     assert (ids[:, 0] == 2).all()
     assert ids[:, 1:].equal(model(ids).logits[:, :-1].argmax(2))
+
+
+def test_kernels_that_overlap_keep_the_gpu_busy_once():
+    assert trainers.covered([(9, 10), (0, 4), (1, 2), (3, 6)]) == 7
 
 
 @pytest.mark.filterwarnings("ignore::lightning_sp24.Sparse24Warning")
