@@ -22,7 +22,7 @@ STEPS, BATCH, LENGTH = 300, 16, 256
 LAYERS = "mlp"
 DENSE_SHARE, CALIBRATION_BATCHES = 1 / 3, 34  # of the run in stages
 LEARNING_RATES = {
-    MODEL: {"dense": 2.5e-5, "fixed magnitude": 4e-4, "prune": 1e-4},
+    MODEL: {"dense": 2.5e-5, "fixed magnitude": 4e-4, "prune": 1e-4, "in stages": 2.5e-4},
     "EleutherAI/pythia-14m": {"dense": 2.5e-5, "fixed magnitude": 4e-4, "prune": 5e-5},
 }
 """Each setting's best on validation data. Any other model takes those of the first."""
@@ -67,9 +67,10 @@ def study(train: Path, held_out: Path, model: str = MODEL) -> Study:
     rates = LEARNING_RATES.get(model, LEARNING_RATES[MODEL])
     rates = rates | dict.fromkeys(("speedup", "speedup, FP8"), rates["dense"])
     rates["distilled"] = rates["prune"]
+    after_pruning = rates.pop("in stages", rates["prune"])
     settings: dict[str, Any] = {
         name: pruning.setting(name, rate, LAYERS) for name, rate in rates.items()
     }
-    settings["in stages"] = settings["dense"], settings["prune"]
+    settings["in stages"] = settings["dense"], Setting(after_pruning)
     title = f"Loss of {model} after {STEPS} steps"
     return Study(title, settings, functools.partial(score, model, load(train, held_out, model)))
