@@ -55,7 +55,7 @@ class Network(nn.Module):
 
 
 def network(case="sparse", hidden=48):
-    torch.manual_seed(0)
+    torch.manual_seed(18)
     model = Network(hidden)
     for weight in matrices(model.state_dict()).values() if case == "keep" else ():
         weight *= oracle.rowwise_mask(weight)
