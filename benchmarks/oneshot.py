@@ -59,6 +59,10 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Tabl
     )
     base = perplexity(dense, windows)
     table.rows["dense"] = {"perplexity": base, "over dense": 1}
+
+    def row(score: float, seconds: float) -> dict[str, float]:
+        return {"perplexity": score, "over dense": score / base, "seconds": seconds}
+
     for name in (*baselines.METHODS, "lightning_sp24"):
         model, began = copy.deepcopy(dense), now(device)
         if name in baselines.METHODS:
@@ -66,7 +70,7 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Tabl
         else:
             print(prune(model, batches, layers="all"))
         seconds, score = now(device) - began, perplexity(model, windows)
-        table.rows[name] = {"perplexity": score, "over dense": score / base, "seconds": seconds}
+        table.rows[name] = row(score, seconds)
     yield table
     if not options.recovery_seconds:
         return
@@ -83,11 +87,10 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Tabl
     left = options.recovery_seconds - preparing
     training = recovery.Training(left, options.batch, options.learning_rate)
     table = Table(f"The last, distilled on {rows.numel():,} distinct tokens of {source}")
-    table.rows["0 tokens"] = {"perplexity": score, "over dense": score / base, "seconds": preparing}
+    table.rows["0 tokens"] = row(score, preparing)
     for tokens, seconds in recovery.recover(model, dense, rows, training):
         score = perplexity(model, windows)
-        row = {"perplexity": score, "over dense": score / base, "seconds": preparing + seconds}
-        table.rows[f"{tokens:,} tokens"] = row
+        table.rows[f"{tokens:,} tokens"] = row(score, preparing + seconds)
         print(f"{tokens:,} tokens: perplexity {score:.2f}", file=sys.stderr, flush=True)
     yield table
 

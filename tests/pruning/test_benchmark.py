@@ -31,17 +31,26 @@ def test_sparsegpt_is_optimal_brain_surgeon_column_by_column(monkeypatch):
     assert oracle.rows_are_24(found)
 
 
-@pytest.mark.usefixtures("quick_solvers")
+@pytest.fixture
+def counted_seconds(monkeypatch):
+    """A look at the clock takes a second, so a budget buys the same steps on any machine."""
+    monkeypatch.setattr(recovery, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+
+
+@pytest.mark.usefixtures("quick_solvers", "counted_seconds")
 def test_the_tables_are_printed(tmp_path, capsys):
     model = samples.write_language_model(tmp_path / "model")
     (text := tmp_path / "test.txt").write_text(30 * "where is my card\n")
     options = ["--only=accuracy", "--sequences=4", "--length=8", "--windows=2", "--device=cpu"]
-    options += ["--recovery-seconds=1", "--recovery-text=32", "--batch=2"]
+    options += ["--recovery-seconds=65", "--recovery-text=32", "--batch=2"]
     oneshot.main([*options, f"--model={model}", f"--test={text}", f"--calibration={text}"])
     lines = [it.split("|") for it in capsys.readouterr().out.splitlines() if it.startswith("|")]
     ratios = {cells[1].strip(): float(cells[3]) for cells in lines if "." in cells[3]}
-    assert list(ratios)[:6] == ["dense", *baselines.METHODS, "lightning_sp24", "0 tokens"]
-    assert ratios == pytest.approx(dict.fromkeys(ratios, 1), abs=0.3)
+    # The text takes one second, a step one, and each pause two.
+    curve = [f"{16 * steps} tokens" for steps in (0, 3, 5, 11, 25, 55)]
+    assert ratios == pytest.approx(
+        dict.fromkeys(["dense", *baselines.METHODS, "lightning_sp24", *curve], 1), abs=0.3
+    )
 
     shape = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "vocab_size": 9}
     sizes = argparse.Namespace(length=8, sequences=1, blocks=2)
@@ -50,7 +59,8 @@ def test_the_tables_are_printed(tmp_path, capsys):
 
 
 @pytest.mark.filterwarnings("ignore::lightning_sp24.Sparse24Warning")
-def test_recovery_nears_the_teacher_in_its_time_and_stays_2_4(device, monkeypatch):
+@pytest.mark.usefixtures("counted_seconds")
+def test_recovery_nears_the_teacher_in_its_time_and_stays_2_4(device):
     teacher = models.llama().to(device).eval()
     rows = torch.randint(50, (16, 8), device=device)
     baselines.prune_with(baselines.magnitude, model := copy.deepcopy(teacher), [rows])
@@ -59,8 +69,7 @@ def test_recovery_nears_the_teacher_in_its_time_and_stays_2_4(device, monkeypatc
         with torch.compiler.set_stance("force_eager"):
             return (model(rows).logits - teacher(rows).logits).norm()
 
-    before, clock = distance(), itertools.count()
-    monkeypatch.setattr(recovery, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    before = distance()
     curve = list(recovery.recover(model, teacher, rows, recovery.Training(64, 4, 1e-3)))
     tokens, seconds = zip(*curve, strict=True)
     assert list(tokens) == sorted(set(tokens))
