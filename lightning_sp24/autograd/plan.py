@@ -148,7 +148,7 @@ def make_plan(
         bias_grad=bias[1] if bias is not None and grad_enabled and bias[3] else None,
         gives_rows=caches or (saves_packed and not transposable),
         # Reentrant checkpointing runs without gradients first, then again with them.
-        gives_columns=transposable and (saves_packed or (caches and training)),
+        gives_columns=transposable and (saves_packed or (caches and training and not repacks)),
         gives_mask=sparse_input or (grad_enabled and prunes and (masks_gradient or repacks)),
         replays=backend in ("native", "dense") and dtype.itemsize == 2 and is_covered,
         prunes=prunes,

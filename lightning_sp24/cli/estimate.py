@@ -25,9 +25,8 @@ from lightning_sp24.conversion.experts import named_layers
 from lightning_sp24.conversion.later_blocks import select_later_blocks
 from lightning_sp24.conversion.selection import Decision, Selection
 from lightning_sp24.errors import warn
-from lightning_sp24.nn.routing import LAST_PROJECTION
 from lightning_sp24.timing import device_times
-from lightning_sp24.weights.stack import Stack, gets_sorted_tokens
+from lightning_sp24.weights.stack import LAST_PROJECTION, Stack, gets_sorted_tokens
 from lightning_sp24.weights.store import features
 
 _CPU_CALLS, _CPU_ROUNDS = 5, 15

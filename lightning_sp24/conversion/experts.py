@@ -12,7 +12,7 @@ from lightning_sp24 import masks
 from lightning_sp24.distributed import fsdp2, zero
 from lightning_sp24.nn import routing
 from lightning_sp24.nn.experts import SparseExperts, stack_of
-from lightning_sp24.weights.stack import Stack, gets_sorted_tokens, has_bias
+from lightning_sp24.weights.stack import LAST_PROJECTION, Stack, gets_sorted_tokens, has_bias
 from lightning_sp24.weights.watch import PARAMETERS
 
 _TRIAL_EXPERTS, _TRIAL_TOKENS, _TRIAL_WIDTH = 2, 4, 8
@@ -28,7 +28,7 @@ def stacks_of(module: nn.Module) -> tuple[Stack, ...]:
     """
     if not ("is_transposed" in vars(module) or gets_sorted_tokens(module)):
         return ()
-    names = routing.first_projection(module), routing.LAST_PROJECTION
+    names = routing.first_projection(module), LAST_PROJECTION
     are_stacks = all(_is_stack(module._parameters.get(it)) for it in names)
     return tuple(stack_of(module, it) for it in names if are_stacks)
 

@@ -20,7 +20,7 @@ from lightning_sp24.nn.state_dict import is_masking_state_dict
 from lightning_sp24.ops.gemm import autocast_on
 from lightning_sp24.ops.usage import FUSED
 from lightning_sp24.weights.sparse_weight import SparseWeight
-from lightning_sp24.weights.stack import Stack, has_bias
+from lightning_sp24.weights.stack import LAST_PROJECTION, Stack, has_bias
 from lightning_sp24.weights.watch import unwatched
 
 _NOT_FUSIBLE = "the experts have biases, a norm, or a gate or activation that the kernels lack"
@@ -47,7 +47,7 @@ class GroupedExperts(nn.Module):
                 "experts. Call lightning_sp24.restore() on a copy of the model, and use that."
             )
         x, scores, sorting, _ = call = routing.read_call(self, True, *args, **kwargs)
-        names = routing.first_projection(self), routing.LAST_PROJECTION
+        names = routing.first_projection(self), LAST_PROJECTION
         if (
             fuses
             and self._can_fuse()
@@ -63,7 +63,7 @@ class GroupedExperts(nn.Module):
 
     def _mlp(self, rows: Tensor, groups: Groups) -> Tensor:
         inner = self._project(routing.first_projection(self), rows, groups)
-        return self._project(routing.LAST_PROJECTION, routing.gate(self, inner), groups)
+        return self._project(LAST_PROJECTION, routing.gate(self, inner), groups)
 
     def _project(self, name: str, rows: Tensor, groups: Groups) -> Tensor:
         y: Any = self._multiply([name], rows.to(ops.autocast_dtype(rows)), None, groups.routing)

@@ -11,7 +11,6 @@ from lightning_sp24.autograd.routing import Combine, Gather, sort_choices
 from lightning_sp24.backends.grouped import Routing, row_multiple
 from lightning_sp24.weights.stack import gets_sorted_tokens, has_bias
 
-LAST_PROJECTION = "down_proj"
 _DEFAULT_GATE = "_default_apply_gate"
 """transformers' own: `act_fn` of the left half, times the right half."""
 

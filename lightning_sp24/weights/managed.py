@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sp24 import masks, ops
+from lightning_sp24.autograd.config import LayerConfig
 from lightning_sp24.autograd.function import Parts
 from lightning_sp24.autograd.plan import Plan
 from lightning_sp24.weights import watch, writes
 from lightning_sp24.weights.saved import SavedLayer
 from lightning_sp24.weights.sparse_weight import SparseWeight
-from lightning_sp24.weights.stack import Stack, holder_of
+from lightning_sp24.weights.stack import LAST_PROJECTION, Stack, holder_of
 from lightning_sp24.weights.store import WeightStore, oriented
 
 if TYPE_CHECKING:
@@ -35,9 +36,8 @@ class ManagedWeight(SparseWeight):
     ) -> None:
         """A `fixed_mask` never changes. `is_adapted` marks part of a PEFT base."""
         self.prunes_weight = alone.config.target == "weight"
-        config = alone.config._replace(
-            enabled=False, repacks=self.prunes_weight and store.is_gathered
-        )
+        repacks = self.prunes_weight and (store.is_gathered or _needs_room(store, alone.config))
+        config = alone.config._replace(enabled=False, repacks=repacks)
         mask = None if fixed_mask is None else store.held_mask(fixed_mask)
         super().__init__(config, alone.usage, mask)
         self.store, self.is_fixed, self.is_adapted = store, fixed_mask is not None, is_adapted
@@ -378,3 +378,11 @@ class ManagedWeight(SparseWeight):
 
     def _settled_mask(self) -> Tensor | None:
         return self._mask if self.group.has_masks and not self.group.masks_are_due else None
+
+
+def _needs_room(store: WeightStore, config: LayerConfig) -> bool:
+    """With 16-bit weights and GEMMs, the stacks that wait for dgrad can outweigh all that the fused
+    block saves. Packing the smaller stack again costs least.
+    """
+    is_last = isinstance(store.layer, Stack) and store.layer.attribute == LAST_PROJECTION
+    return is_last and store.parameter.itemsize == 2 and not config.fp8

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+LAST_PROJECTION = "down_proj"
+
 
 class Stack(nn.Module):
     """One projection of all the experts of a module. It holds nothing, and no model holds it."""

@@ -108,6 +108,28 @@ def test_packed_stacks_are_kept_only_for_later_batches(batches, reentrant, packs
     assert len(packs) == kept() == count
 
 
+@layouts
+@pytest.mark.parametrize("ends_step", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_backward_packs_the_last_16_bit_stack_again(device, family, ends_step, dtype, in_a_run):
+    model = fresh_and_wide(family).to(device, dtype).train()
+    batch = {name: it.to(device) for name, it in probe().items()}
+    convert(alone := copy.deepcopy(model))
+    session, saved = in_a_run(model), set()
+    session.end_batch(ends_step=False)
+    session.begin_batch(0, ends_step=ends_step, measured=False)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda it: saved.add(it.data_ptr()) or it, lambda it: it
+    ):
+        loss = model(**batch).loss
+    is_saved = [it.store.parameter.data_ptr() in saved for it in session.weights.values()]
+    assert is_saved == [False, dtype == torch.bfloat16]
+    loss.backward()
+    alone(**batch).loss.backward()
+    for ours, theirs in zip(model.parameters(), alone.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)
+
+
 def fresh_and_wide(family, **overrides):
     torch.manual_seed(0)
     # With every expert active, rounding cannot send a token elsewhere.
