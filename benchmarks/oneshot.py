@@ -32,16 +32,21 @@ BLOCKS_OF_7B = 32
 HELD_OUT = 8
 
 
+def windows_of(path: Path, tokenizer: Any, length: int) -> Tensor:
+    with fsspec.open(path, "rt", compression="infer", encoding="utf-8") as file:
+        ids = torch.tensor(tokenizer.encode(file.read(), verbose=False))
+    if len(ids) < length:
+        raise SystemExit(f"{path} has fewer than {length} tokens.")
+    return ids.unfold(0, length, length)
+
+
 def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Table]:
     dense: Any = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
     dense.to(device)
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
     length = options.length or min(dense.config.max_position_embeddings, 2048)
-    with fsspec.open(options.test, "rt", compression="infer", encoding="utf-8") as file:
-        ids = torch.tensor(tokenizer.encode(file.read(), verbose=False))
-    if len(ids) < length:
-        raise SystemExit(f"{options.test} has fewer than {length} tokens.")
-    windows = ids.unfold(0, length, length)[: options.windows]
+    windows = windows_of(options.test, tokenizer, length)[: options.windows]
+    further = [windows_of(it, tokenizer, length) for it in options.recover_on]
 
     def other_text(tokens: int) -> Tensor:
         if options.calibration is None:
@@ -80,6 +85,8 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Tabl
         rows = sample(dense, -(-options.recovery_text // length), length)
     else:
         rows = other_text(options.recovery_text)
+    rows = torch.cat([it.to(device) for it in (rows, *further)])
+    source = " and of ".join(map(str, [source, *options.recover_on]))
     for it in (model, dense):
         recovery.streamline(it)
     if (preparing := now(device) - began) >= options.recovery_seconds:
@@ -109,7 +116,7 @@ def cost(options: argparse.Namespace, device: torch.device, shape: dict[str, Any
         if device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(device)
-        report = prune(model, batches, layers="all", device=device)
+        print(report := prune(model, batches, layers="all", device=device))
         seconds[depth] = report.seconds
         row = {"seconds": report.seconds, "layers refitted": len(report.refitted)}
         if device.type == "cuda":
@@ -141,6 +148,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--windows", type=int, help="score only so many")
     add("--recovery-seconds", type=float, default=295, help="to get text and distil; 0 for none")
     add("--recovery-text", type=int, default=6_000_000, help="distinct tokens, which it repeats")
+    add("--recover-on", type=Path, nargs="+", default=[], metavar="FILE", help="more such text")
     add("--batch", type=int, default=32, help="sequences in each step")
     add("--learning-rate", type=float, default=4e-4)
     add("--blocks", type=int, default=3, choices=range(2, 33), metavar="N", help="to time")

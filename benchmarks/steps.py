@@ -4,13 +4,13 @@ import functools
 import gc
 import importlib.util
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from benchmarks.busy import busy_time, kernel_spans
 from benchmarks.models import Workload, adamw, blocks
 from benchmarks.table import Table
 from lightning_sp24 import convert, set_sparsity
@@ -120,9 +120,9 @@ def _time_by_kind(step: Callable[[], None]) -> dict[str, float]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         step()
         torch.cuda.synchronize()
-    microseconds: Counter[str] = Counter()
-    for event in profiler.key_averages():
-        name = "" if event.key.startswith("triton") else event.key
+    milliseconds = dict.fromkeys(KERNEL_KINDS, 0.0)
+    for kernel, seconds in busy_time(kernel_spans(profiler)).items():
+        name = "" if kernel.startswith("triton") else kernel
         kind = next(k for k, parts in KERNEL_KINDS.items() if any(part in name for part in parts))
-        microseconds[kind] += event.self_device_time_total
-    return {kind: microseconds[kind] / 1e3 for kind in KERNEL_KINDS}
+        milliseconds[kind] += 1e3 * seconds
+    return milliseconds

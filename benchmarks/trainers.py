@@ -6,7 +6,7 @@ import io
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import lightning
@@ -14,6 +14,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from benchmarks.busy import busy_time, kernel_spans
 from benchmarks.models import SMALL_BATCHES, Batch, Workload, adamw
 from benchmarks.steps import FASTEST
 from benchmarks.table import Table
@@ -64,18 +65,7 @@ class BusyWatch(Stopwatch):
 
     def stop(self) -> None:
         self._profiler.stop()
-        on_gpu = (it for it in self._profiler.events() if it.device_type.name == "CUDA")
-        spans = [(it.time_range.start, it.time_range.end) for it in on_gpu]
-        self.seconds = covered(spans) / 1e6 / self.timed
-
-
-def covered(spans: Iterable[tuple[float, float]]) -> float:
-    """Our GEMMs start while their predecessors drain, so a sum would count that time twice."""
-    total, reached = 0.0, -math.inf
-    for start, end in sorted(spans):
-        total += max(end - max(start, reached), 0)
-        reached = max(reached, end)
-    return total
+        self.seconds = sum(busy_time(kernel_spans(self._profiler)).values()) / self.timed
 
 
 class Trainer(NamedTuple):

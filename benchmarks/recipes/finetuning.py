@@ -20,9 +20,9 @@ from lightning_sp24 import prune
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 STEPS, BATCH, LENGTH = 300, 16, 256
 LAYERS = "mlp"
-DENSE_SHARE, CALIBRATION_BATCHES = 1 / 3, 34  # of the run in stages
+DENSE_SHARE, CALIBRATION_BATCH = 1 / 6, 64  # of the run in stages
 LEARNING_RATES = {
-    MODEL: {"dense": 2.5e-5, "fixed magnitude": 4e-4, "prune": 1e-4, "in stages": 2.5e-4},
+    MODEL: {"dense": 2.5e-5, "fixed magnitude": 4e-4, "prune": 1e-4, "in stages": 3.5e-4},
     "EleutherAI/pythia-14m": {"dense": 2.5e-5, "fixed magnitude": 4e-4, "prune": 5e-5},
 }
 """Each setting's best on validation data. Any other model takes those of the first."""
@@ -55,11 +55,12 @@ def score(
 def _fit_in_stages(
     model: nn.Module, batches: Sequence[Batch], dense: Setting, kept: Setting
 ) -> None:
-    """Dense steps, then `prune` on batches that they have used, then "keep" with a teacher."""
+    """Dense steps, then `prune` on the run's first batches, then "keep" with a teacher."""
     middle = round(DENSE_SHARE * len(batches))
     fit(model, batches[:middle], dense)
     options = {"recipe": "keep", "layers": LAYERS, "distill": copy.deepcopy(model)}
-    prune(model, batches[:middle][-CALIBRATION_BATCHES:], layers=LAYERS, device=DEVICE)
+    rows = torch.cat([it["input_ids"] for it in batches])
+    prune(model, rows.split(CALIBRATION_BATCH), layers=LAYERS, device=DEVICE)
     fit(model, batches[middle:], dataclasses.replace(kept, options=options))
 
 
@@ -71,6 +72,7 @@ def study(train: Path, held_out: Path, model: str = MODEL) -> Study:
     settings: dict[str, Any] = {
         name: pruning.setting(name, rate, LAYERS) for name, rate in rates.items()
     }
-    settings["in stages"] = settings["dense"], Setting(after_pruning)
+    # So short a dense stage takes a higher rate than a whole run.
+    settings["in stages"] = Setting(2 * rates["dense"]), Setting(after_pruning)
     title = f"Loss of {model} after {STEPS} steps"
     return Study(title, settings, functools.partial(score, model, load(train, held_out, model)))

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 
-from benchmarks import baselines, generation, oneshot, recovery, sampling, trainers
+from benchmarks import baselines, busy, generation, oneshot, recovery, sampling
 from benchmarks.recipes import finetuning
 from benchmarks.recipes.runs import Setting
 from benchmarks.recipes.text import Corpus
@@ -42,9 +43,12 @@ def test_the_tables_are_printed(tmp_path, capsys):
     model = samples.write_language_model(tmp_path / "model")
     (text := tmp_path / "test.txt").write_text(30 * "where is my card\n")
     options = ["--only=accuracy", "--sequences=4", "--length=8", "--windows=2", "--device=cpu"]
-    options += ["--recovery-seconds=65", "--recovery-text=32", "--batch=2"]
+    options += ["--recovery-seconds=65", "--recovery-text=32", "--batch=2", f"--recover-on={text}"]
     oneshot.main([*options, f"--model={model}", f"--test={text}", f"--calibration={text}"])
-    lines = [it.split("|") for it in capsys.readouterr().out.splitlines() if it.startswith("|")]
+    printed = capsys.readouterr().out
+    in_file = len(transformers.AutoTokenizer.from_pretrained(model).encode(text.read_text()))
+    assert f"on {32 + in_file // 8 * 8} distinct tokens of {text} and of {text}" in printed
+    lines = [it.split("|") for it in printed.splitlines() if it.startswith("|")]
     ratios = {cells[1].strip(): float(cells[3]) for cells in lines if "." in cells[3]}
     # The text takes one second, a step one, and each pause two.
     curve = [f"{16 * steps} tokens" for steps in (0, 3, 5, 11, 25, 55)]
@@ -87,7 +91,8 @@ def test_the_quick_sampler_draws_what_the_model_would_without_a_cache(device):
 
 
 def test_kernels_that_overlap_keep_the_gpu_busy_once():
-    assert trainers.covered([(9, 10), (0, 4), (1, 2), (3, 6)]) == 7
+    spans = [(9, 10, "a"), (0, 4, "a"), (1, 2, "b"), (3, 6, "c")]
+    assert busy.busy_time(spans) == {"a": 5, "b": 0, "c": 2}
 
 
 @pytest.mark.filterwarnings("ignore::lightning_sp24.Sparse24Warning")
