@@ -13,7 +13,8 @@ from lightning_sp24 import convert, pack_for_inference
 from lightning_sp24.timing import device_times
 
 SHAPES = [(2048, 8192), (8192, 2048), (4096, 14336), (14336, 4096)]  # in, out
-TOKENS = [1, 16, 64, 128, 192, 256, 384, 512, 2048, 8192]
+SHAPES += [(4096, 4096), (1536, 8960), (2048, 2048), (3072, 768), (2048, 512)]
+TOKENS = [1, 16, 64, 128, 192, 256, 384, 512, 1024, 2048, 8192]
 
 
 def run() -> Iterator[Table]:

@@ -1,5 +1,6 @@
 // When the streaming GEMM runs, with which tile, and in how many splits. All of that follows from
 // the shape and the number of SMs, so that no result depends on a timing.
+#include <cmath>
 #include <iterator>
 #include <limits>
 
@@ -11,17 +12,21 @@ namespace {
 using sm90::stream::kMaxSplits, sm90::stream::Tile;
 
 constexpr int kAlwaysStreamedTokens = 64;
-constexpr int kMostStreamedTokens = 1024;
+constexpr int kMostStreamedTokens = 4096;
 constexpr int kFewestStepsPerSplit = 2;
 
-// A fit to an H200's times with cold weights, over layers from 768 x 768 to 8192 x 28672.
+constexpr int kMostTilesPerSm = 2;     // with more, the persistent GEMM hides their ends
+constexpr float kCachedBytes = 25e6f;  // a larger weight leaves L2 between two waves
+
+// A fit to an H200's times with cold weights, over layers from 768 x 768 to 4096 x 14336.
 namespace nanoseconds {
-constexpr float kPerProduct = 0.24f;  // in a step, for each warpgroup and token of the tile
-constexpr float kPerLoadedToken = 0.5f, kPerLoadedBlock = 36.5f;
-constexpr float kShortestStep = 95.5f;
-constexpr float kPerWave = 760.0f, kPerCta = 8.1f;
-constexpr float kPerStoredToken = 3.9f, kPerDealtToken = 2.9f;  // for each warpgroup
-constexpr float kPerTiledUnit = 3.6f, kPerTiledLaunch = 2070.0f;
+constexpr float kPerProduct = 0.339f;  // in a step, for each warpgroup and token of the tile
+constexpr float kPerLoadedToken = 0.505f, kPerLoadedBlock = 57.8f;
+constexpr float kShortestStep = 119.0f;
+constexpr float kPerWeightByte = 1 / 4741.0f;
+constexpr float kPerLaunch = 661.0f, kPerWave = 289.0f, kPerCta = 3.63f, kToSplit = 479.0f;
+constexpr float kPerStoredToken = 4.18f, kPerDealtToken = 8.97f;  // for each warpgroup
+constexpr float kPerTiledUnit = 5.263f, kPerTiledLaunch = 2079.0f;
 }  // namespace nanoseconds
 
 struct Candidate {
@@ -42,10 +47,11 @@ constexpr Candidate candidate() {
 
 // Every CTA reads its tokens from L2, so a taller tile reads less. A lower one fills more SMs.
 constexpr Candidate kCandidates[] = {
-    candidate<Tile<8, 1, 8>>(),   candidate<Tile<16, 1, 8>>(),  candidate<Tile<32, 2, 8>>(),
-    candidate<Tile<64, 1, 8>>(),  candidate<Tile<64, 2, 12>>(), candidate<Tile<128, 1, 10>>(),
-    candidate<Tile<128, 2, 8>>(), candidate<Tile<192, 1, 7>>(), candidate<Tile<192, 2, 6>>(),
-    candidate<Tile<256, 2, 5>>(),
+    candidate<Tile<8, 1, 8>>(),   candidate<Tile<16, 1, 8>>(),   candidate<Tile<32, 1, 8>>(),
+    candidate<Tile<32, 2, 8>>(),  candidate<Tile<48, 1, 8>>(),   candidate<Tile<64, 1, 8>>(),
+    candidate<Tile<96, 1, 12>>(), candidate<Tile<128, 1, 10>>(), candidate<Tile<128, 2, 8>>(),
+    candidate<Tile<128, 3, 6>>(), candidate<Tile<160, 1, 8>>(),  candidate<Tile<160, 2, 6>>(),
+    candidate<Tile<160, 3, 6>>(), candidate<Tile<192, 1, 6>>(),  candidate<Tile<192, 2, 6>>(),
 };
 
 struct Plan {
@@ -54,21 +60,32 @@ struct Plan {
   float nanoseconds;
 };
 
-float predicted_time(const Candidate& c, int splits, const Sp24GemmArgs& args,
-                     int multiprocessors) {
+// A cluster lies in one GPC, so those of more than two CTAs leave some SMs out.
+int usable_sms(int splits, int multiprocessors) {
+  return splits > 2 ? multiprocessors * 5 / 6 : multiprocessors;
+}
+
+// Where two limits are close, neither is quite reached.
+float soft_maximum(float a, float b) { return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b)); }
+
+float predicted_time(const Candidate& c, int splits, int64_t ctas, int sms,
+                     const Sp24GemmArgs& args) {
   using namespace nanoseconds;
   const int64_t token_tiles = ceil_div(args.n, c.tokens), tokens = ceil_div(args.n, token_tiles);
-  const int64_t ctas = ceil_div(args.m, kBlock * c.warpgroups) * token_tiles * splits;
-  // A cluster lies in one GPC, so those of more than two CTAs leave some SMs out.
-  const int usable = splits > 2 ? multiprocessors * 5 / 6 : multiprocessors;
-  const int64_t ctas_per_sm = ceil_div(ctas, usable);
+  const int64_t ctas_per_sm = ceil_div(ctas, sms);
   const int64_t waves = c.shares_sm ? ceil_div(ctas_per_sm, 2) : ctas_per_sm;
 
   const float work =
       c.warpgroups * (kPerProduct * c.tokens + kPerLoadedBlock) + kPerLoadedToken * tokens;
   const float step = std::max(ctas_per_sm * work, waves * kShortestStep);
-  const float ending = c.warpgroups * tokens * (kPerStoredToken + (splits > 1) * kPerDealtToken);
-  return ceil_div(args.k, kBlock * splits) * step + waves * (kPerWave + ending) + ctas * kPerCta;
+  const float bytes = float(args.m) * args.k * sm90::stream::kBlockBytes / (kBlock * kBlock);
+  const int64_t reads = bytes > kCachedBytes ? std::min(token_tiles, waves) : 1;
+  const float loop =
+      soft_maximum(ceil_div(args.k, kBlock * splits) * step, reads * bytes * kPerWeightByte);
+
+  const bool is_split = splits > 1;
+  const float ending = c.warpgroups * tokens * (kPerStoredToken + is_split * kPerDealtToken);
+  return kPerLaunch + ctas * kPerCta + loop + waves * (kPerWave + ending) + is_split * kToSplit;
 }
 
 Plan fastest_plan(const Sp24GemmArgs& args, int multiprocessors) {
@@ -78,9 +95,13 @@ Plan fastest_plan(const Sp24GemmArgs& args, int multiprocessors) {
   for (const Candidate& c : kCandidates) {
     // Neither mostly empty, nor so narrow that the weight is read again and again.
     if (c.tokens >= 2 * std::max<int64_t>(args.n, 8)) break;
-    if (args.n > c.tokens * std::max(c.tokens / 16, 1)) continue;
+    if (args.n > c.tokens * c.tokens / 4) continue;
+    const int64_t tiles = ceil_div(args.m, kBlock * c.warpgroups) * ceil_div(args.n, c.tokens);
+    if (args.n > kAlwaysStreamedTokens && tiles > kMostTilesPerSm * multiprocessors) continue;
     for (int splits = 1; splits <= most_splits; ++splits) {
-      const float time = predicted_time(c, splits, args, multiprocessors);
+      const int sms = usable_sms(splits, multiprocessors);
+      if (splits > 1 && tiles * splits > sms * (1 + c.shares_sm)) break;  // the GPU is full
+      const float time = predicted_time(c, splits, tiles * splits, sms, args);
       if (time < best.nanoseconds) best = {&c, splits, time};
     }
   }

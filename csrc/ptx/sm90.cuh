@@ -117,6 +117,15 @@ __device__ inline void store_words(uint32_t address, uint4 words) {
                : "memory");
 }
 
+// To global memory. Given an `if`, the compiler would branch, and work out the address behind that.
+__device__ inline void store_if(bool condition, uint2* target, uint2 words) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global.v2.u32 [%1], {%2, %3};\n}" ::"r"(
+          int{condition}),
+      "l"(__cvta_generic_to_global(target)), "r"(words.x), "r"(words.y)
+      : "memory");
+}
+
 // Writes to another CTA of the cluster, and counts the four bytes on its barrier.
 __device__ inline void send_word(uint32_t address, uint32_t word, uint32_t barrier, uint32_t rank) {
   asm volatile(
@@ -263,13 +272,15 @@ __device__ inline void pin(float (&accumulator)[kCount]) {
 #define SP24_REGS8 "%0,%1,%2,%3"
 #define SP24_REGS16 SP24_REGS8 ",%4,%5,%6,%7"
 #define SP24_REGS32 SP24_REGS16 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define SP24_REGS64 SP24_REGS32 \
-  ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define SP24_REGS128 SP24_REGS64 \
-  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+#define SP24_REGS48 SP24_REGS32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define SP24_REGS64 SP24_REGS48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define SP24_REGS96 SP24_REGS64 \
+  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define SP24_REGS128 SP24_REGS96 \
   ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define SP24_REGS192 SP24_REGS128 \
-  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+#define SP24_REGS160 SP24_REGS128 \
+  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define SP24_REGS192 SP24_REGS160 \
   ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define SP24_REGS256 SP24_REGS192 \
   ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
@@ -294,17 +305,23 @@ __device__ inline void pin(float (&accumulator)[kCount]) {
 template <class A, class B, int kN, int kHalf, bool kTransposed>
 __device__ inline void wgmma_sparse(float* d, const uint32_t (&a)[4], uint32_t metadata,
                                     uint64_t b, bool accumulate) {
-  static_assert(kN == 8 || kN == 16 || kN == 32 || (kN % 64 == 0 && kN <= 256));
+  static_assert(kN == 8 || kN == 16 || kN == 48 || (kN % 32 == 0 && kN <= 192) || kN == 256);
   SP24_WGMMA_WIDTH(8, ", %12", "{%4,%5,%6,%7}, %8, %9, %10", "%11",
                    SP24_ACC4(0));
   SP24_WGMMA_WIDTH(16, ", %16", "{%8,%9,%10,%11}, %12, %13, %14", "%15",
                    SP24_ACC8(0));
   SP24_WGMMA_WIDTH(32, ", %24", "{%16,%17,%18,%19}, %20, %21, %22", "%23",
                    SP24_ACC8(0), SP24_ACC8(8));
+  SP24_WGMMA_WIDTH(48, ", %32", "{%24,%25,%26,%27}, %28, %29, %30", "%31",
+                   SP24_ACC8(0), SP24_ACC8(8), SP24_ACC8(16));
   SP24_WGMMA_WIDTH(64, ", %40", "{%32,%33,%34,%35}, %36, %37, %38", "%39",
                    SP24_ACC32(0));
+  SP24_WGMMA_WIDTH(96, ", %56", "{%48,%49,%50,%51}, %52, %53, %54", "%55",
+                   SP24_ACC32(0), SP24_ACC8(32), SP24_ACC8(40));
   SP24_WGMMA_WIDTH(128, ", %72", "{%64,%65,%66,%67}, %68, %69, %70", "%71",
                    SP24_ACC32(0), SP24_ACC32(32));
+  SP24_WGMMA_WIDTH(160, ", %88", "{%80,%81,%82,%83}, %84, %85, %86", "%87",
+                   SP24_ACC32(0), SP24_ACC32(32), SP24_ACC8(64), SP24_ACC8(72));
   SP24_WGMMA_WIDTH(192, ", %104", "{%96,%97,%98,%99}, %100, %101, %102", "%103",
                    SP24_ACC32(0), SP24_ACC32(32), SP24_ACC32(64));
   SP24_WGMMA_WIDTH(256, ", %136", "{%128,%129,%130,%131}, %132, %133, %134", "%135",

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.gpu
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
 STREAMING = -2  # SP24_STREAMING_KERNEL
-STREAMING_TILES = 10
+STREAMING_TILES = 15
 needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
 
 
