@@ -71,7 +71,7 @@ def sample_text(model: Any, tokens: int, length: int | None, device: torch.devic
                 input_ids=prompts,
                 attention_mask=torch.ones_like(prompts),
                 max_new_tokens=length - 1,
-                streamer=_Ticker(progress),
+                streamer=_Ticker(progress, device),
                 **_PLAIN_SAMPLING,
             )
             rounds.append(ids.cpu())
@@ -90,14 +90,21 @@ def vary_starts(sequences: Tensor) -> Tensor:
 class _Ticker:
     """A streamer of `generate`."""
 
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
+    def __init__(self, progress: Progress, device: torch.device) -> None:
+        self._progress, self._device = progress, device
 
     def put(self, tokens: Tensor) -> None:
         self._progress.advance()
+        # The cache outgrows its blocks at every token, and torch would hoard them all.
+        if self._device.type == "cuda" and _idle_bytes(self._device) > _CACHE_BYTES:
+            torch.cuda.empty_cache()
 
     def end(self) -> None:
         """There is nothing to flush."""
+
+
+def _idle_bytes(device: torch.device) -> int:
+    return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def _start_token(model: Any) -> int:
@@ -116,8 +123,7 @@ def _sequences_at_once(model: Any, length: int, device: torch.device) -> int:
     room = _CACHE_BYTES
     if device.type == "cuda":
         weights = sum(it.nbytes for it in model.parameters() if it.device != device)
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + cached
+        free = torch.cuda.mem_get_info(device)[0] + _idle_bytes(device)
         if weights > 0.9 * free:
             raise ValueError(
                 f"Sampling text needs the whole model on {device}: {weights / 2**30:.1f} GiB, of "

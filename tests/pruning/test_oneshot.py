@@ -161,6 +161,18 @@ def test_samples_follow_the_models_distribution_whatever_its_settings():
     assert surprise.item() == pytest.approx(predicted.entropy().mean().item(), abs=0.08)
 
 
+@pytest.mark.gpu
+@pytest.mark.heavy
+def test_sampling_gives_back_the_memory_that_its_cache_outgrows(monkeypatch):
+    cache = 2**29  # four tensors of 256 sequences, 128 tokens and 1,024 floats
+    monkeypatch.setattr(sampling, "_CACHE_BYTES", cache)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    sampling.sample_text(models.llama(head_dim=512), 256 * 128, 128, torch.device("cuda", 0))
+    assert torch.cuda.max_memory_reserved() - before < 8 * cache
+
+
 @quick
 def test_the_report_says_why_an_mlp_is_not_refitted(monkeypatch):
     def reasons(model, sequences=12, **options):
