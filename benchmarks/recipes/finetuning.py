@@ -25,7 +25,8 @@ LEARNING_RATES = {
     MODEL: {"dense": 2.5e-5, "fixed magnitude": 4e-4, "prune": 1e-4, "in stages": 3.5e-4},
     "EleutherAI/pythia-14m": {"dense": 2.5e-5, "fixed magnitude": 4e-4, "prune": 5e-5},
 }
-"""Each setting's best on validation data. Any other model takes those of the first."""
+"""Each setting's best on validation data; "in stages" lies between the two best of a longer dense
+stage. Any other model takes those of the first."""
 
 
 def load(train: Path, held_out: Path, model: str = MODEL) -> Corpus:
