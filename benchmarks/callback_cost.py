@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 from benchmarks.models import MODELS
 from benchmarks.trainers import SPARSE_AT_ONCE
 from lightning_sp24 import Sparse24Callback
-from lightning_sp24.training.session import Session
+from lightning_sp24.training.run import Run
 
 WARM_UP = 3
 DEFAULT_INTERVAL = 50
@@ -76,7 +76,7 @@ def time_a_step(steps: int) -> None:
     for name in ("on_train_start", "on_train_batch_start", "on_train_batch_end", "on_fit_end"):
         clock(callback, name)
     for name in ("before_update", "after_update"):
-        clock(Session, name)
+        clock(Run, name)
     ids: Any = torch.randint(32000, (8 * (WARM_UP + steps), 2048))
     trainer.fit(module, DataLoader(ids, batch_size=8))
 
@@ -97,7 +97,7 @@ def time_conversion(layers: int) -> float:
         nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 8)) for _ in range(layers // 2)
     )
     start = time.process_time()
-    session = Session(Sparse24Callback()._options, model, total_steps=1)
+    session = Run(Sparse24Callback()._options, model, total_steps=1)
     elapsed = time.process_time() - start
     session.finish(prune=False)
     return elapsed

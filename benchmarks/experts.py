@@ -17,10 +17,10 @@ from benchmarks import trainers
 from benchmarks.models import Workload, text
 from benchmarks.table import Table
 from lightning_sp24 import convert, ops, pack_for_inference, restore
-from lightning_sp24.autograd.routing import sort_choices
 from lightning_sp24.backends.base import FP8_FORWARD, Operand
 from lightning_sp24.backends.grouped import GROUPED, row_multiple
 from lightning_sp24.conversion.convert import sparse_layers
+from lightning_sp24.core.routing import sort_choices
 from lightning_sp24.rules import Rule
 from lightning_sp24.timing import device_times
 

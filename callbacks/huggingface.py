@@ -15,7 +15,7 @@ from lightning_sp24.callbacks.huggingface_link import TrainerLink
 from lightning_sp24.distributed.fsdp1 import is_fsdp1
 from lightning_sp24.errors import Sparse24Warning, warn
 from lightning_sp24.training.checkpoint.format import SavedRun
-from lightning_sp24.training.session import Session
+from lightning_sp24.training.run import Run
 from lightning_sp24.training.support import Unsupported
 
 
@@ -184,7 +184,7 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
         return session.save(keep=args.should_save, with_frozen=not adapters_only)
 
 
-def _warn_of_reference(trainer: Any, session: Session) -> None:
+def _warn_of_reference(trainer: Any, session: Run) -> None:
     """TRL's trainers hold the model that DPO and its relatives compare the policy with."""
     moving = [it for it in session.weights.values() if not it.is_fixed]
     if moving and getattr(trainer, "ref_model", None) is not None:

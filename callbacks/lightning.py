@@ -18,7 +18,7 @@ from lightning_sp24.training.checkpoint import averaging, sharing
 from lightning_sp24.training.checkpoint.evaluation import restore_sparse_activations
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.distillation.distiller import Distiller
-from lightning_sp24.training.session import Session
+from lightning_sp24.training.run import Run
 
 _PACKAGES = [
     importlib.import_module(name)
@@ -293,7 +293,7 @@ class _Bracket(Callback):
         return _Bracket, (None,)
 
 
-def _bracket_averagers(trainer: Any, session: Session | None) -> None:
+def _bracket_averagers(trainer: Any, session: Run | None) -> None:
     callbacks: list[Any] = []
     for it in trainer.callbacks:
         if session and isinstance(it, (_AVERAGERS, _STOCHASTIC_AVERAGERS)):

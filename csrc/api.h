@@ -111,9 +111,9 @@ struct Sp24SumArgs {
 };
 
 // A contiguous matrix that starts on 16 bytes, and for FP8 its largest magnitude.
-struct Sp24Bounded {
+struct Sp24WithAmax {
   const void* data;
-  const float* largest;
+  const float* amax;
 };
 
 struct Sp24Result {
@@ -129,7 +129,7 @@ struct Sp24ActivateArgs {
   int64_t rows, cols;
   Sp24Dtype dtype;
   Sp24Activation activation;
-  Sp24Bounded source, factor, grad;
+  Sp24WithAmax source, factor, grad;
   double hidden_factor, grad_factor;  // as in Sp24ScaleArgs
   uint64_t* noise_key;
   Sp24Result hidden, source_grad, factor_grad;
@@ -152,8 +152,8 @@ struct Sp24GatherArgs {
   Sp24Routing routing;
   int64_t cols;
   Sp24Dtype dtype, out_dtype;  // the same, or an FP8 `out_dtype`
-  Sp24Bounded tokens;
-  Sp24Bounded scores;  // fp32, and may be null
+  Sp24WithAmax tokens;
+  Sp24WithAmax scores;  // fp32, and may be null
   double factor;       // as in Sp24ScaleArgs
   uint64_t* noise_key;
   Sp24Result result;
@@ -250,7 +250,7 @@ struct Sp24GemmArgs {
   Sp24Dtype bias_dtype;
   const float *sparse_scale, *dense_scale;  // FP8 only: both multiply the result
   int64_t promote;  // FP8 only: move the tensor cores' short sums to fp32 every 128 terms
-  float* largest;   // FP8 with a 16-bit `out` only, and may be null: gets its largest magnitude
+  float* amax;   // FP8 with a 16-bit `out` only, and may be null: gets its largest magnitude
   int64_t splits;   // an fp32 `out` holds this many partial sums, one matrix after another
   // An Sp24Kernel, or 0 for the mma.sp kernel, or one of Hopper's tiled kernels, which follow it up
   // to sp24_gemm_kernel_count().
@@ -261,7 +261,7 @@ struct Sp24GemmArgs {
 //
 // SP24_STACKED_ROWS and SP24_STACKED_COLUMNS divide n. S has an [m, k] matrix for each group, one
 // below the other or side by side, and `out` is transposed and 16-bit. Rows past the last group are
-// not written, and `largest` serves any dtype. SP24_SUMS divides k, and `out` holds each group's
+// not written, and `amax` serves any dtype. SP24_SUMS divides k, and `out` holds each group's
 // sum, one matrix after another.
 enum Sp24Grouping : int64_t { SP24_STACKED_ROWS, SP24_STACKED_COLUMNS, SP24_SUMS };
 

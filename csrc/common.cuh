@@ -51,9 +51,9 @@ inline Status count_multiprocessors(const Sp24Queue& queue, int& count) {
   return nullptr;
 }
 
-// The power of two at or below `largest * factor`, or infinity if that is not finite.
-__device__ inline float scale_for(float largest, float factor) {
-  const float bound = (largest < 1e-24f ? 1e-24f : largest) * factor;
+// The power of two at or below `amax * factor`, or infinity if that is not finite.
+__device__ inline float scale_for(float amax, float factor) {
+  const float bound = (amax < 1e-24f ? 1e-24f : amax) * factor;
   return __uint_as_float(__float_as_uint(bound) & 0x7f800000);
 }
 

@@ -9,19 +9,19 @@
 namespace sp24 {
 
 struct Counters {
-  uint32_t next_tile, largest, finished;
+  uint32_t next_tile, amax, finished;
 };
 
 Status find_counters(const Sp24Queue& queue, Counters*& counters);
 
 // Each of `callers` threads offers a magnitude. The last one is told so, and gets the largest. As
 // integers, magnitudes keep their order, and NaN comes last.
-__device__ inline bool pool_largest(Counters* counters, uint32_t callers, uint32_t& bits) {
-  atomicMax(&counters->largest, bits);
+__device__ inline bool pool_amax(Counters* counters, uint32_t callers, uint32_t& bits) {
+  atomicMax(&counters->amax, bits);
   __threadfence();
   if (atomicInc(&counters->finished, callers - 1) != callers - 1) return false;
   __threadfence();
-  bits = atomicExch(&counters->largest, 0);
+  bits = atomicExch(&counters->amax, 0);
   return true;
 }
 

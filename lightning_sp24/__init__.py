@@ -12,8 +12,8 @@ from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.nn.linear import Sparse24ActivationLinear, Sparse24Linear
 from lightning_sp24.pruning.oneshot import prune
 from lightning_sp24.tensor import Sparse24Tensor, sparsify24, sparsify24_like, sparsify24_ste
-from lightning_sp24.training.loop import Sparse24Session
 from lightning_sp24.training.schedule import Phase
+from lightning_sp24.training.session import Sparse24Session
 
 if TYPE_CHECKING:
     from lightning_sp24.callbacks import Sparse24Callback as Sparse24Callback

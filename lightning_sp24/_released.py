@@ -5,16 +5,18 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_sp24.autograd.config import LayerConfig
 from lightning_sp24.backends import noise
+from lightning_sp24.core.config import LayerConfig
 from lightning_sp24.nn.linear import SparseLayer
-from lightning_sp24.weights.sparse_weight import SparseWeight
+from lightning_sp24.weights import layer_state
 
 _MOVED = {
     **{
         f"nn.{name}": f"conversion.{name}"
         for name in ("convert", "inference", "lora", "merge_guard", "report", "selection")
     },
+    "autograd.config": "core.config",
+    "weights.sparse_weight": "_released",
     "nn.products": "_released",
     "nn.state": "_released",
     "training.history": "training.metrics.history",
@@ -22,6 +24,9 @@ _MOVED = {
     "training.state_dicts": "nn.state_dict",
     "usage": "ops.usage",
 }
+
+
+SparseWeight = layer_state.LayerState
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ def use_products(self: SparseLayer, products: Products) -> None:
 
 
 class LayerState:
-    """Turns into a `SparseWeight` as it is unpickled, and learns its orientation from its layer."""
+    """Turns into a `LayerState` as it is unpickled, and learns its orientation from its layer."""
 
     def __setstate__(self: Any, old: dict[str, Any]) -> None:
         options = (old[key] for key in ("target", "rule", "gradient", "backend"))

@@ -37,11 +37,11 @@ class Activation(IntEnum):
             return _aten.gelu_backward(grad, x, approximate=self._approximation)
         return _aten.threshold_backward(grad if self is Activation.RELU else grad * 2 * x, x, 0)
 
-    def bounds(self, largest: Tensor) -> tuple[Tensor, Tensor | float]:
-        """On the magnitudes of the value and of the slope, for inputs up to `largest`."""
+    def bounds(self, amax: Tensor) -> tuple[Tensor, Tensor | float]:
+        """On the magnitudes of the value and of the slope, for inputs up to `amax`."""
         if self is Activation.SQUARED_RELU:
-            return largest * largest, 2 * largest
-        return largest, 1.13
+            return amax * amax, 2 * amax
+        return amax, 1.13
 
     @property
     def _approximation(self) -> str:

@@ -96,16 +96,16 @@ def pattern_of(mask: Tensor) -> str | None:
     return "transposable" if columns_fit(mask).all() else "rowwise"
 
 
-def hidden_values(matrix: Tensor, mask: Tensor) -> Tensor | None:
+def pruned_values(matrix: Tensor, mask: Tensor) -> Tensor | None:
     """The entries that `mask` hides, row by row and on the CPU, or None if they are all zero."""
-    values = torch.cat([band[hidden].cpu() for band, hidden in _hidden_in_bands(matrix, mask)])
+    values = torch.cat([band[hidden].cpu() for band, hidden in _pruned_in_bands(matrix, mask)])
     return values if values.any() else None
 
 
-def with_hidden_values(matrix: Tensor, mask: Tensor, values: Tensor | None) -> Tensor:
-    """A copy of `matrix` with `values` where `mask` hides it: the inverse of `hidden_values`."""
+def with_pruned_values(matrix: Tensor, mask: Tensor, values: Tensor | None) -> Tensor:
+    """A copy of `matrix` with `values` where `mask` hides it: the inverse of `pruned_values`."""
     result, taken = matrix.clone(), 0
-    for band, hidden in _hidden_in_bands(result, mask):
+    for band, hidden in _pruned_in_bands(result, mask):
         if values is None:
             band.masked_fill_(hidden, 0)
         else:
@@ -114,7 +114,7 @@ def with_hidden_values(matrix: Tensor, mask: Tensor, values: Tensor | None) -> T
     return result
 
 
-def _hidden_in_bands(matrix: Tensor, mask: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _pruned_in_bands(matrix: Tensor, mask: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Indexing by a mask takes 8 bytes an entry, and a stack of experts can have billions."""
     tiles = max(_BAND_ENTRIES // (4 * max(matrix.shape[1], 1)), 1)
     for band, own in zip(matrix.split(4 * tiles), mask.split(tiles), strict=True):

@@ -7,9 +7,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from lightning_sp24 import Phase, Sparse24Callback, backends
-from lightning_sp24.autograd import experts, mlp, plan
-from lightning_sp24.training.session import Session
-from lightning_sp24.weights.managed import ManagedWeight
+from lightning_sp24.core import experts, mlp, plan
+from lightning_sp24.training.run import Run
+from lightning_sp24.weights.state import WeightState
 
 SIZE_RULE = backends.FEWEST_OUTPUTS
 DECISIONS = backends.device_obstacle, backends._for_gemms, backends._fall_back
@@ -104,8 +104,8 @@ def _own_precision():
 @pytest.fixture
 def packs(monkeypatch):
     """Grows by one whenever a layer of a run packs its weight."""
-    calls, take = [], ManagedWeight.take
-    monkeypatch.setattr(ManagedWeight, "take", lambda *args: calls.append(1) or take(*args))
+    calls, take = [], WeightState.take
+    monkeypatch.setattr(WeightState, "take", lambda *args: calls.append(1) or take(*args))
     return calls
 
 
@@ -116,7 +116,7 @@ def in_a_run():
 
     def start(model, gradient="ste", gemms=None, **options):
         callback = Sparse24Callback(schedule=[Phase(0, gradient, gemms=gemms)], **options)
-        sessions.append(session := Session(callback._options, model, total_steps=10))
+        sessions.append(session := Run(callback._options, model, total_steps=10))
         session.begin_batch(0, ends_step=True, measured=False)
         return session
 

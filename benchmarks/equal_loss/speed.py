@@ -13,8 +13,8 @@ from benchmarks import steps
 from benchmarks.models import Workload
 from benchmarks.recipes.pretraining import Pretraining
 from lightning_sp24 import Phase, Sparse24Callback, Sparse24Session
-from lightning_sp24.autograd.config import Target
 from lightning_sp24.conversion.later_blocks import select_later_blocks
+from lightning_sp24.core.config import Target
 from lightning_sp24.training.schedule import Timeline
 
 

@@ -29,7 +29,7 @@ class Epilogue {
     }
     if (args_.bias && split == 0) add_bias(sums);
     if (args_.out_dtype == SP24_FP32) return store_fp32(sums, split);
-    if (kFindsLargest && args_.largest && (m + kBlock > args_.m || n + 2 * kSums > args_.n)) {
+    if (kFindsAmax && args_.amax && (m + kBlock > args_.m || n + 2 * kSums > args_.n)) {
       zero_past_edge(sums);
     }
     const auto store_as = [&](auto type) {
@@ -47,12 +47,12 @@ class Epilogue {
   __device__ static void wait_for_borrowed() { wait_for_stores<1>(); }
 
   __device__ void finish(Counters* counters) const {
-    if (kFindsLargest && args_.largest) {
-      const uint32_t own = max(largest_pair_ & 0x7fff, largest_pair_ >> 16 & 0x7fff);
+    if (kFindsAmax && args_.amax) {
+      const uint32_t own = max(amax_pair_ & 0x7fff, amax_pair_ >> 16 & 0x7fff);
       uint32_t bits = __reduce_max_sync(0xffffffff, own);
-      if (lane() == 0 && pool_largest(counters, gridDim.x * 4 * kConsumers, bits)) {
+      if (lane() == 0 && pool_amax(counters, gridDim.x * 4 * kConsumers, bits)) {
         const bool is_bf16 = args_.out_dtype == SP24_BF16;
-        *args_.largest = is_bf16 ? widen_pair<bf16>(bits).x : widen_pair<fp16>(bits).x;
+        *args_.amax = is_bf16 ? widen_pair<bf16>(bits).x : widen_pair<fp16>(bits).x;
       }
     }
     if (is_leader()) wait_for_stores();  // shared memory must outlive the stores that read it
@@ -60,7 +60,7 @@ class Epilogue {
 
  private:
   // A second pass could not tell the rows of the groups from those after them.
-  static constexpr bool kFindsLargest = C::kFp8 || C::kGroups == Groups::kAlongN;
+  static constexpr bool kFindsAmax = C::kFp8 || C::kGroups == Groups::kAlongN;
   static constexpr int kBorrowedPanels = C::kDenseBytes / kPanelBytes / kConsumers;
 
   __device__ static bool is_leader() { return threadIdx.x % 128 == 0; }
@@ -139,8 +139,8 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         pairs[i] = round_pair<Out>(sums[32 * index + 2 * i], sums[32 * index + 2 * i + 1]);
-        if constexpr (kFindsLargest)
-          largest_pair_ = larger_magnitudes<Out>(largest_pair_, pairs[i]);
+        if constexpr (kFindsAmax)
+          amax_pair_ = larger_magnitudes<Out>(amax_pair_, pairs[i]);
       }
       uint32_t panel = panel_;
       if (index == 0 || index > kBorrowedPanels) {
@@ -188,7 +188,7 @@ class Epilogue {
   const int consumer_;
   const float scale_ = C::kFp8 ? *args_.sparse_scale * *args_.dense_scale : 1.0f;
   int m_ = 0, n_ = 0, group_ = 0;
-  uint32_t largest_pair_ = 0;
+  uint32_t amax_pair_ = 0;
 };
 
 }  // namespace sp24::sm90

@@ -102,7 +102,7 @@ Status grouped_gemm_sm90(const Sp24GroupedGemmArgs& args) {
     return "there are no groups, or too many";
   }
   if (args.gemm.bias) return "the grouped GEMM adds no bias";
-  if (divides_k && args.gemm.largest) return "only groups of rows give their largest magnitude";
+  if (divides_k && args.gemm.amax) return "only groups of rows give their amax";
   return divides_k ? launch_along_k(args) : launch_along_n(args);
 }
 

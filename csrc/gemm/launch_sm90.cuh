@@ -74,7 +74,7 @@ Status launch(Problem p, int64_t tiles, int multiprocessors, Maps maps = {}) {
   p.tiles = tiles;
   clusters = std::min({int(tiles), clusters, multiprocessors / C::kCluster});
   config.gridDim = dim3(clusters * C::kCluster);
-  if (tiles > clusters || args.largest || C::kGroups == Groups::kAlongN) {
+  if (tiles > clusters || args.amax || C::kGroups == Groups::kAlongN) {
     SP24_TRY(find_counters(args.queue, p.counters));
   }
 

@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kPatchThreads, resident_blocks(kFp8, kFactor, 
   if constexpr (kJoined) at.height = 4, at.width = 8;  // known, which spares registers
   const BlockGrid inner = kJoined ? grid.twice_as_wide() : grid;
   const PatchPosition factor_at = kJoined ? at.moved_right(grid.col_blocks) : at;
-  const Sp24Bounded& factor_input = kJoined ? args.source : args.factor;
+  const Sp24WithAmax& factor_input = kJoined ? args.source : args.factor;
   const Sp24Result& source_result = kJoined ? without_sums(args.source_grad) : args.source_grad;
   const Sp24Result& factor_result = kJoined ? source_result : args.factor_grad;
 
@@ -88,9 +88,9 @@ __global__ void __launch_bounds__(kPatchThreads, resident_blocks(kFp8, kFactor, 
     }
   });
 
-  const Point bound = bounds(args.activation, kFp8 ? *args.source.largest : 1.0f);
-  const float factor_bound = kFp8 && kGated ? *factor_input.largest : 1.0f;
-  const float grad_bound = kFp8 && kBackward ? *args.grad.largest : 1.0f;
+  const Point bound = bounds(args.activation, kFp8 ? *args.source.amax : 1.0f);
+  const float factor_bound = kFp8 && kGated ? *factor_input.amax : 1.0f;
+  const float grad_bound = kFp8 && kBackward ? *args.grad.amax : 1.0f;
   const Sp24Result hidden = casts_only<kFp8>(args.hidden);
   stage_result<T>(hidden_writer, values, bound.value * factor_bound, args.hidden_factor, hidden,
                   grid, at);
@@ -145,7 +145,7 @@ Status activate(const Sp24ActivateArgs& args) {
     return "there is no such activation";
   SP24_TRY(with_16bit_type(args.dtype, [&](auto type) {
     using T = decltype(type);
-    return args.source.largest ? launch<T, true>(args) : launch<T, false>(args);
+    return args.source.amax ? launch<T, true>(args) : launch<T, false>(args);
   }));
   return finish_forms(args.queue, args.rows, args.cols * (args.joined ? 2 : 1), args.noise_key,
                       args.source_grad.forms, args.joined ? Sp24Forms{} : args.factor_grad.forms);

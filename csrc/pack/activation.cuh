@@ -53,10 +53,10 @@ __device__ inline void with_activation(Sp24Activation activation, Body body) {
   body(std::integral_constant<Sp24Activation, kFirst>{});
 }
 
-// No magnitude is larger, for inputs up to `largest`. `Activation.bounds` in Python says the same.
-__device__ inline Point bounds(Sp24Activation activation, float largest) {
-  if (activation == SP24_SQUARED_RELU) return {largest * largest, 2.0f * largest};
-  return {largest, 1.13f};
+// No magnitude is larger, for inputs up to `amax`. `Activation.bounds` in Python says the same.
+__device__ inline Point bounds(Sp24Activation activation, float amax) {
+  if (activation == SP24_SQUARED_RELU) return {amax * amax, 2.0f * amax};
+  return {amax, 1.13f};
 }
 
 }  // namespace sp24

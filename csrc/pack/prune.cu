@@ -12,9 +12,9 @@ __global__ void __launch_bounds__(kPatchThreads, 4)
   load_patch(patch, source, at, padding_for(kRule));
 #pragma unroll
   for (int t = 0; t < 2; ++t) {
-    const float largest = largest_magnitude(patch[t]);
-    const uint32_t mask = decide_tile<Source, kRule>(patch[t], t, largest, at, args.mask);
-    if (args.masked) clean_tile(patch[t], mask, largest);
+    const float amax = amax_of(patch[t]);
+    const uint32_t mask = decide_tile<Source, kRule>(patch[t], t, amax, at, args.mask);
+    if (args.masked) clean_tile(patch[t], mask, amax);
   }
   const auto store_as = [&](auto type) {
     const Strided<decltype(type)> out({args.masked, grid.cols, 1});

@@ -19,24 +19,24 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kWidth = 16 / sizeof(T);
   const int64_t vectors = reinterpret_cast<uintptr_t>(source) % 16 ? 0 : count / kWidth;
   const int64_t first = blockIdx.x * kThreads + threadIdx.x, step = gridDim.x * kThreads;
-  float largest = 0.0f;
+  float amax = 0.0f;
 #pragma unroll kLoadsInFlight
   for (int64_t i = first; i < vectors; i += step) {
     const auto vector = reinterpret_cast<const Vector<T, kWidth>*>(source)[i];
 #pragma unroll
-    for (int j = 0; j < kWidth; ++j) largest = max_or_nan(largest, fabsf(vector.get(j)));
+    for (int j = 0; j < kWidth; ++j) amax = max_or_nan(amax, fabsf(vector.get(j)));
   }
   for (int64_t i = vectors * kWidth + first; i < count; i += step) {
-    largest = max_or_nan(largest, fabsf(float(source[i])));
+    amax = max_or_nan(amax, fabsf(float(source[i])));
   }
 
   __shared__ uint32_t by_warp[kThreads / 32];
-  uint32_t bits = __reduce_max_sync(0xffffffff, __float_as_uint(largest));
+  uint32_t bits = __reduce_max_sync(0xffffffff, __float_as_uint(amax));
   if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = bits;
   __syncthreads();
   if (threadIdx.x > 0) return;
   for (const uint32_t other : by_warp) bits = max(bits, other);
-  if (!pool_largest(counters, gridDim.x, bits)) return;
+  if (!pool_amax(counters, gridDim.x, bits)) return;
   *out = factor ? scale_for(__uint_as_float(bits), factor) : __uint_as_float(bits);
 }
 

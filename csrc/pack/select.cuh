@@ -12,11 +12,11 @@
 namespace sp24 {
 
 // NaN if any entry is NaN.
-__device__ inline float largest_magnitude(const Tile& tile) {
-  float largest = fabsf(tile[0]);
+__device__ inline float amax_of(const Tile& tile) {
+  float amax = fabsf(tile[0]);
 #pragma unroll
-  for (int i = 1; i < 16; ++i) largest = max_or_nan(largest, fabsf(tile[i]));
-  return largest;
+  for (int i = 1; i < 16; ++i) amax = max_or_nan(amax, fabsf(tile[i]));
+  return amax;
 }
 
 __device__ inline bool is_finite(float value) { return fabsf(value) <= FLT_MAX; }
@@ -99,11 +99,11 @@ __device__ inline uint32_t best_pattern(const uint32_t (&keys)[16]) {
   return pattern_from_corner(best);
 }
 
-__device__ inline uint32_t select_optimal(const Tile& tile, float largest) {
+__device__ inline uint32_t select_optimal(const Tile& tile, float amax) {
   uint32_t keys[16];
-  if (is_finite(largest)) {
+  if (is_finite(amax)) {
     // Adding 2^e leaves |x| / 2^(e - 18) in the mantissa. Rounding up keeps non-zeros above zeros.
-    const float binade = __uint_as_float(__float_as_uint(largest) & 0x7f800000);
+    const float binade = __uint_as_float(__float_as_uint(amax) & 0x7f800000);
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const uint32_t score = __float_as_uint(__fmaf_ru(fabsf(tile[i]), 0x1p-5f, binade));
@@ -225,9 +225,9 @@ __host__ __device__ constexpr bool ranks_by_sign(Sp24Rule rule) {
 __device__ constexpr float padding_for(Sp24Rule rule) { return ranks_by_sign(rule) ? -FLT_MAX : 0; }
 
 template <class Source, Sp24Rule kRule>
-__device__ inline uint32_t select_entries(const Tile& tile, float largest) {
+__device__ inline uint32_t select_entries(const Tile& tile, float amax) {
   if constexpr (kRule == SP24_OPTIMAL) {
-    return select_optimal(tile, largest);
+    return select_optimal(tile, amax);
   } else {
     Ranking<Source, ranks_by_sign(kRule)> ranking(tile);
     if constexpr (kRule == SP24_CAUSAL) return ranking.causal();
@@ -238,12 +238,12 @@ __device__ inline uint32_t select_entries(const Tile& tile, float largest) {
 
 // The mask of tile `t` of this thread's patch: read from `masks`, or chosen and written there.
 template <class Source, Sp24Rule kRule>
-__device__ inline uint32_t decide_tile(const Tile& tile, int t, float largest,
+__device__ inline uint32_t decide_tile(const Tile& tile, int t, float amax,
                                        const PatchPosition& at, uint16_t* masks) {
   if constexpr (kRule == SP24_GIVEN_MASK) {
     return at.has_tile(t) ? masks[at.mask_index + t] : 0;
   } else {
-    const uint32_t mask = select_entries<Source, kRule>(tile, largest) & at.inside(t);
+    const uint32_t mask = select_entries<Source, kRule>(tile, amax) & at.inside(t);
     if (at.has_tile(t)) masks[at.mask_index + t] = mask;
     return mask;
   }
@@ -251,8 +251,8 @@ __device__ inline uint32_t decide_tile(const Tile& tile, int t, float largest,
 
 // Zeroes the pruned entries, and keeps an overflow visible: a tile that
 // would lose all of its non-finite entries keeps NaNs instead.
-__device__ inline void clean_tile(Tile& tile, uint32_t mask, float largest) {
-  if (!is_finite(largest) && !(mask & mask_where(tile, [](float x) { return !is_finite(x); }))) {
+__device__ inline void clean_tile(Tile& tile, uint32_t mask, float amax) {
+  if (!is_finite(amax) && !(mask & mask_where(tile, [](float x) { return !is_finite(x); }))) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) tile[i] = CUDART_NAN_F;
   }

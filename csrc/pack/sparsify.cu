@@ -72,10 +72,10 @@ __global__ void __launch_bounds__(kPatchThreads, kRule <= SP24_ROWWISE_ABS ? 5 :
   PackedTile tiles[2];
 #pragma unroll
   for (int t = 0; t < 2; ++t) {
-    const float largest = largest_magnitude(patch[t]);
-    const uint32_t mask = decide_tile<Source, kRule>(patch[t], t, largest, at, out.mask);
+    const float amax = amax_of(patch[t]);
+    const uint32_t mask = decide_tile<Source, kRule>(patch[t], t, amax, at, out.mask);
     // With eight kept entries no group is short, so nothing pruned can be picked up.
-    if (__popc(mask) < 8 || !is_finite(largest)) clean_tile(patch[t], mask, largest);
+    if (__popc(mask) < 8 || !is_finite(amax)) clean_tile(patch[t], mask, amax);
     tiles[t].metadata = encode_groups(mask | transpose_tile_mask(mask) << 16);
     if constexpr (sizeof(Packed) == 2) {
       pick_16bit<Packed>(patch[t], tiles[t]);

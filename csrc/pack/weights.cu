@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kPatchThreads, 4)
   for_each_patch<T>(weight, [&](Patch& values, const PatchPosition& at) {
 #pragma unroll
     for (int t = 0; t < 2; ++t) {
-      decide_tile<T, kRule>(values[t], t, largest_magnitude(values[t]), at, weight.mask);
+      decide_tile<T, kRule>(values[t], t, amax_of(values[t]), at, weight.mask);
     }
   });
 }

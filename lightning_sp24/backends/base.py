@@ -60,11 +60,11 @@ class Prepared(NamedTuple):
     """In fp32 at least."""
 
 
-class Bounded(NamedTuple):
+class WithAmax(NamedTuple):
     """A GEMM's contiguous result, whose rows are a multiple of eight long."""
 
     values: Tensor
-    largest: Tensor | None
+    amax: Tensor | None
     """Its largest magnitude, if and only if what is made of it is to be FP8."""
 
 
@@ -113,7 +113,7 @@ class Backend(Protocol):
     def fp8_scale(self, matrix: Tensor, dtype: torch.dtype, headroom: int = 1) -> Tensor:
         """The power of two that makes a matrix fit an FP8 dtype. Infinite if it is not finite."""
 
-    def largest(self, matrix: Tensor) -> Tensor:
+    def amax(self, matrix: Tensor) -> Tensor:
         """The largest magnitude, in fp32. NaN if there is one."""
 
     def apply_mask(
@@ -127,10 +127,10 @@ class Backend(Protocol):
     def activate(
         self,
         activation: Activation,
-        source: Bounded,
-        factor: Bounded | None,
+        source: WithAmax,
+        factor: WithAmax | None,
         hidden: Wanted,
-        grad: Bounded | None = None,
+        grad: WithAmax | None = None,
         gradients: Wanted | None = None,
         joined: bool = False,
     ) -> list[Result]:
@@ -184,7 +184,7 @@ class Backend(Protocol):
         sparse_first: bool,
         out_dtype: torch.dtype,
         fast_accum: bool,
-        largest: Tensor | None = None,
+        amax: Tensor | None = None,
     ) -> Tensor:
         """`matmul` for FP8 operands. Both scales multiply the result, before the bias.
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_sp24.backends import kernels, noise
-from lightning_sp24.backends.base import FP8_FORWARD, Bounded, Operand, Result, Wanted
+from lightning_sp24.backends.base import FP8_FORWARD, Operand, Result, Wanted, WithAmax
 from lightning_sp24.backends.kernels import CODES, Operation, address, launch
 from lightning_sp24.backends.native import NativeBackend
 from lightning_sp24.backends.reference import ReferenceBackend, fp8_factor, headroom_for, widen
@@ -44,21 +44,21 @@ class ReferenceGrouped:
 
     def gather(
         self,
-        tokens: Bounded,
+        tokens: WithAmax,
         routing: Routing,
-        scores: Bounded | None = None,
+        scores: WithAmax | None = None,
         wanted: Wanted = Wanted(plain=True),  # noqa: B008
         fp8: torch.dtype = FP8_FORWARD,
     ) -> Result:
         """Each row's token, times its score. The forms are in `fp8` if the tokens have a bound."""
         rows, bound = (
             _take(tokens.values, routing.choices // routing.places.shape[1]),
-            tokens.largest,
+            tokens.amax,
         )
         if scores is not None:
             rows = widen(rows) * _take(scores.values.reshape(-1, 1), routing.choices)
-            bound = None if bound is None or scores.largest is None else bound * scores.largest
-        return _REFERENCE.result(Bounded(rows, bound), tokens.values.dtype, wanted, fp8)
+            bound = None if bound is None or scores.amax is None else bound * scores.amax
+        return _REFERENCE.result(WithAmax(rows, bound), tokens.values.dtype, wanted, fp8)
 
     def combine(
         self, rows: Tensor, routing: Routing, scores: Tensor | None, dtype: torch.dtype
@@ -80,8 +80,8 @@ class ReferenceGrouped:
         ends: Tensor,
         shape: tuple[int, int],
         dtype: torch.dtype,
-        finds_largest: bool,
-    ) -> Bounded:
+        finds_amax: bool,
+    ) -> WithAmax:
         """Each expert's `rows @ matrix.T`, for matrices of this `shape`. What the result holds
         after the last expert's rows is undefined.
         """
@@ -90,7 +90,7 @@ class ReferenceGrouped:
         for index, span in _spans(ends):
             own = rows.data[span, : shape[1]]
             out[span] = _REFERENCE.dense_matmul(own, matrices[index], scales, None, dtype)
-        return Bounded(out, _REFERENCE.largest(out) if finds_largest else None)
+        return WithAmax(out, _REFERENCE.amax(out) if finds_amax else None)
 
     def sums(
         self, left: Operand, right: Operand, ends: Tensor, transposed: bool, dtype: torch.dtype
@@ -114,12 +114,12 @@ class DenseGrouped(ReferenceGrouped):
         ends: Tensor,
         shape: tuple[int, int],
         dtype: torch.dtype,
-        finds_largest: bool,
-    ) -> Bounded:
+        finds_amax: bool,
+    ) -> WithAmax:
         matrices = _matrices(stack.data, len(ends), shape)
         if not (matrices.is_contiguous() or matrices.mT.is_contiguous()):
             matrices = matrices.contiguous()
-        return Bounded(F.grouped_mm(rows.data, matrices.mT, offs=ends), None)
+        return WithAmax(F.grouped_mm(rows.data, matrices.mT, offs=ends), None)
 
     def sums(
         self, left: Operand, right: Operand, ends: Tensor, transposed: bool, dtype: torch.dtype
@@ -133,17 +133,17 @@ class NativeGrouped(ReferenceGrouped):
 
     def gather(
         self,
-        tokens: Bounded,
+        tokens: WithAmax,
         routing: Routing,
-        scores: Bounded | None = None,
+        scores: WithAmax | None = None,
         wanted: Wanted = Wanted(plain=True),  # noqa: B008
         fp8: torch.dtype = FP8_FORWARD,
     ) -> Result:
         like = _aligned(tokens.values)
         shape, dtype = (len(routing.choices), like.shape[1]), like.dtype
-        dtype = dtype if tokens.largest is None else fp8
+        dtype = dtype if tokens.amax is None else fp8
         result, fields = _NATIVE.empty_result(like, shape, dtype, wanted)
-        inputs = map(address, (like, tokens.largest, *(scores or (None, None))))
+        inputs = map(address, (like, tokens.amax, *(scores or (None, None))))
         key = noise.key(like.device) if wanted.forms.estimate else None
         factor = kernels.as_word(fp8_factor(fp8, headroom_for(fp8)))
         words = CODES[dtype], *inputs, factor, *map(address, (key, *fields))
@@ -171,20 +171,20 @@ class NativeGrouped(ReferenceGrouped):
         ends: Tensor,
         shape: tuple[int, int],
         dtype: torch.dtype,
-        finds_largest: bool,
-    ) -> Bounded:
+        finds_amax: bool,
+    ) -> WithAmax:
         out = rows.data.new_empty((len(rows.data), shape[0]), dtype=dtype)
-        largest = out.new_empty((), dtype=torch.float32) if finds_largest else None
+        amax = out.new_empty((), dtype=torch.float32) if finds_amax else None
         grouping = _STACKED_COLUMNS if _height(stack) == shape[0] else _STACKED_ROWS
-        _launch_gemm(stack, rows, shape[0], ends, grouping, Bounded(out, largest), True)
-        return Bounded(out, largest)
+        _launch_gemm(stack, rows, shape[0], ends, grouping, WithAmax(out, amax), True)
+        return WithAmax(out, amax)
 
     def sums(
         self, left: Operand, right: Operand, ends: Tensor, transposed: bool, dtype: torch.dtype
     ) -> Tensor:
         height, width = (_height(left), _height(right))[:: -1 if transposed else 1]
         out = right.data.new_empty((len(ends) * height, width), dtype=dtype)
-        _launch_gemm(left, right, _height(left), ends, _SUMS, Bounded(out, None), transposed)
+        _launch_gemm(left, right, _height(left), ends, _SUMS, WithAmax(out, None), transposed)
         return out
 
 
@@ -197,17 +197,17 @@ def _launch_gemm(
     m: int,
     ends: Tensor,
     grouping: int,
-    result: Bounded,
+    result: WithAmax,
     out_transposed: bool,
 ) -> None:
     """Fills an `Sp24GroupedGemmArgs`."""
-    (out, largest), (dense, *dense_layout) = result, kernels.aligned_lines(right.data)
+    (out, amax), (dense, *dense_layout) = result, kernels.aligned_lines(right.data)
     is_packed = left.packed_rows is not None
     first, *layout = (left.data, 0, False) if is_packed else kernels.aligned_lines(left.data)
     dtypes = left.packed_dtype if is_packed else first.dtype, dense.dtype, out.dtype
     operands = first.data_ptr(), dense.data_ptr(), *dense_layout
     written = out.data_ptr(), out.shape[1], out_transposed, 0, 0
-    fp8 = address(left.scale), address(right.scale), False, address(largest)
+    fp8 = address(left.scale), address(right.scale), False, address(amax)
     gemm = m, *dense.shape, *map(CODES.__getitem__, dtypes), *operands, *written, *fp8, 1, -1
     launch(Operation.GROUPED_GEMM, out, *gemm, grouping, len(ends), ends.data_ptr(), *layout)
 

@@ -15,12 +15,12 @@ from lightning_sp24.backends.base import (
     FP8_FORWARD,
     FP8_LINE,
     GRADIENT_HEADROOM,
-    Bounded,
     Forms,
     Packed,
     Prepared,
     Result,
     Wanted,
+    WithAmax,
 )
 from lightning_sp24.backends.kernels import CODES, Operation, address, launch, strided
 from lightning_sp24.backends.reference import ReferenceBackend, fp8_factor
@@ -76,7 +76,7 @@ class NativeBackend:
     def fp8_scale(self, matrix: Tensor, dtype: torch.dtype, headroom: int = 1) -> Tensor:
         return kernels.fp8_scale(matrix, fp8_factor(dtype, headroom))
 
-    def largest(self, matrix: Tensor) -> Tensor:
+    def amax(self, matrix: Tensor) -> Tensor:
         return kernels.fp8_scale(matrix, 0.0)
 
     def apply_mask(
@@ -91,14 +91,14 @@ class NativeBackend:
     def activate(
         self,
         activation: Activation,
-        source: Bounded,
-        factor: Bounded | None,
+        source: WithAmax,
+        factor: WithAmax | None,
         hidden: Wanted,
-        grad: Bounded | None = None,
+        grad: WithAmax | None = None,
         gradients: Wanted | None = None,
         joined: bool = False,
     ) -> list[Result]:
-        like, is_fp8 = source.values, source.largest is not None
+        like, is_fp8 = source.values, source.amax is not None
         rows, cols = like.shape
         # The first result that is as wide as `grad` takes its place.
         spare = grad.values if grad is not None and joined else None
@@ -173,9 +173,9 @@ class NativeBackend:
         sparse_first: bool,
         out_dtype: torch.dtype,
         fast_accum: bool,
-        largest: Tensor | None = None,
+        amax: Tensor | None = None,
     ) -> Tensor:
-        fp8_args = scales[0].data_ptr(), scales[1].data_ptr(), not fast_accum, address(largest)
+        fp8_args = scales[0].data_ptr(), scales[1].data_ptr(), not fast_accum, address(amax)
         return self._gemm(
             storage, sparse_dtype, rows, dense, bias, sparse_first, out_dtype, fp8_args
         )

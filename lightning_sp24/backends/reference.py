@@ -18,12 +18,12 @@ from lightning_sp24.backends.base import (
     FP8_FORWARD,
     FP8_LINE,
     GRADIENT_HEADROOM,
-    Bounded,
     Forms,
     Packed,
     Prepared,
     Result,
     Wanted,
+    WithAmax,
 )
 from lightning_sp24.backends.selection import select
 from lightning_sp24.rules import Rule
@@ -69,9 +69,9 @@ class ReferenceBackend:
     def fp8_scale(self, matrix: Tensor, dtype: torch.dtype, headroom: int = 1) -> Tensor:
         if matrix.numel() == 0:
             return matrix.new_ones((), dtype=torch.float32)
-        return _scale_for(self.largest(matrix), dtype, headroom)
+        return _scale_for(self.amax(matrix), dtype, headroom)
 
-    def largest(self, matrix: Tensor) -> Tensor:
+    def amax(self, matrix: Tensor) -> Tensor:
         if torch.compiler.is_compiling():  # Inductor computes a whole-matrix norm's input twice
             return torch.linalg.vector_norm(matrix.detach(), torch.inf, dim=1).amax().float()
         return torch.linalg.vector_norm(matrix.detach(), torch.inf).float()
@@ -89,22 +89,22 @@ class ReferenceBackend:
     def activate(
         self,
         activation: Activation,
-        source: Bounded,
-        factor: Bounded | None,
+        source: WithAmax,
+        factor: WithAmax | None,
         hidden: Wanted,
-        grad: Bounded | None = None,
+        grad: WithAmax | None = None,
         gradients: Wanted | None = None,
         joined: bool = False,
     ) -> list[Result]:
-        dtype, is_fp8 = source.values.dtype, source.largest is not None
+        dtype, is_fp8 = source.values.dtype, source.amax is not None
         if joined:
-            source, factor = (Bounded(it, source.largest) for it in source.values.chunk(2, 1))
+            source, factor = (WithAmax(it, source.amax) for it in source.values.chunk(2, 1))
 
-        def widened(it: Bounded | None) -> tuple[Any, Any]:
-            return (1, 1) if it is None else (widen(it.values), it.largest if is_fp8 else 1)
+        def widened(it: WithAmax | None) -> tuple[Any, Any]:
+            return (1, 1) if it is None else (widen(it.values), it.amax if is_fp8 else 1)
 
         def result(values: Tensor, bound: Any, wanted: Any, fp8: torch.dtype) -> Result:
-            return self.result(Bounded(values, bound if is_fp8 else None), dtype, wanted, fp8)
+            return self.result(WithAmax(values, bound if is_fp8 else None), dtype, wanted, fp8)
 
         (x, x_bound), (y, y_bound), (g, g_bound) = map(widened, (source, factor, grad))
         value, (value_bound, slope_bound) = activation.of(x), activation.bounds(x_bound)
@@ -120,13 +120,15 @@ class ReferenceBackend:
         results = [result(*it, gradients, FP8_BACKWARD) for it in parts[::-1]]
         return [result(value * y, value_bound * y_bound, hidden, FP8_FORWARD), *results[::-1]]
 
-    def result(self, wide: Bounded, dtype: torch.dtype, wanted: Wanted, fp8: torch.dtype) -> Result:
+    def result(
+        self, wide: WithAmax, dtype: torch.dtype, wanted: Wanted, fp8: torch.dtype
+    ) -> Result:
         """Computed values in the `wanted` forms: in `fp8` if they have a bound, else in `dtype`."""
         plain = wide.values.to(dtype)
-        if wide.largest is None:
+        if wide.amax is None:
             scale, prepared = None, self.prepare(plain, dtype, None, wanted.forms)
         else:
-            scale = _scale_for(wide.largest, fp8, headroom_for(fp8))
+            scale = _scale_for(wide.amax, fp8, headroom_for(fp8))
             prepared = self.prepare(wide.values, fp8, scale, wanted.forms)
         return Result(plain if wanted.plain else None, prepared, scale)
 
@@ -171,13 +173,13 @@ class ReferenceBackend:
         sparse_first: bool,
         out_dtype: torch.dtype,
         fast_accum: bool,
-        largest: Tensor | None = None,
+        amax: Tensor | None = None,
     ) -> Tensor:
         operands = storage, dense[:, : storage.shape[1]]
         left, right = operands if sparse_first else operands[::-1]
         result = self.dense_matmul(left, right, scales, bias, out_dtype)
-        if largest is not None:
-            largest.copy_(self.largest(result))
+        if amax is not None:
+            amax.copy_(self.amax(result))
         return result
 
     def dense_matmul(
@@ -226,8 +228,8 @@ def fp8_factor(dtype: torch.dtype, headroom: int) -> float:
     return 2 * headroom / torch.finfo(dtype).max
 
 
-def _scale_for(largest: Tensor, dtype: torch.dtype, headroom: int) -> Tensor:
-    bound = largest.clamp(min=1e-24) * fp8_factor(dtype, headroom)
+def _scale_for(amax: Tensor, dtype: torch.dtype, headroom: int) -> Tensor:
+    bound = amax.clamp(min=1e-24) * fp8_factor(dtype, headroom)
     return (bound.view(torch.int32) & 0x7F800000).view(torch.float32)
 
 

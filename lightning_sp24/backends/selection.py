@@ -87,11 +87,11 @@ def _scores(tiles: Tensor) -> Tensor:
     non-finite entries, only those score.
     """
     magnitude = tiles.abs()
-    largest = magnitude.amax(0)
-    binade = (largest.view(torch.int32) & 0x7F800000).clamp(min=0x00800000).view(torch.float32)
+    amax = magnitude.amax(0)
+    binade = (amax.view(torch.int32) & 0x7F800000).clamp(min=0x00800000).view(torch.float32)
     scores = (magnitude / binade).mul_(2**_SCORE_BITS).ceil_()
     scores = torch.maximum(scores, magnitude.sign())  # the division may have underflowed
-    return scores.where(largest.isfinite(), ~(magnitude < torch.inf)).int()
+    return scores.where(amax.isfinite(), ~(magnitude < torch.inf)).int()
 
 
 def _best_by_column_counts(two_rows: list[Tensor]) -> dict[_ColumnCounts, Tensor]:

@@ -114,11 +114,11 @@ def layer_shapes(model: nn.Module, no_stacks: str = "") -> Shapes:
 
     def count(decisions: list[Decision]) -> Counter[Shape]:
         chosen = [it.module for it in decisions if it.target]
-        holders = dict.fromkeys(it.holder for it in chosen if isinstance(it, Stack))
+        parents = dict.fromkeys(it.parent for it in chosen if isinstance(it, Stack))
         layers = (
             (*features(it), it.bias is not None) for it in chosen if not isinstance(it, Stack)
         )
-        return Counter([*layers, *(_describe_experts(it, model) for it in holders)])
+        return Counter([*layers, *(_describe_experts(it, model) for it in parents)])
 
     auto, every = (Selection(it, None).decide(model, no_stacks=no_stacks) for it in ("auto", "all"))
     if left := [it for it in auto if isinstance(it.module, Stack) and not it.target]:
@@ -134,9 +134,9 @@ def _active_experts(model: Any) -> int:
     return getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 0
 
 
-def _describe_experts(holder: nn.Module, model: nn.Module) -> Experts:
-    shapes = tuple(tuple(it.shape) for it in holder.parameters())
-    return Experts(shapes, _active_experts(model), holder)
+def _describe_experts(parent: nn.Module, model: nn.Module) -> Experts:
+    shapes = tuple(tuple(it.shape) for it in parent.parameters())
+    return Experts(shapes, _active_experts(model), parent)
 
 
 def _why_experts_are_left_out(model: nn.Module, device: torch.device) -> str:
@@ -188,20 +188,20 @@ def _trial(
         inputs = [noise(tokens, shape[0]).requires_grad_()]
         return nn.Linear(*shape, device=device), inputs, noise(tokens, shape[1])
     # transformers' grouped GEMM takes bf16 weights only.
-    holder: Any = copy.deepcopy(shape.module).bfloat16().to_empty(device=device)
-    for parameter in holder.parameters():
+    parent: Any = copy.deepcopy(shape.module).bfloat16().to_empty(device=device)
+    for parameter in parent.parameters():
         nn.init.normal_(parameter, std=0.02)
-    width = Stack(holder, LAST_PROJECTION).out_features
-    if gets_sorted_tokens(holder):
-        inputs = [noise(holder.num_experts * tokens, width).requires_grad_()]
+    width = Stack(parent, LAST_PROJECTION).out_features
+    if gets_sorted_tokens(parent):
+        inputs = [noise(parent.num_experts * tokens, width).requires_grad_()]
     else:
-        scores, indices = torch.rand(tokens, holder.num_experts, device=device).topk(shape.active)
+        scores, indices = torch.rand(tokens, parent.num_experts, device=device).topk(shape.active)
         inputs = [
             noise(tokens, width).requires_grad_(),
             indices,
             scores.bfloat16().requires_grad_(),
         ]
-    return holder, inputs, noise(*inputs[0].shape)
+    return parent, inputs, noise(*inputs[0].shape)
 
 
 def _forward_and_backward(

@@ -6,7 +6,6 @@ from typing import Any
 from torch import nn
 
 from lightning_sp24 import masks
-from lightning_sp24.autograd.config import Fp8, LayerConfig, Target
 from lightning_sp24.conversion import dense_fp8, fusion, structure
 from lightning_sp24.conversion.merge_guard import guard_merges, unguard_merges
 from lightning_sp24.conversion.report import LayerReport, Report
@@ -19,6 +18,7 @@ from lightning_sp24.conversion.selection import (
     Patterns,
     Selection,
 )
+from lightning_sp24.core.config import Fp8, LayerConfig, Target
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.nn import packed_experts
 from lightning_sp24.nn.experts import SparseExperts, make_sparse_stack
@@ -146,8 +146,8 @@ def restore(model: nn.Module, masked: bool = True) -> int:
     packed = [module for module in model.modules() if isinstance(module, PackedLayer)]
     for module in packed:
         make_unpacked(module)
-    for holder in [it for it in model.modules() if isinstance(it, packed_experts.PackedExperts)]:
-        packed_experts.make_unpacked(holder)
+    for parent in [it for it in model.modules() if isinstance(it, packed_experts.PackedExperts)]:
+        packed_experts.make_unpacked(parent)
     return len(layers) + len(packed)
 
 

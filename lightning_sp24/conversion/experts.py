@@ -63,10 +63,10 @@ def sparse_stacks(model: nn.Module) -> dict[str, Stack]:
 
 def obstacle(stack: Stack) -> str:
     """Why converting the stack would be wrong, as far as a look at its own module tells."""
-    holder = stack.holder
-    if "forward" in vars(holder):
+    parent = stack.parent
+    if "forward" in vars(parent):
         return "another tool has replaced their forward"
-    if fsdp2.is_fsdp_class(type(holder)) and not fsdp2.is_fsdp_class(_class_before(holder)):
+    if fsdp2.is_fsdp_class(type(parent)) and not fsdp2.is_fsdp_class(_class_before(parent)):
         return "they were converted before they were sharded"
     if stack.in_features % 4 or stack.out_features % 4:
         return "an expert's sides are not multiples of four"
@@ -75,13 +75,13 @@ def obstacle(stack: Stack) -> str:
     return ""
 
 
-def trial_obstacle(holder: nn.Module) -> str:
-    if is_understood(holder):
+def trial_obstacle(parent: nn.Module) -> str:
+    if is_understood(parent):
         return ""
-    return f"{_dense_class(holder).__name__} may compute more than its layout says"
+    return f"{_dense_class(parent).__name__} may compute more than its layout says"
 
 
-def is_understood(holder: nn.Module) -> bool:
+def is_understood(parent: nn.Module) -> bool:
     """By a trial run. A later transformers may give its experts steps that ours lack."""
     with (
         torch.inference_mode(False),
@@ -92,34 +92,34 @@ def is_understood(holder: nn.Module) -> bool:
     ):
         torch.default_generator.manual_seed(0)
         try:
-            return _passes_trial(_miniature(holder))
+            return _passes_trial(_miniature(parent))
         except Exception:  # the model's own code, which may want other arguments
             return False
 
 
-def _passes_trial(holder: Any) -> bool:
-    first, last = stacks_of(holder)
+def _passes_trial(parent: Any) -> bool:
+    first, last = stacks_of(parent)
 
     def project(stack: Stack, rows: Tensor, experts: Tensor) -> Tensor:
         y = (stack.matrices[experts] @ rows.unsqueeze(2)).squeeze(2)
         return y if stack.bias is None else y + stack.bias[experts]
 
     def mlp(rows: Tensor, groups: routing.Groups) -> Tensor:
-        inner = routing.gate(holder, project(first, rows, groups.experts))
+        inner = routing.gate(parent, project(first, rows, groups.experts))
         return project(last, inner, groups.experts)
 
     call = [torch.randn(_TRIAL_EXPERTS * _TRIAL_TOKENS, first.in_features)]
-    if not gets_sorted_tokens(holder):
+    if not gets_sorted_tokens(parent):
         call += reversed(torch.rand(len(call[0]), _TRIAL_EXPERTS).sort())
-    wanted, found = holder.forward(*call), routing.forward(holder, mlp, *call)
+    wanted, found = parent.forward(*call), routing.forward(parent, mlp, *call)
     return bool((found - wanted).norm() <= _TOLERANCE * wanted.norm())
 
 
-def _miniature(holder: nn.Module) -> nn.Module:
+def _miniature(parent: nn.Module) -> nn.Module:
     """Two narrow, random experts. So the trial costs nothing, and reads no sharded weight."""
-    first, last = stacks_of(holder)
+    first, last = stacks_of(parent)
     inner = _TRIAL_WIDTH * first.out_features // last.in_features
-    small: Any = _with_random_tensors(holder, skipped={first.attribute, last.attribute})
+    small: Any = _with_random_tensors(parent, skipped={first.attribute, last.attribute})
     for stack, outputs, inputs in (
         (first, inner, first.in_features),
         (last, last.out_features, _TRIAL_WIDTH),
@@ -127,10 +127,10 @@ def _miniature(holder: nn.Module) -> nn.Module:
         sides = (inputs, outputs) if stack.is_transposed else (outputs, inputs)
         weight = torch.randn(_TRIAL_EXPERTS, *sides) / inputs**0.5
         setattr(small, stack.attribute, nn.Parameter(weight))
-        if has_bias(holder):
+        if has_bias(parent):
             setattr(small, stack.bias_attribute, nn.Parameter(torch.randn(_TRIAL_EXPERTS, outputs)))
     small.num_experts = _TRIAL_EXPERTS
-    if getattr(vars(holder).get("config"), "_experts_implementation", None) in _FOR_GPUS:
+    if getattr(vars(parent).get("config"), "_experts_implementation", None) in _FOR_GPUS:
         small.config = copy.deepcopy(small.config)
         small.config._experts_implementation = "batched_mm"  # which any device runs
     return small

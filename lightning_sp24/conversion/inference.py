@@ -96,12 +96,12 @@ def pack_for_inference(
             make_dense(layer)
         if not isinstance(layer, Stack):
             packed.make_packed(layer)
-    for holder in dict.fromkeys(it.holder for it in chosen.values() if isinstance(it, Stack)):
-        pair = experts.stacks_of(holder)
+    for parent in dict.fromkeys(it.parent for it in chosen.values() if isinstance(it, Stack)):
+        pair = experts.stacks_of(parent)
         storages = {it: packed_experts.pack_stack(it, it.weight) for it in pair}
         packed_experts.adopt_packed(storages, pair[0].weight.dtype)
     for name, it in chosen.items():
-        chosen[name] = it.holder.matrices()[it.attribute] if isinstance(it, Stack) else it
+        chosen[name] = it.parent.matrices()[it.attribute] if isinstance(it, Stack) else it
     fusion.unfuse(model)
     fusion.fuse(model)  # any MLP that is still converted
     unguard_merges(model)
@@ -131,9 +131,9 @@ def packable_layers(
         raise ValueError(f"These weights are on the meta device; load them: {_names(absent)}.")
     has_run = any(isinstance(d.module, SparseLayer) and d.module.sp24.is_used for d in decisions)
     skipped = {d.name: why for d in decisions if (why := d.reason or _obstacle(d, has_run))}
-    left = {d.module.holder for d in decisions if isinstance(d.module, Stack) and d.name in skipped}
+    left = {d.module.parent for d in decisions if isinstance(d.module, Stack) and d.name in skipped}
     for d in decisions:
-        if isinstance(d.module, Stack) and d.module.holder in left:
+        if isinstance(d.module, Stack) and d.module.parent in left:
             skipped.setdefault(d.name, ALONE)
     chosen: dict[str, Any] = {d.name: d.module for d in decisions if d.name not in skipped}
     return chosen, skipped
@@ -141,7 +141,7 @@ def packable_layers(
 
 def stack_obstacle(stack: Stack) -> str:
     """Beyond what keeps it from being converted."""
-    if len({it.weight.dtype for it in experts.stacks_of(stack.holder)}) > 1:
+    if len({it.weight.dtype for it in experts.stacks_of(stack.parent)}) > 1:
         return MIXED
     fits = not (stack.in_features % SIDE_MULTIPLE or stack.out_features % SIDE_MULTIPLE)
     return "" if fits else f"an expert's sides are not multiples of {SIDE_MULTIPLE}"

@@ -56,7 +56,7 @@ def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
         raise FileNotFoundError(f"{path} must name a file in a folder that exists.")
     _check_saveable(model, slots)
     compact: set[nn.Module] = {it for it in model.modules() if isinstance(it, PackedLayer)}
-    stacks = {_Slot(it.holder, it.attribute) for it in experts.sparse_stacks(model).values()}
+    stacks = {_Slot(it.parent, it.attribute) for it in experts.sparse_stacks(model).values()}
     converted = {name: it for name, it in sparse_layers(model).items() if it.sp24.config.enabled}
     if not compact:
         chosen, skipped = inference.packable_layers(model)
@@ -129,7 +129,7 @@ def load_packed(model: Model, path: str | os.PathLike[str]) -> Model:
             setattr(slot.owner, slot.attribute, loaded[source])
         elif source in layers and not isinstance(slot.owner, PackedLayer):  # it may have two names
             packed.adopt_packed(slot.owner, loaded[source], dtypes[source])
-    for names in _by_holder({name: it for name, it in stacks.items() if name in dtypes}):
+    for names in _by_parent({name: it for name, it in stacks.items() if name in dtypes}):
         packed_experts.adopt_packed({stacks[it]: loaded[it] for it in names}, dtypes[names[0]])
     disable_fused_evaluation(model)
     inference.warn_of_unpacked_experts(unpacked)
@@ -150,20 +150,20 @@ def load_packed(model: Model, path: str | os.PathLike[str]) -> Model:
 def _unpackable(stacks: Mapping[str, Stack], file: Reader) -> dict[str, str]:
     """With a reason for each."""
     reasons: dict[str, str] = {}
-    for names in _by_holder(stacks):
+    for names in _by_parent(stacks):
         stack = stacks[names[0]]
         why = inference.ALONE if len(names) < 2 else inference.stack_obstacle(stack)
         if len({file.stored_dtype(it) for it in names}) > 1:
             why = inference.MIXED
-        if why := why or experts.obstacle(stack) or experts.trial_obstacle(stack.holder):
+        if why := why or experts.obstacle(stack) or experts.trial_obstacle(stack.parent):
             reasons |= dict.fromkeys(names, why)
     return reasons
 
 
-def _by_holder(stacks: Mapping[str, Stack]) -> Iterable[list[str]]:
+def _by_parent(stacks: Mapping[str, Stack]) -> Iterable[list[str]]:
     names: dict[nn.Module, list[str]] = {}
     for name, stack in stacks.items():
-        names.setdefault(stack.holder, []).append(name)
+        names.setdefault(stack.parent, []).append(name)
     return names.values()
 
 
@@ -247,7 +247,7 @@ def _match(
     if not faults:
         decisions = Selection("*", None).decide(model)
         weights = {(it.module, "weight") for it in decisions if it.target}
-        weights |= {(it.holder, it.attribute) for pair in experts.find_stacks(model) for it in pair}
+        weights |= {(it.parent, it.attribute) for pair in experts.find_stacks(model) for it in pair}
         faults = [
             f"{name} is not the weight of a plain, untied linear layer or stack of experts"
             for name, matrix in file.matrices.items()

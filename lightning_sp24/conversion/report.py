@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from lightning_sp24 import tables
-from lightning_sp24.autograd.config import Target
 from lightning_sp24.conversion import experts, structure
+from lightning_sp24.core.config import Target
 from lightning_sp24.ops.usage import FUSED, Usage
 
 

@@ -10,10 +10,10 @@ from typing import cast, get_args
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_sp24.autograd.config import Target
 from lightning_sp24.conversion import coverage, experts, globs, structure
 from lightning_sp24.conversion.subclasses import is_plain_linear
 from lightning_sp24.conversion.unstacking import Expert
+from lightning_sp24.core.config import Target
 from lightning_sp24.distributed import fsdp2
 from lightning_sp24.errors import check_choice, did_you_mean, listing, warn
 from lightning_sp24.nn.packed import PackedLayer
@@ -237,13 +237,13 @@ class _Survey:
         return ""
 
     def _stack_obstacle(self, stack: Stack) -> str:
-        if stack.holder in self._adapted:
+        if stack.parent in self._adapted:
             return "they have an adapter"
         if experts.is_sharded(stack) and not self._allow_sharded:
             return "they are sharded"
         if self._owners[id(stack.weight)] > 1:
             return "tied weight"
-        return experts.obstacle(stack) or self._trial_obstacle(stack.holder)
+        return experts.obstacle(stack) or self._trial_obstacle(stack.parent)
 
 
 def _stacks_note(model: nn.Module, pattern: str) -> str:

@@ -24,7 +24,7 @@ class Expert(nn.Module):
             self.add_module(stack.attribute, _view_as_layer(stack, index))
         self.gate = gate
         self.chosen: tuple[Tensor, int] | None = None
-        """During a call of its holder: which tokens it is given, and how many the batch has."""
+        """During a call of its parent: which tokens it is given, and how many the batch has."""
 
     def forward(self, rows: Tensor) -> Tensor:
         first, last = self.children()
@@ -44,14 +44,14 @@ class Unstacked:
     """The stand-ins for one module's experts."""
 
     def __init__(self, first: Stack, last: Stack) -> None:
-        self._holder, self._stacks = first.holder, (first, last)
+        self._holder, self._stacks = first.parent, (first, last)
         gate = functools.partial(routing.gate, self._holder)
         self.experts = [Expert(self._stacks, it, gate) for it in range(first.experts)]
         self.layers = [layer for it in self.experts for layer in it.children()]
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """The holder has a child for each expert, named by its index, in place of its stacks."""
+        """The parent has a child for each expert, named by its index, in place of its stacks."""
         members = vars(self._holder)
         own = {key: members[key] for key in ("_parameters", "_modules")}
         stacked = {name for it in self._stacks for name in (it.attribute, it.bias_attribute)}
@@ -88,7 +88,7 @@ def unstack(model: nn.Module) -> list[Unstacked]:
         return [
             Unstacked(first, last)
             for first, last in find_stacks(model)
-            if "forward" not in vars(first.holder) and is_understood(first.holder)
+            if "forward" not in vars(first.parent) and is_understood(first.parent)
         ]
 
 

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.gradient_mode import GradientMode
-from lightning_sp24.weights.managed import ManagedWeight
+from lightning_sp24.weights.state import WeightState
 from lightning_sp24.weights.store import oriented
 
 # For each way of keeping entries of a group of four, two places that include them all.
@@ -22,7 +22,7 @@ class _Reducer:
     """DDP's hook cannot be removed, so it outlives a run and then averages whole buckets."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self.layers: weakref.WeakValueDictionary[int, ManagedWeight] = weakref.WeakValueDictionary()
+        self.layers: weakref.WeakValueDictionary[int, WeightState] = weakref.WeakValueDictionary()
         self._group = group
         self._places = torch.tensor(_PLACES, device=device)
 
@@ -51,7 +51,7 @@ class _Reducer:
 
         return self._average(torch.cat([part.flatten() for part in parts])).then(spread)
 
-    def _halved(self, parameter: Tensor) -> ManagedWeight | None:
+    def _halved(self, parameter: Tensor) -> WeightState | None:
         """Every rank has to give the same answer, so only what they have agreed on counts."""
         layer = self.layers.get(id(parameter))
         if layer is None or layer.config.gradient is not GradientMode.SPARSE:
@@ -59,7 +59,7 @@ class _Reducer:
         fits = parameter.is_contiguous() and layer.store.shape[1] % 4 == 0
         return layer if fits and layer.known_used and layer.mask() is not None else None
 
-    def _index(self, layer: ManagedWeight) -> Tensor:
+    def _index(self, layer: WeightState) -> Tensor:
         mask = layer.mask()
         assert mask is not None
         by_row = torch.stack([(mask >> shift) & 0xF for shift in (0, 4, 8, 12)], dim=1)
@@ -72,7 +72,7 @@ class _Reducer:
         return work.get_future()
 
 
-def _groups(layer: ManagedWeight, gradient: Tensor) -> Tensor:
+def _groups(layer: WeightState, gradient: Tensor) -> Tensor:
     return oriented(layer.store.layer, gradient).unflatten(1, (-1, 4))
 
 
@@ -81,7 +81,7 @@ _REDUCERS: weakref.WeakKeyDictionary[DistributedDataParallel, _Reducer] = (
 )
 
 
-def reduce_kept_halves(wrapper: nn.Module, layers: Iterable[ManagedWeight]) -> None:
+def reduce_kept_halves(wrapper: nn.Module, layers: Iterable[WeightState]) -> None:
     model = next((it for it in wrapper.modules() if isinstance(it, DistributedDataParallel)), None)
     if model is None:
         return

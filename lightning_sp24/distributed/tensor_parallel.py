@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_sp24.distributed.fsdp2 import Fsdp2Store, is_dtensor, is_fsdp_class
 from lightning_sp24.weights import styles
-from lightning_sp24.weights.stack import holder_of
+from lightning_sp24.weights.stack import parent_of
 from lightning_sp24.weights.store import WeightStore, features
 
 
@@ -91,15 +91,15 @@ class SplitFsdp2Store(SplitStore, Fsdp2Store):
 def find_stores(wrapper: nn.Module, layers: Iterable[nn.Module]) -> dict[nn.Module, WeightStore]:
     gathered = _gathered(wrapper)
     return {
-        layer: (SplitFsdp2Store if holder_of(layer) in gathered else SplitStore)(layer)
+        layer: (SplitFsdp2Store if parent_of(layer) in gathered else SplitStore)(layer)
         for layer in layers
-        if _is_split(layer.weight, holder_of(layer) in gathered)
+        if _is_split(layer.weight, parent_of(layer) in gathered)
     }
 
 
 def split_layers(wrapper: nn.Module, layers: Iterable[nn.Module]) -> set[nn.Module]:
     gathered = _gathered(wrapper)
-    return {it for it in layers if _is_split(it.weight, holder_of(it) in gathered)}
+    return {it for it in layers if _is_split(it.weight, parent_of(it) in gathered)}
 
 
 def first_rank_with_this_batch(wrapper: nn.Module) -> int:
@@ -123,9 +123,9 @@ def obstacles(wrapper: nn.Module, layers: Mapping[str, nn.Module]) -> dict[str, 
     """Why some of the layers are split in a way that no store takes."""
     gathered = _gathered(wrapper)
     split = {
-        name: it for name, it in layers.items() if _is_split(it.weight, holder_of(it) in gathered)
+        name: it for name, it in layers.items() if _is_split(it.weight, parent_of(it) in gathered)
     }
-    found = {name: _obstacle(it, holder_of(it) in gathered) for name, it in split.items()}
+    found = {name: _obstacle(it, parent_of(it) in gathered) for name, it in split.items()}
     return {name: reason for name, reason in found.items() if reason}
 
 

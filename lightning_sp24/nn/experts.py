@@ -9,17 +9,17 @@ from torch import Tensor, nn
 
 from lightning_sp24 import backends, ops
 from lightning_sp24.activations import Activation
-from lightning_sp24.autograd import experts, portable
-from lightning_sp24.autograd.config import LayerConfig
-from lightning_sp24.autograd.grouped import EagerExperts, TracedExperts
 from lightning_sp24.backends.grouped import Routing
+from lightning_sp24.core import experts, portable
+from lightning_sp24.core.config import LayerConfig
+from lightning_sp24.core.grouped import EagerExperts, TracedExperts
 from lightning_sp24.nn import routing
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.nn.routing import Groups
 from lightning_sp24.nn.state_dict import is_masking_state_dict
 from lightning_sp24.ops.gemm import autocast_on
 from lightning_sp24.ops.usage import FUSED
-from lightning_sp24.weights.sparse_weight import SparseWeight
+from lightning_sp24.weights.layer_state import LayerState
 from lightning_sp24.weights.stack import LAST_PROJECTION, Stack, has_bias
 from lightning_sp24.weights.watch import unwatched
 
@@ -90,7 +90,7 @@ class SparseExperts(GroupedExperts):
     """While no GEMM is sparse or in FP8, the module's own forward runs."""
 
     sp24_prefix = "Sparse24"
-    sp24_stacks: dict[str, SparseWeight]
+    sp24_stacks: dict[str, LayerState]
     """The owner of each converted parameter, by its name."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -120,8 +120,8 @@ class SparseExperts(GroupedExperts):
 
     def _plan_and_owners(
         self, names: Sequence[str], stacks: Sequence[Tensor], x: Tensor, scores: Any, is_eager: bool
-    ) -> tuple[Any, list[SparseWeight | None]]:
-        owners: list[SparseWeight | None] = []
+    ) -> tuple[Any, list[LayerState | None]]:
+        owners: list[LayerState | None] = []
         layers = []
         for name, stack in zip(names, stacks, strict=True):
             facts = stack.shape, stack.dtype, stack.device, stack.requires_grad
@@ -173,35 +173,35 @@ class SparseExperts(GroupedExperts):
 
 
 class SparseStack(SparseLayer, Stack):
-    """Its holder has our class for as long as one of its stacks has an owner."""
+    """Its parent has our class for as long as one of its stacks has an owner."""
 
     dense_class = Stack
 
     @property  # type: ignore[override]
-    def sp24(self) -> SparseWeight:
-        return self.holder.sp24_stacks[self.attribute]
+    def sp24(self) -> LayerState:
+        return self.parent.sp24_stacks[self.attribute]
 
     @sp24.setter
-    def sp24(self, owner: SparseWeight) -> None:
-        if not isinstance(self.holder, SparseExperts):
-            self.holder.__class__ = mixed_class(self.holder.__class__, SparseExperts)
-            self.holder.sp24_stacks = {}
-            self.holder.sp24_fusible = routing.fusible_activation(self.holder)
-        self.holder.sp24_stacks[self.attribute] = owner
-        owner.usage.fusion = FUSED if self.holder.sp24_fusible else _NOT_FUSIBLE
+    def sp24(self, owner: LayerState) -> None:
+        if not isinstance(self.parent, SparseExperts):
+            self.parent.__class__ = mixed_class(self.parent.__class__, SparseExperts)
+            self.parent.sp24_stacks = {}
+            self.parent.sp24_fusible = routing.fusible_activation(self.parent)
+        self.parent.sp24_stacks[self.attribute] = owner
+        owner.usage.fusion = FUSED if self.parent.sp24_fusible else _NOT_FUSIBLE
 
     @sp24.deleter
     def sp24(self) -> None:
-        del self.holder.sp24_stacks[self.attribute]
+        del self.parent.sp24_stacks[self.attribute]
         # If FSDP has derived a class from ours, ours has to stay, with nothing to do.
-        if not self.holder.sp24_stacks and "dense_class" in vars(type(self.holder)):
-            del self.holder.sp24_stacks, self.holder.sp24_fusible
-            self.holder.__class__ = self.holder.dense_class
+        if not self.parent.sp24_stacks and "dense_class" in vars(type(self.parent)):
+            del self.parent.sp24_stacks, self.parent.sp24_fusible
+            self.parent.__class__ = self.parent.dense_class
 
 
-def stack_of(holder: nn.Module, attribute: str) -> Stack:
-    is_converted = attribute in vars(holder).get("sp24_stacks", ())
-    return (SparseStack if is_converted else Stack)(holder, attribute)
+def stack_of(parent: nn.Module, attribute: str) -> Stack:
+    is_converted = attribute in vars(parent).get("sp24_stacks", ())
+    return (SparseStack if is_converted else Stack)(parent, attribute)
 
 
 def make_sparse_stack(stack: Any, config: LayerConfig) -> None:
@@ -215,7 +215,7 @@ def _has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
-def _runs_ours(owner: SparseWeight) -> bool:
+def _runs_ours(owner: LayerState) -> bool:
     return not owner.rests and (owner.config.has_sparse_gemm or owner.config.dense_fp8)
 
 

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_sp24.autograd.config import Fp8, LayerConfig, Target
 from lightning_sp24.backends import noise
+from lightning_sp24.core.config import Fp8, LayerConfig, Target
 from lightning_sp24.nn.state_dict import is_masking_state_dict
 from lightning_sp24.ops.usage import Usage
 from lightning_sp24.rules import rule_for_algo, rule_for_pattern
-from lightning_sp24.weights.sparse_weight import SparseWeight
+from lightning_sp24.weights.layer_state import LayerState
 from lightning_sp24.weights.store import is_transposed, oriented
 from lightning_sp24.weights.watch import unwatched
 
@@ -25,7 +25,7 @@ class SparseLayer(nn.Module):
     dense_class: ClassVar[type[nn.Module]]
     weight: Tensor
     bias: nn.Parameter
-    sp24: SparseWeight
+    sp24: LayerState
 
     @property
     def matrix(self) -> Tensor:
@@ -96,7 +96,7 @@ class SparseLayer(nn.Module):
 
     def _start(self, config: LayerConfig) -> None:
         config = config._replace(transposed=is_transposed(self))
-        self.sp24 = SparseWeight(config, Usage(self.weight.device))
+        self.sp24 = LayerState(config, Usage(self.weight.device))
         if config.weight_grad == "mvue":
             noise.restart(self.weight.device)
 
@@ -217,7 +217,7 @@ def make_dense(layer: SparseLayer) -> nn.Module:
     layer.sp24.release()
     if is_users_subclass(layer):
         config = layer.sp24.config._replace(enabled=False, dense_fp8=False, sparse_backward="")
-        layer.sp24 = SparseWeight(config, layer.sp24.usage)
+        layer.sp24 = LayerState(config, layer.sp24.usage)
         return layer
     del layer.sp24
     module: nn.Module = layer

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from lightning_sp24 import ops
 from lightning_sp24.activations import Activation
-from lightning_sp24.autograd import mlp, portable
-from lightning_sp24.autograd.function import eager_mlp, traced_mlp
+from lightning_sp24.core import mlp, portable
+from lightning_sp24.core.function import eager_mlp, traced_mlp
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.ops.gemm import autocast_on
 from lightning_sp24.ops.usage import FUSED

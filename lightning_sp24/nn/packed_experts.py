@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sp24 import backends, ops
-from lightning_sp24.autograd.config import LayerConfig
-from lightning_sp24.autograd.grouped import TracedExperts
 from lightning_sp24.backends.grouped import SIDE_MULTIPLE, Routing
+from lightning_sp24.core.config import LayerConfig
+from lightning_sp24.core.grouped import TracedExperts
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.nn import packed, routing
 from lightning_sp24.nn.experts import GroupedExperts, mixed_class
@@ -32,7 +32,7 @@ class StackMatrix(nn.Module):
         self.stack_shape, self.stack_is_transposed = stack.weight.shape, stack.is_transposed
 
     def state_dict(self, *_: Any, destination: Any = None, **__: Any) -> Any:
-        """Nothing: its holder saves it as a stack."""
+        """Nothing: its parent saves it as a stack."""
         return {} if destination is None else destination
 
     def as_stack(self, matrix: Tensor) -> Tensor:
@@ -108,25 +108,25 @@ def pack_stack(stack: Stack, values: Tensor) -> Tensor:
 
 def adopt_packed(stacks: Mapping[Stack, Tensor], dtype: torch.dtype) -> None:
     """Both stacks of a module, each with what `pack_stack` made. Its class changes in place."""
-    holder = next(iter(stacks)).holder
-    holder.sp24_parameters = list(holder._parameters)
+    parent = next(iter(stacks)).parent
+    parent.sp24_parameters = list(parent._parameters)
     for stack, storage in stacks.items():
         matrix = packed.adopt_packed(StackMatrix(stack, dtype), storage, dtype)
-        del holder._parameters[stack.attribute]
-        holder.add_module(_CHILD.format(stack.attribute), matrix)
-    holder.sp24_fusible = routing.fusible_activation(holder)
-    holder.__class__ = mixed_class(holder.__class__, PackedExperts)
+        del parent._parameters[stack.attribute]
+        parent.add_module(_CHILD.format(stack.attribute), matrix)
+    parent.sp24_fusible = routing.fusible_activation(parent)
+    parent.__class__ = mixed_class(parent.__class__, PackedExperts)
 
 
-def make_unpacked(holder: Any) -> None:
-    parameters = dict(holder._parameters)
-    for name, matrix in holder.matrices().items():
+def make_unpacked(parent: Any) -> None:
+    parameters = dict(parent._parameters)
+    for name, matrix in parent.matrices().items():
         if isinstance(matrix, packed.PackedLayer):
             packed.make_unpacked(matrix)
-        weight = holder._modules.pop(_CHILD.format(name)).weight
+        weight = parent._modules.pop(_CHILD.format(name)).weight
         with torch.inference_mode(False):
             parameters[name] = nn.Parameter(matrix.as_stack(weight.detach()), weight.requires_grad)
     # In their first order, as an optimizer's saved state goes by position.
-    holder._parameters = dict.fromkeys(holder.sp24_parameters) | parameters
-    del holder.sp24_fusible, holder.sp24_parameters
-    holder.__class__ = holder.dense_class
+    parent._parameters = dict.fromkeys(parent.sp24_parameters) | parameters
+    del parent.sp24_fusible, parent.sp24_parameters
+    parent.__class__ = parent.dense_class

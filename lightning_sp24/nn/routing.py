@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lightning_sp24 import activations, ops
-from lightning_sp24.autograd.routing import Combine, Gather, sort_choices
 from lightning_sp24.backends.grouped import Routing, row_multiple
+from lightning_sp24.core.routing import Combine, Gather, sort_choices
 from lightning_sp24.weights.stack import gets_sorted_tokens, has_bias
 
 _DEFAULT_GATE = "_default_apply_gate"
@@ -37,22 +37,22 @@ class Groups(NamedTuple):
 Mlp = Callable[[Tensor, Groups], Tensor]
 
 
-def first_projection(holder: Any) -> str:
-    return "gate_up_proj" if getattr(holder, "has_gate", True) else "up_proj"
+def first_projection(parent: Any) -> str:
+    return "gate_up_proj" if getattr(parent, "has_gate", True) else "up_proj"
 
 
-def gate(holder: Any, rows: Tensor) -> Tensor:
-    if gets_sorted_tokens(holder):
+def gate(parent: Any, rows: Tensor) -> Tensor:
+    if gets_sorted_tokens(parent):
         gates, ups = rows.chunk(2, dim=-1)
-        return holder.act_fn(gates) * ups
-    return holder._apply_gate(rows) if holder.has_gate else holder.act_fn(rows)
+        return parent.act_fn(gates) * ups
+    return parent._apply_gate(rows) if parent.has_gate else parent.act_fn(rows)
 
 
-def fusible_activation(holder: Any) -> tuple[Any, activations.Activation] | None:
+def fusible_activation(parent: Any) -> tuple[Any, activations.Activation] | None:
     """`act_fn` and its kind, if the kernels compute all that lies between and after the GEMMs."""
-    own_gate = getattr(getattr(holder, "_apply_gate", None), "__name__", _DEFAULT_GATE)
-    has_more = has_bias(holder) or getattr(holder, "has_post_expert_norm", False)
-    function = getattr(holder, "act_fn", None)
+    own_gate = getattr(getattr(parent, "_apply_gate", None), "__name__", _DEFAULT_GATE)
+    has_more = has_bias(parent) or getattr(parent, "has_post_expert_norm", False)
+    function = getattr(parent, "act_fn", None)
     if own_gate != _DEFAULT_GATE or has_more or function is None:
         return None
     return None if (kind := activations.identify(function)) is None else (function, kind)
@@ -64,20 +64,20 @@ def add_bias(rows: Tensor, by_expert: Tensor, groups: Groups) -> Tensor:
     return rows.addmm(is_own.to(rows.dtype), by_expert.to(rows.dtype))
 
 
-def read_call(holder: Any, pads: bool, /, *args: Any, **kwargs: Any) -> Call:
-    """From the arguments of the holder's own forward. Our GEMMs need one that `pads`."""
-    read: Any = _read_sorted if gets_sorted_tokens(holder) else _read_routed
-    x, chosen, scores, batch_tokens = read(holder, *args, **kwargs)
-    routing = sort_choices(chosen, holder.num_experts, row_multiple(x.device) if pads else 1)
+def read_call(parent: Any, pads: bool, /, *args: Any, **kwargs: Any) -> Call:
+    """From the arguments of the parent's own forward. Our GEMMs need one that `pads`."""
+    read: Any = _read_sorted if gets_sorted_tokens(parent) else _read_routed
+    x, chosen, scores, batch_tokens = read(parent, *args, **kwargs)
+    routing = sort_choices(chosen, parent.num_experts, row_multiple(x.device) if pads else 1)
     return Call(x, scores, routing, batch_tokens)
 
 
-def forward(holder: Any, mlp: Mlp, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Takes the arguments of the holder's own forward, and runs in plain torch."""
-    return run(holder, mlp, read_call(holder, False, *args, **kwargs), "reference")
+def forward(parent: Any, mlp: Mlp, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Takes the arguments of the parent's own forward, and runs in plain torch."""
+    return run(parent, mlp, read_call(parent, False, *args, **kwargs), "reference")
 
 
-def run(holder: Any, mlp: Mlp, call: Call, backend: str) -> Tensor:
+def run(parent: Any, mlp: Mlp, call: Call, backend: str) -> Tensor:
     x, scores, routing, batch_tokens = call
     ends, choices, places = routing
     rows = Gather.apply(x.to(ops.autocast_dtype(x)), routing, backend)
@@ -86,13 +86,13 @@ def run(holder: Any, mlp: Mlp, call: Call, backend: str) -> Tensor:
     tokens = choices.clamp(min=0).long() // places.shape[1] % max(batch_tokens, 1)
     covering = Routing(torch.cat((ends[:-1], ends.new_full((1,), len(choices)))), choices, places)
     rows = mlp(rows, Groups(experts, tokens, covering, batch_tokens))
-    if getattr(holder, "has_post_expert_norm", False):
-        rows = holder._apply_post_expert_norm(rows, experts.clamp(min=0))
+    if getattr(parent, "has_post_expert_norm", False):
+        rows = parent._apply_post_expert_norm(rows, experts.clamp(min=0))
     return Combine.apply(rows, scores, routing, backend, x.dtype)
 
 
 def _read_routed(
-    holder: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    parent: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, int]:
     shapes = [tuple(it.shape) for it in (hidden_states, top_k_index, top_k_weights)]
     is_matched = shapes[1] == shapes[2] and shapes[0][:1] == shapes[1][:1]
@@ -107,10 +107,10 @@ def _read_routed(
     return hidden_states, top_k_index, scores.contiguous(), len(hidden_states)
 
 
-def _read_sorted(holder: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, None, int]:
+def _read_sorted(parent: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, None, int]:
     """A token that is not routed to an expert is zero, and so is its output."""
     rows = hidden_states.flatten(0, -2)
-    tokens = len(rows) // holder.num_experts
+    tokens = len(rows) // parent.num_experts
     return rows, (_indices(len(rows), rows) // max(tokens, 1)).unsqueeze(1), None, tokens
 
 

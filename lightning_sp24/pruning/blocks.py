@@ -56,18 +56,18 @@ def placed(block: nn.Module, device: torch.device, staged: Staged) -> Iterator[N
     owned: list[tuple[dict[str, Any], str, Tensor]] = []
     try:
         for module in block.modules():
-            holders: list[dict[str, Any]] = [module._parameters, module._buffers]
-            for holder in holders:
-                for name, own in holder.items():
+            parents: list[dict[str, Any]] = [module._parameters, module._buffers]
+            for parent in parents:
+                for name, own in parent.items():
                     if own is not None:
-                        owned.append((holder, name, own))
+                        owned.append((parent, name, own))
                         source = staged.get(module, own) if name == "weight" else own
-                        holder[name] = source.detach().to(device)
+                        parent[name] = source.detach().to(device)
         _move_attributes(block, device)
         yield
     finally:
-        for holder, name, own in owned:
-            holder[name] = own
+        for parent, name, own in owned:
+            parent[name] = own
         if owned:
             _move_attributes(block, owned[0][2].device)
 

@@ -18,8 +18,8 @@ from lightning_sp24.pruning.pruner import Pruner
 from lightning_sp24.pruning.report import warn_of_underfed
 from lightning_sp24.pruning.saved import OUTPUTS, SavedCalibration
 from lightning_sp24.pruning.stack_pruner import StackPruner
-from lightning_sp24.weights.managed import ManagedWeight
 from lightning_sp24.weights.stack import Stack
+from lightning_sp24.weights.state import WeightState
 
 _FRACTION_OF_GPU = 1 / 8
 _BYTES_ON_CPU = 4 << 30
@@ -33,7 +33,7 @@ class Calibration:
     def __init__(
         self,
         model: nn.Module,
-        layers: Mapping[str, ManagedWeight],
+        layers: Mapping[str, WeightState],
         ranks: Ranks,
         first_sparse_step: int,
         total_steps: int | None,

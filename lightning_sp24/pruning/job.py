@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_sp24.autograd.config import LayerConfig
 from lightning_sp24.conversion import structure
+from lightning_sp24.core.config import LayerConfig
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.pruning import blocks, budget, whole_model
 from lightning_sp24.pruning.batches import Batch

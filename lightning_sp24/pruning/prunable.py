@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from lightning_sp24.autograd.config import LayerConfig
+from lightning_sp24.core.config import LayerConfig
 from lightning_sp24.pruning import layer_solver
 from lightning_sp24.pruning.layer_solver import Curvature
 from lightning_sp24.weights.store import WeightStore, oriented

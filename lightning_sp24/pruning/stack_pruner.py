@@ -15,14 +15,14 @@ from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.pruning import layer_solver
 from lightning_sp24.pruning.layer_solver import Curvature
 from lightning_sp24.pruning.pruner import real_rows
-from lightning_sp24.weights.managed import ManagedWeight
 from lightning_sp24.weights.stack import by_expert
+from lightning_sp24.weights.state import WeightState
 
 
 class StackPruner:
     """Between steps, rank 0 holds the sums over all ranks."""
 
-    def __init__(self, stacks: Mapping[str, ManagedWeight], ranks: Ranks) -> None:
+    def __init__(self, stacks: Mapping[str, WeightState], ranks: Ranks) -> None:
         self._stacks, self._ranks = stacks, ranks
         self.grams: dict[str, Tensor] = {}
         """[experts, blocks, width, width], by the stack's name."""
@@ -74,10 +74,10 @@ class StackPruner:
             if name not in self.grams or not self._prune_stack(name):
                 unseen.append(name)
                 continue
-            inputs, holder = self._stacks[name].store.layer.in_features, name.rpartition(".")[0]
+            inputs, parent = self._stacks[name].store.layer.in_features, name.rpartition(".")[0]
             for index, count in enumerate(self._ranks.first(self.tokens[name].tolist())):
                 if count < inputs:
-                    underfed[f"{holder}.{index}".lstrip(".")] = count
+                    underfed[f"{parent}.{index}".lstrip(".")] = count
         return unseen, underfed
 
     def stop(self) -> None:

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_sp24.autograd.config import Fp8
 from lightning_sp24.conversion.report import Report
 from lightning_sp24.conversion.selection import Layers, Patterns
+from lightning_sp24.core.config import Fp8
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.metrics.history import History
 from lightning_sp24.training.metrics.plot import plot_history
 from lightning_sp24.training.metrics.summary import Summary
 from lightning_sp24.training.options import Options
+from lightning_sp24.training.run import Run
 from lightning_sp24.training.schedule import Schedule
-from lightning_sp24.training.session import Session
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -73,7 +73,7 @@ class Driver:
         super().__init__()
         for_layers = layers, exclude, pattern, weight_grad, fp8, backend
         self._options = Options(recipe, schedule, *for_layers, log_every_n_steps, distill)
-        self._session: Session | None = None
+        self._session: Run | None = None
         self._report: Report | None = None
         self._summary: Summary | None = None
         self._history = History()
@@ -108,8 +108,8 @@ class Driver:
         is_main_process: bool,
         optimizers: Iterable[Optimizer],
         is_trial: bool = False,
-    ) -> Session:
-        session = Session(
+    ) -> Run:
+        session = Run(
             self._options,
             model,
             total_steps,
@@ -128,14 +128,14 @@ class Driver:
             print(session.report, *choice, *_remarks(session), sep="\n", flush=True)
         return session
 
-    def _finish(self, session: Session, remember: bool) -> None:
+    def _finish(self, session: Run, remember: bool) -> None:
         session.finish(prune=True, remember=remember)
         self._summary = session.summary()
         if session.ranks.index == 0:
             print(self._summary, flush=True)
 
     @property
-    def _running(self) -> Session | None:
+    def _running(self) -> Run | None:
         session = self._session
         return session if session is not None and session.is_running else None
 
@@ -146,7 +146,7 @@ class Driver:
         return self.stats
 
 
-def _choice(session: Session, options: Options, resumes: bool) -> Iterator[str]:
+def _choice(session: Run, options: Options, resumes: bool) -> Iterator[str]:
     weights = "trained" if session.began_trained else "untrained"
     reason = "as in the checkpoint" if resumes else f"because the weights look {weights}"
     if not options.is_default:
@@ -157,7 +157,7 @@ def _choice(session: Session, options: Options, resumes: bool) -> Iterator[str]:
         yield f"The recipe is {recipe!r}, {reason}. Pass `recipe` to choose another."
 
 
-def _remarks(session: Session) -> Iterator[str]:
+def _remarks(session: Run) -> Iterator[str]:
     layers = session.weights.values()
     if fixed := [layer for layer in layers if layer.is_fixed]:
         rowwise = sum(not layer.config.rule.transposable for layer in fixed)

@@ -5,9 +5,9 @@ from typing import Self
 
 from torch import nn
 
-from lightning_sp24.autograd.config import Fp8
 from lightning_sp24.conversion.convert import Converter
 from lightning_sp24.conversion.selection import Layers, Patterns
+from lightning_sp24.core.config import Fp8
 from lightning_sp24.errors import check_choice, is_positive_int, plain_number
 from lightning_sp24.rules import rule_for_pattern
 from lightning_sp24.training.modes import check_options

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from lightning_sp24 import masks
 from lightning_sp24.conversion.structure import clean_name
 from lightning_sp24.errors import listing, warn
-from lightning_sp24.weights.managed import ManagedWeight
 from lightning_sp24.weights.stack import weight_key
+from lightning_sp24.weights.state import WeightState
 from lightning_sp24.weights.store import oriented
 
 # What schedule-free optimizers, Lookahead and ASGD turn into the weights once training is over.
@@ -18,9 +18,7 @@ _COPIES_OF_WEIGHTS = ("z", "lookahead_slow_buff", "ax")
 _CHOOSE_SPARSE = "To choose among 2:4 models only, set `eval_delay`."
 
 
-def mask_optimizer_copies(
-    weights: Iterable[ManagedWeight], optimizers: Iterable[Optimizer]
-) -> None:
+def mask_optimizer_copies(weights: Iterable[WeightState], optimizers: Iterable[Optimizer]) -> None:
     states = [optimizer.state for optimizer in optimizers]
     for weight in weights:
         parameter = weight.store.parameter
@@ -30,7 +28,7 @@ def mask_optimizer_copies(
                     weight.zero_part_(weight.store.local(copy))
 
 
-def is_sparse(weights: Mapping[str, ManagedWeight]) -> bool:
+def is_sparse(weights: Mapping[str, WeightState]) -> bool:
     trained = [it for it in weights.values() if it.prunes_weight and it.is_trained]
     return any(it.is_masked for it in trained) and all(it.masks_weight for it in trained)
 
@@ -65,7 +63,7 @@ def warn_of_dense_best(step: int) -> None:
 
 
 def warn_of_surprises(
-    weights: Mapping[str, ManagedWeight], masked: Mapping[str, ManagedWeight], faulty: list[str]
+    weights: Mapping[str, WeightState], masked: Mapping[str, WeightState], faulty: list[str]
 ) -> None:
     """`masked` are the weights that the run has ended by pruning."""
     if faulty:
@@ -88,7 +86,7 @@ def warn_of_surprises(
 
 
 @torch.no_grad()
-def check_saved(weights: Mapping[str, ManagedWeight], state_dict: Mapping[str, Tensor]) -> None:
+def check_saved(weights: Mapping[str, WeightState], state_dict: Mapping[str, Tensor]) -> None:
     """Other code may have had a hand in `state_dict`. A shard is left to the run's last check."""
     entries = {clean_name(key): value for key, value in state_dict.items()}
     faulty = [

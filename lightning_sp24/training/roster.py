@@ -12,7 +12,7 @@ from torch import nn
 from lightning_sp24.conversion.structure import find_expert_roles
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import listing, warn
-from lightning_sp24.weights.managed import ManagedWeight
+from lightning_sp24.weights.state import WeightState
 
 _DIRECT_READS = "The model may read their weights directly, as fused kernels do"
 
@@ -23,7 +23,7 @@ class Roster:
     def __init__(
         self,
         model: nn.Module,
-        weights: Mapping[str, ManagedWeight],
+        weights: Mapping[str, WeightState],
         ranks: Ranks,
         untrained: Collection[str],
         exempt: Collection[str],
@@ -41,7 +41,7 @@ class Roster:
         for name in untrained:
             weights[name].set_trained(False)
 
-    def loaded(self, decided: Set[ManagedWeight]) -> None:
+    def loaded(self, decided: Set[WeightState]) -> None:
         self._awaiting = [it for it in self._awaiting if not (it in decided and it.is_trained)]
         self._unproven = list(self._weights.values())
 
@@ -81,7 +81,7 @@ class Roster:
             it.rests = it.rests and not it.known_used
         self._unproven = [it for it in self._unproven if not it.known_used or it in awaiting]
 
-    def check_in_place(self) -> list[ManagedWeight]:
+    def check_in_place(self) -> list[WeightState]:
         """Warns of the layers that other code has taken out of the run, and gives them."""
         modules = set(self._model.modules())
         gone = {name: it for name, it in self._held.items() if not it.is_in_charge(modules)}
@@ -126,7 +126,7 @@ class Roster:
                 f"{_DIRECT_READS}. They run dense, in evaluation too, until training calls them."
             )
 
-    def _has_had_its_turn(self, running: Iterable[ManagedWeight], owned: Set[int]) -> bool:
+    def _has_had_its_turn(self, running: Iterable[WeightState], owned: Set[int]) -> bool:
         """Another optimizer can step before the converted layers have been called."""
         stores = [it.store for it in running if it.is_trained and it.store.parameter.requires_grad]
         if stores:
@@ -138,13 +138,13 @@ class Roster:
         )
 
 
-def _is_due_later(weight: ManagedWeight, owned: Set[int]) -> bool:
+def _is_due_later(weight: WeightState, owned: Set[int]) -> bool:
     """Another optimizer's network may not have had its turn yet."""
     parameter = weight.store.parameter
     return weight.is_trained and parameter.requires_grad and id(parameter) not in owned
 
 
-def _may_have_run(weight: ManagedWeight) -> bool:
+def _may_have_run(weight: WeightState) -> bool:
     """The same on every rank, which a count of calls is not."""
     is_open = weight.config.has_sparse_gemm and weight.is_trained and not weight.known_used
     return is_open and (weight.store.has_gradient or not weight.store.parameter.requires_grad)

@@ -1,505 +1,217 @@
-"""One training run's sparsity, driven by a trainer's events.
+"""Everything that the callbacks do, for a hand-written loop."""
 
-The phase and the masks change only when a training batch begins. So evaluation always sees the
-model that the last step trained, and never changes the run. In a run of several processes, every
-rank has to make the same calls.
-"""
-
-import weakref
-from collections.abc import Iterable, Set
-from dataclasses import replace
-from operator import attrgetter
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any, Self
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_sp24 import distributed, masks
-from lightning_sp24.backends import noise
-from lightning_sp24.conversion import fusion
-from lightning_sp24.conversion.merge_guard import unguard_merges
-from lightning_sp24.distributed import ddp, tensor_parallel, zero
 from lightning_sp24.distributed.ranks import Ranks
-from lightning_sp24.errors import listing, warn
-from lightning_sp24.gradient_mode import GradientMode
-from lightning_sp24.pruning.calibration import Calibration
-from lightning_sp24.pruning.saved import SavedCalibration
-from lightning_sp24.training import outcome, support
-from lightning_sp24.training.checkpoint.format import SavedRun
-from lightning_sp24.training.distillation import distiller
-from lightning_sp24.training.metrics import statistics
-from lightning_sp24.training.metrics.flip_watch import FlipWatch
-from lightning_sp24.training.metrics.pace import Kind, Pace
-from lightning_sp24.training.metrics.summary import Summary
-from lightning_sp24.training.metrics.switches import WINDOW, Switches
-from lightning_sp24.training.optimizer_hooks import OptimizerHooks
-from lightning_sp24.training.options import Options
-from lightning_sp24.training.roster import Roster
-from lightning_sp24.training.schedule import BEFORE_FIRST_PHASE, Timeline, has_masks
-from lightning_sp24.training.setup import Setup
-from lightning_sp24.training.zero_hooks import ZeroHooks
-from lightning_sp24.weights.group import WeightGroup
-from lightning_sp24.weights.stack import holder_of
-from lightning_sp24.weights.watch import unwatched
+from lightning_sp24.errors import is_positive_int, plain_number, warn
+from lightning_sp24.training import support
+from lightning_sp24.training.checkpoint import sharing
+from lightning_sp24.training.checkpoint.format import SavedRun, damaged
+from lightning_sp24.training.driver import Driver
+from lightning_sp24.training.model_calls import ModelCall, entry_points, unwrapped
+from lightning_sp24.training.run import Run
+from lightning_sp24.training.step_counter import StepCounter
 
-_UNFINISHED: weakref.WeakSet["Session"] = weakref.WeakSet()
+_LOG_INTERVAL = 50
 
 
-class Session:
-    seed: int
-    """The same on every rank, and after resuming."""
+class Sparse24Session(Driver):
+    """Trains with 2:4 sparsity in any loop: `with Sparse24Session(model, optimizer): ...`.
+
+    A step begins when the model is called with gradients on, and ends when the optimizers have
+    stepped. Where that call cannot be heard, the next step begins as soon as the last has ended.
+    """
+
+    step: int
+    """The optimizer steps taken, before a checkpoint too."""
 
     def __init__(
         self,
-        options: Options,
         model: nn.Module,
-        total_steps: int | None,
+        optimizer: Optimizer | Sequence[Optimizer],
         *,
-        wrapper: nn.Module | None = None,
-        saved: SavedRun | None = None,
-        world_size: int = 1,
-        optimizers: Iterable[Optimizer] = (),
-        is_trial: bool = False,
+        total_steps: int | None = None,
+        **options: Any,
     ) -> None:
-        """Check everything, then convert the model. A new run is dense until `begin_batch`.
+        """Nothing changes until the session starts. In a distributed run, every rank makes one.
 
-        `wrapper` is what the trainer calls in the model's place, such as DDP. A trial is too short
-        for any schedule.
+        Args:
+            model: What the loop calls, after any wrapping, sharding and compiling.
+            optimizer: An optimizer, an engine's wrapper of one, or a list.
+            total_steps: The run's length in optimizer steps, by which a recipe places its phases.
+            **options: Those of the callbacks.
         """
-        self.model, self._wrapper = model, model if wrapper is None else wrapper
-        _release_abandoned_runs(model)
-        setup = self._setup = Setup.make(options, model, self._wrapper, saved)
-        support.check_ranks(Ranks(world_size, None), setup.decisions)
-        phases = setup.phases(total_steps, saved)
-        self._timeline = (
-            Timeline.for_trial(phases) if is_trial else Timeline.resolve(phases, total_steps)
+        super().__init__(**options)
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"`model` must be an nn.Module, not a {type(model).__name__}.")
+        given = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        if not given or not all(hasattr(it, "param_groups") for it in given):
+            raise TypeError(
+                f"`optimizer` must be an optimizer or a list of them, not {optimizer!r}."
+            )
+        total_steps = plain_number(total_steps)
+        if not (total_steps is None or is_positive_int(total_steps)):
+            raise ValueError(f"`total_steps` must be a positive int or None, not {total_steps!r}.")
+        self._wrapper, self._optimizers, self._total_steps = model, given, total_steps
+        self._loaded: tuple[SavedRun, int] | None = None
+        self._listeners: list[ModelCall | StepCounter] = []
+        self.step = 0
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._end(measures=error_type is None)  # a failure may have stopped one rank only
+
+    def start(self) -> Self:
+        """Convert the model, and go on from the state that has been loaded, if any."""
+        if self._running:
+            raise RuntimeError("This session has started already. Use `with`, or `start()`, once.")
+        saved, steps = self._loaded or (None, 0)
+        model, ranks = unwrapped(self._wrapper), self._ranks()
+        optimizers = support.optimizers_of(self._wrapper, self._optimizers)
+        session = self._start(
+            model, self._wrapper, self._total_steps, saved, ranks.count, not ranks.index, optimizers
         )
-        self._total_steps, modes = total_steps, setup.modes(self._timeline.phases)
-        if options.distills:
-            distiller.check(setup, saved)
-        roles = setup.roles(optimizers)
-        if saved is None and (setup.began_trained or not options.follows_weights):
-            setup.warn_of_damage()
-        self.report, self.weights = setup.carry_out()
-        self._modes = {it: modes[name] for name, it in self.weights.items()}
-        self._groups = WeightGroup.partition(self.weights.values(), self._modes.__getitem__)
-        self._fused: list[fusion.FusedMethod] = []
-        self._fuses = False
-        self._usages = [weight.usage for weight in self.weights.values()]
-
-        devices = [weight.store.device for weight in self.weights.values()]
-        self.device, self.ranks = devices[0], Ranks(world_size, devices[0])
-        self._pace, self.switches, self._ended_sparse = Pace(self.device), Switches(), False
-        estimates = any(it.weight_grad == "mvue" for each in modes.values() for it in each)
-        self._noisy_devices = set(devices if estimates else ())
-        self._noise_rank = tensor_parallel.first_rank_with_this_batch(self._wrapper)
-        self.seed = self.ranks.first(torch.initial_seed()) if saved is None else saved.seed
-        self._step = self._phase_index = -1
-        self._phase = BEFORE_FIRST_PHASE
-        self._mask_step: int | None = None
-        self._batches = 0
-        self._decayed: tuple[object, set[int]] = None, set()
-        self._roster = Roster(model, self.weights, self.ranks, *roles)
-        trained = [it.store for it in self.weights.values() if it.is_trained]
-        self.distiller = distiller.Distiller(setup, trained) if options.distills else None
-        self.is_in_batch = False
-        self.has_updated = self._has_rewound = False
-        self._flips = FlipWatch()
-        recipe = setup.options.defaults
-        self.calibrates, self._forgets_pruned = recipe.calibrates, recipe.forgets_pruned
-        self.began_trained, self._dense_fp8 = (
-            setup.began_trained,
-            options.converter.config.dense_fp8,
+        self._loaded, self.step = None, steps
+        self._interval = session.ranks.first(self._options.log_every_n_steps or _LOG_INTERVAL)
+        self._measured_step: int | None = None
+        self._calls, self._calls_per_step = 0, 1
+        self._is_new, self._is_checked = saved is None, False
+        self._stop_listening()
+        self._listeners = [counter := StepCounter(optimizers, self._end_step)]
+        self._listeners += (
+            ModelCall(it, self._before_call, self._after_call) for it in entry_points(self._wrapper)
         )
-        self._calibration: Calibration | None = None
-        self._last_calibration: SavedCalibration | None = None
-        self._pruning_step = self._timeline.first_sparse_step
-        if saved is None:
-            self._start_calibration(None)
-        else:
-            self.load(saved)
+        session.hooks.on_step = counter.hear
+        if saved is None or saved.step == steps:
+            self._begin_batch(session)
+        return self
 
-        if any(phase.gradient == GradientMode.SPARSE for phase in phases):
-            ddp.reduce_kept_halves(self._wrapper, self.weights.values())
-        self.hooks = (
-            OptimizerHooks(self, model)
-            if (engine := zero.find_engine(self._wrapper)) is None
-            else ZeroHooks(self, model, engine, self.weights.values())
-        )
-        self.cover()
-        _UNFINISHED.add(self)
-        # Once nothing reports updates any more, a packed weight could go stale.
-        self._finalizer = weakref.finalize(self, _let_go, self._groups, self._fused)
+    def finish(self) -> None:
+        """End the run: the layers get their classes back, pruned if the last phase was sparse."""
+        self._end(measures=True)
 
-    @property
-    def is_running(self) -> bool:
-        return self in _UNFINISHED
+    def distilled(self, loss: Tensor) -> Tensor:
+        """With `distill`, a loss that you compute outside the model has to pass through here."""
+        session = self._running
+        return session.distiller.mix(loss) if session and session.distiller else loss
 
-    @property
-    def is_sparse(self) -> bool:
-        return has_masks(self._phase)
+    def divergence(self) -> Tensor:
+        """With `distill`, a loss for data without labels: the model's distance from its teacher.
 
-    @property
-    def awaits_sparsity(self) -> bool:
-        """Whether the layers that were dense at the start all still are."""
-        moving = [it for it in self.weights.values() if it.is_trained and not it.is_fixed]
-        return bool(moving) and not any(it.config.has_sparse_gemm or it.is_used for it in moving)
-
-    @property
-    def dense_until(self) -> int | None:
-        """The step at which sparsity is expected to start, unless the next one is past that."""
-        step, start = self._step + 1, self._timeline.first_sparse_step
-        if self._calibration:
-            start = self._calibration.expected_end(step)
-        return start if start > step else None
-
-    def begin_batch(self, step: int, ends_step: bool, measured: bool) -> None:
-        """A micro-batch of optimizer step `step` is about to run.
-
-        `ends_step` says that the update follows it, and `measured` that `measure` follows that.
+        It is the mean Kullback-Leibler divergence over the model's calls since the last loss.
         """
-        for group in self._groups:
-            group.take_writes()
-        if is_new_step := step != self._step or not self._batches:
-            for device in self._noisy_devices:
-                noise.seek(device, self.seed, step, self._noise_rank)
-        self._step, self._batches = step, self._batches + 1
-        if self.distiller and self._is_due_to_be_sparse(step):
-            self.distiller.keep_model()
-        if self._calibration and self._calibration.expected_end(step) == step:
-            distributed.reshard(self._wrapper)
-            self._calibration.prune()
-            self._calibration, self._pruning_step = None, step
-        elif self._calibration:
-            self._calibration.begin_batch(step)
-        last_mask_step = self._mask_step
-        self._enter(step)
-        if is_new_step:
-            self._begin_measuring(step)
-        expires, runs_our_gemms = self._mask_step != last_mask_step, self._dense_fp8
-        for group in self._groups:
-            mode = self._modes[group.weights[0]][self._phase_index]
-            if self._forgets_pruned and group.has_masks and not mode.enabled:
-                self._forget_pruned(group)
-            group.begin_batch(mode, expires, ends_step, measured)
-            runs_our_gemms |= group.has_masks or bool(mode.sparse_backward)
-        self._fuse(runs_our_gemms and not self._calibration)
-        self.hooks.forget_failed_step()
-        self.is_in_batch = True
-        self._roster.rest(in_batch=True)
-        self.cover()
+        if (session := self._running) is None or session.distiller is None:
+            raise RuntimeError("`divergence()` needs a running session that was given `distill`.")
+        return session.distiller.alone()
 
-    def end_batch(self, ends_step: bool) -> None:
-        """What calls the model from now on is not training it."""
-        if self._calibration:
-            self._calibration.end_batch(ends_step)
-        if self.distiller:
-            self.distiller.recorder.take()
-        if ends_step:
-            self._pace.end()
-        self.is_in_batch = False
-        self._roster.rest(in_batch=False)
-        self.cover(for_views_too=not ends_step)
+    def state_dict(self) -> dict[str, Any]:
+        """What continues the run, beside the model's and the optimizer's state.
 
-    def expose(self) -> None:
-        """Let the parameters show their hidden values, until `cover`."""
-        for group in self._groups:
-            group.expose()
+        For a sharded model every rank has to call it, and rank 0's result is the one to save.
+        """
+        if self._loaded is not None:
+            saved, steps = self._loaded
+            return {**saved.to_dict(), "steps_taken": steps}
+        if (session := self._session) is None:
+            raise RuntimeError("There is no state until the session has started.")
+        is_sharded = any(it.store.is_sharded for it in session.weights.values())
+        kept = session.save(keep=not (is_sharded and session.ranks.index))
+        return {**kept.to_dict(), "steps_taken": self.step} if kept else sharing.placeholder()
 
-    def cover(self, for_views_too: bool = False) -> None:
-        for group in self._groups:
-            group.watch(self.is_in_batch, for_views_too)
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Call it on every rank: before `start()`, or after the model has been loaded."""
+        stored = sharing.from_first_rank(state_dict, self._ranks())
+        saved = SavedRun.from_dict(stored)
+        steps = stored.get("steps_taken", saved.step + 1)  # a callback's state has none
+        if steps not in (saved.step, saved.step + 1):
+            raise damaged("it has no valid 'steps_taken'")
+        if session := self._running:
+            session.give_way_to(saved)
+            self._stop_listening()
+        self._loaded, self.step = (saved, steps), steps
+        if session:
+            self.start()
 
-    def weights_changed(self) -> None:
-        """Weights may have been written in a way that the layers cannot see."""
-        for group in self._groups:
-            group.weights_changed()
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError("A session belongs to its process and its model. Save its state_dict().")
 
-    def take_up_loaded_weights(self) -> None:
-        """Before the first update. A collective."""
-        if self._setup.options.follows_weights and not self.began_trained:
-            self._setup.warn_of_damage()
-        for group in self._groups:
-            if group.has_masks and not group.is_fixed:
-                group.restart(enabled=True)
+    def _ranks(self) -> Ranks:
+        count = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+        return Ranks(count, None)
 
-    def before_update(self, optimizer: Optimizer | None, owned: Set[int]) -> None:
-        running = 0
-        for group in self._groups:
-            group.before_update()
-            running += len(group.weights) * group.weights[0].config.has_sparse_gemm
-        self._roster.see_gradients(owned)
-        self._roster.check_calls(running, owned)
-        if optimizer is not None:
-            self.add_masked_decay(optimizer, owned)
-        self.weights_changed()
+    def _end(self, measures: bool) -> None:
+        self._stop_listening()
+        if session := self._running:
+            try:
+                if measures and self._measured_step != self.step:
+                    self._measure(self.step)
+            finally:
+                self._finish(session, remember=True)
 
-    def add_masked_decay(self, optimizer: Optimizer, owned: Set[int], scale: float = 1) -> None:
-        if not self._phase.masked_decay:
+    def _stop_listening(self) -> None:
+        while self._listeners:
+            self._listeners.pop().remove()
+
+    def _before_call(self) -> None:
+        if (session := self._running) is None:
             return
-        # Nested optimizers report one step twice. Only a new pass makes a new gradient.
-        passes = self._batches, sum(map(attrgetter("calls"), self._usages))
-        done = self._decayed[1] if self._decayed[0] == passes else set()
-        self._decayed = passes, done
-
-        def claim(ids: set[int]) -> set[int]:
-            done.update(new := (ids & owned) - done)
-            return new
-
-        # A fused optimizer unscales fp16 gradients itself, inside its step.
-        grad_scale = getattr(optimizer, "grad_scale", None)
-        for group in self._groups:
-            group.add_masked_decay(claim, scale * self._phase.masked_decay, grad_scale)
-
-    def after_update(self) -> None:
-        self.has_updated = True
-        if self._calibration:
-            self._calibration.after_update()
-        self.weights_changed()
-
-    def measure(self) -> statistics.Statistics:
-        self._roster.agree()
-        self._drop_replaced()
-        parameters = self.report.model_parameters
-        with unwatched():
-            overall, by_layer = statistics.measure(
-                self.weights, self._groups, parameters, self.ranks
-            )
-        if self._mask_step is not None:
-            self._flips.see(self._mask_step, self._phase.mask_interval, overall["sp24/flip_rate"])
-        held = (it for it in self.weights.values() if not it.is_released)
-        is_enabled = any(it.config.has_sparse_gemm for it in held)
-        position = {
-            "sp24/enabled": float(is_enabled),
-            "sp24/phase": float(self._phase_index),
-        }
-        overall |= self.distiller.measure(self.ranks) if self.distiller else {}
-        return statistics.Statistics(position | overall, by_layer)
-
-    def summary(self) -> Summary:
-        seconds, phases = self._pace.step_seconds(), enumerate(self._timeline.phases)
-        is_sparse = outcome.is_sparse(self.weights) if self.is_running else self._ended_sparse
-        sparse_phases = frozenset(index for index, phase in phases if phase.enabled)
-        return Summary(
-            seconds, self._pace.speedup(), is_sparse, sparse_phases, self.switches.read()
-        )
-
-    def save(self, *, keep: bool = True, with_frozen: bool = True) -> SavedRun | None:
-        """What continues this run from its masked weights. It changes nothing.
-
-        A rank that does not `keep` the result only helps to gather it. Without `with_frozen`, the
-        checkpoint holds no frozen weights, as an adapter's does not.
-        """
-        if self.is_running:
-            self._drop_replaced()
-        for group in self._groups:
-            group.settle_loads()
-        layers = {}
-        for name, weight in self.weights.items():
-            if keep or weight.store.is_sharded:
-                with unwatched():
-                    saved = weight.save(with_frozen or weight.store.parameter.requires_grad)
-                layers[name] = saved if keep else replace(saved, pruned=None, kept=None)
-        if not keep:
-            return None
-        calibration = self._calibration.save() if self._calibration else self._last_calibration
-        position = self._step, self._phase_index, list(self._timeline.starts)
-        origins = self._setup.inherits_layers, self.calibrates
-        recipe = self.began_trained, self._setup.older_recipes
-        teacher = self.distiller.save() if self.distiller else None
-        return SavedRun(self.seed, *position, layers, calibration, *origins, teacher, *recipe)
-
-    def load(self, saved: SavedRun) -> None:
-        """Continue from `saved`. The model holds the masked weights that were saved with it."""
-        for group in self._groups:
-            group.forget_writes()
-        self._start_calibration(saved)
-        if self.distiller:
-            self.distiller.load(saved.teacher)
-        elif saved.teacher:
-            warn("This checkpoint's run had distill=True, and goes on without its teacher.")
-        self._enter(saved.step)
-        self._step, self._phase_index = saved.step, saved.phase
-        strangers = [name for name, it in self.weights.items() if not it.load(saved.layers[name])]
-        flipped = {
-            self.weights[n] for n, it in saved.layers.items() if it.previous_mask is not None
-        }
-        for group in self._groups:
-            group.loaded(has_previous_masks=not flipped.isdisjoint(group.weights))
-        self._roster.loaded({self.weights[n] for n, it in saved.layers.items() if it.trained})
-        self._roster.rest(self.is_in_batch)
-        self.cover()
-        if strangers:
-            warn(
-                f"These weights have been replaced since their masks were saved, so they get new "
-                f"ones: {listing(strangers)}."
-            )
-        if saved.starts != list(self._timeline.starts):
-            warn(
-                f"The run's length or schedule has changed. Its phases started at steps "
-                f"{saved.starts}, and from now on follow {list(self._timeline.starts)}."
-            )
-
-    def give_way_to(self, saved: SavedRun) -> None:
-        """End this run for one that continues `saved`, whose weights the model has been given."""
-        setup = self._setup.continuing(saved)
-        if self.distiller:
-            distiller.check(setup, saved)
-        for group in self._groups:
-            group.forget_writes()
-        self.finish(prune=False)
-
-    def rewind(self, steps: int) -> None:
-        """The model has been loaded from the checkpoint written after `steps` steps, for good."""
-        distributed.reshard(self._wrapper)
-        for group in self._groups:
-            group.forget_writes()
-        # The weights have the last word: the checkpoint may be older than this schedule.
-        weights, index = self.weights.values(), self._timeline.index_at(steps - 1)
-        masked_then = [it for it in weights if self._modes[it][index].enabled]
-        trained = [it for it in masked_then if it.is_masked and it.store.parameter.requires_grad]
-        enabled = has_masks(self._timeline.phase_at(steps - 1)) and all(
-            masks.pattern_of(it.store.nonzeros()) for it in trained
-        )
-        base = [it for it in weights if it.is_constant]
-        if steps <= self._pruning_step and any(it.input_norms is not None for it in base):
-            outcome.warn_of_best_on_dense_base(steps)
-        elif self.is_sparse and not enabled:
-            outcome.warn_of_dense_best(steps)
-        for group in self._groups:
-            if not group.is_fixed:
-                group.restart(enabled and group.weights[0] in masked_then)
-        self._has_rewound = True
-
-    def finish(self, *, prune: bool, remember: bool = False) -> None:
-        """Hand the model back with its original classes, pruned if the last phase was sparse.
-
-        With `remember`, the pruned values move to the CPU, and `save` keeps working. This is no
-        collective, because a failure may have stopped one rank only.
-        """
-        if not self.is_running:
+        if not torch.is_grad_enabled():
+            if session.is_in_batch and not self._calls:  # an evaluation before the step
+                session.end_batch(ends_step=False)
             return
-        _UNFINISHED.remove(self)
-        self.hooks.remove()
-        self._fuse(False)
-        if self.distiller:
-            self.distiller.finish(remember)
-        if self._calibration and remember:
-            self._last_calibration = self._calibration.save()
-        never_sparse, due = self.awaits_sparsity, self.dense_until or self._step + 1
-        last, last_start = self._timeline.phases[-1], self._timeline.starts[-1]
-        is_early = self._step < last_start and not self._has_rewound
-        if is_early and has_masks(last) and self._phase.enabled and not self.is_sparse:
-            never_sparse, due = True, last_start
-        self._stop_calibration()
-        distributed.reshard(self._wrapper)
-        if prune:
-            self._drop_replaced()
-        try:
-            self.expose()
-        finally:
-            self._hand_back(prune, remember)
-        is_cut_short = self._timeline.has_dense_phase_after(self._step) and not self._has_rewound
-        if prune and self.is_sparse and is_cut_short:
-            outcome.warn_of_missed_dense_phase(self._step + 1, self._timeline.starts[-1])
-        if prune and never_sparse:
-            outcome.warn_of_missed_sparsity(self._step + 1, due)
+        if not self._is_checked:
+            support.check_stores(it.store for it in session.weights.values())
+            if self._is_new and not session.has_updated:  # weights may have been loaded since
+                session.take_up_loaded_weights()
+            self._is_checked = True
+        if not self._calls:
+            session.weights_changed()  # evaluation filled the cache, and other code has run since
+        self._calls += 1
+        self._begin_batch(session)
 
-    def _hand_back(self, prune: bool, remember: bool) -> None:
-        weights = {name: it for name, it in self.weights.items() if not it.is_released}
-        masked = {name: it for name, it in weights.items() if prune and it.is_masked}
-        is_sparse = prune and outcome.is_sparse(weights)
-        for weight in self.weights.values() if prune else ():
-            weight.prune(remember)
-        outcome.mask_optimizer_copies(masked.values(), self.hooks.known)
-        faulty = [name for name, it in masked.items() if not it.is_pruned()]
-        self._ended_sparse = is_sparse and not faulty
-        for weight in weights.values():
-            self._setup.hand_back(weight)
-        for group in self._groups:
-            group.finish()
-        self._finalizer()  # or its arguments would keep the model alive for one more collection
-        self._setup.finish()
-        unguard_merges(self.model)
-        if prune:
-            outcome.warn_of_surprises(weights, masked, faulty)
+    def _after_call(self, output: Any) -> None:
+        if self._session is not None and torch.is_grad_enabled():
+            self._session.switches.see(getattr(output, "loss", None), is_share=False)
+            loss = output.get("loss") if isinstance(output, MutableMapping) else None
+            if self._options.distills and isinstance(loss, Tensor):
+                output["loss"] = self.distilled(loss)
 
-    def _forget_pruned(self, group: WeightGroup) -> None:
-        distributed.reshard(self._wrapper)
-        self.expose()
-        for weight in group.weights:
-            if weight.store.parameter.requires_grad:  # a frozen weight could not grow back
-                weight.prune(remember=False)
+    def _begin_batch(self, session: Run) -> None:
+        if self.step == self._total_steps:  # the model is to end with the masks that it trained
+            return
+        # Judged by the last step. A wrong guess costs only a packing.
+        ends_step = self._calls >= self._calls_per_step
+        is_last = self.step + 1 == self._total_steps
+        measured = not self.stats or is_last or (self.step + 1) % self._interval == 0
+        with torch.autocast(session.device.type, enabled=False):  # which the loop may have on
+            session.begin_batch(self.step, ends_step, measured)
 
-    def _drop_replaced(self) -> None:
-        if replaced := self._roster.check_in_place():
-            self._fuse(False)
-            for weight in replaced:
-                self._setup.hand_back(weight)
-            self.cover()
-
-    def _is_due_to_be_sparse(self, step: int) -> bool:
-        if self._calibration:
-            return self._calibration.expected_end(step) == step
-        return self._timeline.phase_at(step).enabled
-
-    def _enter(self, step: int) -> None:
-        timeline = self._timeline
-        if self._calibration:  # which holds sparsity back until it has seen enough
-            step = min(step, timeline.first_sparse_step - 1)
-        self._phase_index, self._phase = timeline.index_at(step), timeline.phase_at(step)
-        self._mask_step = timeline.mask_step(step)
-
-    def _begin_measuring(self, step: int) -> None:
-        observer = self._observed.observer if self._calibration else None
-        calibrates = getattr(observer, "is_wanted", False)
-        lacks_teacher = self._setup.options.distill is True  # whose time sparse steps include
-        is_other = calibrates or lacks_teacher or any(it.is_fixed for it in self._groups)
-        kind: Kind = "other" if is_other else "dense"
-        self._pace.begin(self._phase_index, "sparse" if self._phase.enabled else kind)
-        is_near = any(0 < start - step <= WINDOW for start in self._timeline.starts)
-        self.switches.begin_step(step, self._phase_index, is_near or calibrates)
-
-    def _fuse(self, fuses: bool) -> None:
-        if fuses != self._fuses:
-            self._fuses = fuses
-            for method in self._fused:
-                method.remove()
-            self._fused[:] = fusion.fuse(self.model) if fuses else ()
-
-    def _start_calibration(self, saved: SavedRun | None) -> None:
-        self._fuse(False)  # calibration watches each layer, and copies the model's own MLPs
-        self._stop_calibration()
-        layers = {n: it for n, it in self.weights.items() if it.prunes_weight and not it.is_fixed}
-        has_pruned = (
-            saved is not None
-            and saved.calibration is None
-            and any(saved.layers[name].used for name in layers)
-        )
-        if self.calibrates and layers and not has_pruned:
-            self._observed = next(iter(layers.values()))
-            self._calibration = Calibration(
-                self.model, layers, self.ranks, self._timeline.first_sparse_step, self._total_steps
+    def _end_step(self) -> None:
+        if (session := self._running) is None:
+            return
+        if session.distiller and not session.distiller.has_reached_backward:
+            raise RuntimeError(
+                "`distill` joins the 'loss' in the model's output, and this step trained on "
+                "another. Call `session.distilled(loss).backward()`, and give the model no labels."
             )
-            if saved is not None and saved.calibration is not None:
-                self._calibration.load(saved.calibration)
-
-    def _stop_calibration(self) -> None:
-        if self._calibration:
-            self._calibration.stop()
-            self._calibration = None
-
-
-def _release_abandoned_runs(model: nn.Module) -> None:
-    """The HuggingFace Trainer tells no callback when a run fails."""
-    modules = set(model.modules())
-    for run in list(_UNFINISHED):
-        if any(holder_of(it.store.layer) in modules for it in run.weights.values()):
-            run.finish(prune=False)
-
-
-def _let_go(groups: Iterable[WeightGroup], fused: Iterable[fusion.FusedMethod]) -> None:
-    for method in fused:
-        method.remove()
-    for group in groups:
-        group.stop_caching()
+        if self.step == self._total_steps:
+            warn(
+                f"The loop has gone on past total_steps={self._total_steps}, so the phases came "
+                "sooner than planned. Count the optimizer's steps, on one rank."
+            )
+        session.end_batch(ends_step=True)
+        self.step += 1
+        self._calls, self._calls_per_step = 0, self._calls
+        if self.step % self._interval == 0:
+            self._measured_step = self.step
+            self._measure(self.step)
+        if not self._calls_per_step:
+            self._begin_batch(session)

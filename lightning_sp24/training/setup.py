@@ -27,9 +27,9 @@ from lightning_sp24.training.recipes import RECIPES
 from lightning_sp24.training.schedule import Phase
 from lightning_sp24.weights import styles
 from lightning_sp24.weights.group import Mode
-from lightning_sp24.weights.managed import ManagedWeight
-from lightning_sp24.weights.sparse_weight import SparseWeight
-from lightning_sp24.weights.stack import holder_of
+from lightning_sp24.weights.layer_state import LayerState
+from lightning_sp24.weights.stack import parent_of
+from lightning_sp24.weights.state import WeightState
 from lightning_sp24.weights.store import WeightStore
 
 
@@ -165,7 +165,7 @@ class Setup:
         exempt |= {*adapted, *asked}
         return {it.name for it in idle} - exempt, exempt
 
-    def carry_out(self) -> tuple[Report, dict[str, ManagedWeight]]:
+    def carry_out(self) -> tuple[Report, dict[str, WeightState]]:
         report = self.options.converter.apply(self.model, self.decisions)
         adapted, weights = _peft_bases(self.model), {}
         for it in self.decisions:
@@ -173,10 +173,10 @@ class Setup:
                 mask, rule = self.fixed.get(it.name, (None, layer.sp24.config.rule))
                 layer.sp24.configure(rule=rule)
                 store = self.stores[layer]
-                owner = _split().ManagedSplitWeight if store.is_split else ManagedWeight
+                owner = _split().ManagedSplitWeight if store.is_split else WeightState
                 weights[it.name] = owner(layer.sp24, store, mask, layer in adapted)
                 layer.sp24 = weights[it.name]
-                mask_state_dict(holder_of(layer))
+                mask_state_dict(parent_of(layer))
         for layer in self._fp8_only():
             layer.sp24.configure(repacks=self.stores[layer].is_gathered)
             if self.stores[layer].is_split:
@@ -189,17 +189,17 @@ class Setup:
             report, model_parameters=parameters, _is_backward_only=is_backward_only
         ), weights
 
-    def hand_back(self, weight: ManagedWeight) -> None:
+    def hand_back(self, weight: WeightState) -> None:
         """A run that failed unnoticed is still here when the user calls `restore` or `convert`."""
         if weight.is_released:
             return
         weight.release()
         layer, weight_grad = weight.store.layer, self.options.converter.config.weight_grad
         config = weight.config._replace(repacks=False, weight_grad=weight_grad, sparse_backward="")
-        layer.sp24 = SparseWeight(config, weight.usage, None, weight.known_used)
+        layer.sp24 = LayerState(config, weight.usage, None, weight.known_used)
         # Sparse activations are not a property of the weights, so their layers have to stay.
         if weight.prunes_weight or not config.enabled:
-            unmask_state_dict(holder_of(layer))
+            unmask_state_dict(parent_of(layer))
             if layer not in self.converted_by_user and isinstance(layer, SparseLayer):
                 make_dense(layer)
 

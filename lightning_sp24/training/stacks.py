@@ -63,4 +63,4 @@ def _is_cut_otherwise(stack: Stack) -> bool:
     """Than by FSDP2, into whole experts."""
     if fsdp2.is_dtensor(weight := stack.weight):
         return any(getattr(it, "dim", 0) for it in weight.placements)  # type: ignore[attr-defined]
-    return bool(vars(stack.holder).get("_is_expert_parallel"))
+    return bool(vars(stack.parent).get("_is_expert_parallel"))

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_sp24.distributed import zero
 from lightning_sp24.training.optimizer_hooks import OptimizerHooks, StepListener, parameter_ids
-from lightning_sp24.weights.managed import ManagedWeight
+from lightning_sp24.weights.state import WeightState
 
 # The first writes the masters that zero_to_fp32 reads. The second bypasses `state_dict()`.
 _SAVES = "save_checkpoint", "_zero3_consolidated_16bit_state_dict"
@@ -26,7 +26,7 @@ class ZeroHooks(OptimizerHooks):
         listener: StepListener,
         model: nn.Module,
         engine: Any,
-        weights: Iterable[ManagedWeight],
+        weights: Iterable[WeightState],
     ) -> None:
         super().__init__(listener, model)
         self._zero, self._optimized = engine.optimizer, zero.optimized_ids(engine)

@@ -15,7 +15,7 @@ from lightning_sp24.errors import warn
 from lightning_sp24.weights import watch
 
 if TYPE_CHECKING:
-    from lightning_sp24.weights.managed import ManagedWeight
+    from lightning_sp24.weights.state import WeightState
 
 _PATIENCE = 8
 """Steps for which views may live unremarked, as those of a checkpoint being written do."""
@@ -23,14 +23,14 @@ _PATIENCE = 8
 
 class Cover:
     def __init__(self) -> None:
-        self.concealed: set[ManagedWeight] = set()
-        self.eager: set[ManagedWeight] = set()
+        self.concealed: set[WeightState] = set()
+        self.eager: set[WeightState] = set()
         """Those that train eagerly. Only they are watched in a batch: a compiler would notice."""
         self.is_in_batch = False
         self._watched: list[Tensor] = []
         self._steps_with_views = 0
 
-    def watch(self, weights: Sequence["ManagedWeight"], in_batch: bool) -> None:
+    def watch(self, weights: Sequence["WeightState"], in_batch: bool) -> None:
         self.is_in_batch = in_batch
         if in_batch and not self.eager.issuperset(weights):
             self._unwatch()
@@ -40,14 +40,14 @@ class Cover:
             self._watched = list(map(attrgetter("parameter"), weights))
             watch.set_watched(self._watched, True)
 
-    def meet(self, weight: "ManagedWeight") -> None:
+    def meet(self, weight: "WeightState") -> None:
         """Its first eager training call."""
         self.eager.add(weight)
         if type(weight.parameter) is not watch.WatchedParameter:
             self._watched.append(weight.parameter)
             watch.set_watched([weight.parameter], True)
 
-    def conceal_viewed(self, weights: Sequence["ManagedWeight"]) -> None:
+    def conceal_viewed(self, weights: Sequence["WeightState"]) -> None:
         with watch.unwatched():
             viewed = list(
                 compress(weights, watch.have_views(map(attrgetter("parameter"), weights)))

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from lightning_sp24 import ops
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.weights.cover import Cover
-from lightning_sp24.weights.managed import ManagedWeight
 from lightning_sp24.weights.stack import Stack
+from lightning_sp24.weights.state import WeightState
 from lightning_sp24.weights.watch import unwatched
 
-Weights = Sequence[ManagedWeight]
+Weights = Sequence[WeightState]
 
 
 class Mode(NamedTuple):
@@ -45,9 +45,9 @@ class WeightGroup:
         self.has_previous_masks = False
         self.masks_are_due = False
         """Whether the layers that are not yet among the `called` have to choose their masks."""
-        self.called: set[ManagedWeight] = set()
+        self.called: set[WeightState] = set()
         """Those that have packed their weights eagerly since the masks last expired."""
-        self.packed: dict[ManagedWeight, Any] = {}
+        self.packed: dict[WeightState, Any] = {}
         self.caches = self.prunes_weights and not first.store.is_gathered
         self.frees_in_backward = False
 
@@ -61,11 +61,11 @@ class WeightGroup:
         self.is_covered = self.prunes_weights and is_parameter and not self.is_sharded
         self.was_loaded = False
         """Whether uncovered weights have been loaded, and await new masks."""
-        self._copies: dict[ManagedWeight, tuple[Tensor, tuple[int, int]]] = {}
+        self._copies: dict[WeightState, tuple[Tensor, tuple[int, int]]] = {}
 
     @classmethod
     def partition(
-        cls, weights: Iterable[ManagedWeight], schedule_of: Callable[[ManagedWeight], Hashable]
+        cls, weights: Iterable[WeightState], schedule_of: Callable[[WeightState], Hashable]
     ) -> list[Self]:
         alike = defaultdict(list)
         for it in weights:
@@ -124,7 +124,7 @@ class WeightGroup:
         self.was_loaded = False
         self.expose()
 
-    def lend_copy(self, weight: ManagedWeight, entry: Tensor) -> Tensor:
+    def lend_copy(self, weight: WeightState, entry: Tensor) -> Tensor:
         copy = weight.masked_copy(entry)
         if weight.store.state_dict_has_views and not copy.is_inference():
             self._copies[weight] = copy, _versions(weight, copy)
@@ -311,7 +311,7 @@ class WeightGroup:
         return masks
 
 
-def _versions(weight: ManagedWeight, copy: Tensor) -> tuple[int, int]:
+def _versions(weight: WeightState, copy: Tensor) -> tuple[int, int]:
     return copy._version, weight.store.local(copy)._version
 
 

@@ -13,13 +13,13 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from lightning_sp24.weights.managed import ManagedWeight
-from lightning_sp24.weights.sparse_weight import SparseWeight
+from lightning_sp24.weights.layer_state import LayerState
+from lightning_sp24.weights.state import WeightState
 
 _Observer = Callable[[Tensor, Tensor], Tensor]
 
 
-class SplitWeight(SparseWeight):
+class SplitWeight(LayerState):
     """By itself it serves a layer that is converted for dense FP8 alone."""
 
     def linear(self, x: Any, weight: Any, bias: Any, training: bool) -> Tensor:
@@ -38,7 +38,7 @@ class SplitWeight(SparseWeight):
         )
 
 
-class ManagedSplitWeight(SplitWeight, ManagedWeight):
+class ManagedSplitWeight(SplitWeight, WeightState):
     """Its masks cover this rank's shard."""
 
     _observer: Any = None

@@ -14,12 +14,12 @@ LAST_PROJECTION = "down_proj"
 class Stack(nn.Module):
     """One projection of all the experts of a module. It holds nothing, and no model holds it."""
 
-    holder: Any
+    parent: Any
 
-    def __init__(self, holder: nn.Module, attribute: str) -> None:
+    def __init__(self, parent: nn.Module, attribute: str) -> None:
         super().__init__()
-        vars(self)["holder"], self.attribute = holder, attribute
-        self.is_transposed: bool = gets_sorted_tokens(holder) or vars(holder)["is_transposed"]
+        vars(self)["parent"], self.attribute = parent, attribute
+        self.is_transposed: bool = gets_sorted_tokens(parent) or vars(parent)["is_transposed"]
 
     @property
     def experts(self) -> int:
@@ -41,11 +41,11 @@ class Stack(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        return getattr(self.holder, self.attribute)
+        return getattr(self.parent, self.attribute)
 
     @property
     def bias(self) -> Tensor | None:
-        return getattr(self.holder, self.bias_attribute) if has_bias(self.holder) else None
+        return getattr(self.parent, self.bias_attribute) if has_bias(self.parent) else None
 
     @property
     def bias_attribute(self) -> str:
@@ -60,10 +60,10 @@ class Stack(nn.Module):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Stack):
             return NotImplemented
-        return self.holder is other.holder and self.attribute == other.attribute
+        return self.parent is other.parent and self.attribute == other.attribute
 
     def __hash__(self) -> int:
-        return hash((self.holder, self.attribute))
+        return hash((self.parent, self.attribute))
 
 
 def as_matrix(like_weight: Tensor, is_transposed: bool) -> Tensor:
@@ -82,9 +82,9 @@ def by_expert(matrix: Tensor, experts: int, is_transposed: bool) -> tuple[Tensor
     return matrix.chunk(experts, dim=int(is_transposed))
 
 
-def holder_of(layer: nn.Module) -> nn.Module:
+def parent_of(layer: nn.Module) -> nn.Module:
     """The module of the model that has the layer's parameters."""
-    return layer.holder if isinstance(layer, Stack) else layer
+    return layer.parent if isinstance(layer, Stack) else layer
 
 
 def weight_key(name: str, layer: nn.Module) -> str:
@@ -92,10 +92,10 @@ def weight_key(name: str, layer: nn.Module) -> str:
     return name if isinstance(layer, Stack) else f"{name}.weight"
 
 
-def has_bias(holder: nn.Module) -> bool:
-    return bool(vars(holder).get("has_bias"))
+def has_bias(parent: nn.Module) -> bool:
+    return bool(vars(parent).get("has_bias"))
 
 
-def gets_sorted_tokens(holder: nn.Module) -> bool:
+def gets_sorted_tokens(parent: nn.Module) -> bool:
     """Llama 4 hands every expert all tokens, scaled by their scores, and no routing."""
-    return "Llama4TextExperts" in [it.__name__ for it in type(holder).__mro__]
+    return "Llama4TextExperts" in [it.__name__ for it in type(parent).__mro__]

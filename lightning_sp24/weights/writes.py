@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_sp24 import masks, ops
-from lightning_sp24.autograd.config import LayerConfig
+from lightning_sp24.core.config import LayerConfig
 
 _LARGEST_UPDATE = 0.1
 """Of a row's or a column's norm. A larger change replaces it, hidden values included."""

@@ -12,7 +12,7 @@ import torch
 from lightning_sp24 import masks, ops
 from lightning_sp24.activations import Activation
 from lightning_sp24.backends import BACKENDS, kernels, noise
-from lightning_sp24.backends.base import Bounded, Forms, Wanted
+from lightning_sp24.backends.base import Forms, Wanted, WithAmax
 from lightning_sp24.rules import Rule
 from tests import oracle
 from tests.backends.test_kernels import E4M3, E5M2, needs_hopper, small_integers
@@ -85,7 +85,7 @@ def test_the_fp8_scale_sees_every_entry(shape, layout):
             matrix[place] = value
             scales = [backend.fp8_scale(matrix, E5M2, 2) for backend in (NATIVE, REFERENCE)]
             oracle.assert_same(*scales)
-            oracle.assert_same(NATIVE.largest(matrix), matrix.abs().max().float())
+            oracle.assert_same(NATIVE.amax(matrix), matrix.abs().max().float())
 
 
 @pytest.mark.gpu
@@ -173,11 +173,13 @@ def test_activations_and_their_gradients(activation, dtype, is_gated):
 
     inputs = (
         activation,
-        Bounded(source, None),
-        Bounded(factor, None) if is_gated else None,
+        WithAmax(source, None),
+        WithAmax(factor, None) if is_gated else None,
         Wanted(True),
     )
-    results = NATIVE.activate(*inputs) + NATIVE.activate(*inputs, Bounded(grad, None), Wanted(True))
+    results = NATIVE.activate(*inputs) + NATIVE.activate(
+        *inputs, WithAmax(grad, None), Wanted(True)
+    )
     for result, it in zip(results, (exact, *expected), strict=True):
         torch.testing.assert_close(
             result.plain.double(), it, rtol=torch.finfo(dtype).eps, atol=1e-4
@@ -199,7 +201,7 @@ def test_every_form_of_them_equals_the_reference(activation, dtype, is_gated, fp
         for backend in (NATIVE, REFERENCE):
             noise.seek(inputs[0].device, 7, 0)
             source, factor, grad = (
-                Bounded(it.clone(), backend.largest(it) if fp8 else None) for it in inputs
+                WithAmax(it.clone(), backend.amax(it) if fp8 else None) for it in inputs
             )
             given = (
                 activation,

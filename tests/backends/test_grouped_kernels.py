@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_sp24.activations import Activation
-from lightning_sp24.autograd.routing import sort_choices
 from lightning_sp24.backends import BACKENDS, noise
-from lightning_sp24.backends.base import Bounded, Forms, Operand, Wanted
+from lightning_sp24.backends.base import Forms, Operand, Wanted, WithAmax
 from lightning_sp24.backends.grouped import GROUPED
+from lightning_sp24.core.routing import sort_choices
 from lightning_sp24.rules import Rule
 from tests import oracle
 from tests.backends.test_kernels import E4M3, E5M2, leaving, needs_hopper
@@ -60,12 +60,12 @@ def check_by_stack(name, dtypes, form, is_wide, shape, counts):
     )
     is_fp8 = rows.scale is not None
     dtype = BF16 if is_fp8 else dtypes[1]
-    found, largest = GROUPED[name].by_stack(rows, stack, ends, shape, dtype, True)
+    found, amax = GROUPED[name].by_stack(rows, stack, ends, shape, dtype, True)
     parts = zip(own, matrix.chunk(len(counts), int(is_wide)), strict=True)
     expected = (torch.cat([x[span] @ it.T for span, it in parts]) * (1 + is_fp8)).to(dtype)
     oracle.assert_same(found[: sum(counts)], expected)
     if sum(counts):
-        assert largest == expected.abs().max()
+        assert amax == expected.abs().max()
 
 
 @pytest.mark.parametrize("is_wide", [False, True], ids=["tall", "wide"])
@@ -175,7 +175,7 @@ def test_gathering_and_combining(name, dtype, cols):
     x, scores, rows = integers(90, cols), integers(90, 3), integers(len(routing.choices), cols)
     is_chosen = routing.places.unsqueeze(2) == torch.arange(len(rows))
     weights = (is_chosen * scores.unsqueeze(2)).sum(1)
-    gathered = grouped.gather(Bounded(x.to(dtype), None), routing, Bounded(scores, None)).plain
+    gathered = grouped.gather(WithAmax(x.to(dtype), None), routing, WithAmax(scores, None)).plain
     oracle.assert_same(gathered, (weights.T @ x).to(dtype))
 
     poisoned = rows.where(routing.choices.unsqueeze(1) >= 0, torch.nan).to(dtype)
@@ -202,7 +202,7 @@ def test_a_gather_writes_the_references_forms(dtype):
     is_fp8, results = dtype.itemsize == 1, []
     with torch.device("cuda"):
         routing, x, scores = some_routing(), torch.randn(90, 576).to(BF16), torch.rand(90, 3)
-    inputs = [Bounded(it, it.abs().max().float() if is_fp8 else None) for it in (x, scores)]
+    inputs = [WithAmax(it, it.abs().max().float() if is_fp8 else None) for it in (x, scores)]
     wanted = Wanted(True, Forms(is_fp8, is_fp8, estimate=dtype != E4M3))
     for name in ("native", "reference"):
         noise.seek(x.device, 0, 0)
@@ -219,7 +219,9 @@ def test_a_gather_writes_the_references_forms(dtype):
 def test_joined_halves_give_the_references_forms(cols, is_fp8):
     with torch.device("cuda"):
         inner, grad = integers(256, 2 * cols).to(BF16), integers(256, cols).to(BF16)
-    source, grad = (Bounded(it, it.abs().max().float() if is_fp8 else None) for it in (inner, grad))
+    source, grad = (
+        WithAmax(it, it.abs().max().float() if is_fp8 else None) for it in (inner, grad)
+    )
     hidden = Wanted(not is_fp8, Forms(is_fp8, is_fp8))
     gradients, results = Wanted(True, Forms(is_fp8, is_fp8, estimate=True)), []
     for name in ("native", "reference"):

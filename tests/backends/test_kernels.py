@@ -147,14 +147,14 @@ def test_a_cta_that_computes_several_tiles(kernel, dtype, layout):
 @pytest.mark.parametrize("kernel", gemm_kernels()[1:])
 @pytest.mark.parametrize("dense_dtype", [E4M3, E5M2], ids=str)
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
-def test_the_fp8_gemm_finds_its_largest_result(kernel, dense_dtype, dtype):
+def test_the_fp8_gemm_finds_its_amax(kernel, dense_dtype, dtype):
     """The bias all but cancels each sum, so what lies past either edge would be larger."""
-    one, largest = torch.ones((), device="cuda"), torch.empty((), device="cuda")
+    one, amax = torch.ones((), device="cuda"), torch.empty((), device="cuda")
     storage = ops.sparsify(one.expand(330, 200).to(E4M3), E4M3, Rule.ROWWISE_ABS, "native").rows
     for place, value in ((0, 2.0), (776, -8.0), (300, torch.nan)):
         dense = torch.ones(777, 200, device="cuda")
         dense[place, :4] = value
-        options = (one, one), one.expand(330) * -100, False, dtype, True, largest
+        options = (one, one), one.expand(330) * -100, False, dtype, True, amax
         with leaving(4):
             result = NativeBackend(kernel).scaled_matmul(
                 storage, E4M3, 330, dense.to(dense_dtype), *options
@@ -162,7 +162,7 @@ def test_the_fp8_gemm_finds_its_largest_result(kernel, dense_dtype, dtype):
         expected = torch.zeros_like(result).index_fill_(
             0, torch.tensor(place).cuda(), 2 * value - 2
         )
-        oracle.assert_same((result, largest), (expected, expected.abs().max().float()))
+        oracle.assert_same((result, amax), (expected, expected.abs().max().float()))
 
 
 @needs_hopper

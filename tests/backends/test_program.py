@@ -14,8 +14,8 @@ from transformers.pytorch_utils import Conv1D
 from lightning_sp24 import backends, convert, set_sparsity
 from lightning_sp24.backends import kernels, native, noise, program
 from tests import oracle
-from tests.autograd.test_mlp import Gated, Plain, data, results
 from tests.backends.test_kernels import needs_hopper
+from tests.core.test_mlp import Gated, Plain, data, results
 
 SETTINGS = [
     {"pattern": pattern, "gradient": gradient, "weight_grad": weight_grad, "fp8": fp8}

@@ -20,12 +20,12 @@ from lightning_sp24 import (
     convert,
     restore,
 )
-from lightning_sp24.weights.managed import ManagedWeight
+from lightning_sp24.weights.state import WeightState
 from tests import models, oracle
-from tests.autograd.test_mlp import masked_copy
 from tests.callbacks import regression
 from tests.callbacks.regression import Regression
 from tests.callbacks.runs import is_24, logits, small_llama, unmasked, weights
+from tests.core.test_mlp import masked_copy
 
 MOVING = {"schedule": [Phase(0, masked_decay=0.01)], "save_every": 100}
 
@@ -90,7 +90,7 @@ def test_a_read_inside_a_batch_is_masked_and_changes_nothing(device, hook):
 
 def test_a_run_that_nothing_reads_conceals_nothing(make_run, device, tmp_path, monkeypatch):
     concealed, counts = [], []
-    monkeypatch.setattr(ManagedWeight, "conceal", lambda *_: concealed.append(1))
+    monkeypatch.setattr(WeightState, "conceal", lambda *_: concealed.append(1))
     note = lambda step: counts.append(len(concealed))  # noqa: E731
     make_run(small_llama(), tmp_path, 5, device, note, **MOVING).fit()
     assert counts == [0] * 5
@@ -211,7 +211,7 @@ def test_saving_an_average_that_is_swapped_in_leaves_it_whole(make_run, tmp_path
 @pytest.mark.parametrize(
     "write", [lambda it: it.mul_(0.98), lambda it: it.mul_(0.5), lambda it: it.clamp_(-0.22, 0.22)]
 )
-def test_decay_and_clipping_by_hand_reach_the_hidden_values(write):
+def test_decay_and_clipping_by_hand_reach_the_pruned_values(write):
     class Module(Regression):
         def on_train_batch_start(self, *_):
             write(self.net[0].weight.data)

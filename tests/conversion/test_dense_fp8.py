@@ -10,8 +10,8 @@ from transformers.pytorch_utils import Conv1D
 
 from lightning_sp24 import Phase, convert, restore, set_sparsity
 from tests import models, oracle
-from tests.autograd.test_mvue_and_fp8 import gradients, rounded
 from tests.callbacks import runs
+from tests.core.test_mvue_and_fp8 import gradients, rounded
 
 
 @pytest.mark.parametrize("make", [lambda: nn.Linear(48, 32), lambda: Conv1D(32, 48)])

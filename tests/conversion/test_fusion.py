@@ -15,7 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from lightning_sp24 import convert, pack_for_inference, restore
 from lightning_sp24.activations import Activation, identify
 from tests import models, oracle
-from tests.autograd.test_mlp import Gated, Plain, is_fused, masked_copy
+from tests.core.test_mlp import Gated, Plain, is_fused, masked_copy
 
 SCALES = [1.0]
 

@@ -5,12 +5,12 @@ import torch
 
 from lightning_sp24 import ops
 from lightning_sp24.activations import Activation
-from lightning_sp24.autograd import experts, grouped, mlp, operators
-from lightning_sp24.autograd.config import LayerConfig
-from lightning_sp24.autograd.plan import plan_for
-from lightning_sp24.autograd.routing import sort_choices
 from lightning_sp24.backends import blocks, cusparselt
 from lightning_sp24.backends.grouped import row_multiple
+from lightning_sp24.core import experts, grouped, mlp, operators
+from lightning_sp24.core.config import LayerConfig
+from lightning_sp24.core.plan import plan_for
+from lightning_sp24.core.routing import sort_choices
 from lightning_sp24.rules import Rule
 from tests import oracle
 

@@ -14,7 +14,7 @@ from torch.amp import GradScaler
 from lightning_sp24 import Phase, Sparse24Session, Sparse24Warning
 from tests import models, oracle
 from tests.callbacks import runs
-from tests.training.loops import by_hand, inputs, loss_of, network, sgd, train
+from tests.training.sessions import by_hand, inputs, loss_of, network, sgd, train
 
 pytestmark = pytest.mark.filterwarnings(
     "error::lightning_sp24.Sparse24Warning", "ignore:.*(but no speed-up|prunes activations)"
@@ -125,7 +125,7 @@ def test_a_closure():
     assert_as_by_hand(model)
 
 
-@pytest.mark.parametrize("way", ["before", "in place", "after", "function", "forward", "holder"])
+@pytest.mark.parametrize("way", ["before", "in place", "after", "function", "forward", "parent"])
 def test_however_the_model_is_called(way):
     torch._dynamo.reset()
     model = called = given = network()
@@ -135,7 +135,7 @@ def test_however_the_model_is_called(way):
         called = given = torch.compile(model, **eagerly)
     elif way == "in place":
         model.compile(**eagerly)
-    elif way == "holder":
+    elif way == "parent":
         given = nn.ModuleDict({"student": model})
     with Sparse24Session(given, optimizer, **MOVING) as session:
         if way == "after":

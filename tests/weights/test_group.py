@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_sp24 import Phase, Sparse24Callback
 from lightning_sp24.training.metrics.pace import Pace
-from lightning_sp24.training.session import Session
+from lightning_sp24.training.run import Run
 from tests import models, oracle
 
 
@@ -20,7 +20,7 @@ def start(device):
     def start(blocks, **phase):
         model = nn.Sequential(*(models.mlp() for _ in range(blocks))).to(device)
         options = Sparse24Callback(schedule=[Phase(0, **phase)])._options
-        sessions.append(Session(options, model, total_steps=10))
+        sessions.append(Run(options, model, total_steps=10))
         return sessions[-1], model
 
     yield start

@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from lightning_sp24 import Phase, Sparse24Callback
 from lightning_sp24.training.checkpoint.format import SavedRun
-from lightning_sp24.training.session import Session
+from lightning_sp24.training.run import Run
 from tests import oracle
 
 SHAPE, RATE = (24, 16), 0.5
@@ -33,7 +33,7 @@ class Interleaving(RuleBasedStateMachine):
         if weights:
             self.model.load_state_dict(weights)
         callback = Sparse24Callback(layers="all", schedule=[Phase(0, mask_interval=self.interval)])
-        self.session = Session(callback._options, self.model, 1000, saved=saved)
+        self.session = Run(callback._options, self.model, 1000, saved=saved)
         self.optimizer = torch.optim.SGD(self.model.parameters(), RATE)
 
     def expect(self, weight):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lightning_sp24.conversion import structure
 from lightning_sp24.conversion.experts import named_layers
-from lightning_sp24.masks import hidden_values, with_hidden_values
+from lightning_sp24.masks import pruned_values, with_pruned_values
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.weights.stack import weight_key
 from lightning_sp24.weights.store import oriented
@@ -19,8 +19,8 @@ def mask_average(model: nn.Module, average: dict[str, Tensor], saved: SavedRun) 
     for key, name, layer, mask in _masked_entries(model, average, saved):
         average[key] = average[key].clone()  # it aliases the average itself
         matrix = oriented(layer, average[key])
-        layers[name] = replace(layers[name], pruned_average=hidden_values(matrix, mask))
-        matrix.copy_(with_hidden_values(matrix, mask, None))
+        layers[name] = replace(layers[name], pruned_average=pruned_values(matrix, mask))
+        matrix.copy_(with_pruned_values(matrix, mask, None))
     return replace(saved, layers=layers)
 
 
@@ -28,14 +28,14 @@ def unmask_average(model: nn.Module, average: dict[str, Tensor], saved: SavedRun
     for key, name, layer, mask in _masked_entries(model, average, saved):
         average[key] = average[key].clone()
         matrix = oriented(layer, average[key])
-        matrix.copy_(with_hidden_values(matrix, mask, saved.layers[name].pruned_average))
+        matrix.copy_(with_pruned_values(matrix, mask, saved.layers[name].pruned_average))
 
 
 def prune_swapped_in_average(model: nn.Module, saved: SavedRun) -> None:
     weights = model.state_dict()
     for key, _, layer, mask in _masked_entries(model, weights, saved):
         matrix = oriented(layer, weights[key])
-        matrix.copy_(with_hidden_values(matrix, mask, None))
+        matrix.copy_(with_pruned_values(matrix, mask, None))
 
 
 def _masked_entries(

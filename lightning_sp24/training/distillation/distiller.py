@@ -12,7 +12,7 @@ from lightning_sp24.errors import listing
 from lightning_sp24.training.checkpoint.format import START_AFRESH, CheckpointError, SavedRun
 from lightning_sp24.training.distillation import calls, losses, teacher
 from lightning_sp24.training.setup import Setup
-from lightning_sp24.weights.stack import holder_of
+from lightning_sp24.weights.stack import parent_of
 from lightning_sp24.weights.store import WeightStore
 
 # As in Adaptive Sparse Training (arXiv:2407.20584).
@@ -36,7 +36,7 @@ def check(setup: Setup, saved: SavedRun | None) -> None:
     distill, chosen = setup.options.distill, [it for it in setup.decisions if it.target]
     if isinstance(distill, nn.Module):
         own = set(distill.modules())
-        if selected := [it.name for it in chosen if holder_of(it.module) in own]:
+        if selected := [it.name for it in chosen if parent_of(it.module) in own]:
             raise ValueError(
                 f"These layers of the teacher are selected for pruning: {listing(selected)}. Leave "
                 "them out with `exclude`, or pass distill=True to learn from a copy of the model."
@@ -74,7 +74,7 @@ class Distiller:
         self._is_given = isinstance(distill, nn.Module)
         self._teacher = distill.to(self._device) if isinstance(distill, nn.Module) else None
         self._snapshot: teacher.Snapshot | None = None
-        self.recorder = calls.Recorder(self._model, holder_of(store.layer), self._device)
+        self.recorder = calls.Recorder(self._model, parent_of(store.layer), self._device)
         self._source: calls.Source | None = None
         self._latest: Tensor | None = None
         self.has_reached_backward = False

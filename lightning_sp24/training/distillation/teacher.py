@@ -14,7 +14,7 @@ from lightning_sp24.nn.experts import SparseExperts
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.ops.usage import Usage
 from lightning_sp24.pruning.mlp_copy import bare_copy
-from lightning_sp24.weights.sparse_weight import SparseWeight
+from lightning_sp24.weights.layer_state import LayerState
 from lightning_sp24.weights.watch import unwatched
 
 Snapshot = dict[str, Tensor]
@@ -78,7 +78,7 @@ def frozen_copy(network: nn.Module, model: nn.Module, snapshot: Mapping[str, Ten
                 vars(bare).pop(name, None)
         if isinstance(bare, SparseLayer):
             config = bare.sp24.config._replace(enabled=False, dense_fp8=False)
-            bare.sp24 = SparseWeight(config, Usage(torch.device("cpu")))
+            bare.sp24 = LayerState(config, Usage(torch.device("cpu")))
         elif isinstance(bare, SparseExperts):
             bare.sp24_stacks = {}
         for name, child in module._modules.items():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.weights.group import WeightGroup
-from lightning_sp24.weights.managed import ManagedWeight
+from lightning_sp24.weights.state import WeightState
 
 
 class Tally(NamedTuple):
@@ -33,7 +33,7 @@ class Statistics(NamedTuple):
 
 
 def measure(
-    weights: Mapping[str, ManagedWeight],
+    weights: Mapping[str, WeightState],
     groups: Iterable[WeightGroup],
     model_parameters: int,
     ranks: Ranks,

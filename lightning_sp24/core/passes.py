@@ -12,21 +12,21 @@ import torch
 from torch import Tensor
 
 from lightning_sp24 import ops
-from lightning_sp24.autograd.plan import Plan
 from lightning_sp24.backends import BACKENDS, program
 from lightning_sp24.backends.base import (
     FP8_BACKWARD,
     FP8_FORWARD,
     GRADIENT_HEADROOM,
-    Bounded,
     Forms,
     Operand,
     Packed,
     Prepared,
     Result,
     Wanted,
+    WithAmax,
 )
 from lightning_sp24.backends.grouped import GROUPED
+from lightning_sp24.core.plan import Plan
 from lightning_sp24.ops.masking import check_mask
 from lightning_sp24.rules import Rule
 
@@ -85,7 +85,7 @@ def multiply(plan: Plan, *arguments: Maybe) -> tuple[Maybe, ...]:
 
 def multiply_bounded(
     plan: Plan,
-    finds_largest: bool,
+    finds_amax: bool,
     dense: Tensor,
     dense_scale: Maybe,
     sparse: Tensor,
@@ -96,7 +96,7 @@ def multiply_bounded(
     scale: Maybe = None,
     ends: Maybe = None,
 ) -> tuple[Maybe, ...]:
-    """The `Bounded` output, then the fields of a `Packed`, of which only new ones are not None.
+    """The `WithAmax` output, then the fields of a `Packed`, of which only new ones are not None.
 
     Unless its `rows` are given, `sparse` is packed: under `mask`, or else by the plan's rule.
     """
@@ -121,8 +121,8 @@ def multiply_bounded(
         weight = _sparse_operand(plan, rows, scale, plan.matrix_shape[0])
     if ends is not None:
         shape, grouped = (plan.out_features, plan.in_features), GROUPED[plan.backend]
-        return grouped.by_stack(x, weight, ends, shape, plan.dtype, finds_largest), *gives
-    return _gemm(plan, x, weight, plan.dtype, bias, finds_largest=finds_largest), *gives
+        return grouped.by_stack(x, weight, ends, shape, plan.dtype, finds_amax), *gives
+    return _gemm(plan, x, weight, plan.dtype, bias, finds_amax=finds_amax), *gives
 
 
 def backward(
@@ -178,9 +178,9 @@ def dgrad(
     sparse: Maybe,
     sparse_scale: Maybe,
     mask: Maybe,
-    finds_largest: bool = False,
+    finds_amax: bool = False,
     ends: Maybe = None,
-) -> Bounded:
+) -> WithAmax:
     plain: Maybe = grad.plain
     g = Operand(plain) if (cast := grad.prepared.cast) is None else Operand(cast, grad.scale)
     if plan.sparse_input:
@@ -189,8 +189,8 @@ def dgrad(
         weight_t = _sparse_transpose(plan, sparse, sparse_scale, mask, plan.matrix_shape[0])
     if ends is not None:
         shape = plan.in_features, plan.out_features
-        return GROUPED[plan.backend].by_stack(g, weight_t, ends, shape, plan.dtype, finds_largest)
-    result = _gemm(plan, g, weight_t, plan.dtype, finds_largest=finds_largest)
+        return GROUPED[plan.backend].by_stack(g, weight_t, ends, shape, plan.dtype, finds_amax)
+    result = _gemm(plan, g, weight_t, plan.dtype, finds_amax=finds_amax)
     if plan.masks_gradient and plan.sparse_input:
         BACKENDS[plan.backend].apply_mask(result.values, mask, 1.0, 0.0, result.values)
     return result
@@ -243,23 +243,23 @@ def _gemm(
     out_dtype: torch.dtype,
     bias: Maybe = None,
     total: Maybe = None,
-    finds_largest: bool = False,
-) -> Bounded:
+    finds_amax: bool = False,
+) -> WithAmax:
     """`left @ right.T + bias`. Only a dense one can be added to a `total`."""
     backend, sparse_first = BACKENDS[plan.backend], left.packed_rows is not None
     sparse, dense = (left, right) if sparse_first else (right, left)
     if (rows := sparse.packed_rows) is None:
         scales = None if left.scale is None else (left.scale, right.scale)
         result = backend.dense_matmul(left.data, right.data, scales, bias, out_dtype, total)
-        return Bounded(result, backend.largest(result) if finds_largest else None)
+        return WithAmax(result, backend.amax(result) if finds_amax else None)
     if sparse.scale is None:
-        return Bounded(
+        return WithAmax(
             backend.matmul(sparse.data, rows, dense.data, bias, sparse_first, out_dtype), None
         )
-    largest = sparse.scale.new_empty(()) if finds_largest else None
+    amax = sparse.scale.new_empty(()) if finds_amax else None
     operands = sparse.data, sparse.packed_dtype, rows, dense.data, (sparse.scale, dense.scale)
-    result = backend.scaled_matmul(*operands, bias, sparse_first, out_dtype, True, largest)
-    return Bounded(result, largest)
+    result = backend.scaled_matmul(*operands, bias, sparse_first, out_dtype, True, amax)
+    return WithAmax(result, amax)
 
 
 def _gradient_dtype(plan: Plan) -> torch.dtype:

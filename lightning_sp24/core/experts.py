@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from lightning_sp24.activations import Activation
-from lightning_sp24.autograd import passes
-from lightning_sp24.autograd import plan as layer_plan
-from lightning_sp24.autograd.config import LayerConfig
-from lightning_sp24.autograd.passes import Maybe
-from lightning_sp24.autograd.plan import Facts, Plan
 from lightning_sp24.backends import BACKENDS
-from lightning_sp24.backends.base import FP8_BACKWARD, Bounded, Forms, Result, Wanted
+from lightning_sp24.backends.base import FP8_BACKWARD, Forms, Result, Wanted, WithAmax
 from lightning_sp24.backends.grouped import GROUPED, Routing
+from lightning_sp24.core import passes
+from lightning_sp24.core import plan as layer_plan
+from lightning_sp24.core.config import LayerConfig
+from lightning_sp24.core.passes import Maybe
+from lightning_sp24.core.plan import Facts, Plan
 
 INNER = 3
 """The activation's input, its largest magnitude, and the experts' outputs."""
@@ -85,11 +85,11 @@ def forward(
     `held` has the stack's matrix, a mask, a new mask, packed rows and their scale for each layer.
     """
 
-    def project(index: int, rows: Result, finds_largest: bool = False) -> tuple[Maybe, ...]:
+    def project(index: int, rows: Result, finds_amax: bool = False) -> tuple[Maybe, ...]:
         layer, (matrix, *parts) = plan.layers[index], held[index]
         operand: Maybe = rows.prepared.cast if layer.fp8 else rows.plain
         arguments: list[Maybe] = [operand, rows.scale, matrix, None, *parts, routing.ends]
-        return passes.multiply_bounded(layer, finds_largest, *arguments)
+        return passes.multiply_bounded(layer, finds_amax, *arguments)
 
     first, down = plan.layers[0], plan.layers[-1]
     if plan.activation is None:
@@ -108,7 +108,7 @@ def backward(plan: ExpertsPlan, grad: Tensor, saved: list[Maybe]) -> list[Maybe]
     `saved` has the input, the scores, the routing and the `INNER` tensors, then each layer's sparse
     operand, scale and mask. It is emptied, so that each can be freed once it has served.
     """
-    x, scores, ends, choices, places, inner, largest, outputs, *held = saved
+    x, scores, ends, choices, places, inner, amax, outputs, *held = saved
     saved.clear()
     first, down, routing = plan.layers[0], plan.layers[-1], Routing(ends, choices, places)
     grouped, grad = GROUPED[down.backend], grad.to(down.dtype).contiguous()
@@ -127,7 +127,7 @@ def backward(plan: ExpertsPlan, grad: Tensor, saved: list[Maybe]) -> list[Maybe]
     grad_hidden = _dgrad(down, outer, held[3:], ends, down.fp8)
     held[3] = None
     hidden, *inner = _activate(
-        plan, Bounded(inner, largest), _for_wgrad(down), grad_hidden, passes.gradient_forms(first)
+        plan, WithAmax(inner, amax), _for_wgrad(down), grad_hidden, passes.gradient_forms(first)
     )
     del grad_hidden
     grad_down = _wgrad(down, outer, hidden, held[5], ends)
@@ -150,8 +150,8 @@ def _for_wgrad(layer: Plan) -> Wanted:
     return Wanted(is_needed and not layer.fp8, Forms(cast_t=is_needed and layer.fp8))
 
 
-def _bounded(layer: Plan, matrix: Tensor) -> Bounded:
-    return Bounded(matrix, BACKENDS[layer.backend].largest(matrix) if layer.fp8 else None)
+def _bounded(layer: Plan, matrix: Tensor) -> WithAmax:
+    return WithAmax(matrix, BACKENDS[layer.backend].amax(matrix) if layer.fp8 else None)
 
 
 def _in_forms(layer: Plan, x: Tensor, routing: Routing | None, wanted: Wanted) -> Result:
@@ -162,7 +162,7 @@ def _in_forms(layer: Plan, x: Tensor, routing: Routing | None, wanted: Wanted) -
     return passes.prepare_input(layer, x, wanted.forms)
 
 
-def _activate(plan: ExpertsPlan, inner: Bounded, hidden: Wanted, *backward: Maybe) -> list[Result]:
+def _activate(plan: ExpertsPlan, inner: WithAmax, hidden: Wanted, *backward: Maybe) -> list[Result]:
     assert plan.activation is not None
     grad, gradients = backward or (None, None)
     return BACKENDS[plan.layers[0].backend].activate(
@@ -171,12 +171,12 @@ def _activate(plan: ExpertsPlan, inner: Bounded, hidden: Wanted, *backward: Mayb
 
 
 def _dgrad(
-    layer: Plan, grad: Result, held: Sequence[Maybe], ends: Tensor, finds_largest: bool = False
-) -> Bounded | None:
+    layer: Plan, grad: Result, held: Sequence[Maybe], ends: Tensor, finds_amax: bool = False
+) -> WithAmax | None:
     if layer.input_grad is None:
         return None
     sparse, scale, mask = held
-    return passes.dgrad(layer, grad, None, sparse, scale, mask, finds_largest, ends)
+    return passes.dgrad(layer, grad, None, sparse, scale, mask, finds_amax, ends)
 
 
 def _wgrad_of(

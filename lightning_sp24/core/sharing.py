@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_sp24.autograd.plan import Plan
+from lightning_sp24.core.plan import Plan
 
 Cast = tuple[Any, Any, Any]
 """What `passes.cast_dense` gives."""

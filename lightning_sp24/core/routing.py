@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_sp24 import ops
-from lightning_sp24.backends.base import Bounded
+from lightning_sp24.backends.base import WithAmax
 from lightning_sp24.backends.grouped import GROUPED, ReferenceGrouped, Routing
 
 
@@ -41,7 +41,7 @@ class Gather(torch.autograd.Function):
     def forward(ctx: Any, tokens: Tensor, routing: Routing, backend: str) -> Tensor:
         ctx.backend = backend
         ctx.save_for_backward(*routing)
-        rows: Any = _grouped(backend, tokens).gather(Bounded(tokens.contiguous(), None), routing)
+        rows: Any = _grouped(backend, tokens).gather(WithAmax(tokens.contiguous(), None), routing)
         return _afresh(rows.plain)
 
     @staticmethod
@@ -73,8 +73,8 @@ class Combine(torch.autograd.Function):
         grad, routing = grad.to(ctx.dtype).contiguous(), Routing(*indices)
         grouped, weights = _grouped(ctx.backend, grad), None
         if scores is not None:
-            weights = Bounded(scores, None)
-        grad_rows = grouped.gather(Bounded(grad, None), routing, weights).plain
+            weights = WithAmax(scores, None)
+        grad_rows = grouped.gather(WithAmax(grad, None), routing, weights).plain
         grad_scores = None if rows is None else grouped.score_gradients(rows, routing, grad)
         return grad_rows, grad_scores, None, None, None
 

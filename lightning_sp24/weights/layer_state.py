@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 
 from lightning_sp24 import masks, ops
-from lightning_sp24.autograd import portable
-from lightning_sp24.autograd.config import LayerConfig
-from lightning_sp24.autograd.function import Parts, eager_linear, traced_linear
-from lightning_sp24.autograd.plan import Plan, plan_for
 from lightning_sp24.backends import noise
+from lightning_sp24.core import portable
+from lightning_sp24.core.config import LayerConfig
+from lightning_sp24.core.function import Parts, eager_linear, traced_linear
+from lightning_sp24.core.plan import Plan, plan_for
 from lightning_sp24.errors import warn
 from lightning_sp24.ops.usage import Usage
 from lightning_sp24.tensor import Sparse24Tensor
@@ -21,9 +21,9 @@ from lightning_sp24.weights.stack import as_matrix
 from lightning_sp24.weights.watch import on_real_tensors, unwatched
 
 
-class SparseWeight:
+class LayerState:
     """On its own, a layer chooses its mask and packs its weight at every call, and so is right in
-    any loop. A run, which hears of every update, uses `ManagedWeight` to save that work.
+    any loop. A run, which hears of every update, uses `WeightState` to save that work.
     """
 
     observer: Callable[..., Tensor] | None = None
@@ -122,7 +122,7 @@ class SparseWeight:
             config = config._replace(enabled=False, dense_fp8=False)
         with unwatched():
             mask = None if is_plain else self.mask()
-        return SparseWeight, (config, self.usage, mask, self.known_used)
+        return LayerState, (config, self.usage, mask, self.known_used)
 
     # ---- A call of the layer ----
 

@@ -7,7 +7,7 @@ import torch
 
 from lightning_sp24 import Sparse24Warning, convert, pack_for_inference, restore
 from tests import models, oracle
-from tests.autograd.test_mlp import masked_copy
+from tests.core.test_mlp import masked_copy
 
 
 @pytest.mark.parametrize("gradient", ["ste", "dense"])

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lightning_sp24 import backends
 from tests import oracle
-from tests.autograd.test_mlp import (
+from tests.core.test_mlp import (
     Gated,
     Plain,
     compiled_with_checkpointing,
@@ -18,7 +18,7 @@ from tests.autograd.test_mlp import (
     relative_error,
     results,
 )
-from tests.autograd.test_mvue_and_fp8 import gradients, rounded
+from tests.core.test_mvue_and_fp8 import gradients, rounded
 
 GEMMS = ["wgrad", "dgrad+wgrad"]
 LAYERS = {

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from lightning_sp24.activations import Activation
-from lightning_sp24.autograd import passes
-from lightning_sp24.autograd import plan as layer_plan
-from lightning_sp24.autograd.config import LayerConfig
-from lightning_sp24.autograd.passes import Maybe
-from lightning_sp24.autograd.plan import Facts, Plan
 from lightning_sp24.backends import BACKENDS
-from lightning_sp24.backends.base import Bounded, Forms, Wanted
+from lightning_sp24.backends.base import Forms, Wanted, WithAmax
+from lightning_sp24.core import passes
+from lightning_sp24.core import plan as layer_plan
+from lightning_sp24.core.config import LayerConfig
+from lightning_sp24.core.passes import Maybe
+from lightning_sp24.core.plan import Facts, Plan
 
 INNER = 4
 """The activation's input and its largest magnitude, then the same of its factor. Backward computes
@@ -109,7 +109,7 @@ def backward(plan: MlpPlan, grad: Tensor, grad_scale: Maybe, *saved: Maybe) -> t
     """`saved` has the `SAVED` tensors, then the last four arguments of `passes.backward` for each
     layer. Gives the gradients of the input, of each weight, and of each bias.
     """
-    x, x_scale, source, source_largest, factor, factor_largest, *flat = saved
+    x, x_scale, source, source_amax, factor, factor_amax, *flat = saved
     held = [flat[i : i + 4] for i in range(0, len(flat), 4)]
     first, down = plan.layers[0], plan.layers[-1]
     backend, outer = (
@@ -126,8 +126,8 @@ def backward(plan: MlpPlan, grad: Tensor, grad_scale: Maybe, *saved: Maybe) -> t
         for_weight = down.weight_grad is not None
         again, *inner = backend.activate(
             plan.activation,
-            Bounded(source.contiguous(), source_largest),
-            None if factor is None else Bounded(factor.contiguous(), factor_largest),
+            WithAmax(source.contiguous(), source_amax),
+            None if factor is None else WithAmax(factor.contiguous(), factor_amax),
             Wanted(for_weight and not down.fp8, Forms(cast_t=for_weight and down.fp8)),
             for_hidden,
             passes.gradient_forms(first),

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from lightning_sp24 import ops
-from lightning_sp24.autograd import mlp, operators, passes, sharing
-from lightning_sp24.autograd.accumulation import accumulated_gradient
-from lightning_sp24.autograd.passes import NO_MASK, Maybe
-from lightning_sp24.autograd.plan import Plan
+from lightning_sp24.core import mlp, operators, passes, sharing
+from lightning_sp24.core.accumulation import accumulated_gradient
+from lightning_sp24.core.passes import NO_MASK, Maybe
+from lightning_sp24.core.plan import Plan
 from lightning_sp24.ops.usage import Usage
 from lightning_sp24.tensor import Sparse24Tensor
 

@@ -8,20 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sp24 import masks, ops
-from lightning_sp24.autograd.config import LayerConfig
-from lightning_sp24.autograd.function import Parts
-from lightning_sp24.autograd.plan import Plan
+from lightning_sp24.core.config import LayerConfig
+from lightning_sp24.core.function import Parts
+from lightning_sp24.core.plan import Plan
 from lightning_sp24.weights import watch, writes
+from lightning_sp24.weights.layer_state import LayerState
 from lightning_sp24.weights.saved import SavedLayer
-from lightning_sp24.weights.sparse_weight import SparseWeight
-from lightning_sp24.weights.stack import LAST_PROJECTION, Stack, holder_of
+from lightning_sp24.weights.stack import LAST_PROJECTION, Stack, parent_of
 from lightning_sp24.weights.store import WeightStore, oriented
 
 if TYPE_CHECKING:
     from lightning_sp24.weights.group import WeightGroup
 
 
-class ManagedWeight(SparseWeight):
+class WeightState(LayerState):
     """Its mask lasts between refreshes, and its packed copies between updates. The hidden values
     stay in the parameter, except while they are concealed. What reads a sharded weight is a
     collective.
@@ -32,7 +32,7 @@ class ManagedWeight(SparseWeight):
     _mask: Tensor
 
     def __init__(
-        self, alone: SparseWeight, store: WeightStore, fixed_mask: Tensor | None, is_adapted: bool
+        self, alone: LayerState, store: WeightStore, fixed_mask: Tensor | None, is_adapted: bool
     ) -> None:
         """A `fixed_mask` never changes. `is_adapted` marks part of a PEFT base."""
         self.prunes_weight = alone.config.target == "weight"
@@ -82,7 +82,7 @@ class ManagedWeight(SparseWeight):
         """Whether the model that has these `modules` still computes through this owner."""
         layer = self.store.layer
         is_converted = hasattr(type(layer), "dense_class")
-        return holder_of(layer) in modules and is_converted and not self.is_released
+        return parent_of(layer) in modules and is_converted and not self.is_released
 
     def configure(self, **changes: Any) -> None:
         self.group.member_changed()
@@ -129,7 +129,7 @@ class ManagedWeight(SparseWeight):
             self._finished = self._summary(mask)
         if mask is not None and self.is_masked:
             if self._finished:
-                hidden = masks.hidden_values(store.local(), store.cut_mask(mask))
+                hidden = masks.pruned_values(store.local(), store.cut_mask(mask))
                 self._finished = replace(self._finished, pruned=hidden)
             self.zero_part_(store.local())
             for copy in store.copies():
@@ -257,15 +257,15 @@ class ManagedWeight(SparseWeight):
             whole, previous = (None if it is None else store.whole_mask(it) for it in held)
             saved = replace(own, mask=whole, previous_mask=previous)
         if saved.mask is not None and not with_weight and self.input_norms is not None:
-            return replace(saved, kept=masks.hidden_values(store.read(), ~saved.mask))
+            return replace(saved, kept=masks.pruned_values(store.read(), ~saved.mask))
         if saved.mask is None or not with_weight:
             return replace(saved, mask=None, previous_mask=None, pruned=None)
         if not saved.used or (self._finished and not store.is_sharded):
             return saved  # without reading the weight, which may have been packed since
         if local is None:
             part = store.cut_mask(store.held_mask(saved.mask))
-            local = masks.with_hidden_values(store.local(), part, saved.pruned)
-        return replace(saved, pruned=masks.hidden_values(store.gather(local), saved.mask))
+            local = masks.with_pruned_values(store.local(), part, saved.pruned)
+        return replace(saved, pruned=masks.pruned_values(store.gather(local), saved.mask))
 
     def load(self, saved: SavedLayer) -> bool:
         """False if the weight is not the one that was saved, and is left as it is."""
@@ -288,13 +288,13 @@ class ManagedWeight(SparseWeight):
         store = self.store
         if saved.kept is not None:
             zeros = store.local().new_zeros(store.shape)
-            store.write(masks.with_hidden_values(zeros, ~mask, saved.kept))
+            store.write(masks.with_pruned_values(zeros, ~mask, saved.kept))
         if saved.used and (store.nonzeros() & ~mask).any():
-            hidden = masks.hidden_values(store.read(), mask)
+            hidden = masks.pruned_values(store.read(), mask)
             assert hidden is not None
             return saved.pruned is not None and hidden.equal(saved.pruned.to(hidden))
         if saved.pruned is not None:
-            store.write(masks.with_hidden_values(store.read(), mask, saved.pruned))
+            store.write(masks.with_pruned_values(store.read(), mask, saved.pruned))
         return True
 
     def _summary(self, mask: Tensor | None) -> SavedLayer:
@@ -368,7 +368,7 @@ class ManagedWeight(SparseWeight):
         by would raise the peak memory, and save a packing only under activation checkpointing.
         """
         group, layer = self.group, self.store.layer
-        if isinstance(layer, Stack) and group.frees_in_backward and layer.holder.training:
+        if isinstance(layer, Stack) and group.frees_in_backward and layer.parent.training:
             return False
         return group.caches and (weight.requires_grad or self.is_adapted)
 

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from lightning_sp24 import masks, ops
 from lightning_sp24.activations import Activation
-from lightning_sp24.autograd import mlp, passes
-from lightning_sp24.autograd.passes import Maybe
-from lightning_sp24.autograd.plan import Plan
 from lightning_sp24.backends import BACKENDS
 from lightning_sp24.backends.base import FP8_BACKWARD, GRADIENT_HEADROOM
+from lightning_sp24.core import mlp, passes
+from lightning_sp24.core.passes import Maybe
+from lightning_sp24.core.plan import Plan
 from lightning_sp24.ops.registry import as_results, operator, spread
 from lightning_sp24.ops.usage import Usage
 from lightning_sp24.rules import Rule

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_sp24 import backends
-from lightning_sp24.autograd.config import LayerConfig
 from lightning_sp24.backends.base import FP8_LINE
+from lightning_sp24.core.config import LayerConfig
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.ops.gemm import autocast_on, under_autocast
 

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_sp24 import masks
-from lightning_sp24.autograd.config import LayerConfig
 from lightning_sp24.backends import selection
+from lightning_sp24.core.config import LayerConfig
 from lightning_sp24.errors import warn
 from lightning_sp24.gradient_mode import GradientMode
 

@@ -137,7 +137,7 @@ def test_fp8_scales_from_bounds_cost_no_accuracy(device, kind, activation, is_sp
 
 
 @pytest.mark.parametrize("fp8", [False, True])
-def test_the_hidden_values_are_not_saved(device, fp8):
+def test_the_pruned_values_are_not_saved(device, fp8):
     convert(model := Gated().to(device), fp8=fp8)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from lightning_sp24 import ops
 from lightning_sp24.activations import Activation
-from lightning_sp24.autograd import experts, function, operators
-from lightning_sp24.autograd.experts import INNER, ExpertsPlan
-from lightning_sp24.autograd.function import NO_SECOND_DERIVATIVE, Owner
-from lightning_sp24.autograd.passes import Maybe
 from lightning_sp24.backends.grouped import Routing
+from lightning_sp24.core import experts, function, operators
+from lightning_sp24.core.experts import INNER, ExpertsPlan
+from lightning_sp24.core.function import NO_SECOND_DERIVATIVE, Owner
+from lightning_sp24.core.passes import Maybe
 from lightning_sp24.ops.registry import as_results, operator, spread
 from lightning_sp24.ops.usage import Usage
 from lightning_sp24.weights.stack import as_matrix
