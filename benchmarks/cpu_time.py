@@ -14,7 +14,7 @@ from benchmarks.models import classifier
 from benchmarks.table import Table
 from benchmarks.trainers import TRAINERS, WITH_DECAY, Stopwatch, Trainer
 from lightning_sp24 import convert
-from lightning_sp24.training.run import Run
+from lightning_sp24.training.masking import Masking
 
 # Large enough for sparse kernels, and small enough that the GPU keeps ahead of the CPU.
 _TOKENS, _WIDTH = 2048, 1024
@@ -89,8 +89,8 @@ def _callback_times(trainer: Trainer) -> dict[str, float]:
         if name.startswith("on_"):
             setattr(callback, name, timed(getattr(callback, name)))
     with contextlib.ExitStack() as patches:
-        for name in ("before_update", "after_update"):
-            patches.enter_context(mock.patch.object(Run, name, timed(getattr(Run, name))))
+        for name in ("before_update", "add_masked_decay", "split"):
+            patches.enter_context(mock.patch.object(Masking, name, timed(getattr(Masking, name))))
         trainer.measure(classifier(128, 512, 50, 2, length=16), [callback], Watch(timed=100))
     assert len(callback.report().converted) == 100
     steps = [1e3 * seconds for seconds in by_step[52:102]]  # a whole logging interval

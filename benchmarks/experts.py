@@ -20,6 +20,7 @@ from lightning_sp24 import convert, ops, pack_for_inference, restore
 from lightning_sp24.backends.base import FP8_FORWARD, Operand
 from lightning_sp24.backends.grouped import GROUPED, row_multiple
 from lightning_sp24.conversion.convert import sparse_layers
+from lightning_sp24.core.gemms import Gemm, Gemms
 from lightning_sp24.core.routing import sort_choices
 from lightning_sp24.rules import Rule
 from lightning_sp24.timing import device_times
@@ -85,7 +86,7 @@ MIXTURES = [it._replace(is_skewed=skewed) for it in SHAPES for skewed in (False,
 def _with_dense_gemms(model: nn.Module, fp8: bool) -> None:
     convert(model)
     for layer in sparse_layers(model).values():
-        layer.sp24.configure(enabled=False, dense_fp8=True, fp8=fp8)
+        layer.sp24.gemms = Gemms(*[Gemm(fp8=fp8)] * 3)
 
 
 SETTINGS: dict[str, Callable[[nn.Module], object]] = {

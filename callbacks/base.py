@@ -22,10 +22,6 @@ class BaseCallback(Driver):
                 # Closing would import pyplot, which never knew of this figure.
                 writer.add_figure("sp24/history", self.plot(), step, close=False)
 
-    def _weights_changed(self) -> None:
-        if session := self._running:
-            session.weights_changed()
-
     def __getstate__(self) -> dict[str, Any]:
         # A run belongs to its process and its model. Launchers and tuners pickle callbacks.
-        return {**vars(self), "_session": None}
+        return {**vars(self), "_run": None}

@@ -48,29 +48,28 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
         link = self._connect()
         if link:
             link.finish_resuming()
-        session = self._start(
+        run = self._start(
             kwargs["model"],
             link.trainer.model_wrapped if link else None,
             state.max_steps,
-            link.load() if link else None,
+            link.load(self._options) if link else None,
             args.world_size,
             state.is_world_process_zero,
             filter(None, [kwargs.get("optimizer")]),
         )
-        self._interval = session.ranks.first(self._options.log_every_n_steps or 0)
+        self._interval = run.ranks.first(self._options.log_every_n_steps or 0)
         self._link, self._measured_step, self._has_unlogged_stats = link, None, False
         if link:
             link.let_go()  # a run that failed has not
             link.save_with_optimizer(lambda: self._collect(args))
             link.report_losses(self._see_loss)
-            if session.distiller:
-                link.mix_losses(session.distiller.mix)
-            _warn_of_reference(link.trainer, session)
+            if run.distiller:
+                link.mix_losses(run.distiller.mix)
+            _warn_of_reference(link.trainer, run)
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._weights_changed()  # evaluation filled the cache, and callbacks have run since
         self._micro_batch = 0
         self._begin_batch(args, state)
 
@@ -84,8 +83,8 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if session := self._running:
-            session.end_batch(ends_step=True)
+        if run := self._running:
+            run.end_batch(ends_step=True)
         interval = self._interval
         if not (state.global_step % interval == 0 if interval else control.should_log):
             return
@@ -115,16 +114,16 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if session := self._running:
+        if run := self._running:
             if args.load_best_model_at_end and state.best_model_checkpoint is not None:
                 if self._link:
                     self._link.load_renamed_weights(state.best_model_checkpoint)
-                session.rewind(int(state.best_model_checkpoint.rpartition("-")[2]))
-            self._finish(session, remember=False)
+                run.rewind(int(state.best_model_checkpoint.rpartition("-")[2]))
+            self._finish(run, remember=False)
         if self._link:
             self._link.let_go()
             self._send_plot(self._link.tensorboard_writers(), state.global_step)
-        self._session = self._link = None
+        self._run = self._link = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_link": None}
@@ -149,17 +148,17 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
         return link
 
     def _begin_batch(self, args: TrainingArguments, state: TrainerState) -> None:
-        if session := self._running:
+        if run := self._running:
             # Resuming a finished run takes one more step, which must not choose new masks.
             step = min(state.global_step, state.max_steps - 1)
             interval = self._interval or state.logging_steps
             measured = not self.stats or (interval > 0 and (step + 1) % interval == 0)
             ends_step = self._micro_batch + 1 >= args.gradient_accumulation_steps
-            session.begin_batch(step, ends_step, measured)
+            run.begin_batch(step, ends_step, measured)
 
     def _see_loss(self, loss: object) -> None:
-        if session := self._running:
-            session.switches.see(loss, is_share=True)
+        if run := self._running:
+            run.metrics.switches.see(loss, is_share=True)
 
     def _measure_once(self, state: TrainerState) -> None:
         if self._running and state.global_step != self._measured_step:
@@ -167,12 +166,12 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
             self._measure(state.global_step)
 
     def _collect(self, args: TrainingArguments) -> SavedRun | None:
-        if (session := self._running) is None:
+        if (run := self._running) is None:
             return None
-        adapters_only = bool(getattr(session.model, "peft_config", None))
-        layers = session.weights.values()
+        adapters_only = bool(getattr(run.model, "peft_config", None))
+        layers = run.weights.values()
         if adapters_only and any(
-            it.is_masked and it.is_constant and not it.is_fixed for it in layers
+            it.mask is not None and it.is_constant and not it.is_fixed for it in layers
         ):
             warnings.warn(
                 "This checkpoint holds adapters only, and they were trained on a base model that "
@@ -181,20 +180,15 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
                 Sparse24Warning,
                 stacklevel=2,
             )
-        return session.save(keep=args.should_save, with_frozen=not adapters_only)
+        return run.save(keep=args.should_save, with_frozen=not adapters_only)
 
 
-def _warn_of_reference(trainer: Any, session: Run) -> None:
+def _warn_of_reference(trainer: Any, run: Run) -> None:
     """TRL's trainers hold the model that DPO and its relatives compare the policy with."""
-    moving = [it for it in session.weights.values() if not it.is_fixed]
+    moving = [it for it in run.weights.values() if not it.is_fixed]
     if moving and getattr(trainer, "ref_model", None) is not None:
         warn(
             "The trainer has a reference model, which stays as it is while the policy is pruned. "
             "The loss takes the difference for something learnt. Prune first, and use the 2:4 "
             "model as both the policy and the reference."
-        )
-    if getattr(trainer.args, "sync_ref_model", False) and any(it.store.is_sharded for it in moving):
-        warn(
-            "With sharding, `sync_ref_model` copies unmasked weights to the reference model. Turn "
-            "it off, or train a model that is already 2:4."
         )

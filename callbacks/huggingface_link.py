@@ -19,6 +19,7 @@ from transformers.trainer_callback import DefaultFlowCallback
 from lightning_sp24.conversion.structure import clean_name, uncompiled
 from lightning_sp24.errors import listing
 from lightning_sp24.training.checkpoint.format import SavedRun, damaged
+from lightning_sp24.training.options import Options
 
 STATE_FILE = "lightning_sp24.pt"
 _MARK = "lightning_sp24"
@@ -86,7 +87,7 @@ class TrainerLink:
         weights = {own[key]: value for key, value in loaded.state_dict().items() if key in own}
         model.load_state_dict(weights, strict=False)
 
-    def load(self) -> SavedRun | None:
+    def load(self, options: Options) -> SavedRun | None:
         state: Any = self.trainer.state
         # A run without the callback copies the mark into its own checkpoints, under later steps.
         mark = state.stateful_callbacks.get(_MARK, {})
@@ -97,7 +98,7 @@ class TrainerLink:
             stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         except Exception as error:  # a broken file can fail in many ways
             raise damaged(f"{path} cannot be read ({type(error).__name__})") from error
-        saved = SavedRun.from_dict(stored)
+        saved = SavedRun.from_dict(stored, options)
         if saved.step != mark["began"]:
             raise damaged(f"{path} was written at another step")
         return saved

@@ -73,8 +73,8 @@ class Sparse24Callback(BaseCallback, Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._is_main_process = trainer.is_global_zero
-        if self._session is not None and self._session.model is not pl_module:
-            self._session = None
+        if self._run is not None and self._run.model is not pl_module:
+            self._run = None
         if stage == "fit":
             _refuse_doubles(trainer.callbacks)  # type: ignore[attr-defined]
             if self._options.distills and not pl_module.automatic_optimization:
@@ -96,7 +96,7 @@ class Sparse24Callback(BaseCallback, Callback):
             trainer.max_steps == -1 or steps != trainer.max_steps
         )
         continues = trainer.ckpt_path is not None or trainer.fit_loop.total_batch_idx >= 0
-        session = self._start(
+        run = self._start(
             pl_module,
             trainer.model,
             int(steps) if 0 <= steps < math.inf else None,
@@ -108,18 +108,18 @@ class Sparse24Callback(BaseCallback, Callback):
         )
         self._loaded = self._logged_step = self._agreed_interval = None
         if trainer.world_size > 1:
-            self._agreed_interval = session.ranks.first(self._interval(trainer))
-        if session.awaits_sparsity:
+            self._agreed_interval = run.ranks.first(self._interval(trainer))
+        if run.awaits_sparsity:
             self._dense_bests = None
-        _bracket_averagers(trainer, session)
-        _mix_losses(trainer.strategy, session.distiller)
+        _bracket_averagers(trainer, run)
+        _mix_losses(trainer.strategy, run.distiller)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if session := self._running:
+        if run := self._running:
             step = trainer.fit_loop.total_batch_idx if self._counts_batches else trainer.global_step
-            if step == 0 and session.has_updated and not pl_module.automatic_optimization:
+            if step == 0 and run.has_updated and not pl_module.automatic_optimization:
                 raise RuntimeError(
                     "The weights were updated but `global_step` is still 0, so neither `max_steps` "
                     "nor the sparsity schedule would ever be reached. With "
@@ -129,20 +129,17 @@ class Sparse24Callback(BaseCallback, Callback):
             fills_group = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
             measured = not self.stats or self._log_is_due(trainer, step + 1)
             self._ends_step = fills_group or trainer.is_last_batch
-            session.begin_batch(step, self._ends_step, measured)
-            if self._dense_bests is None and session.is_sparse:
+            run.begin_batch(step, self._ends_step, measured)
+            if self._dense_bests is None and run.is_sparse:
                 self._dense_bests = _best_checkpoints(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if session := self._running:
+        if run := self._running:
             if isinstance(outputs := _[1] if len(_) > 1 else None, Mapping):
-                session.switches.see(outputs.get("loss"), is_share=True)
-            session.end_batch(self._ends_step)
+                run.metrics.switches.see(outputs.get("loss"), is_share=True)
+            run.end_batch(self._ends_step)
         if self._log_is_due(trainer, self._steps_done(trainer)):
             self._log(trainer)
-
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._weights_changed()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._logged_step != self._steps_done(trainer):
@@ -154,9 +151,9 @@ class Sparse24Callback(BaseCallback, Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _bracket_averagers(trainer, None)
         _mix_losses(trainer.strategy, None)
-        if session := self._running:
-            self._finish(session, remember=True)
-            if session.is_sparse:
+        if run := self._running:
+            self._finish(run, remember=True)
+            if run.is_sparse:
                 self._warn_of_dense_bests(trainer)
 
     def on_exception(
@@ -175,23 +172,18 @@ class Sparse24Callback(BaseCallback, Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if batch_idx == 0:
-            self._weights_changed()
-            after_fit = not self._running and self._session and _averagers(trainer)
-            if after_fit and (saved := self._saved_run()):
-                averaging.prune_swapped_in_average(pl_module, saved)
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._weights_changed()
+        after_fit = batch_idx == 0 and not self._running and self._run and _averagers(trainer)
+        if after_fit and (saved := self._saved_run()):
+            averaging.prune_swapped_in_average(pl_module, saved)
 
     # ---- Checkpoints ----
 
     def state_dict(self) -> dict[str, Any]:
         if self._loaded is not None:
             return self._loaded
-        if self._session is None:
+        if self._run is None:
             return {}
-        saved = self._session.save(keep=self._is_main_process)
+        saved = self._run.save(keep=self._is_main_process)
         return saved.to_dict() if saved else sharing.placeholder()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -202,25 +194,25 @@ class Sparse24Callback(BaseCallback, Callback):
     ) -> None:
         stored = checkpoint.get("callbacks", {}).get(self.state_key)
         if stored and self._is_main_process and "averaging_state" in checkpoint:
-            saved = SavedRun.from_dict(stored)
+            saved = SavedRun.from_dict(stored, self._options)
             saved = averaging.mask_average(pl_module, checkpoint["state_dict"], saved)
             checkpoint["callbacks"][self.state_key] = saved.to_dict()
-        if session := self._running:
-            outcome.check_saved(session.weights, checkpoint["state_dict"])
+        if run := self._running:
+            outcome.check_saved(run.weights, checkpoint["state_dict"])
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        session = self._session = self._running  # a finished run's weights have been replaced
+        run = self._run = self._running  # a finished run's weights have been replaced
         self._loaded = None
         if (stored := checkpoint["callbacks"].get(self.state_key)) is None:
             return
         if hasattr(trainer.strategy, "deepspeed_engine"):  # in stage 3, each rank has its own file
             stored = sharing.from_first_rank(stored, Ranks(trainer.world_size, None))
             checkpoint["callbacks"][self.state_key] = stored
-        saved = SavedRun.from_dict(stored)
-        if session is not None:  # as a learning-rate finder does, to undo its sweep
-            session.load(saved)
+        saved = SavedRun.from_dict(stored, self._options)
+        if run is not None:  # as a learning-rate finder does, to undo its sweep
+            run.load(saved)
         if trainer.state.fn != "fit":
             if saved.awaits_sparsity:
                 message = "This checkpoint was written before sparsity started, and is not 2:4."
@@ -241,8 +233,8 @@ class Sparse24Callback(BaseCallback, Callback):
     def _saved_run(self) -> SavedRun | None:
         """The run that the model's weights come from: a checkpoint's, or the last `fit`."""
         if self._loaded is not None:
-            return SavedRun.from_dict(self._loaded)
-        return self._session.save() if self._session else None
+            return SavedRun.from_dict(self._loaded, self._options)
+        return self._run.save() if self._run else None
 
     def _move_past_averagers(self, trainer: Any, after: bool) -> None:
         """Their weights need unmasking before they load them, and masking after they save them."""
@@ -293,11 +285,11 @@ class _Bracket(Callback):
         return _Bracket, (None,)
 
 
-def _bracket_averagers(trainer: Any, session: Run | None) -> None:
+def _bracket_averagers(trainer: Any, run: Run | None) -> None:
     callbacks: list[Any] = []
     for it in trainer.callbacks:
-        if session and isinstance(it, (_AVERAGERS, _STOCHASTIC_AVERAGERS)):
-            callbacks += _Bracket(session.expose), it, _Bracket(session.cover)
+        if run and isinstance(it, (_AVERAGERS, _STOCHASTIC_AVERAGERS)):
+            callbacks += _Bracket(run.masking.merge), it, _Bracket(run.masking.split)
         elif not isinstance(it, _Bracket):
             callbacks.append(it)
     trainer.callbacks = callbacks

@@ -50,6 +50,9 @@ Status dispatch(const Sp24Launch* launch, const Sp24Queue* queue) {
     case SP24_COMBINE: return call(combine, launch, queue);
     case SP24_SCORE_GRADIENTS: return call(score_gradients, launch, queue);
     case SP24_DIVERGENCE: return call(divergence, launch, queue);
+    case SP24_MERGE: return call(merge, launch, queue);
+    case SP24_SPLIT: return call(split, launch, queue);
+    case SP24_REFRESH: return call(refresh, launch, queue);
     default: return "there is no such operation";
   }
 }
@@ -61,21 +64,23 @@ int sp24_interface_version() { return SP24_INTERFACE_VERSION; }
 
 int sp24_gemm_kernel_count() { return 1 + sp24::gemm_sm90_kernel_count(); }
 
-// Autograd calls from threads that may have no CUDA context yet. Saving the context rather than
-// the device index avoids creating one on device 0 merely to go back to it.
+// A context that is current on the right device stays so: it may be a green one, whose default
+// stream is its own. Autograd also calls from threads that have no context yet. Saving the context
+// rather than the device index avoids creating one on device 0 merely to go back to it.
 const char* sp24_run(const Sp24Launch* launch, const Sp24Queue* queue) {
   using namespace sp24;
-  static const auto get_context = SP24_DRIVER_FUNCTION(cuCtxGetCurrent);
   static const auto set_context = SP24_DRIVER_FUNCTION(cuCtxSetCurrent);
-  if (!get_context || !set_context) return "no NVIDIA driver for CUDA 13 (580 or newer) was found";
+  if (!set_context) return "no NVIDIA driver for CUDA 13 (580 or newer) was found";
 
-  CUcontext previous = nullptr;
-  get_context(&previous);
-  Status status = check(cudaSetDevice(static_cast<int>(queue->device)));
+  const CUcontext previous = current_context();
+  int device = -1;
+  if (previous) SP24_TRY(check(cudaGetDevice(&device)));
+  const bool switches = device != queue->device;
+  Status status = switches ? check(cudaSetDevice(static_cast<int>(queue->device))) : nullptr;
   while (!status && launch->operation != SP24_END) {
     status = dispatch(launch, queue);
     launch = reinterpret_cast<const Sp24Launch*>(words_after(launch) + launch->words);
   }
-  if (previous) set_context(previous);
+  if (previous && switches) set_context(previous);
   return status;
 }

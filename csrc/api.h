@@ -8,7 +8,7 @@
 
 #include <stdint.h>
 
-#define SP24_INTERFACE_VERSION 8
+#define SP24_INTERFACE_VERSION 9
 #define SP24_EXPORT extern "C" __attribute__((visibility("default")))
 
 enum Sp24Dtype : int64_t { SP24_BF16, SP24_FP16, SP24_FP32, SP24_E4M3, SP24_E5M2 };
@@ -154,7 +154,7 @@ struct Sp24GatherArgs {
   Sp24Dtype dtype, out_dtype;  // the same, or an FP8 `out_dtype`
   Sp24WithAmax tokens;
   Sp24WithAmax scores;  // fp32, and may be null
-  double factor;       // as in Sp24ScaleArgs
+  double factor;        // as in Sp24ScaleArgs
   uint64_t* noise_key;
   Sp24Result result;
 };
@@ -205,8 +205,10 @@ struct Sp24DivergenceArgs {
 struct Sp24Weight {
   int64_t rows, cols;
   Sp24Matrix values, grad;
-  uint16_t* mask;
-  const uint16_t* previous_mask;
+  uint16_t *mask, *previous_mask;
+  // For each 4x4 tile, the first two pruned values of each of its rows. It starts on 16 bytes. If
+  // it is null, they are zero and stay so.
+  void* pruned;
 };
 
 // Work on a whole model's weights. Each operation reads only the fields that it needs.
@@ -215,7 +217,7 @@ struct Sp24WeightsArgs {
   int64_t count;
   const Sp24Weight* weights;  // in CPU memory
   Sp24Dtype dtype;
-  Sp24Rule rule;            // SP24_SELECT_MASKS
+  Sp24Rule rule;            // SP24_SELECT_MASKS, SP24_MERGE and SP24_REFRESH
   double decay;             // SP24_DECAY: grad += M ? 0 : decay * grad_scale * values
   const float* grad_scale;  // may be null
   // SP24_TALLY: [count, 256, 4] partial sums of the kept entries, the flipped entries, the squares
@@ -250,7 +252,7 @@ struct Sp24GemmArgs {
   Sp24Dtype bias_dtype;
   const float *sparse_scale, *dense_scale;  // FP8 only: both multiply the result
   int64_t promote;  // FP8 only: move the tensor cores' short sums to fp32 every 128 terms
-  float* amax;   // FP8 with a 16-bit `out` only, and may be null: gets its largest magnitude
+  float* amax;      // FP8 with a 16-bit `out` only, and may be null: gets its largest magnitude
   int64_t splits;   // an fp32 `out` holds this many partial sums, one matrix after another
   // An Sp24Kernel, or 0 for the mma.sp kernel, or one of Hopper's tiled kernels, which follow it up
   // to sp24_gemm_kernel_count().
@@ -283,14 +285,13 @@ struct Sp24DenseOperand {
   const float* scale;  // FP8 only
 };
 
-// out = L R^T (+ bias) (+ out) by cuBLASLt, for an [m, k] L, an [n, k] R and a contiguous `out`.
+// out = L R^T (+ bias) by cuBLASLt, for an [m, k] L, an [n, k] R and a contiguous `out`.
 struct Sp24DenseGemmArgs {
   Sp24Queue queue;
   int64_t m, n, k;
   Sp24DenseOperand left, right;
   void* out;
   Sp24Dtype out_dtype;
-  int64_t accumulate;
   const void* bias;  // may be null; in `out_dtype`, and on 16 bytes
   void* workspace;
   int64_t workspace_bytes;
@@ -316,6 +317,9 @@ enum Sp24Operation : int64_t {
   SP24_COMBINE,
   SP24_SCORE_GRADIENTS,
   SP24_DIVERGENCE,
+  SP24_MERGE,
+  SP24_SPLIT,
+  SP24_REFRESH,
 };
 
 // A program is a run of launches that ends in SP24_END. Each header is followed by the words of its

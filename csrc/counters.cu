@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "counters.cuh"
+#include "driver.h"
 
 namespace sp24 {
 namespace {
@@ -12,26 +13,26 @@ namespace {
 constexpr int kSlots = 1 << 14;
 __device__ Counters slots[kSlots];
 
-// A device, a stream, and a capture or 0.
-using User = std::tuple<int64_t, void*, unsigned long long>;
+// A context, a stream, and a capture or 0.
+using User = std::tuple<CUcontext, void*, unsigned long long>;
 
-struct Loan {
+struct Claim {
   int slot;
   Counters* counters;
 };
 
-struct Lender {
+struct Pool {
   std::mutex mutex;
-  std::map<User, Loan> loans;
+  std::map<User, Claim> claims;
   std::vector<int> returned;
 };
 
 // Never destroyed: a graph may go after the library's static objects have.
-Lender& lender = *new Lender;
+Pool& pool = *new Pool;
 
 void give_back(void* user) {
-  const std::lock_guard lock(lender.mutex);
-  lender.returned.push_back(lender.loans.extract(*static_cast<User*>(user)).mapped().slot);
+  const std::lock_guard lock(pool.mutex);
+  pool.returned.push_back(pool.claims.extract(*static_cast<User*>(user)).mapped().slot);
   delete static_cast<User*>(user);
 }
 
@@ -51,10 +52,10 @@ Status find_counters(const Sp24Queue& queue, Counters*& counters) {
   SP24_TRY(check(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(queue.stream), &status,
                                           &capture, &graph)));
   const bool is_capturing = status == cudaStreamCaptureStatusActive;
-  const User user{queue.device, queue.stream, is_capturing ? capture + 1 : 0};
+  const User user{current_context(), queue.stream, is_capturing ? capture + 1 : 0};
 
-  std::unique_lock lock(lender.mutex);
-  if (const auto known = lender.loans.find(user); known != lender.loans.end()) {
+  std::unique_lock lock(pool.mutex);
+  if (const auto known = pool.claims.find(user); known != pool.claims.end()) {
     counters = known->second.counters;
     return nullptr;
   }
@@ -62,11 +63,11 @@ Status find_counters(const Sp24Queue& queue, Counters*& counters) {
   SP24_TRY(check(cudaGetSymbolAddress(reinterpret_cast<void**>(&counters), slots)));
 
   lock.lock();
-  const int slot = lender.returned.empty() ? lender.loans.size() : lender.returned.back();
+  const int slot = pool.returned.empty() ? pool.claims.size() : pool.returned.back();
   if (slot == kSlots) return "over 16,384 streams and CUDA graphs are alive; delete some graphs";
-  const auto [loan, is_new] = lender.loans.try_emplace(user, Loan{slot, counters + slot});
-  if (is_new && !lender.returned.empty()) lender.returned.pop_back();
-  counters = loan->second.counters;
+  const auto [claim, is_new] = pool.claims.try_emplace(user, Claim{slot, counters + slot});
+  if (is_new && !pool.returned.empty()) pool.returned.pop_back();
+  counters = claim->second.counters;
   lock.unlock();
   return is_new && is_capturing ? give_back_with(graph, user) : nullptr;
 }

@@ -17,4 +17,12 @@ Function* driver_function(const char* name) {
 
 #define SP24_DRIVER_FUNCTION(name) ::sp24::driver_function<decltype(name)>(#name)
 
+// Null if this thread has none. It needs a driver.
+inline CUcontext current_context() {
+  static const auto get_context = SP24_DRIVER_FUNCTION(cuCtxGetCurrent);
+  CUcontext context = nullptr;
+  get_context(&context);
+  return context;
+}
+
 }  // namespace sp24

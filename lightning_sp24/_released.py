@@ -1,57 +1,83 @@
-"""Names that released versions pickled or offered, and that have moved or changed since."""
+"""What the pickles of released versions name, and has moved or changed since."""
 
 import importlib
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-from lightning_sp24.backends import noise
-from lightning_sp24.core.config import LayerConfig
-from lightning_sp24.nn.linear import SparseLayer
+import torch
+
+from lightning_sp24 import ops
+from lightning_sp24.core import config
+from lightning_sp24.training import recipes
 from lightning_sp24.weights import layer_state
+from lightning_sp24.weights.store import is_transposed
 
 _MOVED = {
     **{
         f"nn.{name}": f"conversion.{name}"
         for name in ("convert", "inference", "lora", "merge_guard", "report", "selection")
     },
-    "autograd.config": "core.config",
-    "weights.sparse_weight": "_released",
+    "autograd.config": "_released",
     "nn.products": "_released",
     "nn.state": "_released",
+    "nn.state_dict": "_released",
     "training.history": "training.metrics.history",
     "training.padding": "pruning.padding",
-    "training.state_dicts": "nn.state_dict",
+    "training.state_dicts": "_released",
     "usage": "ops.usage",
+    "weights.sparse_weight": "_released",
 }
 
 
-SparseWeight = layer_state.LayerState
+class LayerConfig(config.LayerConfig):
+    """It had six more fields. The first was `enabled`, and the fourth stood for fp8="all"."""
+
+    enabled: bool
+
+    def __new__(cls, *fields: Any) -> Self:
+        *options, fp8 = fields[:6]
+        self = super().__new__(cls, *options, "all" if any(fields[9:10]) else fp8)
+        self.enabled = all(fields[6:7])
+        return self
 
 
-@dataclass(frozen=True)
+@dataclass
+class SparseWeight:
+    config: LayerConfig
+    usage: Any
+    mask: torch.Tensor | None = None
+    known_used: bool = False
+
+    def unpickled_in(self, layer: Any) -> layer_state.LayerState:
+        current = config.LayerConfig(*self.config)
+        gemms = current.gemms(self.config.enabled)
+        state = layer_state.LayerState(current, gemms, is_transposed(layer), self.usage)
+        if self.mask is not None and gemms.masks_weight:  # a run's, over the unmasked weight
+            ops.apply_mask_(layer.matrix.detach(), self.mask, current.backend)
+        # Its hook masked the state dict.
+        for key, hook in list(getattr(layer, "parent", layer)._state_dict_hooks.items()):
+            if hook is _mask_entry:
+                del getattr(layer, "parent", layer)._state_dict_hooks[key]
+        return state
+
+
 class Products:
-    weight_grad: str = "exact"
-    fp8: bool = False
+    """Holds `weight_grad` and `fp8`."""
 
 
-def use_products(self: SparseLayer, products: Products) -> None:
-    checked = LayerConfig.parse(*self.sp24.config[:4], products.weight_grad, products.fp8)
-    self.sp24.configure(weight_grad=checked.weight_grad, fp8=checked.fp8)
-    if checked.weight_grad == "mvue":
-        noise.restart(self.weight.device)
+class LayerState(SparseWeight):
+    def __setstate__(self, old: dict[str, Any]) -> None:
+        fields = old | vars(old["products"])
+        names = "target", "rule", "gradient", "backend", "weight_grad", "fp8", "enabled"
+        self.config = LayerConfig(*(fields[name] for name in names))
+        self.usage, self.mask = old["usage"], old["mask"]
 
 
-class LayerState:
-    """Turns into a `LayerState` as it is unpickled, and learns its orientation from its layer."""
-
-    def __setstate__(self: Any, old: dict[str, Any]) -> None:
-        options = (old[key] for key in ("target", "rule", "gradient", "backend"))
-        config = LayerConfig(*options, **vars(old["products"]), enabled=old["enabled"])  # type: ignore[misc]
-        self.__class__ = SparseWeight
-        self.__init__(config, old["usage"], old["mask"], old["known_used"])
+def _mask_entry(*_: object) -> None:
+    """A state dict's hook, which is dropped as its layer is unpickled."""
 
 
-SparseLayer.use_products = use_products  # type: ignore[attr-defined]
+vars(recipes)["_growing_decay"] = None  # in the recipe that a callback held, and no longer reads
 for _old, _new in _MOVED.items():
     sys.modules[f"lightning_sp24.{_old}"] = importlib.import_module(f"lightning_sp24.{_new}")

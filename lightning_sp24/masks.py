@@ -3,6 +3,7 @@
 It is the same on every device and backend, and is what checkpoints store.
 """
 
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -10,6 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _BAND_ENTRIES = 1 << 26
+_SET_BITS_FIRST = [
+    sorted(range(4), key=lambda place: not bits >> place & 1)[:2] for bits in range(16)
+]
 
 
 def compact_shape(rows: int, cols: int) -> tuple[int, int]:
@@ -61,6 +65,20 @@ def transpose(mask: Tensor) -> Tensor:
     return mask.t().contiguous()
 
 
+def places(mask: Tensor) -> Tensor:
+    """For each row's group of four, the places of its first two set bits, or else of clear ones.
+
+    The result is [4 * tile rows, tile columns, 2].
+    """
+    by_row = torch.stack([(mask >> shift) & 0xF for shift in (0, 4, 8, 12)], dim=1)
+    return _places_on(mask.device)[by_row.flatten(0, 1).int()]
+
+
+@functools.cache
+def _places_on(device: torch.device) -> Tensor:
+    return torch.tensor(_SET_BITS_FIRST, device=device)
+
+
 def _row_counts(mask: Tensor) -> Tensor:
     """Each nibble replaced by the number of its bits that are set."""
     pairs = (mask & 0x5555) + ((mask >> 1) & 0x5555)
@@ -97,20 +115,20 @@ def pattern_of(mask: Tensor) -> str | None:
 
 
 def pruned_values(matrix: Tensor, mask: Tensor) -> Tensor | None:
-    """The entries that `mask` hides, row by row and on the CPU, or None if they are all zero."""
-    values = torch.cat([band[hidden].cpu() for band, hidden in _pruned_in_bands(matrix, mask)])
+    """The entries that `mask` prunes, row by row and on the CPU, or None if they are all zero."""
+    values = torch.cat([band[pruned].cpu() for band, pruned in _pruned_in_bands(matrix, mask)])
     return values if values.any() else None
 
 
 def with_pruned_values(matrix: Tensor, mask: Tensor, values: Tensor | None) -> Tensor:
-    """A copy of `matrix` with `values` where `mask` hides it: the inverse of `pruned_values`."""
+    """A copy of `matrix` with `values` where `mask` prunes it: the inverse of `pruned_values`."""
     result, taken = matrix.clone(), 0
-    for band, hidden in _pruned_in_bands(result, mask):
+    for band, pruned in _pruned_in_bands(result, mask):
         if values is None:
-            band.masked_fill_(hidden, 0)
+            band.masked_fill_(pruned, 0)
         else:
-            start, taken = taken, taken + int(hidden.sum())
-            band.masked_scatter_(hidden, values[start:taken].to(band))
+            start, taken = taken, taken + int(pruned.sum())
+            band.masked_scatter_(pruned, values[start:taken].to(band))
     return result
 
 

@@ -7,13 +7,12 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from lightning_sp24 import Phase, Sparse24Callback, backends
-from lightning_sp24.core import experts, mlp, plan
+from lightning_sp24.core import operands, plan
 from lightning_sp24.training.run import Run
-from lightning_sp24.weights.state import WeightState
 
 SIZE_RULE = backends.FEWEST_OUTPUTS
 DECISIONS = backends.device_obstacle, backends._for_gemms, backends._fall_back
-DECISIONS += backends._say_unmeasured, plan._cached, mlp.plan_for, experts.plan_for
+DECISIONS += backends._say_unmeasured, plan.cached_plan
 
 settings.register_profile(
     "seeded",
@@ -103,9 +102,14 @@ def _own_precision():
 
 @pytest.fixture
 def packs(monkeypatch):
-    """Grows by one whenever a layer of a run packs its weight."""
-    calls, take = [], WeightState.take
-    monkeypatch.setattr(WeightState, "take", lambda *args: calls.append(1) or take(*args))
+    """Grows by one whenever a layer packs its weight on the reference backend."""
+    calls, cast = [], operands.cast
+
+    def counted(formats, source):
+        calls.extend([1] * isinstance(source, torch.nn.Parameter))
+        return cast(formats, source)
+
+    monkeypatch.setattr(operands, "cast", counted)
     return calls
 
 

@@ -20,7 +20,8 @@ from lightning_sp24.training.schedule import Timeline
 
 def shares(options: Mapping[str, Any], total_steps: int) -> list[tuple[Phase, float]]:
     """The phases of a run from scratch, each with its fraction of the steps."""
-    phases = Sparse24Callback(**options)._options.phases(total_steps, None)
+    checked = Sparse24Callback(**options)._options
+    phases = checked.phases(checked.recipe_for(are_trained=False), total_steps)
     return Timeline.resolve(phases, total_steps).shares(total_steps)
 
 
@@ -28,7 +29,7 @@ def chosen_layers(options: Mapping[str, Any], model: nn.Module) -> dict[str, Tar
     """Those of a run from scratch, by name, so that a schedule of one phase keeps them."""
     checked = Sparse24Callback(**options)._options
     decisions = checked.converter.selection.decide(model)
-    if checked.takes_later_blocks:
+    if checked.takes_later_blocks(checked.recipe_for(are_trained=False)):
         decisions = select_later_blocks(model, decisions)
     return {it.name: it.target for it in decisions if it.target}
 

@@ -83,7 +83,7 @@ struct Gemm {
 };
 
 // All that the choice of an algorithm depends on.
-using Shape = std::array<int64_t, 18>;
+using Shape = std::array<int64_t, 17>;
 
 Shape shape_of(const Sp24DenseGemmArgs& args) {
   const Sp24DenseOperand &l = args.left, &r = args.right;
@@ -103,8 +103,7 @@ Shape shape_of(const Sp24DenseGemmArgs& args) {
           r.dtype,
           alignment(r.data),
           args.out_dtype,
-          alignment(args.out),
-          args.accumulate};
+          alignment(args.out)};
 }
 
 }  // namespace
@@ -128,7 +127,7 @@ Status dense_gemm(const Sp24DenseGemmArgs& args) {
   if (known == by_shape.end()) by_shape[shape_of(args)] = chosen;
   lock.unlock();
 
-  const float alpha = 1, beta = args.accumulate;
+  const float alpha = 1, beta = 0;
   gemm.call(lt.Matmul, library, gemm.operation.handle, &alpha, args.right.data, gemm.a.handle,
             args.left.data, gemm.b.handle, &beta, args.out, gemm.out.handle, args.out,
             gemm.out.handle, chosen.algorithm, args.workspace, size_t(args.workspace_bytes),

@@ -139,8 +139,7 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         pairs[i] = round_pair<Out>(sums[32 * index + 2 * i], sums[32 * index + 2 * i + 1]);
-        if constexpr (kFindsAmax)
-          amax_pair_ = larger_magnitudes<Out>(amax_pair_, pairs[i]);
+        if constexpr (kFindsAmax) amax_pair_ = larger_magnitudes<Out>(amax_pair_, pairs[i]);
       }
       uint32_t panel = panel_;
       if (index == 0 || index > kBorrowedPanels) {

@@ -2,15 +2,14 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <climits>
+#include <map>
 
 #include "driver.h"
 #include "gemm/mainloop_sm90.cuh"
 
 namespace sp24::sm90 {
 
-constexpr int kMaxDevices = 64;
 constexpr int kBandRows = 4096;
 
 // Maps a row-major matrix for boxes 128 bytes wide. Loads past its edge give zeros, and stores
@@ -59,20 +58,19 @@ Status launch(Problem p, int64_t tiles, int multiprocessors, Maps maps = {}) {
                                C::kSharedBytes,   static_cast<cudaStream_t>(args.queue.stream),
                                attributes,        2};
 
-  static std::atomic<int> resident_clusters[kMaxDevices];
-  if (args.queue.device >= kMaxDevices) return "the device index is too large";
-  int clusters = resident_clusters[args.queue.device];
-  if (clusters == 0) {
+  // By context, as a green one has only some of its device's SMs.
+  static thread_local std::map<CUcontext, int> resident_clusters;
+  int& resident = resident_clusters[current_context()];
+  if (resident == 0) {
     SP24_TRY(check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                         C::kSharedBytes)));
-    SP24_TRY(check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config)));
-    if (clusters == 0) return "the GEMM does not fit on this device";
-    resident_clusters[args.queue.device] = clusters;
+    SP24_TRY(check(cudaOccupancyMaxActiveClusters(&resident, kernel, &config)));
+    if (resident == 0) return "the GEMM does not fit on this device";
   }
 
   if (tiles > INT_MAX) return "the GEMM is too large";
   p.tiles = tiles;
-  clusters = std::min({int(tiles), clusters, multiprocessors / C::kCluster});
+  const int clusters = std::min({int(tiles), resident, multiprocessors / C::kCluster});
   config.gridDim = dim3(clusters * C::kCluster);
   if (tiles > clusters || args.amax || C::kGroups == Groups::kAlongN) {
     SP24_TRY(find_counters(args.queue, p.counters));

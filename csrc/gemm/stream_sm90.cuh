@@ -286,12 +286,11 @@ __global__ void __launch_bounds__(S::kThreads, S::kSharesSm ? 2 : 1)
 template <class S, class T>
 Status launch(const Sp24GemmArgs& args, int splits) {
   const auto kernel = sp24_gemm_stream_kernel<S, T>;
-  static std::atomic<bool> configured[kMaxDevices];
-  if (args.queue.device >= kMaxDevices) return "the device index is too large";
-  if (!configured[args.queue.device]) {
+  static thread_local std::map<CUcontext, bool> configured;
+  if (bool& is_configured = configured[current_context()]; !is_configured) {
     SP24_TRY(check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                         S::kSharedBytes)));
-    configured[args.queue.device] = true;
+    is_configured = true;
   }
   const int token_tiles = ceil_div(args.n, S::kTokens), steps = ceil_div(args.k, kBlock);
   const dim3 grid(ceil_div(args.m, S::kRows) * splits, token_tiles);

@@ -43,8 +43,7 @@ __global__ void __launch_bounds__(kPatchThreads, 5)
   for (int i = 0; i < 32; ++i) entry(patch, i) = lines[i / 8].get(i % 8) * factors[i / 8];
 
   float bound = 1.0f;
-  if constexpr (sizeof(Out) == 1)
-    bound = *args.tokens.amax * (scores ? *args.scores.amax : 1);
+  if constexpr (sizeof(Out) == 1) bound = *args.tokens.amax * (scores ? *args.scores.amax : 1);
   stage_result<T>(writer, patch, bound, args.factor, args.result, grid, at, args.noise_key);
   __syncthreads();
   writer.write(args.result.forms, grid, at);

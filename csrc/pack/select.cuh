@@ -29,9 +29,14 @@ __device__ inline uint32_t mask_where(const Tile& tile, Predicate predicate) {
   return mask;
 }
 
+__device__ inline uint32_t nonzeros(const Tile& tile) {
+  return mask_where(tile, [](float value) { return value != 0.0f; });
+}
+
+// Of each of the eight nibbles.
 __device__ inline bool rows_hold_at_most_two(uint32_t mask) {
   const uint32_t m0 = mask, m1 = mask >> 1, m2 = mask >> 2, m3 = mask >> 3;
-  return (((m0 & m1 & (m2 | m3)) | (m2 & m3 & (m0 | m1))) & 0x1111) == 0;
+  return (((m0 & m1 & (m2 | m3)) | (m2 & m3 & (m0 | m1))) & 0x11111111) == 0;
 }
 
 // ---- The best of the 90 patterns with two entries in each row and column ----
@@ -100,6 +105,14 @@ __device__ inline uint32_t best_pattern(const uint32_t (&keys)[16]) {
 }
 
 __device__ inline uint32_t select_optimal(const Tile& tile, float amax) {
+  // The non-zeros of a tile that is 2:4 both ways already, as all are during a run.
+  uint32_t present = 0;
+  if (tile[0] == 0.0f || tile[1] == 0.0f || tile[2] == 0.0f) {
+    present = nonzeros(tile);
+    if (!rows_hold_at_most_two(present | transpose_tile_mask(present) << 16)) present = 0;
+    if (__popc(present) == 8) return present;
+  }
+
   uint32_t keys[16];
   if (is_finite(amax)) {
     // Adding 2^e leaves |x| / 2^(e - 18) in the mantissa. Rounding up keeps non-zeros above zeros.
@@ -113,17 +126,9 @@ __device__ inline uint32_t select_optimal(const Tile& tile, float amax) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) keys[i] = (!is_finite(tile[i]) << kTagBits) + corner_tag(i);
   }
-  const uint32_t pattern = best_pattern(keys);
-
   // Some tiles with under eight non-zeros are 2:4 both ways, yet fit none of the 90 patterns.
-  if (tile[0] == 0.0f || tile[1] == 0.0f || tile[2] == 0.0f) {
-    const uint32_t present = mask_where(tile, [](float value) { return value != 0.0f; });
-    if ((present & ~pattern) && rows_hold_at_most_two(present) &&
-        rows_hold_at_most_two(transpose_tile_mask(present))) {
-      return present;
-    }
-  }
-  return pattern;
+  const uint32_t pattern = best_pattern(keys);
+  return present & ~pattern ? present : pattern;
 }
 
 // ---- Rules that only rank entries ----
@@ -238,8 +243,8 @@ __device__ inline uint32_t select_entries(const Tile& tile, float amax) {
 
 // The mask of tile `t` of this thread's patch: read from `masks`, or chosen and written there.
 template <class Source, Sp24Rule kRule>
-__device__ inline uint32_t decide_tile(const Tile& tile, int t, float amax,
-                                       const PatchPosition& at, uint16_t* masks) {
+__device__ inline uint32_t decide_tile(const Tile& tile, int t, float amax, const PatchPosition& at,
+                                       uint16_t* masks) {
   if constexpr (kRule == SP24_GIVEN_MASK) {
     return at.has_tile(t) ? masks[at.mask_index + t] : 0;
   } else {

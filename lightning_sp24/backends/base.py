@@ -1,7 +1,7 @@
 """What a backend provides."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -35,9 +35,9 @@ class Operand(NamedTuple):
     """A matrix whose rows run along the summed axis: dense or packed, 16-bit or FP8."""
 
     data: Tensor
-    scale: Any = None
+    scale: Tensor | None = None
     packed_rows: int | None = None
-    packed_dtype: Any = None
+    packed_dtype: torch.dtype | None = None
 
 
 class Forms(NamedTuple):
@@ -94,12 +94,10 @@ class Backend(Protocol):
         rows: bool,
         columns: bool,
         scale: Tensor | None = None,
-        new_mask: Tensor | None = None,
     ) -> Packed:
         """Prune by a rule or under a compact mask, cast to `dtype`, and pack.
 
-        `columns` needs a mask that is 2:4 along columns. FP8 values are divided by `scale`. The
-        mask that a rule chooses is written to `new_mask`, if that is given.
+        `columns` needs a mask that is 2:4 along columns. FP8 values are divided by `scale`.
         """
 
     def prepare(
@@ -198,6 +196,5 @@ class Backend(Protocol):
         scales: tuple[Tensor, Tensor] | None,
         bias: Tensor | None,
         out_dtype: torch.dtype,
-        total: Tensor | None = None,
     ) -> Tensor:
-        """`left @ right.T + bias`, with `scales` for FP8. It is added to `total`, if given."""
+        """`left @ right.T + bias`, with `scales` for FP8."""

@@ -47,9 +47,8 @@ class CusparseLtBackend(NativeBackend):
         rows: bool,
         columns: bool,
         scale: Tensor | None = None,
-        new_mask: Tensor | None = None,
     ) -> Packed:
-        ours = _NATIVE.sparsify(matrix, dtype, keep, rows, columns, None, new_mask)
+        ours = _NATIVE.sparsify(matrix, dtype, keep, rows, columns)
         height, width = matrix.shape
         return Packed(
             None if ours.rows is None else _append_compressed(ours.rows, height, width, dtype),

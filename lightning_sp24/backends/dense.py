@@ -37,15 +37,12 @@ class MaskedDenseBackend(ReferenceBackend):
         rows: bool,
         columns: bool,
         scale: Tensor | None = None,
-        new_mask: Tensor | None = None,
     ) -> Packed:
         if not (rows or columns) or dtype not in SOURCE_DTYPES:
-            mask = native.sparsify_into(
-                matrix, matrix.dtype, keep, None, None, None, None, new_mask
-            )
+            mask = native.sparsify_into(matrix, matrix.dtype, keep, None, None, None)
             return super().sparsify(matrix, dtype, mask, rows, columns, scale)
         masked = matrix.new_empty(matrix.shape, dtype=dtype)
-        mask = native.sparsify_into(matrix, dtype, keep, None, None, masked, None, new_mask)
+        mask = native.sparsify_into(matrix, dtype, keep, None, None, masked)
         return Packed(masked if rows else None, masked.t() if columns else None, mask)
 
     apply_mask = staticmethod(_NATIVE.apply_mask)

@@ -204,7 +204,7 @@ def _launch_gemm(
     (out, amax), (dense, *dense_layout) = result, kernels.aligned_lines(right.data)
     is_packed = left.packed_rows is not None
     first, *layout = (left.data, 0, False) if is_packed else kernels.aligned_lines(left.data)
-    dtypes = left.packed_dtype if is_packed else first.dtype, dense.dtype, out.dtype
+    dtypes = left.packed_dtype or first.dtype, dense.dtype, out.dtype
     operands = first.data_ptr(), dense.data_ptr(), *dense_layout
     written = out.data_ptr(), out.shape[1], out_transposed, 0, 0
     fp8 = address(left.scale), address(right.scale), False, address(amax)

@@ -1,14 +1,13 @@
 """Launching kernels. Each function fills one struct of `csrc/api.h`, in the order of its fields.
 
-They trust their arguments. Given the stand-ins of `program.py` for tensors, they only record.
+They trust their arguments. Given the `Buffer`s of `program.py` for tensors, they only record.
 """
 
 import struct
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
-from itertools import chain, repeat
-from operator import attrgetter
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ _reserved_sms = torch._C._get_sm_carveout_experimental
 Operation = IntEnum(
     "Operation",
     "END SPARSIFY PREPARE COPY UNPACK SCALE SUM GEMM DENSE_GEMM SELECT_MASKS DECAY TALLY "
-    "ACTIVATE ADD GROUPED_GEMM GATHER COMBINE SCORE_GRADIENTS DIVERGENCE",
+    "ACTIVATE ADD GROUPED_GEMM GATHER COMBINE SCORE_GRADIENTS DIVERGENCE MERGE SPLIT REFRESH",
     start=0,
 )
 
@@ -124,7 +123,6 @@ def dense_gemm(
     scales: Sequence[Tensor | None],
     bias: Tensor | None,
     out: Tensor,
-    accumulate: bool,
 ) -> None:
     lines, operands = [aligned_lines(left), aligned_lines(right)], list[int]()
     for (matrix, stride, transposed), scale in zip(lines, scales, strict=True):
@@ -134,7 +132,7 @@ def dense_gemm(
     ):
         bias = out.new_empty(bias.shape).copy_(bias)
     workspace = _cublas_workspace(out)
-    result = out.data_ptr(), CODES[out.dtype], accumulate, address(bias)
+    result = out.data_ptr(), CODES[out.dtype], address(bias)
     spare = workspace.data_ptr(), _CUBLAS_WORKSPACE_BYTES
     launch(Operation.DENSE_GEMM, out, *out.shape, left.shape[1], *operands, *result, *spare)
 
@@ -146,27 +144,21 @@ def over_weights(
     *,
     grads: Sequence[Tensor] = (),
     previous_masks: Sequence[Tensor] = (),
+    pruned: Sequence[Tensor | None] = (),
     rule: int = 0,
     decay: float = 0.0,
     grad_scale: Tensor | None = None,
     tallies: Tensor | None = None,
 ) -> None:
-    """Only C loops over the weights, here as well: `map` runs no Python for each."""
-
-    def addresses(tensors: Sequence[Tensor]) -> Iterable[tuple[int, ...]]:
-        return zip(map(Tensor.data_ptr, tensors)) if tensors else repeat((0,))
-
-    fields = (
-        map(attrgetter("shape"), values),
-        addresses(values),
-        map(Tensor.stride, values),
-        addresses(grads),
-        map(Tensor.stride, grads) if grads else repeat((0, 0)),
-        addresses(masks),
-        addresses(previous_masks),
-    )
-    rows: Any = zip(*fields, strict=False)
-    table = array("q", list(chain.from_iterable(chain.from_iterable(rows))))
+    """An `Sp24Weight` for each. The sequences that the operation does not read are empty."""
+    table = array("q")
+    for matrix, mask, grad, previous, held in zip_longest(
+        values, masks, grads, previous_masks, pruned
+    ):
+        table.extend(
+            (*matrix.shape, *strided(matrix), *((0, 0, 0) if grad is None else strided(grad)))
+        )
+        table.extend((mask.data_ptr(), address(previous), address(held)))
     weights = len(values), table.buffer_info()[0], CODES[values[0].dtype]
     options = rule, as_word(decay), address(grad_scale), address(tallies)
     launch(operation, values[0], *weights, *options)

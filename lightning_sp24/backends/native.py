@@ -47,14 +47,13 @@ class NativeBackend:
         rows: bool,
         columns: bool,
         scale: Tensor | None = None,
-        new_mask: Tensor | None = None,
     ) -> Packed:
         height, width = matrix.shape
         by_rows = self.empty_storage(matrix, height, width, dtype) if rows else None
         by_columns = self.empty_storage(matrix, width, height, dtype) if columns else None
         if matrix.itemsize == dtype.itemsize and matrix.dtype != dtype:
             matrix = matrix.to(torch.float32)  # the kernels do not convert between bf16 and fp16
-        mask = sparsify_into(matrix, dtype, keep, by_rows, by_columns, None, scale, new_mask)
+        mask = sparsify_into(matrix, dtype, keep, by_rows, by_columns, None, scale)
         return Packed(by_rows, by_columns, mask, scale)
 
     def prepare(
@@ -187,13 +186,11 @@ class NativeBackend:
         scales: tuple[Tensor, Tensor] | None,
         bias: Tensor | None,
         out_dtype: torch.dtype,
-        total: Tensor | None = None,
     ) -> Tensor:
         if not (left.numel() and right.numel()) or (scales and right.shape[0] % FP8_LINE):
-            return _REFERENCE.dense_matmul(left, right, scales, bias, out_dtype, total)
-        shape = left.shape[0], right.shape[0]
-        out = left.new_empty(shape, dtype=out_dtype) if total is None else total
-        kernels.dense_gemm(left, right, scales or (None, None), bias, out, total is not None)
+            return _REFERENCE.dense_matmul(left, right, scales, bias, out_dtype)
+        out = left.new_empty((left.shape[0], right.shape[0]), dtype=out_dtype)
+        kernels.dense_gemm(left, right, scales or (None, None), bias, out)
         return out
 
     def empty_result(
@@ -272,12 +269,11 @@ def sparsify_into(
     columns: Tensor | None,
     masked: Tensor | None,
     scale: Tensor | None = None,
-    mask: Tensor | None = None,
 ) -> Tensor:
     """Fill whichever outputs are given, and return the mask."""
     if not isinstance(keep, Rule):
         mask = keep.contiguous()
-    elif mask is None:
+    else:
         mask = matrix.new_empty(masks.compact_shape(*matrix.shape), dtype=torch.int16)
     rule = keep if isinstance(keep, Rule) else _GIVEN_MASK
     source = *matrix.shape, CODES[matrix.dtype], CODES[dtype], rule, *strided(matrix)

@@ -35,7 +35,7 @@ def key(device: torch.device) -> Tensor:
 
 
 def draw(device: torch.device, count: int) -> Tensor:
-    """`count` words of 32 bits: the same that `Noise` in `csrc/pack/prepare.cu` gives."""
+    """`count` words of 32 bits: the same that `Noise` in `csrc/pack/forms.cuh` gives."""
     low, high = key(device) & _WORD, key(device) >> 32
     key(device).add_(1)
     inner = _scramble(low ^ _scramble(high))

@@ -1,6 +1,6 @@
 """Recording the launches of a function once, and replaying them in one C call.
 
-The function is run on stand-ins for its tensors, which have a layout but no data. So its checks,
+The function is run on a `Buffer` for each tensor, which has a layout but no data. So its checks,
 choices and argument building happen once for each layout, and a torch operation that the replay
 would miss raises instead.
 """
@@ -94,7 +94,7 @@ class _Recording:
 
 
 class Buffer:
-    """Stands in for a tensor, with those of its methods that the launching code uses."""
+    """A tensor's layout, with those of its methods that the launching code uses."""
 
     def __init__(
         self,

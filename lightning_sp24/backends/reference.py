@@ -40,11 +40,8 @@ class ReferenceBackend:
         rows: bool,
         columns: bool,
         scale: Tensor | None = None,
-        new_mask: Tensor | None = None,
     ) -> Packed:
         mask = keep if isinstance(keep, Tensor) else select(matrix, keep)
-        if new_mask is not None:
-            mask = new_mask.copy_(mask)
         if not (rows or columns):
             return Packed(None, None, mask)
         masked = _cast(_prune(matrix, mask), dtype, scale).contiguous()
@@ -189,12 +186,11 @@ class ReferenceBackend:
         scales: tuple[Tensor, Tensor] | None,
         bias: Tensor | None,
         out_dtype: torch.dtype,
-        total: Tensor | None = None,
     ) -> Tensor:
         device = left.device.type
         if device != "meta" and torch.is_autocast_enabled(device):
             with torch.autocast(device, enabled=False):
-                return self.dense_matmul(left, right, scales, bias, out_dtype, total)
+                return self.dense_matmul(left, right, scales, bias, out_dtype)
         if scales:
             result = left.float() @ right.float().t()
             result *= scales[0].reshape(()) * scales[1].reshape(())
@@ -208,8 +204,6 @@ class ReferenceBackend:
             left, right = (
                 it if it.t().is_contiguous() else it.contiguous() for it in (left, right)
             )
-        if total is not None:
-            return torch.addmm(total, left, right.t(), out=total, **widened)
         if bias is None:
             return torch.mm(left, right.t(), **widened)
         return torch.addmm(bias.to(out_dtype), left, right.t())

@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lightning_sp24.training.driver import Driver
-from lightning_sp24.training.modes import mode_of
-from lightning_sp24.training.schedule import BEFORE_FIRST_PHASE, Timeline
-from lightning_sp24.weights.group import Mode
+from lightning_sp24.training.schedule import BEFORE_FIRST_PHASE, Phase, Timeline
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,8 @@ class Work(NamedTuple):
     """What one layer does."""
 
     shape: Shape
-    mode: Mode
+    phase: Phase
+    """Only its `enabled`, `gemms` and `gradient` count."""
     fp8: bool
 
 
@@ -63,7 +62,7 @@ class Cost(NamedTuple):
     cpu: float
 
 
-DENSE = mode_of(BEFORE_FIRST_PHASE, None, "exact")
+DENSE = BEFORE_FIRST_PHASE
 Shapes = Mapping[str, Counter[Shape]]
 """The layers that "auto" and "all" select, and the "later blocks" of "speedup"."""
 
@@ -78,11 +77,15 @@ def phases(options: Mapping[str, Any], shapes: Shapes) -> Iterator[tuple[Counter
     if checked.is_default:
         yield dense_layers(shapes, fp8), 1
         return
-    selected = shapes["later blocks" if checked.takes_later_blocks else "auto"]
-    schedule = checked.phases(RUN_STEPS, None)
+    recipe = checked.recipe_for(are_trained=False)
+    selected = shapes["later blocks" if checked.takes_later_blocks(recipe) else "auto"]
+    schedule = checked.phases(recipe, RUN_STEPS)
     for phase, share in Timeline.resolve(schedule, RUN_STEPS).shares(RUN_STEPS):
         assert not isinstance(phase.gemms, Mapping)
-        layers, mode = dense_layers(shapes, fp8), mode_of(phase, phase.gemms, "exact")
+        layers, mode = (
+            dense_layers(shapes, fp8),
+            Phase(0, phase.gradient, enabled=phase.enabled, gemms=phase.gemms),
+        )
         for shape, count in selected.items():
             layers[Work(shape, DENSE, fp8)] -= count
             layers[Work(shape, mode, fp8)] += count

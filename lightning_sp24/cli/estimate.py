@@ -208,10 +208,13 @@ def _forward_and_backward(
     work: Work, dense: nn.Module, inputs: list[Tensor], upstream: Tensor
 ) -> Callable[..., object]:
     layer = copy.deepcopy(dense, {id(it): it for it in dense.parameters()})
-    if work.fp8 or work.mode != forecast.DENSE:
+    if work.fp8 or work.phase != forecast.DENSE:
         convert(layer, fp8="all" if work.fp8 else False)
         for converted in sparse_layers(layer).values():
-            converted.sp24.configure(**work.mode._asdict())
+            phase: Any = work.phase
+            converted.sp24.gemms = converted.sp24.config.gemms(
+                phase.enabled, phase.gemms, phase.gradient
+            )
     leaves = [it for it in (*inputs, *layer.parameters()) if it.requires_grad]
 
     def call(times: int = 1) -> object:

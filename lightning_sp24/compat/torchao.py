@@ -78,7 +78,7 @@ class SemiSparseLinear(_Swappable, Sparse24Linear):  # type: ignore[misc]
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.sp24.configure(rule=Rule.GREEDY_SIGNED)
+        self._start(self.sp24.config._replace(rule=Rule.GREEDY_SIGNED))
 
 
 class SemiSparseActivationLinear(_Swappable, Sparse24ActivationLinear):  # type: ignore[misc]

@@ -54,7 +54,7 @@ class Converter:
         return self.config._replace(target=target, rule=rule)
 
     def dense_fp8_layers(self, model: nn.Module, decisions: list[Decision]) -> list[nn.Module]:
-        return dense_fp8.eligible(model, decisions) if self.config.dense_fp8 else []
+        return dense_fp8.eligible(model, decisions) if self.config.fp8 == "all" else []
 
     def apply(self, model: nn.Module, decisions: list[Decision]) -> Report:
         if signed := [it.name for it in decisions if it.target and _ranks_by_sign(it.module)]:
@@ -65,11 +65,10 @@ class Converter:
         _leave_experts_dense(decisions)
         fusion.unfuse(model)
         for layer in self.dense_fp8_layers(model, decisions):
-            _make_sparse(layer, self.config._replace(target=None, enabled=False))
+            _make_sparse(layer, self.config._replace(target=None))
         for decision in decisions:
             if decision.target is not None:
                 _make_sparse(decision.module, self.config_for(decision.target))
-        fusion.share_inputs(model)
         disable_fused_evaluation(model)
         guard_merges(model)
         return Report.of(model, map(_describe, decisions))
@@ -126,7 +125,7 @@ def set_sparsity(model: nn.Module, enabled: bool) -> int:
         raise TypeError(f"`enabled` must be True or False, not {enabled!r}.")
     layers = [layer for layer in sparse_layers(model).values() if layer.sp24.config.target]
     for layer in layers:
-        layer.sp24.configure(enabled=enabled, sparse_backward="")
+        layer.sp24.switch(enabled)
     return len(layers)
 
 
@@ -140,6 +139,7 @@ def restore(model: nn.Module, masked: bool = True) -> int:
     if masked:
         _prune_used_layers(model, layers)
     for layer in layers.values():
+        layer.sp24.release(masked)
         make_dense(layer)
     fusion.unfuse(model)
     unguard_merges(model)
@@ -183,7 +183,7 @@ def _prune_used_layers(model: nn.Module, layers: Mapping[str, SparseLayer]) -> N
 
     No calls at all only mean that the model has not been run.
     """
-    enabled = {name: layer for name, layer in layers.items() if layer.sp24.config.enabled}
+    enabled = {name: layer for name, layer in layers.items() if layer.sp24.gemms.forward.sparse}
     roles = structure.find_expert_roles(model)
     used = {roles.get(it, it) for it in enabled.values() if it.sp24.usage.calls}
     unused = [name for name, it in enabled.items() if roles.get(it, it) not in used]
@@ -197,7 +197,9 @@ def _prune_used_layers(model: nn.Module, layers: Mapping[str, SparseLayer]) -> N
 
 def _ranks_by_sign(layer: nn.Module) -> bool:
     return (
-        isinstance(layer, SparseLayer) and layer.sp24.masks_weight and layer.sp24.config.rule.signed
+        isinstance(layer, SparseLayer)
+        and layer.sp24.gemms.masks_weight
+        and layer.sp24.config.rule.signed
     )
 
 

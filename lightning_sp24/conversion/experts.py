@@ -13,7 +13,6 @@ from lightning_sp24.distributed import fsdp2, zero
 from lightning_sp24.nn import routing
 from lightning_sp24.nn.experts import SparseExperts, stack_of
 from lightning_sp24.weights.stack import LAST_PROJECTION, Stack, gets_sorted_tokens, has_bias
-from lightning_sp24.weights.watch import PARAMETERS
 
 _TRIAL_EXPERTS, _TRIAL_TOKENS, _TRIAL_WIDTH = 2, 4, 8
 _TOLERANCE = 1e-3
@@ -159,7 +158,7 @@ def _class_before(module: nn.Module) -> type[nn.Module]:
 
 
 def _is_stack(weight: Any) -> bool:
-    if not (type(weight) in PARAMETERS or fsdp2.is_dtensor(weight)):
+    if not (type(weight) is nn.Parameter or fsdp2.is_dtensor(weight)):
         return False
     if not (weight.dim() == 3 or _is_flattened(weight)):
         return False

@@ -17,7 +17,6 @@ from lightning_sp24.conversion.tracing import Step, Trace
 from lightning_sp24.distributed.fsdp2 import is_dtensor
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.nn.mlp import FusedMlp
-from lightning_sp24.weights.store import features
 
 # BERT and its relatives split an MLP over two modules, and join them in the second of these.
 _METHODS = ("forward", "feed_forward_chunk")
@@ -139,15 +138,6 @@ def unfuse(model: nn.Module) -> None:
     for module in model.modules():
         if method := vars(module).get(_ATTRIBUTE):
             method.remove()
-
-
-def share_inputs(model: nn.Module) -> None:
-    """Mark the layers that have a sibling of their own input width."""
-    for module in model.modules():
-        layers = [it for it in module.children() if isinstance(it, SparseLayer)]
-        widths = Counter(features(it)[0] for it in layers)
-        for layer in layers:
-            layer.sp24.configure(shares_input=widths[features(layer)[0]] > 1)
 
 
 def _trace(module: nn.Module, name: str, entered: Container[nn.Module]) -> Trace | str:

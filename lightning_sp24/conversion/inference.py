@@ -129,7 +129,9 @@ def packable_layers(
     decisions = selection.decide(model)
     if absent := [d.name for d in decisions if d.target and d.module.weight.is_meta]:
         raise ValueError(f"These weights are on the meta device; load them: {_names(absent)}.")
-    has_run = any(isinstance(d.module, SparseLayer) and d.module.sp24.is_used for d in decisions)
+    has_run = any(
+        isinstance(d.module, SparseLayer) and d.module.sp24.usage.calls for d in decisions
+    )
     skipped = {d.name: why for d in decisions if (why := d.reason or _obstacle(d, has_run))}
     left = {d.module.parent for d in decisions if isinstance(d.module, Stack) and d.name in skipped}
     for d in decisions:
@@ -161,7 +163,7 @@ def _sparse_stacks(model: nn.Module) -> Iterable[str]:
     """Those that are 2:4, or are converted and compute so."""
     yield from experts.sparse_stacks(model)
     for name, it in sparse_layers(model).items():
-        if isinstance(it, Stack) and it.sp24.masks_weight and not it.sp24.rests:
+        if isinstance(it, Stack) and it.sp24.gemms.masks_weight:
             yield name
 
 
@@ -172,11 +174,11 @@ def _obstacle(decision: Decision, has_run: bool) -> str:
     if isinstance(layer, SparseLayer):
         if is_users_subclass(layer):
             return f"{type(layer).__name__} has its own behaviour"
-        if layer.sp24.config.enabled and not layer.sp24.masks_weight:
+        if layer.sp24.gemms.forward.sparse and not layer.sp24.gemms.masks_weight:
             return "it prunes its input"
-        if layer.sp24.masks_weight:
+        if layer.sp24.gemms.masks_weight:
             # Its weight may be read directly, and then pruning it would change the model.
-            return "never called" if has_run and not layer.sp24.is_used else ""
+            return "never called" if has_run and not layer.sp24.usage.calls else ""
     matrix = oriented(layer, layer.weight)
     if not masks.is_24(matrix):
         return _NOT_24

@@ -40,7 +40,7 @@ def merge_lora(model: nn.Module) -> MergedLora:
     wrappers = _mergeable_wrappers(model)
     bases = {name: _adapted_weight(wrapper) for name, wrapper in wrappers.items()}
     converted = [it for it in sparse_layers(model).values() if it.sp24.config.target == "weight"]
-    masked = {layer for layer in converted if layer.sp24.masks_weight}
+    masked = {layer for layer in converted if layer.sp24.gemms.masks_weight}
     sparse = {name for name, base in bases.items() if base in masked or _is_24(base)}
     if not sparse:
         raise ValueError(

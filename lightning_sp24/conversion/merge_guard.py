@@ -49,7 +49,7 @@ def unguard_merges(model: nn.Module) -> None:
 
 def _merge_unless_sparse(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     base = structure.adapted_layer(wrapper)
-    if isinstance(base, SparseLayer) and base.sp24.masks_weight:
+    if isinstance(base, SparseLayer) and base.sp24.gemms.masks_weight:
         raise RuntimeError(
             "This adapter sits on a layer that is still 2:4, which would prune the merged weight "
             "afresh. Use lightning_sp24.merge_lora(model) for a 2:4 result, or call "

@@ -20,7 +20,6 @@ from lightning_sp24.nn.packed import PackedLayer
 from lightning_sp24.nn.packed_experts import StackMatrix
 from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import features, is_transposed, oriented
-from lightning_sp24.weights.watch import PARAMETERS
 
 Model = TypeVar("Model", bound=nn.Module)
 _Ours = SparseLayer | GroupedExperts | PackedLayer
@@ -57,7 +56,9 @@ def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
     _check_saveable(model, slots)
     compact: set[nn.Module] = {it for it in model.modules() if isinstance(it, PackedLayer)}
     stacks = {_Slot(it.parent, it.attribute) for it in experts.sparse_stacks(model).values()}
-    converted = {name: it for name, it in sparse_layers(model).items() if it.sp24.config.enabled}
+    converted = {
+        name: it for name, it in sparse_layers(model).items() if it.sp24.gemms.forward.sparse
+    }
     if not compact:
         chosen, skipped = inference.packable_layers(model)
         if not (stacks or any(isinstance(it, Stack) for it in converted.values())):
@@ -210,7 +211,7 @@ def _check_saveable(model: nn.Module, slots: Mapping[str, _Slot]) -> None:
         name
         for name, slot in slots.items()
         if not isinstance(slot.owner, PackedLayer)
-        and (type(slot.tensor) not in (*PARAMETERS, Tensor) or slot.tensor.layout != torch.strided)
+        and (type(slot.tensor) not in (nn.Parameter, Tensor) or slot.tensor.layout != torch.strided)
     ]
     unusual += [name or "the model" for name, it in model.named_modules() if _has_own_state(it)]
     if unusual:

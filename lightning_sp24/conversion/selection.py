@@ -20,7 +20,6 @@ from lightning_sp24.nn.packed import PackedLayer
 from lightning_sp24.nn.packed_experts import StackMatrix
 from lightning_sp24.weights import styles
 from lightning_sp24.weights.stack import Stack
-from lightning_sp24.weights.watch import PARAMETERS
 
 Predicate = Callable[[str, nn.Module], bool]
 Layers = str | Sequence[str] | Mapping[str, str] | Predicate
@@ -228,7 +227,7 @@ class _Survey:
             return "its weight is not a plain parameter"
         is_shard = self._allow_sharded and fsdp2.is_dtensor(weight)
         if (
-            not (is_shard or type(weight) in (*PARAMETERS, Tensor))
+            not (is_shard or type(weight) in (nn.Parameter, Tensor))
             or not weight.is_floating_point()
         ):
             return f"its weight is a {type(weight).__name__} of {weight.dtype}"

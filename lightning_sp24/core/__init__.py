@@ -1,1 +1,1 @@
-"""What runs in a layer's forward and backward pass, decided once for each kind of call."""
+"""The maths of a layer, an MLP and experts, as functions of their weights. Start at `linear.py`."""

@@ -1,239 +1,231 @@
-"""The passes as registered operators, for compiled graphs and other tracers.
+"""A block's passes on flat lists of tensors: called, replayed, or as registered operators.
 
-A graph holds its plan as text. The casts and scales of activations and gradients stay outside the
-operators, where a compiler can fuse them, and share them between layers that have one input.
+A graph holds its plan as text. An operator gives only the tensors that are new, as it may return
+neither None nor one of its arguments.
 """
 
 import ast
 import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_sp24 import masks, ops
+from lightning_sp24 import masks
 from lightning_sp24.activations import Activation
-from lightning_sp24.backends import BACKENDS
-from lightning_sp24.backends.base import FP8_BACKWARD, GRADIENT_HEADROOM
-from lightning_sp24.core import mlp, passes
-from lightning_sp24.core.passes import Maybe
+from lightning_sp24.backends import BACKENDS, program
+from lightning_sp24.backends.base import WithAmax
+from lightning_sp24.core import block
+from lightning_sp24.core.gemms import Gemm, Gemms
+from lightning_sp24.core.linear import Layer
+from lightning_sp24.core.operands import Cast, Formats, Saved, required
 from lightning_sp24.core.plan import Plan
-from lightning_sp24.ops.registry import as_results, operator, spread
+from lightning_sp24.core.records import (
+    Flat,
+    ForBackward,
+    Gradients,
+    Inputs,
+    Outputs,
+    Parameters,
+)
+from lightning_sp24.gradient_mode import GradientMode
+from lightning_sp24.ops.registry import as_results, operator
 from lightning_sp24.ops.usage import Usage
 from lightning_sp24.rules import Rule
 
-_Gradient = tuple[Sequence[int], torch.dtype | None]
-"""A shape, and a dtype if the gradient is needed."""
+_TYPES = Plan, Layer, Gemms, Gemm, Activation, GradientMode, Rule
+_NAMES: dict[str, Any] = {"torch": torch} | {kind.__name__: kind for kind in _TYPES}
 
 
-def multiply(
-    plan: Plan, dense: Tensor, scale: Maybe, sparse: Tensor, bias: Maybe, mask: Maybe, token: Tensor
-) -> list[Maybe]:
-    """`passes.multiply`."""
-    tensors = dense, scale, sparse, bias, mask, token
-    results = torch.ops.lightning_sp24.linear_forward(plan_as_text(plan), *tensors)
-    return spread(results, [True, *packed_fields(plan, mask)])
-
-
-def backward(plan: Plan, grad: Tensor, *saved: Maybe) -> list[Maybe]:
-    """`passes.backward`."""
-    plan, scale, grad_bias = _reduce_in_graph(plan, grad)
-    results = torch.ops.lightning_sp24.linear_backward(plan_as_text(plan), grad, scale, *saved)
-    wanted = [it is not None for it in (plan.input_grad, plan.weight_grad, plan.bias_grad)]
-    grad_x, grad_weight, sums = spread(results, wanted)
-    return [grad_x, grad_weight, sums if grad_bias is None else grad_bias]
-
-
-def mlp_multiply(
-    plan: mlp.MlpPlan, x: Tensor, scale: Maybe, parameters: Sequence[Maybe], held: Sequence[Any]
-) -> list[Maybe]:
-    """`mlp.multiply`, from the weights and the biases, and from each layer's mask and token."""
-    tensors = [*parameters, *[it[0] for it in held], *[it[1] for it in held]]
-    results = torch.ops.lightning_sp24.mlp_forward(_mlp_as_text(plan), x, scale, tensors)
-    present = [True, *_saves(plan)]
-    for layer, (mask, _) in zip(plan.layers, held, strict=True):
-        present += packed_fields(layer, mask)
-    return spread(results, present)
-
-
-def mlp_backward(plan: mlp.MlpPlan, grad: Tensor, saved: Sequence[Maybe]) -> list[Maybe]:
-    """`mlp.backward`, with nothing to add the gradients to."""
-    down, scale, grad_bias = _reduce_in_graph(plan.layers[-1], grad)
-    plan = plan._replace(layers=(*plan.layers[:-1], down))
-    results = torch.ops.lightning_sp24.mlp_backward(_mlp_as_text(plan), grad, scale, list(saved))
-    gradients = spread(results, [dtype is not None for _, dtype in _mlp_gradients(plan, grad)])
-    return gradients if grad_bias is None else [*gradients[:-1], grad_bias]
-
-
-def _reduce_in_graph(plan: Plan, grad: Tensor) -> tuple[Plan, Maybe, Maybe]:
-    """What is left to do, the gradient's scale, and the bias's gradient if it needs a pass."""
-    matrix = grad.reshape(-1, plan.out_features)
-    if plan.fp8:
-        return plan, ops.fp8_scale(matrix, FP8_BACKWARD, GRADIENT_HEADROOM), None
-    if plan.bias_grad is None or plan.estimates:
-        return plan, None, None
-    return plan._replace(bias_grad=None), None, matrix.sum(0, dtype=plan.bias_grad)
-
-
-def packed_fields(plan: Plan, mask: Maybe) -> list[bool]:
-    """Which fields of a `Packed` a forward pass gives."""
-    return [plan.gives_rows, plan.gives_columns, plan.gives_mask and mask is None, plan.fp8]
-
-
-def _saves(plan: mlp.MlpPlan) -> list[bool]:
-    """Which of the `INNER` tensors it gives."""
-    source, fp8 = mlp.saves_inner(plan), plan.layers[0].fp8
-    factor = source and len(plan.layers) == 3
-    return [source, source and fp8, factor, factor and fp8]
-
-
-def _mlp_as_text(plan: mlp.MlpPlan) -> str:
-    own = f"{plan.activation.value} {plan.input_grad} {plan.replays}"
-    return ", ".join([own, *[plan_as_text(it) for it in plan.layers]])
-
-
-@functools.cache
-def _mlp_from_text(text: str) -> mlp.MlpPlan:
-    own, *layers = text.split(", ")
-    activation, input_grad, replays = map(from_word, own.split())
-    return mlp.MlpPlan(
-        tuple(map(plan_from_text, layers)), Activation(activation), input_grad, replays
-    )
-
-
-def plan_as_text(plan: Plan) -> str:
-    return " ".join([f"{field}" for field in plan])
-
-
-@functools.cache
-def plan_from_text(text: str) -> Plan:
-    backend, *words = text.split()
-    return Plan(backend, *map(from_word, words))
-
-
-def from_word(word: str) -> Any:
-    return getattr(torch, word[6:]) if "torch." in word else ast.literal_eval(word)
-
-
-def _fake_forward(
-    text: str, dense: Tensor, scale: Maybe, sparse: Tensor, bias: Maybe, mask: Maybe, token: Tensor
-) -> list[Tensor]:
-    plan = plan_from_text(text)
-    tokens = (sparse if plan.sparse_input else dense).shape[0]
-    y = dense.new_empty((tokens, plan.out_features), dtype=plan.dtype)
-    return [y, *fake_packed(plan, y, mask)]
-
-
-def fake_packed(plan: Plan, y: Tensor, mask: Maybe) -> list[Tensor]:
-    rows, cols = (y.shape[0], plan.in_features) if plan.sparse_input else plan.matrix_shape
-    storage = BACKENDS[plan.backend if plan.prunes else "reference"].empty_storage
-    every_field = (
-        storage(y, rows, cols, passes.packed_dtype(plan)),
-        storage(y, cols, rows, passes.packed_dtype(plan)),
-        y.new_empty(masks.compact_shape(rows, cols), dtype=torch.int16),
-        y.new_empty((), dtype=torch.float32),
-    )
-    return list(itertools.compress(every_field, packed_fields(plan, mask)))
-
-
-@operator(
-    "linear_forward(str plan, Tensor dense, Tensor? scale, Tensor sparse, Tensor? bias, "
-    "Tensor? mask, Tensor token) -> Tensor[]",
-    _fake_forward,
-)
-def _forward(
-    text: str, dense: Tensor, scale: Maybe, sparse: Tensor, bias: Maybe, mask: Maybe, token: Tensor
-) -> list[Tensor]:
-    plan = plan_from_text(text)
-    usage = Usage.of(token)
-    mask = current_mask(plan, usage, sparse, mask)
-    results = passes.run(passes.multiply, plan, dense, scale, sparse, bias, mask)
-    record_call(plan, usage, sparse, results[3])
-    return _results(plan, results)
-
-
-def current_mask(plan: Plan, usage: Usage | None, weight: Tensor, mask: Maybe) -> Maybe:
-    if usage is None or not usage.is_concealed or mask is None:
-        return mask
-    matrix = weight.t() if plan.transposed else weight
-    return ops.select_mask(matrix, Rule(plan.rule), "auto" if plan.replays else "reference")
-
-
-def record_call(plan: Plan, usage: Usage | None, sparse: Tensor, chosen: Maybe) -> None:
-    if usage and (plan.prunes or plan.sparse_backward):
-        usage.record(plan.backend, sparse, chosen)
-    elif usage:
-        usage.ran_dense_fp8 = True
-
-
-def _gradients(plan: Plan, grad: Tensor) -> list[_Gradient]:
-    """Those of the input, the weight and the bias."""
-    weight_shape = (plan.out_features, plan.in_features)[:: -1 if plan.transposed else 1]
-    return [
-        ((*grad.shape[:-1], plan.in_features), plan.input_grad),
-        (weight_shape, plan.weight_grad),
-        ((plan.out_features,), plan.bias_grad),
-    ]
-
-
-def _mlp_gradients(plan: mlp.MlpPlan, grad: Tensor) -> list[_Gradient]:
-    by_layer = [_gradients(it, grad) for it in plan.layers]
-    of_input = by_layer[0][0][0], plan.input_grad
-    return [of_input, *[it[1] for it in by_layer], *[it[2] for it in by_layer]]
-
-
-def _fake_gradients(grad: Tensor, gradients: list[_Gradient]) -> list[Tensor]:
-    return [grad.new_empty(shape, dtype=dtype) for shape, dtype in gradients if dtype is not None]
-
-
-@operator(
-    "linear_backward(str plan, Tensor grad, Tensor? grad_scale, Tensor? dense, "
-    "Tensor? dense_scale, Tensor? sparse, Tensor? sparse_scale, Tensor? mask) -> Tensor[]",
-    lambda text, grad, *_: _fake_gradients(grad, _gradients(plan_from_text(text), grad)),
-)
-def _backward(text: str, grad: Tensor, *others: Maybe) -> list[Tensor]:
-    plan = plan_from_text(text)
-    return _results(plan, passes.run(passes.backward, plan, grad, *others))
-
-
-def _fake_mlp_forward(text: str, x: Tensor, scale: Maybe, layers: list[Maybe]) -> list[Tensor]:
-    plan = _mlp_from_text(text)
-    down, count = plan.layers[-1], len(plan.layers)
-    y = x.new_empty((x.shape[0], down.out_features), dtype=down.dtype)
-    inner = [((x.shape[0], down.in_features), down.dtype), ((), torch.float32)] * 2
-    results = [y, *(x.new_empty(s, dtype=d) for s, d in itertools.compress(inner, _saves(plan)))]
-    for layer, mask in zip(plan.layers, layers[2 * count :], strict=False):
-        results += fake_packed(layer, y, mask)
+def run_forward(plan: Plan, usages: Sequence[Usage | None], inputs: Flat) -> Flat:
+    results = _run(_forward, plan, inputs)
+    for layer, usage in zip(plan.layers, usages, strict=True):
+        if usage is None:
+            continue
+        if not layer.counts_as_sparse:
+            usage.ran_dense_fp8 |= layer.gemms.forward.fp8
+            continue
+        usage.calls, usage.backend = usage.calls + 1, layer.backend
+        if usage.measures_energy:
+            mask = ForBackward.unflatten(plan, results[1:]).x.mask
+            usage.record_energy(required(inputs[0]), required(mask))
     return results
 
 
-@operator(
-    "mlp_forward(str plan, Tensor x, Tensor? scale, Tensor?[] layers) -> Tensor[]",
-    _fake_mlp_forward,
-)
-def _mlp_forward(text: str, x: Tensor, scale: Maybe, layers: list[Maybe]) -> list[Tensor]:
-    plan, held = _mlp_from_text(text), list[Maybe]()
-    for i, layer in enumerate(plan.layers):
-        weight, bias, mask, token = layers[i :: len(plan.layers)]
-        usage = Usage.of(token)
-        held += weight, bias, current_mask(layer, usage, weight, mask), None, None, None
-        record_call(layer, usage, weight, None)
-    return _results(plan, passes.run(mlp.multiply, plan, x, scale, *held))
+def run_backward(plan: Plan, grad: Tensor, scale: Tensor | None, saved: Flat) -> Flat:
+    return _run(_backward, plan, (grad, scale, *saved))
+
+
+def traced_forward(plan: Plan, tokens: Sequence[Tensor | None], inputs: Flat) -> Flat:
+    """`tokens` stand for the layers' usages."""
+    new = torch.ops.lightning_sp24.block_forward(_as_text(plan), list(tokens), list(inputs))
+    return _filled_in(_expected_outputs(plan, inputs), inputs, new)
+
+
+def traced_backward(plan: Plan, grad: Tensor, scale: Tensor | None, saved: Flat) -> Flat:
+    new = torch.ops.lightning_sp24.block_backward(_as_text(plan), grad, scale, list(saved))
+    return _filled_in(_expected_gradients(plan, grad, saved), (), new)
+
+
+def _forward(plan: Plan, *inputs: Tensor | None) -> Flat:
+    return block.forward(plan, Inputs.unflatten(plan, inputs)).flatten()
+
+
+def _backward(plan: Plan, grad: Tensor, scale: Tensor | None, *saved: Tensor | None) -> Flat:
+    return block.backward(plan, grad, scale, ForBackward.unflatten(plan, saved)).flatten()
+
+
+def _run(function: Callable[..., Flat], plan: Plan, tensors: Sequence[Any]) -> Flat:
+    """The first tensor is the one that holds the tokens."""
+    if plan.replays and tensors[0].numel():
+        return program.replay(function, plan, *tensors)
+    first, *others = function(plan, *tensors)
+    return None if first is None else first.detach(), *others  # a view could not be written to
+
+
+# ---- The operators ----
+
+
+def _fake_forward(text: str, tokens: Flat, inputs: Flat) -> list[Tensor]:
+    return _only_new(_expected_outputs(_from_text(text), inputs), inputs)
+
+
+@operator("block_forward(str plan, Tensor?[] tokens, Tensor?[] inputs) -> Tensor[]", _fake_forward)
+def _forward_operator(text: str, tokens: Flat, inputs: Flat) -> list[Tensor]:
+    plan = _from_text(text)
+    return _results(plan, run_forward(plan, list(map(Usage.of, tokens)), inputs), inputs)
+
+
+def _fake_backward(text: str, grad: Tensor, scale: Tensor | None, saved: Flat) -> list[Tensor]:
+    return _only_new(_expected_gradients(_from_text(text), grad, saved), ())
 
 
 @operator(
-    "mlp_backward(str plan, Tensor grad, Tensor? grad_scale, Tensor?[] saved) -> Tensor[]",
-    lambda text, grad, *_: _fake_gradients(grad, _mlp_gradients(_mlp_from_text(text), grad)),
+    "block_backward(str plan, Tensor grad, Tensor? scale, Tensor?[] saved) -> Tensor[]",
+    _fake_backward,
 )
-def _mlp_backward(text: str, grad: Tensor, scale: Maybe, saved: list[Maybe]) -> list[Tensor]:
-    plan, held = _mlp_from_text(text), saved[: mlp.SAVED]
-    for i in range(mlp.SAVED, len(saved), 3):
-        held += *saved[i : i + 3], None
-    return _results(plan, passes.run(mlp.backward, plan, grad, scale, *held))
+def _backward_operator(text: str, grad: Tensor, scale: Tensor | None, saved: Flat) -> list[Tensor]:
+    plan = _from_text(text)
+    return _results(plan, run_backward(plan, grad.contiguous(), scale, saved), ())
 
 
-def _results(plan: Plan | mlp.MlpPlan, parts: Any) -> list[Tensor]:
-    """A replay's results are new and contiguous, so they need no looking at."""
-    return [it for it in parts if it is not None] if plan.replays else as_results(parts)
+def _results(plan: Plan, results: Flat, arguments: Flat) -> list[Tensor]:
+    """A replay's results are contiguous and apart, so they need no looking at."""
+    given = set(map(id, arguments))
+    new = [result for result in results if result is not None and id(result) not in given]
+    return new if plan.replays else as_results(new)
+
+
+def _only_new(results: Flat, arguments: Flat) -> list[Tensor]:
+    return [required(result) for result in results if _is_new(result, arguments)]
+
+
+def _filled_in(expected: Flat, arguments: Flat, new: Sequence[Tensor]) -> Flat:
+    rest = iter(new)
+    return [next(rest) if _is_new(result, arguments) else result for result in expected]
+
+
+def _is_new(result: Tensor | None, arguments: Flat) -> bool:
+    return result is not None and not any(result is argument for argument in arguments)
+
+
+# ---- What the passes give, as empty tensors ----
+
+
+def _expected_outputs(plan: Plan, flat: Flat) -> Flat:
+    inputs, first, last = Inputs.unflatten(plan, flat), plan.layers[0], plan.layers[-1]
+    x, routing = inputs.x, inputs.routing
+    rows = x.shape[0] if routing is None else routing.choices.shape[0]
+
+    def output_of(layer: Layer) -> Tensor:
+        return x.new_empty((rows, layer.out_features), dtype=layer.dtype)
+
+    if plan.routes:
+        y = x.new_empty((x.shape[0], last.out_features))
+        saved_x = Saved(None if first.weight_grad is None else x)
+    else:
+        y = output_of(last)
+        saved_x = Saved(*_expected_cast(first.input, x, (rows, x.shape[1]), inputs.x_cast)[1:])
+    weights = [
+        block.saved_weight(
+            layer, _expected_cast(layer.weight, own.weight, layer.weight_shape, cast)
+        )
+        for layer, own, cast in zip(
+            plan.layers, inputs.parameters, inputs.weight_casts, strict=True
+        )
+    ]
+    inner = [
+        WithAmax(output_of(layer), _scalar(x) if layer.gemms.forward.fp8 else None)
+        for layer in (plan.first_layers if plan.saves_inner else ())
+    ]
+    outputs = output_of(last) if plan.scores_grad else None
+    saved = ForBackward(saved_x, weights, inner, routing, inputs.scores, outputs)
+    return Outputs(y, saved, ()).flatten()
+
+
+def _expected_cast(
+    formats: Formats, source: Tensor | None, shape: tuple[int, int], given: Cast
+) -> Cast:
+    """Without its rows, which stay inside the operator."""
+    if given.rows is not None or source is None:
+        return given
+    (dtype, method), saves = required(formats.rows), formats.saves
+    data = source if saves == "source" else None
+    if saves == "rows" and method is None and dtype.itemsize > 1:
+        data = source.new_empty(source.shape, dtype=dtype)
+    elif saves in ("rows", "columns"):
+        backend = BACKENDS["reference" if method is None else formats.backend]
+        data = backend.empty_storage(source, *(shape if saves == "rows" else shape[::-1]), dtype)
+    mask = given.mask
+    if mask is None and method is not None:
+        mask = source.new_empty(masks.compact_shape(*shape), dtype=torch.int16)
+    return Cast(None, data, _scalar(source) if dtype.itemsize == 1 else None, mask)
+
+
+def _expected_gradients(plan: Plan, grad: Tensor, saved: Flat) -> Flat:
+    def gradient(dtype: torch.dtype | None, *shape: int) -> Tensor | None:
+        return None if dtype is None else grad.new_empty(shape, dtype=dtype)
+
+    def of_parameters(layer: Layer) -> Parameters:
+        sides = (layer.out_features, layer.in_features)[:: -1 if layer.transposed else 1]
+        weight = gradient(layer.weight_grad, *[layer.experts] * bool(layer.experts), *sides)
+        return Parameters(weight, gradient(layer.bias_grad, layer.out_features))
+
+    x, scores = gradient(plan.input_grad, *grad.shape[:-1], plan.layers[0].in_features), None
+    if plan.scores_grad:
+        like = required(ForBackward.unflatten(plan, saved).scores)
+        scores = gradient(torch.promote_types(plan.layers[0].dtype, torch.float32), *like.shape)
+    return Gradients(x, scores, [of_parameters(layer) for layer in plan.layers]).flatten()
+
+
+def _scalar(beside: Tensor) -> Tensor:
+    return beside.new_empty((), dtype=torch.float32)
+
+
+# ---- A plan as text ----
+
+
+def _as_text(value: object) -> str:
+    """A Python expression, made in a way that Dynamo can trace."""
+    if isinstance(value, Activation | GradientMode | Rule):
+        return f"{type(value).__name__}.{value.name}"
+    if isinstance(value, tuple):
+        name = "" if type(value) is tuple else type(value).__name__
+        return name + "(" + "".join([_as_text(field) + "," for field in value]) + ")"
+    return f"'{value}'" if isinstance(value, str) else f"{value}"
+
+
+@functools.cache
+def _from_text(text: str) -> Plan:
+    def read(node: ast.expr) -> Any:
+        match node:
+            case ast.Call(func=ast.Name(id=name), args=fields):
+                return _NAMES[name](*map(read, fields))
+            case ast.Attribute(value=ast.Name(id=name), attr=member):
+                return getattr(_NAMES[name], member)
+            case ast.Tuple(elts=items):
+                return tuple(map(read, items))
+        return ast.literal_eval(node)
+
+    return read(ast.parse(text, mode="eval").body)

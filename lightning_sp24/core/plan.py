@@ -1,177 +1,192 @@
-"""Checking a call of a layer, and deciding what it runs. An eager call does this once."""
+"""Checking a call of a block, and deciding what it runs. An eager call does this once."""
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from lightning_sp24 import backends
+from lightning_sp24.activations import Activation
 from lightning_sp24.backends.base import FP8_LINE
-from lightning_sp24.core.config import LayerConfig
-from lightning_sp24.gradient_mode import GradientMode
-from lightning_sp24.ops.gemm import autocast_on, under_autocast
+from lightning_sp24.core.gemms import Gemms
+from lightning_sp24.core.linear import Layer
+from lightning_sp24.ops.gemm import under_autocast
 
-# A tensor's shape, dtype and device, and whether it requires a gradient.
 Facts = tuple[torch.Size, torch.dtype, torch.device, bool]
+"""A tensor's shape, dtype and device, and whether it requires a gradient."""
+
+
+class Request(NamedTuple):
+    """What one layer brings to a call. `Layer` explains the fields."""
+
+    gemms: Gemms
+    backend: str
+    transposed: bool
+    repacks: bool
+    keeps_weight: bool
+    weight: Facts
+    bias: Facts | None
 
 
 class Plan(NamedTuple):
-    """Of the input and the weight, one is the sparse operand and the other the dense one."""
+    """A block is one layer, or `down(act(up(x)))`, or `down(act(gate(x)) * up(x))`.
 
-    backend: str
-    dtype: torch.dtype
-    out_features: int
-    in_features: int
-    transposed: bool
-    sparse_input: bool
-    rule: int
-    fp8: bool
-    estimates: bool
-    transposable: bool
-    """Whether backward multiplies by the packed transpose. Otherwise it unpacks."""
-    repacks: bool
-    masks_gradient: bool
+    A block that `routes` first gathers each expert's tokens, and at last sums each token's results
+    by its scores. Its gate and up may be the two halves of one layer.
+    """
+
+    layers: tuple[Layer, ...]
+    activation: Activation | None
+    routes: bool
+    scores_grad: bool
     input_grad: torch.dtype | None
-    """The dtype of each gradient, or None if it is not needed."""
-    weight_grad: torch.dtype | None
-    bias_grad: torch.dtype | None
-    gives_rows: bool
-    """Which parts of the packed operand outlive the forward pass."""
-    gives_columns: bool
-    gives_mask: bool
+    keeps_input: bool
+    """Whether the cast input is handed out, for a sibling that is given the same input."""
+    kept_casts: int
+    """How many casts it hands out, of the input and of weights."""
     replays: bool
     """Whether each pass is made of our own launches alone, and so can be one C call."""
-    prunes: bool = True
-    """Otherwise forward only casts the weight, and `gives_columns` its transpose in FP8."""
-    shares_input: bool = False
-    """Whether the cast input is worth handing on to a sibling."""
-    sparse_backward: bool = False
-    """Whether the call counts as a sparse one although it does not prune."""
-    prunes_in_dgrad: bool = False
-    """Whether dgrad alone multiplies by a pruned weight."""
-    experts: int = 1
-    """Of a stack. The features are those of one expert."""
 
     @property
-    def matrix_shape(self) -> tuple[int, int]:
-        """The whole weight's outputs and inputs."""
-        if self.transposed:
-            return self.out_features, self.experts * self.in_features
-        return self.experts * self.out_features, self.in_features
+    def first_layers(self) -> tuple[Layer, ...]:
+        """Those that read the block's input."""
+        return self.layers if self.activation is None else self.layers[:-1]
 
-
-def plan_for(
-    config: LayerConfig,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    is_eager: bool,
-    caches: bool = False,
-    training: bool = False,
-) -> Plan:
-    """With `caches`, later calls will reuse the packed weight."""
-    device = weight.device
-    return (_cached if is_eager else make_plan)(
-        config,
-        (x.shape, x.dtype, x.device, x.requires_grad),
-        (weight.shape, weight.dtype, device, weight.requires_grad),
-        None if bias is None else (bias.shape, bias.dtype, bias.device, bias.requires_grad),
-        autocast_on(device),
-        torch.is_grad_enabled(),
-        caches,
-        training,
-    )
+    @property
+    def saves_inner(self) -> bool:
+        """Whether backward needs the activation's input, to compute the hidden values again."""
+        down = self.layers[-1]
+        return self.activation is not None and (down.input_grad, down.weight_grad) != (None, None)
 
 
 def make_plan(
-    config: LayerConfig,
     x: Facts,
-    weight: Facts,
-    bias: Facts | None,
     autocast: torch.dtype | None,
     grad_enabled: bool,
-    caches: bool,
-    training: bool,
-) -> Plan:
-    """It sees only its arguments, so a cached plan cannot meet a call that it does not fit."""
-    x_shape, x_dtype, _, x_learns = x
-    weight_shape, weight_dtype, device, weight_learns = weight
-    *experts, out_features, in_features = weight_shape
-    if config.transposed:
-        out_features, in_features = in_features, out_features
-    dtype = under_autocast(weight_dtype, autocast)
-    _check(x, weight, bias, out_features, in_features, autocast)
+    activation: Activation | None,
+    scores_learn: bool | None,
+    shares_input: bool,
+    *fields: tuple[Any, ...],
+) -> Plan | None:
+    """None if torch should run a layer, or if the layers of a block have to run one by one.
 
-    sparse_input, tokens = config.target == "activation", math.prod(x_shape[:-1])
-    source = x_dtype if sparse_input else weight_dtype
-    backend = backends.for_gemms(config.backend, device, source, dtype, config.fp8)
-    narrower = out_features if sparse_input else min(out_features, in_features)
-    if experts:
-        sides = int(out_features), int(in_features)
-        backend = backends.for_experts(backend, device, sides, dtype.itemsize)
-    else:
-        backend = backends.for_layer(backend, config.backend, tokens * narrower)
-    # Dense kernels would gain nothing from an estimate, from rounding to FP8 or from a transpose.
-    is_sparse, prunes = backend != "dense", config.enabled
-    is_whole_lines = not (in_features % FP8_LINE or out_features % FP8_LINE)
-    fp8 = is_sparse and config.fp8 and (prunes or is_whole_lines)
-    backward = "" if prunes else config.sparse_backward
-    estimates = is_sparse and (config.weight_grad == "mvue" if prunes else "wgrad" in backward)
-    prunes_in_dgrad = is_sparse and "dgrad" in backward
-    transposable = is_sparse and (config.rule.transposable if prunes else fp8)
-    needs_no_cast = not (prunes or fp8) and weight_dtype == dtype
-    repacks, caches = config.repacks or prunes_in_dgrad or needs_no_cast, caches and prunes
-
-    x_learns, weight_learns = grad_enabled and x_learns, grad_enabled and weight_learns
-    masks_gradient = prunes and config.gradient is not GradientMode.STE
-    saves_packed = (weight_learns if sparse_input else x_learns) and not repacks
-    # The GEMM writes fp32 at no extra cost, so that autograd need not cast.
-    weight_grad = torch.float32 if weight_dtype == torch.float32 else dtype
-    is_covered = in_features * out_features > 0 and (is_whole_lines or not fp8)
+    `fields` are those of each layer's `Request`, and only a block that routes has a `scores_learn`.
+    This function sees nothing else, so a cached plan cannot meet a call that it does not fit.
+    """
+    requests, routes = [Request(*each) for each in fields], scores_learn is not None
+    firsts = requests if activation is None else requests[:-1]
+    layers = [_plan_layer(request, x, autocast, grad_enabled) for request in firsts]
+    first = layers[0]
+    if activation is not None:
+        learns = (first.input_grad, first.weight_grad, first.bias_grad) != (None, None, None)
+        width = _features(requests[-1])[1] if routes else first.out_features
+        hidden = torch.Size((*x[0][:-1], width)), first.dtype, x[2], learns
+        layers.append(_plan_layer(requests[-1], hidden, autocast, grad_enabled))
+        if math.prod(x[0]) == 0 or not _can_fuse(layers, routes):
+            return None
+    if not (first.experts or all(layer.is_ours for layer in layers)):
+        return None
+    casts_input = first.gemms.forward.sparse != "input" and (
+        first.gemms.forward.fp8 or x[1] != first.dtype
+    )
     return Plan(
-        backend,
-        dtype,
-        int(out_features),
-        int(in_features),
-        config.transposed,
-        sparse_input,
-        config.rule.value,
-        fp8,
-        estimates,
-        transposable,
-        repacks,
-        masks_gradient,
-        input_grad=x_dtype if x_learns else None,
-        weight_grad=weight_grad if weight_learns else None,
-        bias_grad=bias[1] if bias is not None and grad_enabled and bias[3] else None,
-        gives_rows=caches or (saves_packed and not transposable),
-        # Reentrant checkpointing runs without gradients first, then again with them.
-        gives_columns=transposable and (saves_packed or (caches and training and not repacks)),
-        gives_mask=sparse_input or (grad_enabled and prunes and (masks_gradient or repacks)),
-        replays=backend in ("native", "dense") and dtype.itemsize == 2 and is_covered,
-        prunes=prunes,
-        shares_input=config.shares_input and not sparse_input and (fp8 or x_dtype != dtype),
-        sparse_backward=bool(backward),
-        prunes_in_dgrad=prunes_in_dgrad,
-        experts=int(math.prod(experts)),
+        tuple(layers),
+        activation,
+        routes,
+        grad_enabled and bool(scores_learn),
+        first.input_grad,
+        shares_input and casts_input,
+        (shares_input and casts_input) + sum([layer.keeps_weight for layer in layers]),
+        all(map(_can_replay, layers)),
     )
 
 
-_cached = functools.lru_cache(maxsize=8192)(make_plan)
+cached_plan = functools.lru_cache(maxsize=8192)(make_plan)
 
 
-def _check(
-    x: Facts,
-    weight: Facts,
-    bias: Facts | None,
-    out_features: int,
-    in_features: int,
-    autocast: torch.dtype | None,
-) -> None:
+def _plan_layer(
+    request: Request, x: Facts, autocast: torch.dtype | None, grad_enabled: bool
+) -> Layer:
+    _check(request, x, autocast)
+    x_shape, x_dtype, _, x_learns = x
+    weight_shape, weight_dtype, device, weight_learns = request.weight
+    (out_features, in_features), gemms, bias = _features(request), request.gemms, request.bias
+    experts = int(weight_shape[0]) if len(weight_shape) == 3 else 0
+    dtype = under_autocast(weight_dtype, autocast)
+
+    prunes_input, fp8 = gemms.forward.sparse == "input", any(gemm.fp8 for gemm in gemms[:3])
+    source = x_dtype if prunes_input else weight_dtype
+    backend = backends.for_gemms(request.backend, device, source, dtype, fp8)
+    if experts:
+        backend = backends.for_experts(backend, device, (out_features, in_features), dtype.itemsize)
+    else:
+        narrower = out_features if prunes_input else min(out_features, in_features)
+        backend = backends.for_layer(backend, request.backend, math.prod(x_shape[:-1]) * narrower)
+    if backend == "dense":
+        gemms = gemms.on_dense_kernels()
+    elif not gemms.forward.sparse and (in_features % FP8_LINE or out_features % FP8_LINE):
+        gemms = gemms.in_16_bits()
+
+    # The GEMM writes fp32 at no extra cost, so that autograd need not cast.
+    weight_grad = torch.float32 if weight_dtype == torch.float32 else dtype
+    is_used_as_is = weight_dtype == dtype and not (gemms.masks_weight or gemms.forward.fp8)
+    return Layer(
+        gemms,
+        backend,
+        dtype,
+        out_features,
+        in_features,
+        experts,
+        request.transposed,
+        request.repacks or is_used_as_is,
+        request.keeps_weight,
+        request.gemms.is_sparse,
+        input_grad=x_dtype if grad_enabled and x_learns else None,
+        weight_grad=weight_grad if grad_enabled and weight_learns else None,
+        bias_grad=bias[1] if bias is not None and grad_enabled and bias[3] else None,
+    )
+
+
+def _features(request: Request) -> tuple[int, int]:
+    """Outputs and inputs."""
+    *_, rows, cols = request.weight[0]
+    return (int(cols), int(rows)) if request.transposed else (int(rows), int(cols))
+
+
+def _can_fuse(layers: list[Layer], routes: bool) -> bool:
+    """Whether the activation kernel can stand between these layers. It writes dense inputs."""
+    first, down = layers[0], layers[-1]
+    fp8 = first.gemms.forward.fp8
+    for layer in layers:
+        forward, dgrad, wgrad, _ = layer.gemms
+        if layer.backend != first.backend or "input" in (forward.sparse, wgrad.sparse):
+            return False
+        if forward.fp8 != fp8 or wgrad.fp8 != fp8 or (dgrad.fp8 and not fp8):
+            return False
+    if routes:
+        return first.backend != "dense" and first.in_features == down.out_features
+    has_whole_vectors = all(
+        size > 0 and size % 8 == 0 for size in (first.in_features, down.in_features)
+    )
+    return has_whole_vectors and first.backend != "cusparselt" and layers[-2] == first
+
+
+def _can_replay(layer: Layer) -> bool:
+    """A replay holds all its temporaries to the end, and those of experts are too large."""
+    is_padded = layer.gemms.forward.fp8 and (
+        layer.in_features % FP8_LINE or layer.out_features % FP8_LINE
+    )
+    is_ours = layer.backend in ("native", "dense") and layer.dtype.itemsize == 2
+    return (
+        is_ours and layer.in_features * layer.out_features > 0 and not (is_padded or layer.experts)
+    )
+
+
+def _check(request: Request, x: Facts, autocast: torch.dtype | None) -> None:
     """The kernels take raw pointers, so nothing else would check this."""
-    (shape, x_dtype, x_device, _), (_, dtype, device, _) = x, weight
+    (shape, x_dtype, x_device, _), (_, dtype, device, _) = x, request.weight
+    (out_features, in_features), bias = _features(request), request.bias
     if len(shape) == 0 or shape[-1] != in_features:
         raise RuntimeError(
             f"A layer with {in_features} input features got an input of shape {tuple(shape)}."
@@ -184,7 +199,7 @@ def _check(
             f"weight on {device}."
         )
     others = [x_dtype] if bias is None else [x_dtype, bias[1]]
-    if any(under_autocast(it, autocast) != under_autocast(dtype, autocast) for it in others):
+    if any(under_autocast(other, autocast) != under_autocast(dtype, autocast) for other in others):
         raise RuntimeError(
             f"The input ({x_dtype}), the weight ({dtype}) and any bias need one dtype. Cast them, "
             "or use autocast."

@@ -2,13 +2,15 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
 
 from lightning_sp24 import masks
 from lightning_sp24.backends import selection
-from lightning_sp24.core.config import LayerConfig
+from lightning_sp24.core.gemms import Gemms
 from lightning_sp24.errors import warn
 from lightning_sp24.gradient_mode import GradientMode
+from lightning_sp24.rules import Rule
 
 
 def is_needed() -> bool:
@@ -28,18 +30,38 @@ def _exports_to_onnx() -> bool:
 
 
 def linear(
-    config: LayerConfig, x: Tensor, weight: Tensor, bias: Tensor | None, kept: Tensor | None
+    gemms: Gemms, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
 ) -> Tensor:
-    """`kept` is the mask as a boolean matrix, unless the call is to choose one."""
-    matrix = weight.t() if config.transposed else weight
-    if config.target == "weight":
-        return F.linear(x, _masked(config, matrix, kept), bias)
-    return F.linear(_masked(config, x.reshape(-1, x.shape[-1]), kept).view(x.shape), matrix, bias)
+    """Forward prunes by a rule, and a recording holds that mask as a constant."""
+    matrix = weight.t() if transposed else weight
+    if is_recording():
+        return F.linear(x, matrix.where(_constant_mask(gemms, weight, transposed), 0), bias)
+    warn("Under torch.func, 2:4 layers multiply their masked operand on dense kernels.")
+    if gemms.masks_weight:
+        return F.linear(x, masked(gemms, matrix), bias)
+    return F.linear(masked(gemms, x.reshape(-1, x.shape[-1])).view(x.shape), matrix, bias)
 
 
-def _masked(config: LayerConfig, matrix: Tensor, kept: Tensor | None) -> Tensor:
-    if kept is None:
-        warn("Under torch.func, 2:4 layers multiply their masked operand on dense kernels.")
-        kept = masks.expand(selection.select(matrix.detach(), config.rule), *matrix.shape)
-    is_straight_through = config.gradient is GradientMode.STE and not is_recording()
-    return matrix.where(kept, matrix - matrix.detach() if is_straight_through else 0)
+def masked(gemms: Gemms, matrix: Tensor) -> Tensor:
+    """The matrix that forward prunes, with the gradient that `gemms` asks for."""
+    pruned = matrix - matrix.detach() if gemms.gradient == GradientMode.STE else 0
+    return matrix.where(_kept(gemms, matrix), pruned)
+
+
+def _kept(gemms: Gemms, matrix: Tensor) -> Tensor:
+    assert isinstance(gemms.forward.method, Rule)
+    return masks.expand(selection.select(matrix.detach(), gemms.forward.method), *matrix.shape)
+
+
+def _constant_mask(gemms: Gemms, weight: Tensor, transposed: bool) -> Tensor:
+    if not (gemms.masks_weight and isinstance(weight, nn.Parameter)) or is_fake(weight):
+        raise RuntimeError(
+            "torch.jit.trace and ONNX export cannot record a layer that chooses its mask at "
+            "every call. Call lightning_sp24.restore() on a copy of the model, and export that."
+        )
+    trace = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        return _kept(gemms, weight.t() if transposed else weight)
+    finally:
+        torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]

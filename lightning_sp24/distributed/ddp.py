@@ -9,22 +9,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_sp24 import masks
 from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.weights.state import WeightState
 from lightning_sp24.weights.store import oriented
 
-# For each way of keeping entries of a group of four, two places that include them all.
-_PLACES = [sorted(range(4), key=lambda place: not bits >> place & 1)[:2] for bits in range(16)]
-
 
 class _Reducer:
     """DDP's hook cannot be removed, so it outlives a run and then averages whole buckets."""
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+    def __init__(self, group: dist.ProcessGroup) -> None:
         self.layers: weakref.WeakValueDictionary[int, WeightState] = weakref.WeakValueDictionary()
         self._group = group
-        self._places = torch.tensor(_PLACES, device=device)
 
     def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         whole, gradients = bucket.buffer(), bucket.gradients()
@@ -54,16 +51,14 @@ class _Reducer:
     def _halved(self, parameter: Tensor) -> WeightState | None:
         """Every rank has to give the same answer, so only what they have agreed on counts."""
         layer = self.layers.get(id(parameter))
-        if layer is None or layer.config.gradient is not GradientMode.SPARSE:
+        if layer is None or layer.gemms.gradient is not GradientMode.SPARSE:
             return None
         fits = parameter.is_contiguous() and layer.store.shape[1] % 4 == 0
-        return layer if fits and layer.known_used and layer.mask() is not None else None
+        return layer if fits and layer.known_used and layer.mask is not None else None
 
     def _index(self, layer: WeightState) -> Tensor:
-        mask = layer.mask()
-        assert mask is not None
-        by_row = torch.stack([(mask >> shift) & 0xF for shift in (0, 4, 8, 12)], dim=1)
-        return self._places[by_row.flatten(0, 1)[: layer.store.shape[0]].int()]
+        assert layer.mask is not None
+        return masks.places(layer.mask)[: layer.store.shape[0]]
 
     def _average(self, values: Tensor) -> torch.futures.Future[list[Tensor]]:
         values.div_(self._group.size())  # before the sum, which could overflow in fp16
@@ -86,7 +81,7 @@ def reduce_kept_halves(wrapper: nn.Module, layers: Iterable[WeightState]) -> Non
     if model is None:
         return
     if model not in _REDUCERS:
-        reducer = _Reducer(model.process_group, model.device)
+        reducer = _Reducer(model.process_group)
         try:
             model.register_comm_hook(reducer, _Reducer.reduce)
         except RuntimeError as error:

@@ -35,17 +35,17 @@ class FlatStore(WeightStore):
         start, stop = self._run.start, self._run.stop
         end = -(-stop // self._band) if stop == self._size else stop // self._band
         self._own_bands = range(-(-start // self._band), end if self._run else 0)
-        self._is_matrix = bool(self._run) and self._entries(self._own_bands) == self._run
+        self.holds_whole_tiles = bool(self._run) and self._entries(self._own_bands) == self._run
 
     def as_part(self, run: Tensor) -> Tensor:
-        return self._as_matrix(run) if self._is_matrix else run.unsqueeze(0)
+        return self._as_matrix(run) if self.holds_whole_tiles else run.unsqueeze(0)
 
     def cut(self, whole: Tensor) -> Tensor:
         stored = oriented(self.layer, whole).flatten()
         return self.as_part(stored[self._run.start : self._run.stop])
 
     def cut_mask(self, mask: Tensor) -> Tensor:
-        if self._is_matrix:
+        if self.holds_whole_tiles:
             mask = self._of_bands(mask, self._own_bands).contiguous()
         elif not self._run:
             mask = mask.new_empty((1, 0))
@@ -132,7 +132,7 @@ class FlatStore(WeightStore):
         return oriented(self.layer, run.view(-1, self._stored_shape[1]))
 
     def _as_run(self, part: Tensor) -> Tensor:
-        return oriented(self.layer, part).flatten() if self._is_matrix else part[0]
+        return oriented(self.layer, part).flatten() if self.holds_whole_tiles else part[0]
 
 
 def _select_into(pieces: Sequence[tuple[Tensor, Tensor]], select: SelectInto) -> None:

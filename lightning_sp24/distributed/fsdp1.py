@@ -21,8 +21,11 @@ class Fsdp1Store(WeightStore):
         self._slice, self._bias = layer.weight, layer.bias
         super().__init__(layer)
         self._start, self._bias_start, self._ranks = start, bias_start, unit.process_group
-        self._is_whole = self._slice.dim() == 2
-        self.device, self.parts = unit.compute_device, 1 if self._is_whole else self._ranks.size()
+        self.holds_whole_tiles = self._slice.dim() == 2
+        self.device, self.parts = (
+            unit.compute_device,
+            1 if self.holds_whole_tiles else self._ranks.size(),
+        )
 
     @property
     def parameter(self) -> Tensor:
@@ -37,23 +40,23 @@ class Fsdp1Store(WeightStore):
         return super().local(own) if own.dim() == 2 else own.detach().unsqueeze(0)
 
     def cut(self, whole: Tensor) -> Tensor:
-        if self._is_whole:
+        if self.holds_whole_tiles:
             return whole
         return oriented(self.layer, whole).flatten().narrow(0, self._start, len(self._slice))[None]
 
     def cut_mask(self, mask: Tensor) -> Tensor:
-        if not self._is_whole:
+        if not self.holds_whole_tiles:
             mask = masks.compress(self.cut(masks.expand(mask, *self.shape)))
         return mask.to(self._slice.device)
 
     def gather(self, local: Tensor) -> Tensor:
-        if self._is_whole:
+        if self.holds_whole_tiles:
             return local.to(self.device)
         shape = self.shape[:: -1 if is_transposed(self.layer) else 1]
         return oriented(self.layer, self._join(local[0], self._start, shape))
 
     def whole_bias(self) -> Tensor | None:
-        if self._is_whole or self._bias_start is None:
+        if self.holds_whole_tiles or self._bias_start is None:
             return super().whole_bias()
         return self._join(self._bias.detach(), self._bias_start, self.shape[:1])
 

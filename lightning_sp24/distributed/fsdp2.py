@@ -30,7 +30,7 @@ class Fsdp2Store(WeightStore):
         self._chunk = unit * -(-self._size // (unit * self.parts))
         self._start = min(self._chunk * mesh.get_local_rank(along), self._size)
         self._length = min(self._chunk, self._size - self._start)
-        self._holds_whole_tiles = self._chunk % 4 == 0 and self._size % 4 == 0
+        self.holds_whole_tiles = self._chunk % 4 == 0 and self._size % 4 == 0
 
     @property
     def parameter(self) -> Tensor:
@@ -39,7 +39,7 @@ class Fsdp2Store(WeightStore):
 
     @property
     def kind(self) -> tuple[object, ...]:
-        return super().kind, self._ranks, self._dim, self._holds_whole_tiles
+        return super().kind, self._ranks, self._dim, self.holds_whole_tiles
 
     def local(self, like_parameter: Any = None) -> Tensor:
         tensor: Any = self.parameter if like_parameter is None else like_parameter
@@ -50,7 +50,7 @@ class Fsdp2Store(WeightStore):
         return whole.narrow(self._dim, self._start, self._length)
 
     def cut_mask(self, mask: Tensor) -> Tensor:
-        if self._holds_whole_tiles:
+        if self.holds_whole_tiles:
             mask = mask.narrow(self._dim, self._start // 4, self._length // 4)
         else:
             mask = masks.compress(Fsdp2Store.cut(self, masks.expand(mask, *self.held_shape)))
@@ -76,7 +76,7 @@ class Fsdp2Store(WeightStore):
     ) -> None:
         """Each rank chooses for its own tiles, and one collective joins all the masks."""
         first = stores[0]
-        if not first._holds_whole_tiles:
+        if not first.holds_whole_tiles:
             for store, part, mask in zip(stores, parts, out, strict=True):
                 select([Fsdp2Store.gather(store, part)], [mask])
             return

@@ -52,11 +52,14 @@ class ZeroStore(FlatStore):
         return self._part_of(self.master, self._offset)
 
     def copies(self) -> list[Tensor]:
-        own = self._parameter
-        found = [oriented(self.layer, own.data)] if own.dim() == 2 else []
-        if self.is_gathered and self.master is not None:
-            found.append(self._part_of(own.ds_tensor, 0))
-        return found
+        if not self.is_gathered:
+            return [oriented(self.layer, self._parameter.data)]
+        return [] if self.master is None else [self._part_of(self._parameter.ds_tensor, 0)]
+
+    def after_write(self) -> None:
+        """Stage 3 keeps small weights gathered, and gathers a freed one again when it is needed."""
+        if self.is_gathered and self._parameter.numel():
+            self._parameter.partition()
 
     def whole_bias(self) -> Tensor | None:
         if (bias := self.layer.bias) is None or not is_partitioned(bias):
@@ -129,6 +132,11 @@ def optimized_ids(engine: Any) -> set[int]:
     zero = engine.optimizer
     groups = zero.fp16_groups if is_stage_3(zero) else zero.bit16_groups
     return set(map(id, chain.from_iterable(groups)))
+
+
+def inner_optimizers(engine: Any) -> list[Any]:
+    """The second steps the partitions that partial offloading leaves on the GPU."""
+    return [engine.optimizer.optimizer, getattr(engine.optimizer, "backup_optimizer", None)]
 
 
 def entries_on_other_ranks(wrapper: nn.Module) -> int:

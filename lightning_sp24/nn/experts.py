@@ -4,24 +4,20 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
-import torch
 from torch import Tensor, nn
 
 from lightning_sp24 import backends, ops
 from lightning_sp24.activations import Activation
 from lightning_sp24.backends.grouped import Routing
-from lightning_sp24.core import experts, portable
+from lightning_sp24.core import portable
 from lightning_sp24.core.config import LayerConfig
-from lightning_sp24.core.grouped import EagerExperts, TracedExperts
-from lightning_sp24.nn import routing
+from lightning_sp24.core.gemms import DENSE
+from lightning_sp24.nn import block, routing, saving
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.nn.routing import Groups
-from lightning_sp24.nn.state_dict import is_masking_state_dict
-from lightning_sp24.ops.gemm import autocast_on
 from lightning_sp24.ops.usage import FUSED
 from lightning_sp24.weights.layer_state import LayerState
 from lightning_sp24.weights.stack import LAST_PROJECTION, Stack, has_bias
-from lightning_sp24.weights.watch import unwatched
 
 _NOT_FUSIBLE = "the experts have biases, a norm, or a gate or activation that the kernels lack"
 
@@ -75,15 +71,8 @@ class GroupedExperts(nn.Module):
         """By one projection, or through the whole block. None if that cannot run as one."""
         raise NotImplementedError
 
-    def _plan(
-        self, x: Tensor, scores: Tensor | None, is_eager: bool, layers: Sequence[Any]
-    ) -> experts.ExpertsPlan | None:
-        activation = self.sp24_fusible[1] if self.sp24_fusible and len(layers) > 1 else None
-        facts = x.shape, x.dtype, x.device, x.requires_grad
-        scores_learn, training = scores is not None and scores.requires_grad, self.training
-        modes = autocast_on(x.device), torch.is_grad_enabled(), is_eager and training
-        make = experts.plan_for if is_eager else experts.make_plan
-        return make(activation, facts, scores_learn, *modes, *layers)
+    def _activation(self, names: Sequence[str]) -> Activation | None:
+        return self.sp24_fusible[1] if self.sp24_fusible and len(names) > 1 else None
 
 
 class SparseExperts(GroupedExperts):
@@ -91,49 +80,31 @@ class SparseExperts(GroupedExperts):
 
     sp24_prefix = "Sparse24"
     sp24_stacks: dict[str, LayerState]
-    """The owner of each converted parameter, by its name."""
+    """The state of each converted parameter, by its name."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        owners = list(self.sp24_stacks.values())
-        is_observed = any(it.observer is not None for it in owners)
-        if not (is_observed or any(map(_runs_ours, owners))):
+        states = list(self.sp24_stacks.values())
+        is_observed = any(it.observer is not None for it in states)
+        if not (is_observed or any(state.gemms != DENSE for state in states)):
             return super().forward(*args, **kwargs)
-        return self._forward_grouped(owners[0].config.backend, not is_observed, *args, **kwargs)
+        return self._forward_grouped(states[0].config.backend, not is_observed, *args, **kwargs)
 
     def _project(self, name: str, rows: Tensor, groups: Groups) -> Tensor:
-        y, owner = super()._project(name, rows, groups), self.sp24_stacks.get(name)
-        return y if owner is None or owner.observer is None else owner.observer(rows, y, groups)
+        y, state = super()._project(name, rows, groups), self.sp24_stacks.get(name)
+        return y if state is None or state.observer is None else state.observer(rows, y, groups)
 
     def _multiply(
         self, names: Sequence[str], x: Tensor, scores: Tensor | None, sorting: Routing
     ) -> Tensor | None:
-        stacks = [getattr(self, name) for name in names]
-        if ops.all_eager(x, *stacks):
-            with unwatched():
-                plan, owners = self._plan_and_owners(names, stacks, x, scores, True)
-                return plan and EagerExperts.apply(x, scores, plan, sorting, owners, *stacks)
-        plan, owners = self._plan_and_owners(names, stacks, x, scores, False)
-        if plan is None:
-            return None
-        held = [(None, None, None) if it is None else (*it.for_graph(), None) for it in owners]
-        return TracedExperts.apply(x, scores, plan, sorting, tuple(held), *(*stacks, None)[:2])
+        states = [self.sp24_stacks.get(name) or self._dense_state() for name in names]
+        parameters: list[Any] = [tensor for name in names for tensor in (getattr(self, name), None)]
+        is_eager = ops.all_eager(x, *parameters[::2])
+        return block.call(states, x, parameters, is_eager, self._activation(names), sorting, scores)
 
-    def _plan_and_owners(
-        self, names: Sequence[str], stacks: Sequence[Tensor], x: Tensor, scores: Any, is_eager: bool
-    ) -> tuple[Any, list[LayerState | None]]:
-        owners: list[LayerState | None] = []
-        layers = []
-        for name, stack in zip(names, stacks, strict=True):
-            facts = stack.shape, stack.dtype, stack.device, stack.requires_grad
-            if (owner := self.sp24_stacks.get(name)) is not None and _runs_ours(owner):
-                owners.append(owner)
-                layers.append((owner.config, facts, is_eager and owner.caches(stack)))
-            else:
-                config = next(iter(self.sp24_stacks.values())).config
-                owners.append(None)
-                dense = config._replace(enabled=False, fp8=False, sparse_backward="")
-                layers.append((dense, facts, False))
-        return self._plan(x, scores, is_eager, layers), owners
+    def _dense_state(self) -> LayerState:
+        """For a stack that is not converted, beside one that is."""
+        other = next(iter(self.sp24_stacks.values()))
+        return LayerState(other.config, DENSE, other.transposed, other.usage)
 
     def extra_repr(self) -> str:
         own = (f"{it.attribute}: {it.extra_repr()}" for it in self.sparse_stacks())
@@ -143,37 +114,29 @@ class SparseExperts(GroupedExperts):
         return [SparseStack(self, name) for name in self.sp24_stacks]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        for owner in self.sp24_stacks.values():
-            owner.before_move()
-        with unwatched():
-            super()._apply(fn, recurse)
-        for name, owner in self.sp24_stacks.items():
-            owner.after_move(getattr(self, name).device)
+        super()._apply(fn, recurse)
+        for name, state in self.sp24_stacks.items():
+            state.follow(getattr(self, name).device)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        for owner in self.sp24_stacks.values():
-            owner.conceal()
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not keep_vars and not is_masking_state_dict(self):
-            for stack in self.sparse_stacks():
-                if stack.sp24.masks_weight:
-                    stack.sp24.check_unmasked_save(stack.matrix.detach())
+        for name, state in () if keep_vars else self.sp24_stacks.items():
+            saving.finish_entry(state, destination, prefix + name)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        for name, owner in self.sp24_stacks.items():
-            if prefix + name in state_dict:
-                owner.before_load()
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        states = [state for name, state in self.sp24_stacks.items() if prefix + name in state_dict]
+        with saving.loading(states):
+            super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
-        for owner in self.sp24_stacks.values():
-            owner.conceal()
-        return super().__reduce_ex__(protocol)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for stack in self.sparse_stacks():
+            self.sp24_stacks[stack.attribute] = stack.sp24.unpickled_in(stack)
 
 
 class SparseStack(SparseLayer, Stack):
-    """Its parent has our class for as long as one of its stacks has an owner."""
+    """Its parent has our class for as long as one of its stacks has a state."""
 
     dense_class = Stack
 
@@ -182,13 +145,13 @@ class SparseStack(SparseLayer, Stack):
         return self.parent.sp24_stacks[self.attribute]
 
     @sp24.setter
-    def sp24(self, owner: LayerState) -> None:
+    def sp24(self, state: LayerState) -> None:
         if not isinstance(self.parent, SparseExperts):
             self.parent.__class__ = mixed_class(self.parent.__class__, SparseExperts)
             self.parent.sp24_stacks = {}
             self.parent.sp24_fusible = routing.fusible_activation(self.parent)
-        self.parent.sp24_stacks[self.attribute] = owner
-        owner.usage.fusion = FUSED if self.parent.sp24_fusible else _NOT_FUSIBLE
+        self.parent.sp24_stacks[self.attribute] = state
+        state.usage.fusion = FUSED if self.parent.sp24_fusible else _NOT_FUSIBLE
 
     @sp24.deleter
     def sp24(self) -> None:
@@ -206,17 +169,13 @@ def stack_of(parent: nn.Module, attribute: str) -> Stack:
 
 def make_sparse_stack(stack: Any, config: LayerConfig) -> None:
     if isinstance(stack, SparseStack):
-        stack.sp24.release()
+        stack.sp24.release(masked=False)
     stack.__class__ = SparseStack
     stack._start(config)
 
 
 def _has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
-
-
-def _runs_ours(owner: LayerState) -> bool:
-    return not owner.rests and (owner.config.has_sparse_gemm or owner.config.dense_fp8)
 
 
 @functools.cache

@@ -9,14 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_sp24.backends import noise
+from lightning_sp24 import ops
+from lightning_sp24.core import portable
 from lightning_sp24.core.config import Fp8, LayerConfig, Target
-from lightning_sp24.nn.state_dict import is_masking_state_dict
-from lightning_sp24.ops.usage import Usage
+from lightning_sp24.core.gemms import DENSE
+from lightning_sp24.nn import block, saving
 from lightning_sp24.rules import rule_for_algo, rule_for_pattern
+from lightning_sp24.tensor import Sparse24Tensor
 from lightning_sp24.weights.layer_state import LayerState
 from lightning_sp24.weights.store import is_transposed, oriented
-from lightning_sp24.weights.watch import unwatched
 
 
 class SparseLayer(nn.Module):
@@ -30,27 +31,22 @@ class SparseLayer(nn.Module):
     @property
     def matrix(self) -> Tensor:
         """The weight as [out, in], the orientation of every mask."""
-        return self.oriented(self.weight)
-
-    def oriented(self, like_weight: Tensor) -> Tensor:
-        return oriented(self, like_weight)
+        return oriented(self, self.weight)
 
     def forward(self, input: Tensor) -> Tensor:
-        config = (owner := self.sp24).config
-        if owner.rests or not (config.has_sparse_gemm or config.dense_fp8):
-            output = F.linear(input, self.matrix, self.bias)
-        elif input.is_nested:
-            return forward_nested(self.forward, input)
-        else:
-            output = owner.linear(input, self.weight, self.bias, self.training)
-        return output if owner.observer is None else owner.observer(input, output)
+        state = self.sp24
+        if state.is_split:
+            from lightning_sp24.nn import split  # which imports DTensor, and that is slow
+
+            return split.forward(linear, state, input, self.weight, self.bias)
+        output = linear(state, input, self.weight, self.bias)
+        return output if state.observer is None else state.observer(input, output)
 
     @torch.no_grad()
     def prune_(self) -> None:
         """Zero the weights that the forward pass leaves out."""
-        if self.sp24.masks_weight and not self.sp24.rests and not self.weight.is_meta:
-            self.sp24.expose()
-            self.sp24.zero_pruned_(self.matrix)
+        if self.sp24.gemms.masks_weight and not self.weight.is_meta:
+            saving.zero_pruned_(self.sp24, self.weight)
 
     def to_dense(self, masked: bool = True) -> nn.Module:
         """An independent layer of the original class, with the masked weight by default."""
@@ -60,45 +56,57 @@ class SparseLayer(nn.Module):
         return make_dense(layer)
 
     def extra_repr(self) -> str:
-        config = self.sp24.config
-        mode = f"gradient={config.gradient.value}" if config.enabled else "enabled=False"
-        mode = f"gemms={config.sparse_backward}" if config.sparse_backward else mode
+        config, gemms = self.sp24.config, self.sp24.gemms
+        names = [name for name in ("dgrad", "wgrad") if getattr(gemms, name).sparse]
+        mode = f"gemms={'+'.join(names)}" if names else "enabled=False"
+        mode = f"gradient={gemms.gradient.value}" if gemms.forward.sparse else mode
         own = f"2:4 {config.target}, {config.rule.name.lower()}, {mode}"
-        own = own if config.target else "dense FP8"
-        return ", ".join(filter(None, (super().extra_repr(), own)))
+        return ", ".join(
+            filter(None, (super().extra_repr(), own if config.target else "dense FP8"))
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.sp24.before_move()
-        with unwatched():
-            super()._apply(fn, recurse)
-        self.sp24.after_move(self.weight.device)
+        super()._apply(fn, recurse)
+        self.sp24.follow(self.weight.device)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        owner = self.sp24
-        owner.conceal()
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if owner.masks_weight and not keep_vars and not is_masking_state_dict(self):
-            owner.check_unmasked_save(self.matrix.detach())
+        if not keep_vars and prefix + "weight" in destination:
+            saving.finish_entry(self.sp24, destination, prefix + "weight")
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        if prefix + "weight" in state_dict:
-            self.sp24.before_load()
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
-    def __getstate__(self) -> dict[str, Any]:
-        self.sp24.conceal()
-        return super().__getstate__()
+        with saving.loading([self.sp24] * (prefix + "weight" in state_dict)):
+            super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.sp24.configure(transposed=is_transposed(self))  # which older pickles lack
+        self.sp24 = self.sp24.unpickled_in(self)
 
     def _start(self, config: LayerConfig) -> None:
-        config = config._replace(transposed=is_transposed(self))
-        self.sp24 = LayerState(config, Usage(self.weight.device))
-        if config.weight_grad == "mvue":
-            noise.restart(self.weight.device)
+        self.sp24 = LayerState.start(config, is_transposed(self), self.weight.device)
+
+
+def linear(state: LayerState, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """What a converted layer computes."""
+    gemms, y = state.gemms, None
+    if gemms == DENSE:
+        pass
+    elif x.is_nested:
+        y = forward_nested(lambda rows: linear(state, rows, weight, bias), x)
+    elif ops.all_eager(x, weight):
+        y = block.call((state,), x, (weight, bias), is_eager=True)
+    elif isinstance(x, Sparse24Tensor):
+        if gemms.forward.sparse:
+            raise TypeError(
+                "A 2:4 layer takes a dense input, as tensor cores take only one sparse operand. "
+                "Call .to_dense() on it, or give it to an ordinary nn.Linear."
+            )
+    elif not portable.is_needed():
+        y = block.call((state,), x, (weight, bias), is_eager=False)
+    elif gemms.forward.sparse and not (portable.is_recording() and state.mask is not None):
+        y = portable.linear(gemms, x, weight, bias, state.transposed)
+    return F.linear(x, weight.t() if state.transposed else weight, bias) if y is None else y
 
 
 class _SparseLinear(SparseLayer, nn.Linear):
@@ -206,7 +214,7 @@ def make_sparse(module: Any, config: LayerConfig) -> None:
     if not isinstance(module, SparseLayer):
         module.__class__ = _sparse_class(module.__class__, config.target)
     else:
-        module.sp24.release()
+        module.sp24.release(masked=False)
         if not is_users_subclass(module):
             module.__class__ = _sparse_class(module.dense_class, config.target)  # type: ignore[arg-type]
     module._start(config)
@@ -216,8 +224,8 @@ def make_dense(layer: SparseLayer) -> nn.Module:
     """A user's subclass has no dense class to go back to, so it is only switched off."""
     layer.sp24.release()
     if is_users_subclass(layer):
-        config = layer.sp24.config._replace(enabled=False, dense_fp8=False, sparse_backward="")
-        layer.sp24 = LayerState(config, layer.sp24.usage)
+        state = layer.sp24
+        layer.sp24 = LayerState(state.config, DENSE, state.transposed, state.usage)
         return layer
     del layer.sp24
     module: nn.Module = layer

@@ -8,14 +8,16 @@ from torch import Tensor, nn
 
 from lightning_sp24 import backends, ops
 from lightning_sp24.backends.grouped import SIDE_MULTIPLE, Routing
-from lightning_sp24.core.config import LayerConfig
-from lightning_sp24.core.grouped import TracedExperts
-from lightning_sp24.gradient_mode import GradientMode
-from lightning_sp24.nn import packed, routing
+from lightning_sp24.core import function
+from lightning_sp24.core.gemms import Gemm, Gemms
+from lightning_sp24.core.operands import Cast
+from lightning_sp24.core.plan import Facts, Request
+from lightning_sp24.nn import block, packed, routing
 from lightning_sp24.nn.experts import GroupedExperts, mixed_class
 from lightning_sp24.rules import Rule
 from lightning_sp24.weights.stack import Stack
 
+_GEMMS = Gemms(Gemm("weight", Rule.ROWWISE_ABS))
 _CHILD = "packed_{}"
 """Not the stack's own name, by which adapters would take it for a layer."""
 
@@ -34,6 +36,10 @@ class StackMatrix(nn.Module):
     def state_dict(self, *_: Any, destination: Any = None, **__: Any) -> Any:
         """Nothing: its parent saves it as a stack."""
         return {} if destination is None else destination
+
+    def facts(self: Any) -> Facts:
+        shape = torch.Size((self.experts, self.out_features // self.experts, self.in_features))
+        return shape, self.weight_dtype, self.packed.device, False
 
     def as_stack(self, matrix: Tensor) -> Tensor:
         matrices = matrix.unflatten(0, (self.experts, -1))
@@ -59,17 +65,20 @@ class PackedExperts(GroupedExperts):
         matrices: list[Any] = [self._modules[_CHILD.format(name)] for name in names]
         for it in matrices:
             packed.check_dtype(x, it.weight_dtype)
-        config = LayerConfig("weight", Rule.ROWWISE_ABS, GradientMode.STE, _backend_for(x.device))
-        layers = []
-        for it in matrices:
-            shape = torch.Size((it.experts, it.out_features // it.experts, it.in_features))
-            layers.append((config, (shape, it.weight_dtype, it.packed.device, False), False))
-        if (plan := self._plan(x, scores, ops.is_eager(x), layers)) is None:
+        backend, is_eager = _backend_for(x.device), ops.is_eager(x)
+        requests = [
+            Request(_GEMMS, backend, False, False, False, matrix.facts(), None)
+            for matrix in matrices
+        ]
+        plan = block.plan_for(x, requests, is_eager, self._activation(names), sorting, scores)
+        if plan is None:
             return None
-        plan = plan._replace(layers=tuple([it._replace(gives_rows=False) for it in plan.layers]))
         is_native = plan.layers[0].backend == "native"
-        held = tuple([(None, None, it.packed if is_native else it._matrix()) for it in matrices])
-        return TracedExperts.apply(x, scores, plan, sorting, held, None, None)
+        rows = [matrix.packed if is_native else matrix._matrix() for matrix in matrices]
+        casts, absent = [Cast(own, own) for own in rows], [None] * len(names)
+        call: function.Call = absent, [Cast(), *casts], sorting, []
+        run = function.eager if is_eager else function.traced
+        return run(plan, call, x, scores, *absent, *absent)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
         super()._apply(fn, recurse)

@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 from lightning_sp24.activations import Activation
-from lightning_sp24.nn.linear import SparseLayer
+from lightning_sp24.nn import split
+from lightning_sp24.nn.linear import SparseLayer, linear
 from lightning_sp24.nn.mlp import FusedMlp
-from lightning_sp24.weights import split
 from lightning_sp24.weights.styles import Style, style_of
 
 
@@ -37,7 +36,7 @@ class SplitMlp(FusedMlp):
         activate: Callable[[Tensor], Tensor],
     ) -> Self | None:
         """None unless the hidden features stay on their ranks."""
-        if not all(isinstance(it.sp24, split.SplitWeight) for it in layers):
+        if not all(it.sp24.is_split for it in layers):
             return None
         weights: list[Any] = [it.weight for it in layers]
         is_rowwise = list(map(split.splits_inputs, weights))
@@ -80,15 +79,8 @@ class _Shard:
     def bias(self) -> Tensor | None:
         return split.own_bias(self._layer.bias, self._is_rowwise)
 
-    @property
-    def training(self) -> bool:
-        return self._layer.training
-
     def __call__(self, x: Tensor) -> Tensor:
-        owner = self.sp24
-        if owner.rests or not (owner.config.has_sparse_gemm or owner.config.dense_fp8):
-            return F.linear(x, self.weight, self.bias)
-        return owner.linear(x, self.weight, self.bias, self.training)
+        return linear(self.sp24, x, self.weight, self.bias)
 
 
 def _patches(layers: Sequence[Any]) -> list[tuple[object, ...]]:

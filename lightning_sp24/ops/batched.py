@@ -3,10 +3,7 @@
 Matrices are [out, in], and masks are contiguous. Eager only.
 """
 
-import functools
 from collections.abc import Sequence
-from itertools import chain, starmap
-from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -19,13 +16,10 @@ from lightning_sp24.rules import Rule
 
 Tensors = Sequence[Tensor]
 
-_compact_shape = functools.lru_cache(masks.compact_shape)
-_shape = attrgetter("shape")
-
 
 @torch.no_grad()
 def select_masks_(weights: Tensors, out: Tensors, rule: Rule, backend: str) -> None:
-    if _run_on_kernels(backend, [weights], [out]):
+    if run_on_kernels(backend, [weights], [out]):
         kernels.over_weights(Operation.SELECT_MASKS, weights, out, rule=rule)
         return
     for weight, mask in zip(weights, out, strict=True):
@@ -44,7 +38,7 @@ def add_masked_decay_(
     """`grad += decay * grad_scale * (1 - M) * weight`."""
     if grad_scale is not None and grads:
         grad_scale = grad_scale.to(grads[0].device, torch.float32)
-    if _run_on_kernels(backend, [weights, grads], [kept]):
+    if run_on_kernels(backend, [weights, grads], [kept]):
         kernels.over_weights(
             Operation.DECAY, weights, kept, grads=grads, decay=decay, grad_scale=grad_scale
         )
@@ -61,7 +55,7 @@ def tally(weights: Tensors, kept: Tensors, previous: Tensors, backend: str) -> T
     """A row for each weight: its kept entries, its flipped entries, and the squared norms of the
     kept values and of all values.
     """
-    if _run_on_kernels(backend, [weights], [kept, previous]):
+    if run_on_kernels(backend, [weights], [kept, previous]):
         return kernels.tally(weights, kept, previous)
     rows = []
     for weight, mask, before in zip(weights, kept, previous, strict=True):
@@ -73,22 +67,14 @@ def tally(weights: Tensors, kept: Tensors, previous: Tensors, backend: str) -> T
     return torch.tensor(rows, dtype=torch.float64, device="cpu")
 
 
-def _run_on_kernels(backend: str, matrices: list[Tensors], compact: list[Tensors]) -> bool:
-    """Checks the tensors against each other, without Python work for each. A launch takes one
-    device and one dtype.
-    """
-    shapes = list(map(_shape, matrices[0]))
-    compact_shapes = list(starmap(_compact_shape, shapes))
-    fit = (
-        all(list(map(_shape, others)) == shapes for others in matrices[1:])
-        and all(list(map(_shape, others)) == compact_shapes for others in compact)
-        and len(set(map(Tensor.get_device, chain(*matrices, *compact)))) == 1
-        and len(set(map(attrgetter("dtype"), chain(*matrices)))) == 1
+def run_on_kernels(backend: str, matrices: list[Tensors], compact: list[Tensors]) -> bool:
+    """Checks the tensors against each other. A launch takes one device and one dtype."""
+    for parts in compact:
+        for mask, matrix in zip(parts, matrices[0], strict=True):
+            check_mask(mask, matrix)
+    shapes = [matrix.shape for matrix in matrices[0]]
+    kinds = {(matrix.device, matrix.dtype) for parts in matrices for matrix in parts}
+    fit = len(kinds) == 1 and all(
+        [part.shape for part in parts] == shapes for parts in matrices[1:]
     )
-    if not fit:
-        for others in compact:
-            for mask, matrix in zip(others, matrices[0], strict=True):
-                check_mask(mask, matrix)
-    return (
-        fit and backends.for_masks(backend, matrices[0][0].device, matrices[0][0].dtype) == "native"
-    )
+    return fit and backends.for_masks(backend, *kinds.pop()) == "native"

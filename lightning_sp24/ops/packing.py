@@ -11,7 +11,6 @@ from lightning_sp24.backends.base import Packed
 from lightning_sp24.ops.gemm import fp8_scale
 from lightning_sp24.ops.masking import check_mask
 from lightning_sp24.ops.registry import as_results, is_eager, operator
-from lightning_sp24.ops.usage import Usage
 from lightning_sp24.rules import Rule
 
 aten = torch.ops.aten
@@ -52,7 +51,7 @@ def sparsify(
         return _sparsify(matrix, dtype, keep, backend, rows, columns, scale)
     rule, mask = (0, keep) if isinstance(keep, Tensor) else (keep.value, None)
     results = torch.ops.lightning_sp24.sparsify(
-        matrix, dtype, rule, mask, backend, rows, columns, scale, None
+        matrix, dtype, rule, mask, backend, rows, columns, scale
     )
     return Packed(
         results[0] if rows else None,
@@ -110,7 +109,6 @@ def _fake_sparsify(
     rows: bool,
     columns: bool,
     scale: Tensor | None,
-    token: Tensor | None,
 ) -> list[Tensor]:
     height, width = matrix.shape
     shapes = [(height, width)] * rows + [(width, height)] * columns
@@ -122,7 +120,7 @@ def _fake_sparsify(
 
 @operator(
     "sparsify(Tensor matrix, ScalarType dtype, int rule, Tensor? mask, str backend, bool rows, "
-    "bool columns, Tensor? scale, Tensor? token) -> Tensor[]",
+    "bool columns, Tensor? scale) -> Tensor[]",
     _fake_sparsify,
 )
 def _sparsify_operator(
@@ -134,12 +132,9 @@ def _sparsify_operator(
     rows: bool,
     columns: bool,
     scale: Tensor | None,
-    token: Tensor | None,
 ) -> list[Tensor]:
     keep = Rule(rule) if mask is None else mask
     packed = _sparsify(matrix, dtype, keep, backend, rows, columns, scale)
-    if usage := Usage.of(token):
-        usage.record(backend, matrix, packed.mask)
     return as_results(packed[: 3 if mask is None else 2])
 
 

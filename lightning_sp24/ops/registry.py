@@ -8,16 +8,9 @@ from torch import Tensor
 
 from lightning_sp24.backends.program import Buffer
 
-_PLAIN: set[type] = {Tensor, torch.nn.Parameter, Buffer}
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, Buffer})
 _LIBRARY = torch.library.Library("lightning_sp24", "DEF")
 _Body = TypeVar("_Body", bound=Callable[..., object])
-_Class = TypeVar("_Class", bound=type)
-
-
-def count_as_plain(cls: _Class) -> _Class:
-    """For a subclass that holds its data as a plain tensor does."""
-    _PLAIN.add(cls)
-    return cls
 
 
 def is_eager(tensor: Tensor) -> bool:

@@ -18,8 +18,7 @@ class Usage:
     whose body runs outside the graph and finds this record by it.
     """
 
-    is_concealed = False
-    """Whether other code may have written the weight, so that a call has to choose its own mask."""
+    measures_energy = False
     ran_dense_fp8 = False
     fusion = ""
     """`FUSED`, or why the layer's MLP runs layer by layer."""
@@ -27,7 +26,6 @@ class Usage:
     def __init__(self, device: torch.device) -> None:
         self.calls = 0
         self.backend: str | None = None
-        self.measure_energy = False
         self.energy: Tensor | None = None
         """Squared norms of the kept entries and of all entries, at the last measured call."""
         self._issue_token(device)
@@ -37,12 +35,9 @@ class Usage:
         usage = _BY_TOKEN.get(id(token))
         return usage if usage is not None and usage.token is token else None
 
-    def record(self, backend: str, matrix: Tensor, mask: Tensor) -> None:
-        self.calls += 1
-        self.backend = backend
-        if self.measure_energy:
-            rows = torch.atleast_2d(matrix).flatten(0, -2)
-            self.energy = tally([rows], [mask], [mask], backend)[0, 2:]
+    def record_energy(self, input: Tensor, mask: Tensor) -> None:
+        rows = torch.atleast_2d(input).flatten(0, -2)
+        self.energy = tally([rows], [mask], [mask], self.backend or "reference")[0, 2:]
 
     def follow(self, device: torch.device) -> None:
         """Keep the token beside the weight: CUDA graphs accept no input from another device."""
@@ -55,5 +50,5 @@ class Usage:
         _BY_TOKEN[id(self.token)] = self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, is_concealed=False)
+        self.__dict__.update(state, measures_energy=False)
         self._issue_token(self.token.device)

@@ -95,13 +95,15 @@ class StackPruner:
         outputs, blocks = Curvature.flat(stack.out_features, store.device), gram.shape[1]
         weight = store.read().to(store.device)
         pruned = torch.zeros_like(weight, memory_format=torch.contiguous_format)
-        dense, sparse = (by_expert(it, stack.experts, config.transposed) for it in (weight, pruned))
+        dense, sparse = (
+            by_expert(it, stack.experts, stack.is_transposed) for it in (weight, pruned)
+        )
         for index in itertools.islice(range(stack.experts), ranks.index, None, ranks.count):
             own = inputs.blocks(slice(index * blocks, (index + 1) * blocks))
             solved = layer_solver.prune(dense[index], own, outputs, config.rule, config.backend)
             sparse[index].copy_(solved)
         norms = inputs.norms.view(stack.experts, -1)[:, : stack.in_features]
-        owner.adopt(ranks.sum_(pruned), norms.flatten() if config.transposed else norms)
+        owner.adopt(ranks.sum_(pruned), norms.flatten() if stack.is_transposed else norms)
         return True
 
     def _shape(self, name: str, widest: int) -> tuple[int, ...]:

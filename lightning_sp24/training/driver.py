@@ -26,6 +26,7 @@ class Driver:
     """The latest logged statistics."""
     layer_stats: dict[str, dict[str, float]]
     """The same, for each layer that runs sparse."""
+    _run: Run | None = None
 
     def __init__(
         self,
@@ -73,7 +74,6 @@ class Driver:
         super().__init__()
         for_layers = layers, exclude, pattern, weight_grad, fp8, backend
         self._options = Options(recipe, schedule, *for_layers, log_every_n_steps, distill)
-        self._session: Run | None = None
         self._report: Report | None = None
         self._summary: Summary | None = None
         self._history = History()
@@ -92,8 +92,8 @@ class Driver:
 
     def summary(self) -> Summary:
         """What the run has got: each phase's step time, the speed-up, and whether it is 2:4."""
-        if session := self._running:
-            return session.summary()
+        if run := self._running:
+            return run.summary()
         if self._summary is None:
             raise RuntimeError("There is no summary until training has started.")
         return self._summary
@@ -109,7 +109,7 @@ class Driver:
         optimizers: Iterable[Optimizer],
         is_trial: bool = False,
     ) -> Run:
-        session = Run(
+        run = Run(
             self._options,
             model,
             total_steps,
@@ -119,53 +119,54 @@ class Driver:
             optimizers=optimizers,
             is_trial=is_trial,
         )
-        self._session, self._report = session, session.report
+        self._run, self._report = run, run.report
         self.stats, self.layer_stats = {}, {}
         if saved is None:
             self._history = History()
         if is_main_process:
-            choice = _choice(session, self._options, resumes=saved is not None)
-            print(session.report, *choice, *_remarks(session), sep="\n", flush=True)
-        return session
+            choice = _choice(run, self._options, resumes=saved is not None)
+            print(run.report, *choice, *_remarks(run), sep="\n", flush=True)
+        return run
 
-    def _finish(self, session: Run, remember: bool) -> None:
-        session.finish(prune=True, remember=remember)
-        self._summary = session.summary()
-        if session.ranks.index == 0:
+    def _finish(self, run: Run, remember: bool) -> None:
+        run.finish(prune=True, remember=remember)
+        self._summary = run.summary()
+        if run.ranks.index == 0:
             print(self._summary, flush=True)
 
     @property
     def _running(self) -> Run | None:
-        session = self._session
-        return session if session is not None and session.is_running else None
+        run = self._run
+        return run if run is not None and run.is_running else None
 
     def _measure(self, step: int) -> dict[str, float]:
-        if session := self._running:
-            self.stats, self.layer_stats = session.measure()
+        if run := self._running:
+            self.stats, self.layer_stats = run.measure()
             self._history.append(step, self.stats, self.layer_stats)
         return self.stats
 
 
-def _choice(session: Run, options: Options, resumes: bool) -> Iterator[str]:
-    weights = "trained" if session.began_trained else "untrained"
+def _choice(run: Run, options: Options, resumes: bool) -> Iterator[str]:
+    recipe = run.setup.recipe
+    never_masks = recipe.tail_from == 0
+    weights = "trained" if never_masks or recipe.calibrates else "untrained"
     reason = "as in the checkpoint" if resumes else f"because the weights look {weights}"
     if not options.is_default:
-        if session.began_trained and options.follows_weights:
+        if never_masks and options.follows_weights:
             yield f"'speedup' keeps the forward pass dense and prunes nothing, {reason}."
-    elif any(it.prunes_weight and not it.is_fixed for it in session.weights.values()):
-        recipe = "prune" if session.calibrates else "sparse"
-        yield f"The recipe is {recipe!r}, {reason}. Pass `recipe` to choose another."
+    elif any(weight.prunes_weight and not weight.is_fixed for weight in run.weights.values()):
+        yield f"The recipe is {recipe.name!r}, {reason}. Pass `recipe` to choose another."
 
 
-def _remarks(session: Run) -> Iterator[str]:
-    layers = session.weights.values()
+def _remarks(run: Run) -> Iterator[str]:
+    layers = run.weights.values()
     if fixed := [layer for layer in layers if layer.is_fixed]:
         rowwise = sum(not layer.config.rule.transposable for layer in fixed)
         yield (
             f"{len(fixed)} layers are already 2:4 ({rowwise} of them along rows only), and get the "
             "'keep' recipe: their masks are read from their zeros and never change."
         )
-    if (step := session.dense_until) is not None:
+    if (step := run.dense_until) is not None:
         yield f"Training is dense until step {step}."
     if any(layer.is_constant for layer in layers):
         yield (

@@ -5,9 +5,8 @@ user steps by hand. torch's global hooks see the same moment in all of them.
 """
 
 import weakref
-from collections.abc import Callable, Set
-from itertools import chain
-from operator import itemgetter
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Set
 from typing import Any, Protocol
 
 from torch import nn
@@ -17,38 +16,27 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from lightning_sp24.distributed import zero
+from lightning_sp24.patches import Patch
+from lightning_sp24.training.masking import Masking
+from lightning_sp24.training.support import parameter_ids
+from lightning_sp24.weights.state import WeightState
+
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class StepListener(Protocol):
-    def expose(self) -> None:
-        """An optimizer is about to use its parameters."""
+class Listener(Protocol):
+    model: nn.Module
+    masking: Masking
 
-    def cover(self, for_views_too: bool = False) -> None:
-        """Other code is about to run."""
-
-    def before_update(self, optimizer: Optimizer | None, owned: Set[int]) -> None:
-        """The gradients of the `owned` parameters are final: accumulated, reduced and clipped.
-
-        Without an `optimizer`, they are not until `add_masked_decay`.
-        """
-
-    def add_masked_decay(self, optimizer: Optimizer, owned: Set[int], scale: float = 1) -> None:
-        """The gradients are still `scale` times too large."""
-
-    def after_update(self) -> None:
-        """Some weights may have changed."""
-
-
-def parameter_ids(optimizer: Optimizer) -> set[int]:
-    return set(map(id, chain.from_iterable(map(itemgetter("params"), optimizer.param_groups))))
+    def after_update(self) -> None: ...
 
 
 class OptimizerHooks:
-    """Holds its listener weakly, because a run that fails may never remove the hooks."""
+    """Holds its run weakly, because a run that fails may never remove the hooks."""
 
-    def __init__(self, listener: StepListener, model: nn.Module) -> None:
-        self._listener, self._model = weakref.ref(listener), model
+    def __init__(self, run: Listener) -> None:
+        self._run = weakref.ref(run)
         self._handles: list[Any] = [
             register_optimizer_step_pre_hook(self._before_step),
             register_optimizer_step_post_hook(self._after_step),
@@ -58,7 +46,7 @@ class OptimizerHooks:
         """The sizes of each optimizer's groups, and which of the model's parameters they hold."""
         self._outermost: Optimizer | None = None
         self.on_step: Callable[[Optimizer], None] | None = None
-        """Is told of each finished step, after the listener."""
+        """Is told of each finished step, after the run."""
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -67,48 +55,83 @@ class OptimizerHooks:
     def forget_failed_step(self) -> None:
         self._outermost = None
 
-    def _owned(self, optimizer: Optimizer) -> Set[int]:
+    def _owned(self, run: Listener, optimizer: Optimizer) -> Set[int]:
         """Listing a model's parameters takes a millisecond, so it is not done at every step."""
-        sizes = list(map(len, map(itemgetter("params"), optimizer.param_groups)))
+        sizes = [len(group["params"]) for group in optimizer.param_groups]
         if (entry := self.known.get(optimizer)) is None or entry[0] != sizes:
             owned = parameter_ids(optimizer)
-            is_ours = not owned.isdisjoint(map(id, self._model.parameters()))
+            is_ours = not owned.isdisjoint(map(id, run.model.parameters()))
             entry = self.known[optimizer] = sizes, owned if is_ours else frozenset()
         return entry[1]
 
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _Call | None:
-        listener = self._listener()
-        if listener is None or not (owned := self._owned(optimizer)):
-            return None
-        if self._outermost is None:
-            self._outermost = optimizer
-        listener.expose()
-        closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
-            listener.before_update(optimizer, owned)
+        if (run := self._run()) is None or not (owned := self._owned(run, optimizer)):
             return None
 
+        def before_update() -> None:
+            self._outermost = self._outermost or optimizer
+            run.masking.before_update(owned)
+            run.masking.add_masked_decay(optimizer, owned)
+
+        closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            return before_update()  # type: ignore[func-returns-value]
+        self._outermost = self._outermost or optimizer
+        # torch's own optimizers call the closure first. Another may use the weights before it.
+        if not type(optimizer).step.__module__.startswith("torch.optim."):
+            run.masking.merge(owned)
+
         # Lightning runs the forward and backward passes inside the closure.
-        def closure_then_listener() -> Any:
-            listener.cover()
+        def closure_on_masked_weights() -> Any:
+            run.masking.split()
             loss = closure()
-            if self._outermost is None:  # a batch has begun in the closure
-                self._outermost = optimizer
-            listener.expose()
-            listener.before_update(optimizer, owned)
+            before_update()
             return loss
 
         if len(args) > 1:
-            return (args[0], closure_then_listener, *args[2:]), kwargs
-        return args, {**kwargs, "closure": closure_then_listener}
+            return (args[0], closure_on_masked_weights, *args[2:]), kwargs
+        return args, {**kwargs, "closure": closure_on_masked_weights}
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        if (listener := self._listener()) is not None and self._owned(optimizer):
-            listener.after_update()
-            if optimizer is self._outermost:  # one that wraps another still has work to do
-                self._outermost = None
-                listener.cover(for_views_too=True)
-                if self.on_step:
-                    self.on_step(optimizer)
+        # One that wraps another still has work to do when that has stepped.
+        if (run := self._run()) is not None and optimizer is self._outermost:
+            self._outermost = None
+            self._end_step(run, optimizer)
+
+    def _end_step(self, run: Listener, optimizer: Optimizer) -> None:
+        run.masking.split()
+        run.after_update()
+        if self.on_step:
+            self.on_step(optimizer)
+
+
+class ZeroHooks(OptimizerHooks):
+    """ZeRO's step has no hook, and runs the inner optimizer on one flat partition after another."""
+
+    def __init__(self, run: Listener, engine: Any, weights: Mapping[str, WeightState]) -> None:
+        super().__init__(run)
+        self._zero, self._optimized = engine.optimizer, zero.optimized_ids(engine)
+        self._by_master: dict[int, set[int]] = defaultdict(set)
+        for store in (weight.store for weight in weights.values()):
+            if isinstance(store, zero.ZeroStore):
+                self._by_master[id(store.master)].add(id(store.parameter))
+        for inner in filter(None, zero.inner_optimizers(engine)):
+            self._handles.append(inner.register_step_pre_hook(self._before_partition))
+        self._handles.append(Patch(self._zero, "step", self._step))
+
+    def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A step that overflows counts too."""
+        if (run := self._run()) is None:
+            return step(*args, **kwargs)
+        run.masking.before_update(self._optimized)
+        result = step(*args, **kwargs)
+        self._end_step(run, self._zero)
+        return result
+
+    def _before_partition(self, optimizer: Optimizer, _: object, kwargs: dict[str, Any]) -> None:
+        if (run := self._run()) is not None:
+            owned = set[int]().union(*(self._by_master[key] for key in parameter_ids(optimizer)))
+            # CPUAdam may be told to unscale and clip as it goes.
+            run.masking.add_masked_decay(optimizer, owned, 1 / (kwargs.get("grad_scale") or 1))

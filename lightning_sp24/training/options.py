@@ -1,7 +1,6 @@
 """The options that both callbacks take."""
 
-import copy
-from typing import Self
+from collections.abc import Sequence
 
 from torch import nn
 
@@ -9,12 +8,10 @@ from lightning_sp24.conversion.convert import Converter
 from lightning_sp24.conversion.selection import Layers, Patterns
 from lightning_sp24.core.config import Fp8
 from lightning_sp24.errors import check_choice, is_positive_int, plain_number
-from lightning_sp24.rules import rule_for_pattern
-from lightning_sp24.training.modes import check_options
+from lightning_sp24.training.phase_gemms import check_options
 from lightning_sp24.training.recipes import (
-    ASSUMED_STEPS,
+    ACTIVATION_SPEEDUP,
     DEFAULT_RECIPE,
-    OLDER_RECIPES,
     PRETRAINED_SPEEDUP,
     RECIPES,
     SPARSE_IN_FP8,
@@ -24,7 +21,7 @@ from lightning_sp24.training.schedule import Phase, Schedule, has_masks, parse_s
 
 
 class Options:
-    """Checked on construction, with the recipe's defaults filled in."""
+    """Checked on construction."""
 
     def __init__(
         self,
@@ -78,40 +75,32 @@ class Options:
         self._may_estimate = (
             weight_grad != "exact" and self.converter.config.backend != "cusparselt"
         )
-        self.defaults = self._recipe_for(are_trained=False, older=False)
 
-    def for_weights(self, are_trained: bool, older: bool) -> Self:
-        """With the recipe's defaults as they are for these weights, or were in an `older` run."""
-        options = copy.copy(self)
-        options.defaults = self._recipe_for(are_trained, older)
-        options.converter = copy.copy(self.converter)
-        rule = rule_for_pattern(self.pattern or options.defaults.pattern)
-        options.converter.config = self.converter.config._replace(rule=rule)
-        return options
+    @property
+    def prunes_activations(self) -> bool:
+        return "activation" in self.converter.selection.targets.values()
 
-    def _recipe_for(self, are_trained: bool, older: bool) -> Recipe:
+    def recipe_for(self, are_trained: bool) -> Recipe:
+        """That of a new run on such weights."""
         name = "prune" if self.is_default and are_trained else self.recipe or DEFAULT_RECIPE
-        if older or "activation" in self.converter.selection.targets.values():
-            return OLDER_RECIPES[name]
-        recipe = RECIPES[name]
+        if name == "speedup" and self.prunes_activations:
+            return ACTIVATION_SPEEDUP
         if name == "speedup" and are_trained:
-            recipe = PRETRAINED_SPEEDUP
-        elif name == "sparse" and self.converter.config.dense_fp8:
-            recipe = SPARSE_IN_FP8
-        return recipe if self._may_estimate else recipe.with_exact_wgrad()
+            return PRETRAINED_SPEEDUP
+        return (
+            SPARSE_IN_FP8
+            if name == "sparse" and self.converter.config.fp8 == "all"
+            else RECIPES[name]
+        )
 
-    @property
-    def takes_later_blocks(self) -> bool:
-        is_free = self.selects_automatically and self._schedule is None
-        return is_free and self.defaults.takes_later_blocks
+    def takes_later_blocks(self, recipe: Recipe) -> bool:
+        return recipe.takes_later_blocks and self.selects_automatically and self._schedule is None
 
-    @property
-    def masks_weights(self) -> bool:
-        """In any phase."""
-        return any(map(has_masks, self.phases(ASSUMED_STEPS, None)))
-
-    def phases(self, total_steps: int | None, sparse_since: int | None) -> tuple[Phase, ...]:
-        return self._schedule or self.defaults.phases(total_steps, sparse_since)
+    def phases(
+        self, recipe: Recipe, total_steps: int | None, begun: Sequence[int] = ()
+    ) -> tuple[Phase, ...]:
+        recipe = recipe if self._may_estimate else recipe.with_exact_wgrad()
+        return self._schedule or recipe.phases(total_steps, begun)
 
 
 def _check_masks_everywhere(recipe: str, phases: tuple[Phase, ...]) -> None:

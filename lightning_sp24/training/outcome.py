@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_sp24 import masks
+from lightning_sp24 import masks, ops
 from lightning_sp24.conversion.structure import clean_name
 from lightning_sp24.errors import listing, warn
+from lightning_sp24.nn.saving import zero_pruned_
 from lightning_sp24.weights.stack import weight_key
 from lightning_sp24.weights.state import WeightState
 from lightning_sp24.weights.store import oriented
@@ -22,27 +23,36 @@ def mask_optimizer_copies(weights: Iterable[WeightState], optimizers: Iterable[O
     states = [optimizer.state for optimizer in optimizers]
     for weight in weights:
         parameter = weight.store.parameter
-        for state in (it.get(parameter, {}) for it in states):
+        for state in (each.get(parameter, {}) for each in states):
             for copy in map(state.get, _COPIES_OF_WEIGHTS):
                 if isinstance(copy, Tensor) and copy.shape == parameter.shape:
-                    weight.zero_part_(weight.store.local(copy))
+                    values = weight.store.local(copy)
+                    mask = weight.parts()[0].mask.to(values.device)
+                    ops.split_([ops.Part(values, mask, None)], weight.config.backend)
 
 
 def is_sparse(weights: Mapping[str, WeightState]) -> bool:
-    trained = [it for it in weights.values() if it.prunes_weight and it.is_trained]
-    return any(it.is_masked for it in trained) and all(it.masks_weight for it in trained)
+    trained = [own for own in weights.values() if own.prunes_weight and own.is_trained]
+    is_masked = any(own.mask is not None and own.is_used for own in trained)
+    return is_masked and all(own.phase_gemms.masks_weight for own in trained)
 
 
-def warn_of_missed_dense_phase(steps: int, start: int) -> None:
-    warn(
+def is_intact(weight: WeightState) -> bool:
+    """Whether a masked weight is finite on this rank, and its mask is 2:4."""
+    assert weight.mask is not None
+    return masks.pattern_of(weight.mask) is not None and bool(weight.store.local().isfinite().all())
+
+
+def missed_dense_phase(steps: int, start: int) -> str:
+    return (
         f"The run ended after {steps} steps, before its masks would be dropped at step "
         f"{start}. So the model is 2:4, not dense. Train it further without the callback, or plan "
         "a shorter run."
     )
 
 
-def warn_of_missed_sparsity(steps: int, due: int) -> None:
-    warn(
+def missed_sparsity(steps: int, due: int) -> str:
+    return (
         f"The run ended after {steps} steps, before sparsity started, so the model is not 2:4. "
         f"Train past step {due}, or give a `schedule` that starts sooner."
     )
@@ -71,7 +81,7 @@ def warn_of_surprises(
             f"These weights should be 2:4, and are not: {listing(faulty)}. They may hold NaN or "
             "infinity, so check whether the run diverged."
         )
-    running = {name: it for name, it in weights.items() if it.config.enabled}
+    running = {name: it for name, it in weights.items() if it.phase_gemms.forward.sparse}
     if unused := [name for name, it in running.items() if not it.is_used]:
         warn(
             f"These layers were never trained, or never called, so they stay dense: "
@@ -86,17 +96,23 @@ def warn_of_surprises(
 
 
 @torch.no_grad()
-def check_saved(weights: Mapping[str, WeightState], state_dict: Mapping[str, Tensor]) -> None:
-    """Other code may have had a hand in `state_dict`. A shard is left to the run's last check."""
-    entries = {clean_name(key): value for key, value in state_dict.items()}
-    faulty = [
-        name
-        for name, it in weights.items()
-        if it.is_masked
-        and not it.store.is_sharded
-        and (entry := entries.get(weight_key(name, it.store.layer))) is not None
-        and not masks.is_24(oriented(it.store.layer, entry))
-    ]
+def check_saved(weights: Mapping[str, WeightState], state_dict: dict[str, Tensor]) -> None:
+    """A weight that is swapped in, such as an average, is saved as the layer computes with it.
+
+    Other code may have had a hand in `state_dict` too. A shard is left to the run's last check.
+    """
+    keys, faulty = {clean_name(key): key for key in state_dict}, []
+    for name, weight in weights.items():
+        store, key = weight.store, keys.get(weight_key(name, weight.store.layer))
+        if weight.mask is None or store.is_sharded or key is None:
+            continue
+        if masks.is_24(oriented(store.layer, entry := state_dict[key])):
+            continue
+        if entry.data_ptr() == store.parameter.data_ptr():
+            state_dict[key] = entry.clone()
+            zero_pruned_(weight, state_dict[key])
+        else:
+            faulty.append(name)
     if faulty:
         warn(
             f"These weights run 2:4, but are not in the checkpoint that is being written: "

@@ -9,7 +9,6 @@ from torch import Tensor
 from lightning_sp24 import masks
 from lightning_sp24.weights.stack import Stack, by_expert
 from lightning_sp24.weights.store import WeightStore
-from lightning_sp24.weights.watch import unwatched
 
 _MOST_SAMPLES = 16
 _LEAST_TRAINED_FRACTION = 0.25
@@ -21,8 +20,7 @@ _STANDARD_DEVIATIONS = 8
 def are_trained(stores: Sequence[WeightStore]) -> bool:
     """Whether pruning by magnitude would undo training. A collective, if they are sharded."""
     sample = stores[:: math.ceil(len(stores) / _MOST_SAMPLES) or 1]
-    with unwatched():
-        trained = sum(math.prod(it.shape) for it in sample if is_trained_and_dense(_sample(it)))
+    trained = sum(math.prod(it.shape) for it in sample if is_trained_and_dense(_sample(it)))
     return trained > _LEAST_TRAINED_FRACTION * sum(math.prod(it.shape) for it in sample)
 
 

@@ -1,6 +1,6 @@
 """Named sets of defaults, which scale with the length of the run."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lightning_sp24.training.schedule import Phase, step_at
@@ -13,9 +13,11 @@ ASSUMED_STEPS = 10_000
 class Recipe:
     """A dense start, a phase under masks, and a tail without them. Any may get no step.
 
-    They start at fractions of the run. A run of unknown length has no dense start.
+    They start at fractions of the run. A run of unknown length has no dense start. A checkpoint
+    stores these values, so a run ends under those that it began with.
     """
 
+    name: str
     sparse_from: float = 0.0
     longest_start: int = 1000
     """In steps. A run that counts on early stopping can name a length that it will never reach."""
@@ -27,7 +29,8 @@ class Recipe:
     """None makes the tail dense."""
     is_frozen: bool = False
     """Whether the first mask stays. Otherwise a new one is chosen at every step."""
-    masked_decay: Callable[[int], float] = lambda total_steps: 0.0
+    masked_decay: float = 0.0
+    """Of a long run. Measured: it costs a run of 900 steps, and helps one of 10,000."""
     pattern: str = "transposable"
     calibrates: bool = False
     """Whether the first mask is calibrated on the steps before it."""
@@ -36,8 +39,8 @@ class Recipe:
     takes_later_blocks: bool = False
     """Whether "auto" takes attention too, and leaves out the first block."""
 
-    def phases(self, total_steps: int | None, sparse_since: int | None = None) -> tuple[Phase, ...]:
-        """A resumed run that is `sparse_since` a step stays so, whatever its new length."""
+    def phases(self, total_steps: int | None, begun: Sequence[int] = ()) -> tuple[Phase, ...]:
+        """A resumed run keeps the phases that have `begun` at these steps, whatever its length."""
         if total_steps is None and self.tail_from:
             raise ValueError(
                 f"This recipe drops its masks at {self.tail_from:.0%} of the run, but the run's "
@@ -46,15 +49,16 @@ class Recipe:
             )
         steps = ASSUMED_STEPS if total_steps is None else max(total_steps, 1)
         start = min(step_at(self.sparse_from, steps), self.longest_start) if total_steps else 0
-        if sparse_since is not None:
-            start = min(start, sparse_since)
+        start = min([start, *begun[:1]])
         if self.tail_from == 0:
             return (Phase(start, gemms=self.tail_gemms),)
         if self.is_frozen:
             masked = Phase(start, "dense", mask_interval=None)
         else:
-            masked = Phase(start, masked_decay=self.masked_decay(steps), gemms=self.gemms)
+            decay = self.masked_decay * min(max(steps - 2000, 0) / 8000, 1)
+            masked = Phase(start, masked_decay=decay, gemms=self.gemms)
         end = steps if self.tail_from is None else max(step_at(self.tail_from, steps), start + 1)
+        end = min([end, *begun[1:2]]) if self.tail_from else end
         tail = Phase(end, enabled=self.tail_gemms is not None, gemms=self.tail_gemms)
         return (masked, tail) if end < steps else (masked,)
 
@@ -65,33 +69,33 @@ class Recipe:
         return replace(self, gemms=exact(self.gemms), tail_gemms=exact(self.tail_gemms))
 
 
-def _growing_decay(total_steps: int) -> float:
-    """Measured: it costs a run of 900 steps, and helps one of 10,000."""
-    return 2e-4 * min(max(total_steps - 2000, 0) / 8000, 1)
-
-
+_DECAY = 2e-4
 # Enough to tell whether sparse steps are faster, and too few to slow the run.
 _TIMING_STEPS = 20
 
 DEFAULT_RECIPE = "sparse"
 RECIPES = {
-    "sparse": Recipe(0.15, masked_decay=_growing_decay),
-    "speedup": Recipe(
-        0.1,
-        _TIMING_STEPS,
-        gemms="forward+dgrad+wgrad",
-        tail_from=0.5,
-        tail_gemms="dgrad+wgrad",
-        masked_decay=_growing_decay,
-        forgets_pruned=True,
-        takes_later_blocks=True,
-    ),
-    "prune": Recipe(0.1, is_frozen=True, pattern="rowwise", calibrates=True),
-    "keep": Recipe(is_frozen=True),
+    recipe.name: recipe
+    for recipe in (
+        Recipe("sparse", 0.15, masked_decay=_DECAY),
+        Recipe(
+            "speedup",
+            0.1,
+            _TIMING_STEPS,
+            gemms="forward+dgrad+wgrad",
+            tail_from=0.5,
+            tail_gemms="dgrad+wgrad",
+            masked_decay=_DECAY,
+            forgets_pruned=True,
+            takes_later_blocks=True,
+        ),
+        Recipe("prune", 0.1, is_frozen=True, pattern="rowwise", calibrates=True),
+        Recipe("keep", is_frozen=True),
+    )
 }
 SPARSE_IN_FP8 = replace(RECIPES["sparse"], longest_start=_TIMING_STEPS, gemms="forward+dgrad+wgrad")
-PRETRAINED_SPEEDUP = replace(RECIPES["speedup"], tail_from=0, takes_later_blocks=False)
-OLDER_RECIPES = RECIPES | {
-    "speedup": Recipe(0.2, tail_from=0.85, masked_decay=_growing_decay, forgets_pruned=True),
-}
-"""A run that began under these ends under them. Sparse activations take them too."""
+PRETRAINED_SPEEDUP = replace(RECIPES["speedup"], tail_from=0.0, takes_later_blocks=False)
+ACTIVATION_SPEEDUP = Recipe(
+    "speedup", 0.2, tail_from=0.85, masked_decay=_DECAY, forgets_pruned=True
+)
+"""Sparse activations have no form without a sparse forward pass, so their tail is dense."""

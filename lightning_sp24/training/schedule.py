@@ -126,6 +126,17 @@ def parse_schedule(schedule: Schedule) -> tuple[Phase, ...]:
 
 
 @dataclass(frozen=True)
+class Position:
+    """Where a step lies in a schedule."""
+
+    index: int
+    """The phase's place in the schedule, or -1 before the first one."""
+    phase: Phase
+    mask_step: int | None
+    """The step that chose the masks in force, or None if there are none."""
+
+
+@dataclass(frozen=True)
 class Timeline:
     """A schedule with every start as a step."""
 
@@ -173,8 +184,8 @@ class Timeline:
         stretches = zip((BEFORE_FIRST_PHASE, *self.phases), bounds, strict=True)
         return [(it, (end - start) / total_steps) for it, (start, end) in stretches if end > start]
 
-    def has_dense_phase_after(self, step: int) -> bool:
-        return not has_masks(self.phases[-1]) and step < self.starts[-1]
+    def position(self, step: int) -> Position:
+        return Position(self.index_at(step), self.phase_at(step), self.mask_step(step))
 
     def index_at(self, step: int) -> int:
         """The phase's place in the schedule, or -1 before the first one."""

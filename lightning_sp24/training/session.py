@@ -1,6 +1,7 @@
 """Everything that the callbacks do, for a hand-written loop."""
 
 from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -12,7 +13,7 @@ from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import is_positive_int, plain_number, warn
 from lightning_sp24.training import support
 from lightning_sp24.training.checkpoint import sharing
-from lightning_sp24.training.checkpoint.format import SavedRun, damaged
+from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.driver import Driver
 from lightning_sp24.training.model_calls import ModelCall, entry_points, unwrapped
 from lightning_sp24.training.run import Run
@@ -76,11 +77,11 @@ class Sparse24Session(Driver):
         saved, steps = self._loaded or (None, 0)
         model, ranks = unwrapped(self._wrapper), self._ranks()
         optimizers = support.optimizers_of(self._wrapper, self._optimizers)
-        session = self._start(
+        run = self._start(
             model, self._wrapper, self._total_steps, saved, ranks.count, not ranks.index, optimizers
         )
         self._loaded, self.step = None, steps
-        self._interval = session.ranks.first(self._options.log_every_n_steps or _LOG_INTERVAL)
+        self._interval = run.ranks.first(self._options.log_every_n_steps or _LOG_INTERVAL)
         self._measured_step: int | None = None
         self._calls, self._calls_per_step = 0, 1
         self._is_new, self._is_checked = saved is None, False
@@ -89,9 +90,9 @@ class Sparse24Session(Driver):
         self._listeners += (
             ModelCall(it, self._before_call, self._after_call) for it in entry_points(self._wrapper)
         )
-        session.hooks.on_step = counter.hear
+        run.hooks.on_step = counter.hear
         if saved is None or saved.step == steps:
-            self._begin_batch(session)
+            self._begin_batch(run)
         return self
 
     def finish(self) -> None:
@@ -100,17 +101,17 @@ class Sparse24Session(Driver):
 
     def distilled(self, loss: Tensor) -> Tensor:
         """With `distill`, a loss that you compute outside the model has to pass through here."""
-        session = self._running
-        return session.distiller.mix(loss) if session and session.distiller else loss
+        run = self._running
+        return run.distiller.mix(loss) if run and run.distiller else loss
 
     def divergence(self) -> Tensor:
         """With `distill`, a loss for data without labels: the model's distance from its teacher.
 
         It is the mean Kullback-Leibler divergence over the model's calls since the last loss.
         """
-        if (session := self._running) is None or session.distiller is None:
+        if (run := self._running) is None or run.distiller is None:
             raise RuntimeError("`divergence()` needs a running session that was given `distill`.")
-        return session.distiller.alone()
+        return run.distiller.alone()
 
     def state_dict(self) -> dict[str, Any]:
         """What continues the run, beside the model's and the optimizer's state.
@@ -119,25 +120,23 @@ class Sparse24Session(Driver):
         """
         if self._loaded is not None:
             saved, steps = self._loaded
-            return {**saved.to_dict(), "steps_taken": steps}
-        if (session := self._session) is None:
+            return replace(saved, steps_taken=steps).to_dict()
+        if (run := self._run) is None:
             raise RuntimeError("There is no state until the session has started.")
-        is_sharded = any(it.store.is_sharded for it in session.weights.values())
-        kept = session.save(keep=not (is_sharded and session.ranks.index))
-        return {**kept.to_dict(), "steps_taken": self.step} if kept else sharing.placeholder()
+        is_sharded = any(it.store.is_sharded for it in run.weights.values())
+        kept = run.save(keep=not (is_sharded and run.ranks.index))
+        return replace(kept, steps_taken=self.step).to_dict() if kept else sharing.placeholder()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Call it on every rank: before `start()`, or after the model has been loaded."""
         stored = sharing.from_first_rank(state_dict, self._ranks())
-        saved = SavedRun.from_dict(stored)
-        steps = stored.get("steps_taken", saved.step + 1)  # a callback's state has none
-        if steps not in (saved.step, saved.step + 1):
-            raise damaged("it has no valid 'steps_taken'")
-        if session := self._running:
-            session.give_way_to(saved)
+        saved = SavedRun.from_dict(stored, self._options)
+        steps = saved.step + 1 if saved.steps_taken is None else saved.steps_taken
+        if run := self._running:
+            run.give_way_to(saved)
             self._stop_listening()
         self._loaded, self.step = (saved, steps), steps
-        if session:
+        if run:
             self.start()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -149,55 +148,53 @@ class Sparse24Session(Driver):
 
     def _end(self, measures: bool) -> None:
         self._stop_listening()
-        if session := self._running:
+        if run := self._running:
             try:
                 if measures and self._measured_step != self.step:
                     self._measure(self.step)
             finally:
-                self._finish(session, remember=True)
+                self._finish(run, remember=True)
 
     def _stop_listening(self) -> None:
         while self._listeners:
             self._listeners.pop().remove()
 
     def _before_call(self) -> None:
-        if (session := self._running) is None:
+        if (run := self._running) is None:
             return
         if not torch.is_grad_enabled():
-            if session.is_in_batch and not self._calls:  # an evaluation before the step
-                session.end_batch(ends_step=False)
+            if run.is_in_batch and not self._calls:  # an evaluation before the step
+                run.end_batch(ends_step=False)
             return
         if not self._is_checked:
-            support.check_stores(it.store for it in session.weights.values())
-            if self._is_new and not session.has_updated:  # weights may have been loaded since
-                session.take_up_loaded_weights()
+            support.check_stores(it.store for it in run.weights.values())
+            if self._is_new and not run.has_updated:  # weights may have been loaded since
+                run.take_up_loaded_weights()
             self._is_checked = True
-        if not self._calls:
-            session.weights_changed()  # evaluation filled the cache, and other code has run since
         self._calls += 1
-        self._begin_batch(session)
+        self._begin_batch(run)
 
     def _after_call(self, output: Any) -> None:
-        if self._session is not None and torch.is_grad_enabled():
-            self._session.switches.see(getattr(output, "loss", None), is_share=False)
+        if self._run is not None and torch.is_grad_enabled():
+            self._run.metrics.switches.see(getattr(output, "loss", None), is_share=False)
             loss = output.get("loss") if isinstance(output, MutableMapping) else None
             if self._options.distills and isinstance(loss, Tensor):
                 output["loss"] = self.distilled(loss)
 
-    def _begin_batch(self, session: Run) -> None:
+    def _begin_batch(self, run: Run) -> None:
         if self.step == self._total_steps:  # the model is to end with the masks that it trained
             return
         # Judged by the last step. A wrong guess costs only a packing.
         ends_step = self._calls >= self._calls_per_step
         is_last = self.step + 1 == self._total_steps
         measured = not self.stats or is_last or (self.step + 1) % self._interval == 0
-        with torch.autocast(session.device.type, enabled=False):  # which the loop may have on
-            session.begin_batch(self.step, ends_step, measured)
+        with torch.autocast(run.device.type, enabled=False):  # which the loop may have on
+            run.begin_batch(self.step, ends_step, measured)
 
     def _end_step(self) -> None:
-        if (session := self._running) is None:
+        if (run := self._running) is None:
             return
-        if session.distiller and not session.distiller.has_reached_backward:
+        if run.distiller and not run.distiller.has_reached_backward:
             raise RuntimeError(
                 "`distill` joins the 'loss' in the model's output, and this step trained on "
                 "another. Call `session.distilled(loss).backward()`, and give the model no labels."
@@ -207,11 +204,11 @@ class Sparse24Session(Driver):
                 f"The loop has gone on past total_steps={self._total_steps}, so the phases came "
                 "sooner than planned. Count the optimizer's steps, on one rank."
             )
-        session.end_batch(ends_step=True)
+        run.end_batch(ends_step=True)
         self.step += 1
         self._calls, self._calls_per_step = 0, self._calls
         if self.step % self._interval == 0:
             self._measured_step = self.step
             self._measure(self.step)
         if not self._calls_per_step:
-            self._begin_batch(session)
+            self._begin_batch(run)

@@ -1,34 +1,35 @@
 """Deciding what a run will do to a model. All that can be refused is, before anything changes."""
 
+import copy
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 from torch import nn
 from torch.optim import Optimizer
 
 from lightning_sp24 import backends, distributed
 from lightning_sp24.conversion import fusion
+from lightning_sp24.conversion.convert import Converter
 from lightning_sp24.conversion.experts import named_layers
 from lightning_sp24.conversion.later_blocks import select_later_blocks
+from lightning_sp24.conversion.merge_guard import unguard_merges
 from lightning_sp24.conversion.report import Report
 from lightning_sp24.conversion.selection import Decision
+from lightning_sp24.core.config import LayerConfig
+from lightning_sp24.core.gemms import Gemms
 from lightning_sp24.distributed import zero
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.nn.linear import SparseLayer, make_dense
-from lightning_sp24.nn.state_dict import mask_state_dict, unmask_state_dict
-from lightning_sp24.training import pretrained, stacks, support
+from lightning_sp24.rules import rule_for_pattern
+from lightning_sp24.training import phase_gemms, pretrained, stacks, support
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.keep import FixedMask, find_fixed_masks, warn_of_unkept
-from lightning_sp24.training.modes import mode_of, modes_by_layer
-from lightning_sp24.training.optimizer_hooks import parameter_ids
 from lightning_sp24.training.options import Options
-from lightning_sp24.training.recipes import RECIPES
-from lightning_sp24.training.schedule import Phase
+from lightning_sp24.training.recipes import ASSUMED_STEPS, RECIPES, Recipe
+from lightning_sp24.training.schedule import Phase, has_masks
 from lightning_sp24.weights import styles
-from lightning_sp24.weights.group import Mode
 from lightning_sp24.weights.layer_state import LayerState
-from lightning_sp24.weights.stack import parent_of
 from lightning_sp24.weights.state import WeightState
 from lightning_sp24.weights.store import WeightStore
 
@@ -36,18 +37,17 @@ from lightning_sp24.weights.store import WeightStore
 @dataclass(frozen=True)
 class Setup:
     options: Options
+    recipe: Recipe
+    converter: Converter
+    """The options', with the recipe's pattern unless they name one."""
     model: nn.Module
     wrapper: nn.Module
     decisions: list[Decision]
     stores: dict[nn.Module, WeightStore]
     fixed: dict[str, FixedMask]
     converted_by_user: set[SparseLayer]
-    inherits_layers: bool
     dense_fp8: list[nn.Module]
     """The layers that the run converts for FP8 alone."""
-    began_trained: bool
-    """Whether the recipe is the one for trained weights, if it follows them."""
-    older_recipes: bool
 
     @classmethod
     def make(
@@ -64,34 +64,38 @@ class Setup:
         support.check_stores(stores.values())
         decisions, fixed = find_fixed_masks(options, decisions, stores, saved)
 
-        trained, older = False, saved is not None and saved.older_recipes
-        if options.follows_weights and saved:
-            trained = saved.calibrates if options.is_default else saved.began_trained
-        elif options.follows_weights:
-            trained = _prunes_trained(model, decisions, stores, fixed)
-        options = options.for_weights(trained, older)
-        if options.takes_later_blocks and not _is_settled(decisions, saved):
+        if saved is not None and options.recipe in (None, saved.recipe.name):
+            recipe = saved.recipe
+        else:
+            trained = options.follows_weights and _prunes_trained(model, decisions, stores, fixed)
+            recipe = options.recipe_for(trained)
+        converter = copy.copy(options.converter)
+        rule = rule_for_pattern(options.pattern or recipe.pattern)
+        config = converter.config = converter.config._replace(rule=rule)
+        if options.takes_later_blocks(recipe) and not _is_settled(decisions, saved):
             decisions = select_later_blocks(model, decisions)
-        selected = decisions
-        if saved and saved.older_selection and not any(it.is_named for it in decisions):
+        if saved is not None and not any(decision.is_named for decision in decisions):
             decisions = _as_saved(decisions, saved)
 
         chosen = [decision for decision in decisions if decision.target]
         pruned = {it.module for it in chosen if it.target == "weight" and it.name not in fixed}
         support.check_adapters(model, pruned)
-        config = options.converter.config
         for device in {stores[decision.module].device for decision in chosen}:
-            backends.check_device(config.backend, device, config.fp8)
+            backends.check_device(config.backend, device, bool(config.fp8))
         if saved is not None:
             rules = {name: mask.rule for name, mask in fixed.items()}
             saved.check_layers(chosen, dict.fromkeys(eligible, config.rule) | rules)
         if fixed and saved is None:
             warn_of_unkept(model, decisions)
         by_user = {it.module for it in chosen if isinstance(it.module, SparseLayer)}
-        inherits = decisions != selected
-        dense_fp8 = options.converter.dense_fp8_layers(model, decisions)
-        found = decisions, stores, fixed, by_user, inherits, dense_fp8
-        return cls(options, model, wrapper, *found, trained, older)
+        dense_fp8 = converter.dense_fp8_layers(model, decisions)
+        found = decisions, stores, fixed, by_user, dense_fp8
+        return cls(options, recipe, converter, model, wrapper, *found)
+
+    @property
+    def masks_weights(self) -> bool:
+        """Whether any phase does, leaving aside the layers that were found to be 2:4."""
+        return any(map(has_masks, self.options.phases(self.recipe, ASSUMED_STEPS)))
 
     @property
     def fixed_phase(self) -> Phase | None:
@@ -102,27 +106,29 @@ class Setup:
         all_fixed = all(it.name in self.fixed for it in self.decisions if it.target)
         if all_fixed and self.fixed_phase:
             return (self.fixed_phase,)
-        sparse_since = None if saved is None or saved.awaits_sparsity else saved.starts[0]
-        return self.options.phases(total_steps, sparse_since)
+        begun = () if saved is None or saved.awaits_sparsity else saved.starts[: saved.phase + 1]
+        return self.options.phases(self.recipe, total_steps, begun)
 
-    def modes(self, phases: Sequence[Phase]) -> dict[str, tuple[Mode, ...]]:
+    def gemms(self, phases: Sequence[Phase]) -> dict[str, list[Gemms]]:
         """What each layer does in each phase, and last, at index -1, before the first."""
-        chosen = {it.name: self.stores[it.module] for it in self.decisions if it.target}
-        weight_grad = self.options.converter.config.weight_grad
-        modes = modes_by_layer(self.model, chosen, phases, weight_grad)
-        if self.fixed and (phase := self.fixed_phase):
-            always = (mode_of(phase, None, weight_grad),) * (len(phases) + 1)
-            modes |= dict.fromkeys(self.fixed, always)
-        return modes
+        configs = {own.name: self._config_of(own) for own in self.decisions if own.target}
+        stores = {own.name: self.stores[own.module] for own in self.decisions if own.target}
+        gemms = phase_gemms.by_layer(self.model, configs, stores, phases)
+        if phase := self.fixed_phase:
+            for name in self.fixed:
+                gemms[name] = [configs[name].gemms(gradient=phase.gradient)] * (len(phases) + 1)
+        return gemms
 
-    def warn_of_damage(self) -> None:
+    def warn_of_damage(self, were_loaded_late: bool) -> None:
         """To trained weights, from a new run that does not calibrate. A collective."""
         options = self.options
-        if options.defaults.calibrates or not options.masks_weights:
+        if self.recipe.calibrates or not self.masks_weights:
+            return
+        if options.follows_weights != were_loaded_late:  # the recipe has been chosen for them
             return
         if not _prunes_trained(self.model, self.decisions, self.stores, self.fixed):
             return
-        if options.follows_weights and not self.began_trained:
+        if were_loaded_late:
             cause = "they were loaded after the run had chosen its recipe"
         else:
             cause = f"of recipe={options.recipe!r}" if options.recipe else "of `schedule`"
@@ -138,7 +144,7 @@ class Setup:
 
     def roles(self, optimizers: Iterable[Optimizer]) -> tuple[set[str], set[str]]:
         """The layers that no optimizer trains and so stay dense, and those that are 2:4 anyway."""
-        owned = set[int]().union(*map(parameter_ids, optimizers))
+        owned = set[int]().union(*map(support.parameter_ids, optimizers))
         if (engine := zero.find_engine(self.wrapper)) is not None:
             owned = zero.optimized_ids(engine)
         exempt = {it.name for it in self.decisions if it.target == "activation"} | self.fixed.keys()
@@ -156,7 +162,7 @@ class Setup:
         asked = [
             it.name for it in idle if it.name not in adapted and (it.is_named or is_all_there_is)
         ]
-        if asked and self.options.masks_weights:
+        if asked and self.masks_weights:
             warn(
                 f"These layers are frozen or in no optimizer, and are pruned all the same, so they "
                 f"cannot recover from it: {listing(asked)}. If they are a teacher's or a "
@@ -166,42 +172,36 @@ class Setup:
         return {it.name for it in idle} - exempt, exempt
 
     def carry_out(self) -> tuple[Report, dict[str, WeightState]]:
-        report = self.options.converter.apply(self.model, self.decisions)
+        report = self.converter.apply(self.model, self.decisions)
         adapted, weights = _peft_bases(self.model), {}
-        for it in self.decisions:
-            if it.target and isinstance(layer := it.module, SparseLayer):
-                mask, rule = self.fixed.get(it.name, (None, layer.sp24.config.rule))
-                layer.sp24.configure(rule=rule)
-                store = self.stores[layer]
-                owner = _split().ManagedSplitWeight if store.is_split else WeightState
-                weights[it.name] = owner(layer.sp24, store, mask, layer in adapted)
-                layer.sp24 = weights[it.name]
-                mask_state_dict(parent_of(layer))
+        for decision in self.decisions:
+            if decision.target and isinstance(layer := decision.module, SparseLayer):
+                layer.sp24.config = self._config_of(decision)
+                mask = self.fixed[decision.name].mask if decision.name in self.fixed else None
+                state = WeightState(layer.sp24, self.stores[layer], mask, layer in adapted)
+                layer.sp24 = weights[decision.name] = state
         for layer in self._fp8_only():
-            layer.sp24.configure(repacks=self.stores[layer].is_gathered)
-            if self.stores[layer].is_split:
-                layer.sp24 = _split().SplitWeight(layer.sp24.config, layer.sp24.usage)
+            store = self.stores[layer]
+            layer.sp24.repacks, layer.sp24.is_split = store.is_gathered, store.is_split
         for layer in self.stores:
             styles.follow_class(layer)
         parameters = report.model_parameters + distributed.entries_on_other_ranks(self.wrapper)
-        is_backward_only = not (self.fixed or self.options.masks_weights)
-        return replace(
-            report, model_parameters=parameters, _is_backward_only=is_backward_only
-        ), weights
+        is_backward_only = not (self.fixed or self.masks_weights)
+        report = replace(report, model_parameters=parameters, _is_backward_only=is_backward_only)
+        return report, weights
 
-    def hand_back(self, weight: WeightState) -> None:
+    def hand_back(self, weight: WeightState, masked: bool) -> None:
         """A run that failed unnoticed is still here when the user calls `restore` or `convert`."""
         if weight.is_released:
             return
-        weight.release()
-        layer, weight_grad = weight.store.layer, self.options.converter.config.weight_grad
-        config = weight.config._replace(repacks=False, weight_grad=weight_grad, sparse_backward="")
-        layer.sp24 = LayerState(config, weight.usage, None, weight.known_used)
+        weight.release(masked)
+        layer, is_enabled = weight.store.layer, weight.phase_gemms.forward.sparse is not None
+        gemms = weight.config.gemms(is_enabled, gradient=weight.phase_gemms.gradient)
+        layer.sp24 = LayerState(weight.config, gemms, weight.transposed, weight.usage)
         # Sparse activations are not a property of the weights, so their layers have to stay.
-        if weight.prunes_weight or not config.enabled:
-            unmask_state_dict(parent_of(layer))
-            if layer not in self.converted_by_user and isinstance(layer, SparseLayer):
-                make_dense(layer)
+        stays = layer in self.converted_by_user or (is_enabled and not weight.prunes_weight)
+        if not stays and isinstance(layer, SparseLayer):
+            make_dense(layer)
 
     def finish(self) -> None:
         """Every weight has been handed back."""
@@ -209,17 +209,17 @@ class Setup:
             make_dense(layer)
         if self.converted_by_user:
             fusion.fuse(self.model)
+        unguard_merges(self.model)
+
+    def _config_of(self, decision: Decision) -> LayerConfig:
+        assert decision.target is not None
+        config, fixed = self.converter.config_for(decision.target), self.fixed.get(decision.name)
+        return config if fixed is None else config._replace(rule=fixed.rule)
 
     def _fp8_only(self) -> list[SparseLayer]:
         """Without those that the user has restored or converted since."""
-        converted = [it for it in self.dense_fp8 if isinstance(it, SparseLayer)]
-        return [it for it in converted if it.sp24.config.target is None]
-
-
-def _split() -> Any:
-    from lightning_sp24.weights import split  # which only a model that is split should pay for
-
-    return split
+        converted = [layer for layer in self.dense_fp8 if isinstance(layer, SparseLayer)]
+        return [layer for layer in converted if layer.sp24.config.target is None]
 
 
 def _prunes_trained(
@@ -248,13 +248,13 @@ def _is_settled(decisions: list[Decision], saved: SavedRun | None) -> bool:
 
 
 def _as_saved(decisions: list[Decision], saved: SavedRun) -> list[Decision]:
-    """The keywords have learnt of more kinds of layer, but a run goes on with those that it had."""
+    """What a keyword selects can change with a version, but a run keeps the layers it had."""
     changed = {}
     for it in decisions:
         if it.target and it.name not in saved.layers:
             changed[it.name] = replace(it, target=None, reason="not in the checkpoint")
         elif it.is_spare and it.name in saved.layers:
-            changed[it.name] = replace(it, target="weight", reason="")
+            changed[it.name] = replace(it, target=saved.layers[it.name].target, reason="")  # type: ignore[arg-type]
     if changed:
         warn(
             f"The run goes on with the layers that its checkpoint has, although `layers` now "

@@ -14,7 +14,6 @@ from lightning_sp24.distributed.fsdp1 import is_fsdp1
 from lightning_sp24.distributed.fsdp2 import is_dtensor
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import listing
-from lightning_sp24.training.optimizer_hooks import parameter_ids
 from lightning_sp24.weights.store import WeightStore
 
 _USE_FSDP2 = (
@@ -103,6 +102,10 @@ def check_stores(stores: Iterable[WeightStore]) -> None:
                 "session after sharding, with the model that `prepare`, `setup` or `initialize` "
                 "returns."
             )
+
+
+def parameter_ids(optimizer: Optimizer) -> set[int]:
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def optimizers_of(wrapper: nn.Module, given: Iterable[Optimizer]) -> list[Optimizer]:

@@ -1,1 +1,1 @@
-"""The owner of each weight's mask, hidden values and packed copies, and where weights live."""
+"""The state of each converted weight, where its values live, and what a run does to them."""

@@ -1,323 +1,211 @@
-"""Weights that a run treats alike, so that a step costs it the same for ten layers or a thousand.
+"""What a run does to weights that it treats alike: a few launches a step for all of them.
 
-What happens at every step loops over the weights in C only, through `map` and batched kernels.
+A step has three passes. When it begins, `refresh` chooses new masks. Before the optimizer updates
+the weights, `merge` gives them their pruned values, and afterwards `split` takes those out again.
+What reads a sharded weight or chooses its mask is a collective.
 """
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import compress, repeat, starmap
-from operator import attrgetter, is_not, itemgetter
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
+from typing import Any, Self, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from lightning_sp24 import ops
-from lightning_sp24.gradient_mode import GradientMode
-from lightning_sp24.weights.cover import Cover
-from lightning_sp24.weights.stack import Stack
+from lightning_sp24 import masks, ops
 from lightning_sp24.weights.state import WeightState
-from lightning_sp24.weights.watch import unwatched
 
 Weights = Sequence[WeightState]
-
-
-class Mode(NamedTuple):
-    """The fields of a `LayerConfig` that a phase sets."""
-
-    enabled: bool
-    gradient: GradientMode
-    weight_grad: str
-    sparse_backward: str
+_Row = TypeVar("_Row", bound=tuple[Any, ...])
 
 
 class WeightGroup:
     def __init__(self, weights: Weights) -> None:
-        self.weights, first = weights, weights[0]
-        self.is_fixed, self.is_sharded = first.is_fixed, first.store.is_sharded
-        self.prunes_weights, self._is_adapted = first.prunes_weight, first.is_adapted
-        self._holds_matrices = not (self.is_sharded or isinstance(first.store.layer, Stack))
-        for weight in weights:
-            weight.group = self
-
-        self.has_masks = self.is_fixed
-        self.has_previous_masks = False
-        self.masks_are_due = False
-        """Whether the layers that are not yet among the `called` have to choose their masks."""
-        self.called: set[WeightState] = set()
-        """Those that have packed their weights eagerly since the masks last expired."""
-        self.packed: dict[WeightState, Any] = {}
-        self.caches = self.prunes_weights and not first.store.is_gathered
-        self.frees_in_backward = False
-
-        self.mode: Mode | None = None
-        """None if the layers may differ."""
-        self._layers_choose = self._has_expired = self._measures = False
-        self._masked: Weights = ()
-
-        self.cover = Cover()
-        is_parameter = type(first.parameter) is nn.Parameter
-        self.is_covered = self.prunes_weights and is_parameter and not self.is_sharded
-        self.was_loaded = False
-        """Whether uncovered weights have been loaded, and await new masks."""
-        self._copies: dict[WeightState, tuple[Tensor, tuple[int, int]]] = {}
+        self.weights, self._store = weights, weights[0].store
+        self._rule, self._backend = weights[0].config.rule, weights[0].config.backend
+        self.values_can_return = True
+        """Whether the schedule may yet move or drop the masks. If not, no pruned value is held."""
 
     @classmethod
     def partition(
         cls, weights: Iterable[WeightState], schedule_of: Callable[[WeightState], Hashable]
     ) -> list[Self]:
         alike = defaultdict(list)
-        for it in weights:
-            role = it.is_fixed, it.is_adapted, it.is_constant, type(it.parameter)
-            alike[it.config, it.store.kind, role, schedule_of(it)].append(it)
+        for weight in weights:
+            role = weight.is_fixed, weight.is_constant
+            alike[weight.config, weight.store.kind, role, schedule_of(weight)].append(weight)
         return list(map(cls, alike.values()))
 
-    def member_changed(self) -> None:
-        self.cover.lift()
-        self.mode, self._masked = None, ()
-        self.packed.clear()
+    def masked(self) -> list[WeightState]:
+        return [weight for weight in self.weights if weight.mask is not None]
 
-    def stop_caching(self) -> None:
-        self.cover.lift()
-        self.caches = self.is_covered = False
-        self.packed.clear()
+    def update_masking(self) -> None:
+        """Masks the weights that are due a mask and lack one, and unmasks those that are not."""
+        self.unmask([weight for weight in self.masked() if not weight.is_due_a_mask])
+        if joining := [own for own in self.weights if own.mask is None and own.is_due_a_mask]:
+            self.mask(joining, self._choose(joining))
+        for weight in self.masked():
+            if bool(weight.pruned) != self._holds(weight):
+                weight.pruned = (
+                    [] if weight.pruned else [part.new_pruned() for part in weight.parts()]
+                )
 
-    def finish(self) -> None:
-        """Let go of the masks and the parameters. What is to be saved later is on the CPU."""
-        self.has_masks = self.has_previous_masks = self.masks_are_due = self.is_covered = False
-        for weight in self.weights:
-            vars(weight).update(_mask=None, _previous_mask=None, parameter=None)
+    def mask(self, weights: Weights, chosen: Sequence[Tensor]) -> None:
+        """Splits unmasked weights by these masks."""
+        for weight, mask in zip(weights, chosen, strict=True):
+            weight.set_mask(mask)
+            if not weight.pruned and self._holds(weight):
+                weight.pruned = [part.new_pruned() for part in weight.parts()]
+            weight.is_merged = True
+        self.split(weights)
 
-    # ---- Other code's reads and writes ----
+    def unmask(self, weights: Weights) -> None:
+        self.merge(weights)
+        for weight in weights:
+            weight.set_mask(None)
+            weight.store.after_write()
 
-    def watch(self, in_batch: bool, views_too: bool) -> None:
-        if self.is_covered and self.has_masks:
-            self.cover.watch(weights := self.masked(), in_batch)
-            if views_too:
-                self.cover.conceal_viewed(weights)
+    def merge(self, weights: Weights) -> None:
+        weights = [weight for weight in weights if not weight.is_merged]
+        parts = [part for weight in weights for part in weight.parts()]
+        if self._store.is_sharded:  # a rank cannot change its masks by itself
+            parts = [part for part in parts if part.pruned is not None]
+        rule = None if self._store.is_sharded else self._rule
+        for lot in self._on_device(parts, written=(0,)):
+            ops.merge_(lot, rule, self._backend)
+        for weight in weights:
+            weight.is_merged = True
 
-    def expose(self) -> None:
-        self.cover.lift()
-        self.take_writes()
+    def split(self, weights: Weights) -> None:
+        weights = [weight for weight in weights if weight.is_merged]
+        for weight in weights:  # first, as a second split after a Ctrl-C would lose the values
+            weight.is_merged, weight.stamp = False, weight.current_stamp()
+        parts = [part for weight in weights for part in weight.parts()]
+        for lot in self._on_device(parts, written=(0, 2)):
+            ops.split_(lot, self._backend)
+        for weight in weights:
+            weight.store.after_write()
 
-    def take_writes(self) -> None:
-        """Training is about to go on, or to end."""
-        self.cover.reveal()
-        self.settle_loads()
-        if self.is_covered and self._has_new_parameters():
-            self.member_changed()
-            for weight in self.weights:
-                weight.follow_replacement()
-        copies, self._copies = self._copies, {}
-        if any(versions != _versions(it, copy) for it, (copy, versions) in copies.items()):
+    def refresh(self, weights: Weights) -> None:
+        weights = [
+            own for own in weights if not (own.mask is None or own.is_fixed or own.is_constant)
+        ]
+        if self._store.is_sharded or any(weight.input_norms is not None for weight in weights):
+            self.merge(weights)
+            for weight in weights:
+                weight.previous_mask = weight.mask
+            self.mask(weights, self._choose(weights))
+        elif weights:
+            parts, previous = [weight.parts()[0] for weight in weights], []
+            for weight, part in zip(weights, parts, strict=True):
+                if weight.previous_mask is None:
+                    weight.previous_mask = part.mask.clone()
+                previous.append(weight.previous_mask)
+            ops.refresh_(parts, previous, self._rule, self._backend)
+
+    def take_writes(self, checks_all: bool = False) -> list[WeightState]:
+        """Masks the weights again that other code has written, and gives those that were not 2:4.
+
+        The pruned values stay, unless the weight has been replaced: by other values in
+        `load_state_dict`, or by another 2:4 matrix. A write that leaves no trace is met by `merge`.
+        """
+        self.split(self.weights)  # after a step that failed
+        cut = []
+        for weight in self.masked():
+            is_loaded, is_sharded = weight.sums_before_load is not None, self._store.is_sharded
+            if is_loaded or (
+                not is_sharded and (checks_all or weight.stamp != weight.current_stamp())
+            ):
+                cut += [weight] * self._take_write(weight)
+            elif weight.store.state_dict_has_views and weight.stamp != weight.current_stamp():
+                self._check_shard(weight)
+        return cut
+
+    def add_masked_decay(self, owned: Set[int], decay: float, grad_scale: Tensor | None) -> None:
+        """To the gradients of the merged weights whose parameters' ids are `owned`."""
+        operands = [
+            (grad, weight.store.local(), weight.store.cut_mask(weight.mask))
+            for weight in self.weights
+            if weight.pruned and weight.mask is not None and id(weight.store.parameter) in owned
+            if (grad := weight.store.gradient) is not None
+        ]
+        for lot in self._on_device(operands, written=(0,)):
+            grads, values, kept = zip(*lot, strict=True)
+            ops.add_masked_decay_(grads, values, kept, decay, self._backend, grad_scale)
+
+    def tally(self, weights: Weights) -> Tensor:
+        """`ops.tally` of this rank's parts of masked weights, as if they were merged."""
+        operands, held = [], []
+        for weight in weights:
+            part, store, mask = weight.parts()[0], weight.store, weight.mask
+            assert mask is not None
+            previous = mask if weight.previous_mask is None else weight.previous_mask
+            operands.append((part.values, store.cut_mask(mask), store.cut_mask(previous)))
+            held.append(part.values.new_zeros(1) if part.pruned is None else part.pruned)
+        sums = []
+        for lot in self._on_device(operands, written=()):
+            values, kept, before = zip(*lot, strict=True)
+            sums.append(ops.tally(values, kept, before, self._backend))
+        rows = torch.cat(sums)
+        rows[:, 3] += torch.stack(torch._foreach_norm(held, 2, torch.float64)).square().to(rows)
+        return rows
+
+    def _holds(self, weight: WeightState) -> bool:
+        """One that may turn out never to be called has to be given back whole."""
+        return not weight.is_fixed and (self.values_can_return or not weight.known_used)
+
+    def _choose(self, weights: Weights, as_written: bool = False) -> list[Tensor]:
+        fixed = [weight.fixed_mask for weight in weights if weight.fixed_mask is not None]
+        if not weights or (fixed and not as_written):
+            return fixed
+        select = functools.partial(ops.select_masks_, rule=self._rule, backend=self._backend)
+        is_scaled = not as_written and any(weight.input_norms is not None for weight in weights)
+        chosen = {weight: weight.store.new_mask() for weight in weights}
+        for lot in (
+            ([weight] for weight in weights) if is_scaled else [weights]
+        ):  # scores are copies
+            parts = [weight.scores() if is_scaled else weight.store.local() for weight in lot]
+            stores = [weight.store for weight in lot]
+            self._store.select_masks(stores, parts, [chosen[weight] for weight in lot], select)
+        return list(chosen.values())
+
+    def _take_write(self, weight: WeightState) -> bool:
+        """Whether the weight that was written is not 2:4."""
+        weight.uncut_load()
+        weight.parts()  # whose mask follows a weight that has moved
+        mask, present = weight.mask, weight.store.held_mask(weight.store.nonzeros())
+        assert mask is not None
+        strays, (best,) = present & ~mask, self._choose([weight], as_written=True)
+        is_24 = not (present & ~best).any()
+        if weight.was_replaced_by_load() or (is_24 and strays.any()):
+            for pruned in weight.pruned:
+                pruned.zero_()
+        weight.sums_before_load = None
+        mended = mask.where(strays == 0, best)
+        self.merge([weight])
+        self.mask([weight], [mended])
+        return not is_24
+
+    def _check_shard(self, weight: WeightState) -> None:
+        """The other ranks may not know of the write, so no collective can follow it."""
+        values, mask, _ = part = weight.parts()[0]
+        kept = masks.expand(mask, *values.shape) if part.is_tiled else mask
+        if values.masked_fill(kept, 0).any() and masks.is_24(values):
             raise RuntimeError(
-                "Sharded 2:4 weights were written through state_dict(), which holds masked copies "
-                "of them, so the model did not change. Pass the dict to load_state_dict() too."
+                "Sharded weights were overwritten in place with another 2:4 model, which the run's "
+                "masks would cut. Pass the state dict to load_state_dict() too, on every rank."
             )
 
-    def forget_writes(self) -> None:
-        """The weights are a checkpoint's, and their masks are about to follow."""
-        for weight in list(self.cover.concealed):
-            weight.forget_hidden()
-        self.packed.clear()
-        self.was_loaded = False
-        self.expose()
-
-    def lend_copy(self, weight: WeightState, entry: Tensor) -> Tensor:
-        copy = weight.masked_copy(entry)
-        if weight.store.state_dict_has_views and not copy.is_inference():
-            self._copies[weight] = copy, _versions(weight, copy)
-        return copy
-
-    def before_load(self) -> None:
-        self._copies.clear()
-        self.packed.clear()
-        self.was_loaded = self.prunes_weights and not self.is_covered
-
-    def settle_loads(self) -> None:
-        if self.was_loaded and self.has_masks:
-            self.select_masks(self.weights)
-        self.was_loaded = False
-
-    # ---- A step ----
-
-    def begin_batch(self, mode: Mode, masks_expire: bool, ends_step: bool, measured: bool) -> None:
-        if self.mode != mode:
-            for weight in self.weights:
-                weight.configure(**mode._asdict())
-            self.mode = mode
-        if not self.prunes_weights:
-            if self._measures != (measured and ends_step):
-                self._measures = not self._measures
-                for weight in self.weights:
-                    weight.usage.measure_energy = self._measures
+    def _on_device(self, rows: Sequence[_Row], written: Sequence[int]) -> Iterator[list[_Row]]:
+        """All rows at once, but offloaded ones one by one: a trip to the GPU beats the CPU."""
+        if not (self._store.is_sharded and self._store.device.type == "cuda"):
+            yield from filter(None, [list(rows)])
             return
-        enabled, is_constant = mode.enabled, self._is_constant()
-        self.frees_in_backward = ends_step and not is_constant
-        moves = enabled and masks_expire and not is_constant
-        if not self.is_fixed and (moves or enabled != self.has_masks):
-            self.expire_masks(enabled)
-
-    def expire_masks(self, enabled: bool) -> None:
-        """An eager layer chooses its mask in the launch that packs it, which saves a pass over the
-        weight. A compiled one could not keep what it chose, a sharded one may see only a rounded
-        copy of its weight, and that launch knows nothing of calibration.
-        """
-        self.settle_masks()
-        self.has_previous_masks = self.has_masks and enabled
-        if self.has_previous_masks:
-            previous, current = (_each(it, self.weights) for it in ("_previous_mask", "_mask"))
-            torch._foreach_copy_(previous, current)
-        self.called.clear()
-        self.packed.clear()
-        self.has_masks = self.masks_are_due = self._has_expired = enabled
-        if not self._layers_choose or self.is_sharded or self._is_scaled(self.weights):
-            self.settle_masks()
-
-    def settle_masks(self) -> None:
-        """Choose the masks that no call has."""
-        if self.masks_are_due:
-            if len(self.called) < len(self.weights):
-                is_late = map(False.__eq__, map(self.called.__contains__, self.weights))
-                with unwatched():
-                    self.select_masks(list(compress(self.weights, is_late)))
-            self.masks_are_due = False
-
-    def select_masks(self, weights: Weights) -> None:
-        config, store = weights[0].config, weights[0].store
-        select = functools.partial(ops.select_masks_, rule=config.rule, backend=config.backend)
-        if self._is_scaled(weights):  # one by one, as each is a copy
-            for it in weights:
-                store.select_masks([it.store], [it.scores()], [it._mask], select)
-        else:
-            parts = self._parts(weights, self._parameters(weights))
-            store.select_masks(_each("store", weights), parts, _each("_mask", weights), select)
-
-    def before_update(self) -> None:
-        """A layer that this step did not call still takes its mask from this step's weights."""
-        if self._has_expired:
-            self._layers_choose, self._has_expired = len(self.called) == len(self.weights), False
-        self.settle_masks()
-
-    def add_masked_decay(
-        self, claim: Callable[[set[int]], set[int]], decay: float, grad_scale: Tensor | None
-    ) -> None:
-        """`claim` says which parameters, by their ids, are about to be updated."""
-        weights = self.masked()
-        parameters = self._parameters(weights)
-        ids = list(map(id, parameters))
-        is_updated = list(map(claim(set(ids)).__contains__, ids))
-        weights, parameters = _those(weights, is_updated), _those(parameters, is_updated)
-        grads = _each("store.gradient", weights) if self.is_sharded else _each("grad", parameters)
-        if not any(chosen := list(map(is_not, grads, repeat(None)))):
-            return
-        weights, parameters, grads = (_those(it, chosen) for it in (weights, parameters, grads))
-        operands = (
-            grads if self.is_sharded else self._parts(weights, grads),
-            self._parts(weights, parameters),
-            self._cut("_mask", weights),
-        )
-        options = decay, weights[0].config.backend, grad_scale
-        if not self._is_offloaded(operands[0]):
-            ops.add_masked_decay_(*operands, *options)
-            return
-        for grad, *others in zip(*operands, strict=True):
-            moved, part, mask = self._on_device(grad, *others)
-            ops.add_masked_decay_(moved, part, mask, *options)
-            grad.copy_(moved[0])
-
-    def weights_changed(self) -> None:
-        self.settle_loads()
-        for weight in self.cover.concealed:
-            weight.take_mirrored_writes()
-        if self.packed and not self._is_constant():
-            self.packed.clear()
-
-    def masked(self) -> Weights:
-        if len(self._masked) < len(self.weights) and self.has_masks:
-            self._masked = [weight for weight in self.weights if weight.is_masked]
-        return self._masked
-
-    def tally(self) -> Tensor:
-        """`ops.tally` of this rank's parts of the `masked` weights."""
-        self.settle_loads()
-        self.settle_masks()
-        weights = self.masked()
-        masks = self._cut("_mask", weights)
-        previous = self._cut("_previous_mask", weights) if self.has_previous_masks else masks
-        if self.cover.concealed:
-            parts = [weight.unmasked_part() for weight in weights]
-        else:
-            parts = self._parts(weights, self._parameters(weights))
-        backend = weights[0].config.backend
-        if not self._is_offloaded(parts):
-            return ops.tally(parts, masks, previous, backend)
-        moved = starmap(self._on_device, zip(parts, masks, previous, strict=True))
-        return torch.cat([ops.tally(part, mask, before, backend) for part, mask, before in moved])
-
-    # ---- Checkpoints ----
-
-    def loaded(self, has_previous_masks: bool) -> None:
-        """Each weight has been loaded."""
-        self.masks_are_due, self.has_previous_masks = False, has_previous_masks
-        self.has_masks = self.is_fixed or any(it.masks_weight for it in self.weights)
-
-    def restart(self, enabled: bool) -> None:
-        """The weights have been replaced. New masks prune nothing from any that are masked."""
-        for weight in self.weights:
-            weight.configure(enabled=enabled, sparse_backward="")
-        if self.prunes_weights:
-            self.has_masks = self.masks_are_due = self._layers_choose = False
-            self.expire_masks(enabled)
-
-    def _is_constant(self) -> bool:
-        if not self._is_adapted:
-            return False
-        with unwatched():
-            return not any(_each("requires_grad", self._parameters(self.weights)))
-
-    def _is_offloaded(self, parts: list[Tensor]) -> bool:
-        """A trip to the GPU, a weight at a time, takes far less than the CPU would."""
-        return self.is_sharded and parts[0].is_cpu and self.weights[0].store.device.type == "cuda"
-
-    def _on_device(self, *tensors: Tensor) -> list[list[Tensor]]:
-        return [[it.to(self.weights[0].store.device)] for it in tensors]
-
-    def _has_new_parameters(self) -> bool:
-        return any(map(is_not, _each("parameter", self.weights), self._parameters(self.weights)))
-
-    def _is_scaled(self, weights: Weights) -> bool:
-        return any(map(is_not, _each("input_norms", weights), repeat(None)))
-
-    def _parameters(self, weights: Weights) -> list[Tensor]:
-        if self._holds_matrices:
-            try:  # nn.Module's own look-up is Python
-                return list(map(itemgetter("weight"), _each("store.layer._parameters", weights)))
-            except KeyError:  # another tool has made a weight an attribute
-                pass
-        return _each("store.parameter", weights)
-
-    def _parts(self, weights: Weights, like_parameters: list[Tensor]) -> list[Tensor]:
-        if not self._holds_matrices:
-            return [it.store.local(t) for it, t in zip(weights, like_parameters, strict=True)]
-        is_transposed = weights[0].config.transposed
-        return list(map(Tensor.t, like_parameters)) if is_transposed else like_parameters
-
-    def _cut(self, which: str, weights: Weights) -> list[Tensor]:
-        masks = _each(which, weights)
-        if self.is_sharded:
-            return [it.store.cut_mask(mask) for it, mask in zip(weights, masks, strict=True)]
-        return masks
-
-
-def _versions(weight: WeightState, copy: Tensor) -> tuple[int, int]:
-    return copy._version, weight.store.local(copy)._version
-
-
-def _those(items: Iterable[object], chosen: Iterable[bool]) -> list[Any]:
-    return list(compress(items, chosen))
-
-
-def _each(attribute: str, objects: Iterable[object]) -> list[Any]:
-    return list(map(attrgetter(attribute), objects))
+        yield from filter(None, [[row for row in rows if not row[0].is_cpu]])
+        for row in (row for row in rows if row[0].is_cpu):
+            moved = tree_map_only(Tensor, lambda tensor: tensor.to(self._store.device), row)
+            yield [moved]
+            for index in (index for index in written if row[index] is not None):
+                row[index].data.copy_(moved[index])

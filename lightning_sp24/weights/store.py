@@ -48,6 +48,8 @@ class WeightStore:
     """Whether each rank multiplies by a shard only, as in tensor parallelism."""
     state_dict_has_views = True
     """Whether a write to a dense model's `state_dict()` would reach the weight."""
+    holds_whole_tiles = True
+    """Whether this rank's part is made of 4x4 tiles of the weight."""
     parts = 1
     """How many ranks' parts make up the weight."""
 
@@ -61,6 +63,11 @@ class WeightStore:
     def parameter(self) -> Tensor:
         """What the optimizer updates."""
         return self.layer.weight
+
+    @property
+    def mask_device(self) -> torch.device:
+        """The mask of a whole weight follows it when the model is moved."""
+        return self.device if self.is_sharded else self.parameter.device
 
     @property
     def held_shape(self) -> tuple[int, int]:
@@ -91,6 +98,20 @@ class WeightStore:
     def copies(self) -> list[Tensor]:
         """What the layer computes with, if that is not the master: whole, or as `local` is."""
         return []
+
+    def matrices(self) -> list[Tensor]:
+        """All that this rank holds of the weight, and has to keep masked."""
+        return [self.local(), *self.copies()]
+
+    def after_write(self) -> None:
+        """The `matrices` have changed."""
+
+    def mask_of(self, matrix: Tensor, mask: Tensor) -> Tensor:
+        """For one of the `matrices`: compact, or boolean if it cuts through tiles."""
+        if matrix.shape == self.held_shape:
+            return mask.to(matrix.device)
+        cut = self.cut_mask(mask).to(matrix.device)
+        return cut if self.holds_whole_tiles else masks.expand(cut, *matrix.shape).contiguous()
 
     def cut(self, whole: Tensor) -> Tensor:
         """This rank's part of a whole matrix."""
@@ -131,13 +152,13 @@ class WeightStore:
         return self.gather(self.local())
 
     def write(self, whole: Tensor) -> None:
-        for it in (self.local(), *self.copies()):
-            it.copy_(whole if it.shape == self.shape else self.cut(whole))
+        for matrix in self.matrices():
+            matrix.copy_(whole if matrix.shape == self.shape else self.cut(whole))
 
     def new_mask(self) -> Tensor:
         with torch.inference_mode(False):  # it is written in place, and saved for backward
             shape = masks.compact_shape(*self.held_shape)
-            return torch.empty(shape, dtype=torch.int16, device=self.device)
+            return torch.empty(shape, dtype=torch.int16, device=self.mask_device)
 
     def nonzeros(self) -> Tensor:
         """The non-zero entries of the whole weight, as a compact mask."""

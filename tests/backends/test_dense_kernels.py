@@ -100,8 +100,6 @@ def test_the_dense_gemm(dtype, shape):
         oracle.assert_same(NATIVE.dense_matmul(*operands, bias, dtype), (exact + bias).to(dtype))
         total = NATIVE.dense_matmul(*operands, None, torch.float32)
         oracle.assert_same(total, exact.float())
-        NATIVE.dense_matmul(*operands, None, torch.float32, total)
-        oracle.assert_same(total, 2 * exact.float())
 
 
 @needs_hopper

@@ -38,8 +38,8 @@ def calls_of_layers(device, options):
         (Conv1D(*sizes[::-1]), torch.float32, False),
     ):
         convert(nn.Sequential(layer.to(device, dtype)), **{"layers": "all"} | options)
-        layer.sp24.configure(repacks=repacks and "layers" not in options)
-        layer.sp24.configure(enabled=not gemms, sparse_backward=gemms)
+        layer.sp24.repacks = repacks and "layers" not in options
+        layer.sp24.gemms = layer.sp24.config.gemms(named=gemms or None)
         for leading in ((3, 43), (64,), ()):
             x = torch.randn(*leading, sizes[0], device=device, dtype=dtype, requires_grad=True)
             upstream = torch.randn(*leading, sizes[1], device=device, dtype=torch.bfloat16)
@@ -113,10 +113,9 @@ def test_each_pass_is_one_call_that_fits_the_header(options, fewest_outputs, mon
 def test_so_is_each_pass_of_an_mlp(kind, options, fewest_outputs, monkeypatch, c_calls, in_a_run):
     monkeypatch.setattr(backends, "FEWEST_OUTPUTS", fewest_outputs)
     in_a_run(model := kind(), **options)
-    for _ in ("packs", "reuses"):
-        c_calls.clear()
-        results(model, model, *data("cpu", 3, 43))
-        assert_two_well_formed(c_calls)
+    c_calls.clear()
+    results(model, model, *data("cpu", 3, 43))
+    assert_two_well_formed(c_calls)
 
 
 @pytest.mark.parametrize("kind", [Plain, Gated])
@@ -164,5 +163,5 @@ def test_a_dispatch_mode_sees_the_layers_work(c_calls):
     call = next(calls_of_layers("cpu", {}))
     with Watch():
         call()
-    assert {"lightning_sp24::linear_forward", "lightning_sp24::linear_backward"} <= set(seen)
+    assert {"lightning_sp24::block_forward", "lightning_sp24::block_backward"} <= set(seen)
     assert len(c_calls) == 2

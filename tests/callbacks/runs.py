@@ -7,6 +7,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_sp24 import Phase, Sparse24Callback, Sparse24TrainerCallback
+from lightning_sp24.training.run import _UNFINISHED
 from tests import models, oracle
 
 STEPS = 9
@@ -38,9 +39,10 @@ def weights(model):
 
 
 def unmasked(weight):
-    """What the optimizer would see of a weight that nothing has read since its step."""
-    with torch._C.DisableTorchFunctionSubclass():
-        return weight.detach().clone()
+    """What the optimizer would see of a weight."""
+    states = (state for run in _UNFINISHED for state in run.weights.values() if state.pruned)
+    held = [state.pruned_matrix() for state in states if state.store.parameter is weight]
+    return weight.detach() + (held[0] if held else 0)
 
 
 def is_24(model):

@@ -108,11 +108,11 @@ def test_the_stored_values_are_the_master_weights(make_run, tmp_path):
     bits = (entry["mask"].unsqueeze(-1).int() >> torch.arange(16)) & 1
     assert torch.equal(oracle.untile(bits.bool(), kept.shape), kept)
     assert torch.equal(entry["pruned"], live[2][~kept])
-    keys = "format seed step phase starts layers calibration older_selection calibrates teacher"
-    assert " ".join(state) == f"{keys} began_trained older_recipes"
+    keys = "format seed step phase starts recipe layers calibration teacher steps_taken checksum"
+    assert " ".join(state) == keys
     assert " ".join(entry) == (
-        "target out_features in_features transposable enabled used fixed mask previous_mask "
-        "pruned pruned_average input_norms kept trained"
+        "target out_features in_features transposable enabled used fixed trained mask "
+        "previous_mask pruned pruned_average input_norms kept"
     )
     assert (state["format"], state["step"], state["seed"]) == (7, 1, torch.initial_seed())
 
@@ -201,7 +201,10 @@ def first_layer(state):
 @pytest.mark.parametrize(
     ("edit", "options", "message"),
     [
-        (lambda state: state.update(format=8), {}, "format 8.*Upgrade"),
+        (lambda state: state.update(format=9), {}, "format 9.*Upgrade"),
+        (lambda state: state.update(format=7), {}, "does not match its checksum"),
+        (lambda state: state["recipe"].update(sparse_from=0.5), {}, "does not match its checksum"),
+        (lambda state: first_layer(state)["pruned"][0].neg_(), {}, "does not match its checksum"),
         (lambda state: state.pop("format"), {}, "damaged: it has no format"),
         (lambda state: state.update(seed="7"), {}, "damaged: it has no valid 'seed'"),
         (lambda state: state.update(starts=[]), {}, "damaged: it has no valid 'starts'"),

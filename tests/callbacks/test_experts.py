@@ -78,34 +78,20 @@ def test_a_run_equals_masked_dense_training(make_run, family, tmp_path):
     assert run.callback.summary().is_sparse
 
 
-@pytest.mark.parametrize("batches", [1, 3])
 @pytest.mark.parametrize("reentrant", [None, False, True], ids="checkpointing={}".format)
-def test_packed_stacks_are_kept_only_for_later_batches(batches, reentrant, packs, in_a_run):
+def test_accumulated_gradients_are_the_masked_models(reentrant, in_a_run):
     model = fresh(use_cache=False).train()
-    masked, count = masked_copy(model).train(), len(stacks(model))
+    masked = masked_copy(model).train()
     if reentrant is not None:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    session = in_a_run(model)
-
-    def kept():
-        return sum(it in it.group.packed for it in session.weights.values())
-
-    for left in reversed(range(batches)):
-        session.end_batch(ends_step=False)
-        session.begin_batch(0, ends_step=not left, measured=False)
-        loss = model(**probe()).loss
-        assert kept() == (count if batches > 1 else 0)
-        loss.backward()
+    run = in_a_run(model)
+    for left in reversed(range(3)):
+        run.end_batch(ends_step=False)
+        run.begin_batch(0, ends_step=not left, measured=False)
+        model(**probe()).loss.backward()
         masked(**probe()).loss.backward()
-    assert len(packs) == count * (2 if batches == 1 and reentrant is not None else 1)
     for ours, theirs in zip(model.parameters(), masked.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-5)
-
-    packs.clear()
-    with torch.no_grad():
-        for _ in range(2):
-            model.eval()(**probe())
-    assert len(packs) == kept() == count
 
 
 @layouts
@@ -265,7 +251,6 @@ def test_keep_takes_24_attention_beside_dense_experts(make_run, tmp_path):
 def test_an_older_checkpoint_goes_on_with_the_attention_that_auto_took(make_run, tmp_path):
     options = {"schedule": [Phase(0)]}
     whole = make_run(fresh(), tmp_path / "whole", 4, layers="*.self_attn", **options).fit()
-    make_run.edit_state(whole.checkpoint(2), lambda state: state.update(format=6))
     convert(model := fresh())  # which then took the attention too
     with pytest.warns(Sparse24Warning, match="the checkpoint's run left them dense"):
         again = make_run(model, tmp_path / "again", 4, **options).fit(whole.checkpoint(2))
@@ -357,7 +342,7 @@ def test_trained_experts_are_calibrated_by_default(family, tmp_path):
         for matrix in sparse_matrices(model) if is_trained else ():
             matrix += 0.1 * torch.randn(len(matrix), 1) * torch.randn(matrix.shape[1])
         run = runs.LightningRun(model, tmp_path / str(is_trained), 4).fit()
-        assert run.state(run.checkpoint(4))["calibrates"] == is_trained
+        assert run.state(run.checkpoint(4))["recipe"]["calibrates"] == is_trained
 
 
 def test_frozen_experts_under_adapters_are_pruned_and_resume(tmp_path):

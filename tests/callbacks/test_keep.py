@@ -120,7 +120,7 @@ def with_lora(base, **options):
     return peft.get_peft_model(base, peft.LoraConfig(**options))
 
 
-def test_lora_packs_the_base_once_and_trains_only_the_adapters(make_run, device, tmp_path, packs):
+def test_lora_trains_only_the_adapters(make_run, device, tmp_path):
     model = with_lora(pruned_llama("transposable"))
     expected = copy.deepcopy(model)
 
@@ -129,7 +129,6 @@ def test_lora_packs_the_base_once_and_trains_only_the_adapters(make_run, device,
 
     run = make_run(model, tmp_path, 4, device, check_gradients, save_every=3).fit()
     assert len(run.callback.report().converted) == 7
-    assert len(packs) == 7 * 2  # and once more after the checkpoint, which could have written to it
     assert all(p.all() for name, p in model.named_parameters() if "lora_" in name)
     make_run(expected, tmp_path / "dense", 4, device, dense=True).fit()
     tolerance = 1e-5 if device == "cpu" else 0.05

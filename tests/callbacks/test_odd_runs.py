@@ -99,15 +99,9 @@ def test_and_ends_as_its_best_checkpoint(make_model, tmp_path):
     assert is_24(best)
 
 
-def test_an_older_checkpoint_keeps_the_layers_that_its_version_selected(make_run, tmp_path):
-    def as_format_3(state):
-        state["format"] = 3
-        del state["older_selection"], state["calibrates"]
-        for entry in state["layers"].values():
-            del entry["trained"]
-
+def test_under_a_keyword_a_run_keeps_its_checkpoints_layers(make_run, tmp_path):
     whole = make_run(small_llama(), tmp_path, 4, exclude="*.down_proj").fit()
-    whole.edit_state(checkpoint := whole.checkpoint(2), as_format_3)
+    checkpoint = whole.checkpoint(2)
     for step in (3, 4):  # and so do the checkpoints that follow from it
         resumed = make_run(small_llama(), tmp_path / f"to {step}", 4)
         with pytest.warns(Sparse24Warning, match=r"decides otherwise on \S*down_proj"):

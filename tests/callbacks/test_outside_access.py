@@ -20,7 +20,6 @@ from lightning_sp24 import (
     convert,
     restore,
 )
-from lightning_sp24.weights.state import WeightState
 from tests import models, oracle
 from tests.callbacks import regression
 from tests.callbacks.regression import Regression
@@ -41,6 +40,9 @@ READS = {
     "foreach": lambda it: torch._foreach_mul([it], 1.0)[0],
     "keyword": lambda it: F.linear(torch.eye(it.shape[1], device=it.device), weight=it).t(),
     "index": lambda it: it[:],
+    "as_tensor": lambda it: torch.as_tensor(it, dtype=torch.float64).float(),
+    "numpy": lambda it: torch.from_numpy(it.numpy(force=True)).to(it.device),
+    "storage": lambda it: it.new_empty(0).set_(it.untyped_storage()).view(it.shape),
     "deepcopy": copy.deepcopy,
     "pickle": lambda it: pickle.loads(pickle.dumps(it)),
     "torch.save": through_torch_save,
@@ -84,27 +86,18 @@ def test_a_read_inside_a_batch_is_masked_and_changes_nothing(device, hook):
     reading, plain = type("Reading", (Regression,), {hook: read})(), Regression()
     for module in (reading, plain):
         regression.fit(module, device=device, options={"schedule": [Phase(0)]})
-    assert all(map(oracle.is_24_both_ways, seen[1:]))
+    assert all(map(oracle.is_24_both_ways, seen))
     oracle.assert_same(reading.state_dict(), plain.state_dict())
 
 
-def test_a_run_that_nothing_reads_conceals_nothing(make_run, device, tmp_path, monkeypatch):
-    concealed, counts = [], []
-    monkeypatch.setattr(WeightState, "conceal", lambda *_: concealed.append(1))
-    note = lambda step: counts.append(len(concealed))  # noqa: E731
-    make_run(small_llama(), tmp_path, 5, device, note, **MOVING).fit()
-    assert counts == [0] * 5
-
-
-def test_views_from_before_the_run_are_masked_with_a_warning(make_run, tmp_path):
+def test_views_from_before_the_run_are_masked(make_run, tmp_path):
     model = small_llama()
     view = model.state_dict()["model.layers.0.mlp.up_proj.weight"]
 
     def check(step):
         assert oracle.is_24_both_ways(view)
 
-    with pytest.warns(Sparse24Warning, match="view 1 of the 2:4 weights"):
-        make_run(model, tmp_path, 9, "cpu", check, **MOVING).fit()
+    make_run(model, tmp_path, 9, "cpu", check, **MOVING).fit()
     unread = make_run(small_llama(), tmp_path / "unread", 9, **MOVING).fit()
     oracle.assert_same(weights(model), weights(unread.model))
 
@@ -194,37 +187,37 @@ def test_a_compiled_layer_computes_with_what_is_written_and_is_not_compiled_agai
     assert counter.frame_count == 2
 
 
-def test_saving_an_average_that_is_swapped_in_leaves_it_whole(make_run, tmp_path):
+def test_an_average_that_is_swapped_in_is_saved_as_it_computes_and_left_whole(make_run, tmp_path):
     model = small_llama()
     weight, average = model.model.layers[0].mlp.up_proj.weight, torch.randn(80, 32)
 
-    def save_the_average(step):
-        own, weight.data = weight.data, average.clone()
-        saved = model.state_dict()["model.layers.0.mlp.up_proj.weight"]
-        assert saved.equal(average * oracle.optimal_mask(average))
-        assert weight.equal(average)
-        weight.data = own
+    def swap_in(step):
+        weight.data = average.clone()
 
-    make_run(model, tmp_path, 3, "cpu", save_the_average, **MOVING).fit()
+    run = make_run(model, tmp_path, 1, "cpu", swap_in, schedule=[Phase(0)])
+    with pytest.warns(Sparse24Warning, match="cut them by magnitude: .*up_proj"):
+        run.fit()
+    saved = run.load_plainly(run.checkpoint(1)).model.layers[0].mlp.up_proj.weight
+    assert saved.equal(average * oracle.optimal_mask(average))
 
 
-@pytest.mark.parametrize(
-    "write", [lambda it: it.mul_(0.98), lambda it: it.mul_(0.5), lambda it: it.clamp_(-0.22, 0.22)]
-)
-def test_decay_and_clipping_by_hand_reach_the_pruned_values(write):
+@pytest.mark.parametrize("write", [lambda it: it.mul_(0.5), lambda it: it.data.clamp_(-0.2, 0.2)])
+def test_decay_and_clipping_by_hand_leave_the_pruned_values(write):
     class Module(Regression):
+        @torch.no_grad()
         def on_train_batch_start(self, *_):
-            write(self.net[0].weight.data)
+            write(self.net[0].weight)
 
         def on_train_end(self):
             self.whole = unmasked(self.net[0].weight)
 
     module = Module(lr=0.0)
-    expected = module.net[0].weight.detach().clone()
-    regression.fit(module, options={"schedule": [Phase(0, mask_interval=None)]})
+    before = module.net[0].weight.detach().clone()
+    regression.fit(module, options={"schedule": [Phase(0, mask_interval=100)]})
+    expected = before.clone()
     for _ in range(6):
         write(expected)
-    torch.testing.assert_close(module.whole, expected)
+    assert module.whole.equal(expected.where(oracle.optimal_mask(before), before))
 
 
 def test_a_perturbation_that_is_undone_from_a_backup_leaves_no_trace():
@@ -271,7 +264,8 @@ def test_dense_weights_loaded_as_training_ends_get_their_own_mask(assign):
         def on_train_end(self):
             self.net.load_state_dict(copy.deepcopy(dense), assign=assign)
 
-    regression.fit(module := Module())
+    with pytest.warns(Sparse24Warning, match=r"cut them by magnitude: net\.0, net\.2"):
+        regression.fit(module := Module())
     assert module.net[0].weight.equal(dense["0.weight"] * oracle.optimal_mask(dense["0.weight"]))
     assert {type(it) for it in module.parameters()} == {nn.Parameter}
 

@@ -94,16 +94,17 @@ def train_by_hand(model, plan, pattern, accumulate, clip):
 
 
 @pytest.mark.parametrize(
-    ("make", "pattern"), [(models.llama, "transposable"), (models.gpt2, "rowwise")]
+    ("make", "pattern", "last_interval"),
+    [(models.llama, "transposable", None), (models.gpt2, "rowwise", 2)],
 )
-def test_a_whole_schedule_equals_masked_dense_training(fit, make, pattern):
+def test_a_whole_schedule_equals_masked_dense_training(fit, make, pattern, last_interval):
     schedule = [
         Phase(1, mask_interval=2, masked_decay=0.05),
         Phase(4, "sparse"),
-        Phase(0.75, "dense", mask_interval=None),
+        Phase(0.75, "dense", mask_interval=last_interval),
     ]
     plan = [None, (True, True, 0.05), (False, True, 0.05), (True, True, 0.05)]
-    plan += [(True, False, 0)] * 2 + [(False, False, 0)] * 2
+    plan += [(True, False, 0)] * 2 + [(bool(last_interval), False, 0), (False, False, 0)]
     model = make()
     expected = copy.deepcopy(model)
     flip_rate, kept_energy = train_by_hand(expected, plan, pattern, accumulate=2, clip=0.5)
@@ -120,7 +121,7 @@ def test_a_whole_schedule_equals_masked_dense_training(fit, make, pattern):
             "sp24/phase": 2,
             "sp24/sparsity": 0.5,
             "sp24/model_sparsity": pruned / model.num_parameters(),
-            "sp24/kept_energy": kept_energy,
+            "sp24/kept_energy": kept_energy if last_interval else 1,  # frozen masks hold nothing
             "sp24/flip_rate": flip_rate,
         },
         rel=1e-5,
@@ -154,7 +155,7 @@ def test_speedup_ends_dense(fit, device):
 
 
 @pytest.mark.parametrize("reentrant", [None, True, False])
-def test_each_weight_is_packed_once_per_step_and_never_stale(fit, device, reentrant, packs):
+def test_recomputation_packs_no_weight_again_and_none_is_stale(fit, device, reentrant, packs):
     model = models.llama()
     if reentrant is not None:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -166,7 +167,7 @@ def test_each_weight_is_packed_once_per_step_and_never_stale(fit, device, reentr
 
     model.model.layers[0].mlp.up_proj.register_forward_hook(check)
     fit(model, device, steps=4, accumulate=3)  # the fused optimizer moves no version counter
-    assert len(packs) == 4 * 6
+    assert len(packs) == (4 * 3 + (reentrant is not None)) * 6  # the first shows that it recomputes
 
 
 @pytest.mark.parametrize(

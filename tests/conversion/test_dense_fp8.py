@@ -21,7 +21,7 @@ def test_a_layer_that_is_off_multiplies_its_whole_rounded_weight(device, make, t
     options = {"pattern": "rowwise", "gradient": "dense", "weight_grad": "mvue"}
     (report,) = convert(layer := make().to(device), fp8="all", **options)
     set_sparsity(layer, False)
-    layer.sp24.configure(repacks=how == "repacking")
+    layer.sp24.repacks = how == "repacking"
     torch.compiler.reset()
     run = torch.compile(layer, fullgraph=True, backend="aot_eager") if how == "compiled" else layer
     x, upstream = (torch.randn(tokens, n, device=device).bfloat16() for n in (48, 32))

@@ -44,7 +44,7 @@ def compiled_with_checkpointing(model, device):
 
 
 def is_fused(output):
-    return output.grad_fn.name() == "_MlpBackward"
+    return len(getattr(getattr(output.grad_fn, "plan", None), "layers", ())) > 1
 
 
 def results(run, model, x, upstream, autocast=True):

@@ -8,6 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lightning_sp24 import Sparse24Linear, convert
 from lightning_sp24.backends import noise
+from lightning_sp24.weights.store import oriented
 from tests import oracle
 
 BOTH = [{"weight_grad": "mvue"}, {"weight_grad": "mvue", "fp8": True}]
@@ -24,7 +25,7 @@ def gradients(run, layer, x, upstream):
     with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
         y = run(x)
     grad_x, grad_weight, grad_bias = torch.autograd.grad(y, (x, layer.weight, layer.bias), upstream)
-    return y, grad_x, layer.oriented(grad_weight), grad_bias
+    return y, grad_x, oriented(layer, grad_weight), grad_bias
 
 
 def rounded(matrix, dtype, headroom=1):
@@ -180,7 +181,7 @@ def test_packing_again_in_backward_changes_no_gradient(device, pattern, fp8):
     x = torch.randn(64, 80, device=device, requires_grad=True)
     results = []
     for repacks in (False, True):
-        layer.sp24.configure(repacks=repacks)
+        layer.sp24.repacks = repacks
         with torch.autocast(device, torch.bfloat16):
             loss = layer(x).square().sum()
         results.append(list(torch.autograd.grad(loss, (x, *layer.parameters()))))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_sp24 import Sparse24Warning, convert, pack_for_inference, restore
-from tests import models, oracle
+from tests import mixtures, models, oracle
 from tests.core.test_mlp import masked_copy
 
 
@@ -75,3 +75,13 @@ def test_saving_a_converted_model_says_that_it_is_unmasked(recwarn):
     restore(model)
     assert oracle.is_24_both_ways(model.state_dict()["0.weight"])
     assert not recwarn
+
+
+@pytest.mark.parametrize("make", [models.llama, models.gpt2, mixtures.mixture])
+def test_save_pretrained_writes_the_model_that_is_computing(make, tmp_path):
+    model, ids = make().eval(), torch.randint(32, (2, 8))
+    convert(model.base_model)
+    before = copy.deepcopy(dict(model.named_parameters()))
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(type(model).from_pretrained(tmp_path)(ids).logits, model(ids).logits)
+    oracle.assert_same(dict(model.named_parameters()), before)

@@ -288,14 +288,13 @@ def test_merging_adapters_keeps_the_zeros_of_stacks(family):
         oracle.assert_same(stacks(merged)[name], stacks(whole)[name] * (before != 0))
 
 
-def test_a_stack_that_is_given_other_strides_is_refused(backend):
+def test_a_stack_that_is_given_other_strides_computes_but_cannot_be_masked(backend):
     convert(model := mixture())
-    model(IDS)
-    stack = experts_of(model).down_proj
+    expected, stack = model(IDS).logits, experts_of(model).down_proj
     stack.data = stack.data.mT.contiguous().mT
-    for use in (lambda: model(IDS), lambda: restore(model)):
-        with pytest.raises(ValueError, match="has to be contiguous"):
-            use()
+    torch.testing.assert_close(model(IDS).logits, expected)
+    with pytest.raises(ValueError, match="has to be contiguous"):
+        restore(model)
 
 
 def test_tiles_may_not_straddle_experts():

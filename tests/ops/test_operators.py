@@ -2,15 +2,15 @@
 
 import pytest
 import torch
+import transformers
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
-from lightning_sp24 import ops
+from lightning_sp24 import convert, ops
 from lightning_sp24.activations import Activation
 from lightning_sp24.backends import blocks, cusparselt
-from lightning_sp24.backends.grouped import row_multiple
-from lightning_sp24.core import experts, grouped, mlp, operators
-from lightning_sp24.core.config import LayerConfig
-from lightning_sp24.core.plan import plan_for
-from lightning_sp24.core.routing import sort_choices
+from lightning_sp24.nn.block import call
 from lightning_sp24.rules import Rule
 from tests import oracle
 
@@ -23,58 +23,53 @@ OPCHECK_TESTS = (
 )
 
 
-def layer_calls(x, bias, backend):
-    weight, token = x.float().requires_grad_(), torch.zeros(1, dtype=torch.uint8, device=x.device)
-    config = LayerConfig.parse("weight", Rule.OPTIMAL, "dense", backend)
-    with torch.autocast(x.device.type, x.dtype):
-        plan = plan_for(config, x[:9].requires_grad_(), weight, bias.clone().requires_grad_(), True)
-    forward = operators.plan_as_text(plan), x[:9], None, weight.detach(), bias, None, token
-    yield "linear_forward", forward
-    y, columns, mask = torch.ops.lightning_sp24.linear_forward(*forward)
-    yield "linear_backward", (forward[0], y, None, x[:9], None, columns, None, mask)
+class Calls(TorchDispatchMode):
+    """Notes the calls of the blocks' operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if (name := operator.name().removeprefix("lightning_sp24::")).startswith("block_"):
+            self.seen.append((name, tree_map_only(torch.Tensor, torch.Tensor.detach, args)))
+        return operator(*args, **(kwargs or {}))
 
 
-def mlp_calls(device):
-    x, weight = (torch.randn(n, 48, device=device, dtype=torch.bfloat16) for n in (9, 48))
-    token = torch.zeros(1, dtype=torch.uint8, device=device)
-    layer = LayerConfig.parse("weight", Rule.OPTIMAL, "ste", "auto"), facts(weight), None, False
-    plan = mlp.make_plan(Activation.GELU, facts(x), None, True, True, layer, layer)
-    forward = operators._mlp_as_text(plan), x, None, [weight, -weight, *[None] * 4, token, token]
-    yield "mlp_forward", forward
-    y, source, up, down = torch.ops.lightning_sp24.mlp_forward(*forward)
-    saved = [x, None, source, None, None, None, up, None, None, down, None, None]
-    yield "mlp_backward", (forward[0], y, None, saved)
-
-
-def grouped_calls(device):
-    x, stack = (
-        torch.randn(it, device=device, dtype=torch.bfloat16) for it in ((9, 64), (3, 64, 64))
-    )
-    layer = LayerConfig.parse("weight", Rule.OPTIMAL, "dense", "auto"), facts(stack), False
-    plan = experts.make_plan(Activation.GELU, facts(x), True, None, True, False, layer, layer)
-    # The last rows are in use too, or they would hold what was in memory.
-    ends, *indices = sort_choices(
-        torch.randint(3, (9, 2), device=device), 3, row_multiple(x.device)
-    )
-    ends[-1] = len(indices[0])
-    routed = [torch.rand(9, 2, device=device), ends, *indices]
-    forward = grouped._as_text(plan), x, routed + [stack.flatten(0, 1), None, None, None] * 2
-    yield "experts_forward", forward
-    y, inner, outputs, *packed = torch.ops.lightning_sp24.experts_forward(*forward)
-    held = [packed[0], None, packed[1], packed[2], None, packed[3]]
-    yield "experts_backward", (forward[0], y, [x, *routed, inner, None, outputs, *held])
-
-
-def facts(learning):
-    return learning.shape, learning.dtype, learning.device, True
+def block_calls(backend, device):
+    backend, x = "auto" if backend == "native" else backend, torch.randn(9, 64, device=device)
+    mlp = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64))
+    blocks = [(nn.Linear(64, 70), (), {"gradient": "dense"})]
+    blocks += [(nn.Sequential(nn.Linear(64, 48)), (), {"layers": {"0": "activation"}})]
+    if device == "cpu":  # a GPU leaves the rows after the last expert's as they were in memory
+        config = transformers.MixtralConfig(
+            hidden_size=64, intermediate_size=64, num_local_experts=3
+        )
+        experts = transformers.models.mixtral.modeling_mixtral.MixtralExperts(config)
+        for parameter in experts.parameters():
+            nn.init.normal_(parameter)
+        scores, chosen = torch.rand(9, 3, requires_grad=True).topk(2)
+        blocks += [(experts, (chosen, scores), {"gradient": "dense"})]
+    calls = Calls()
+    for block, routing, options in blocks:
+        convert(block.to(device, torch.bfloat16), backend=backend, **options)
+        with calls:
+            block(x.bfloat16().requires_grad_(), *routing).sum().backward()
+    assert len(calls.seen) == 2 * len(blocks)
+    if backend != "cusparselt":  # a dispatch mode alone would see its layers one by one
+        convert(mlp.to(device, torch.bfloat16), backend=backend, pattern="rowwise")
+        states, parameters = [mlp[0].sp24, mlp[2].sp24], list(mlp.parameters())
+        with calls:
+            call(states, x.bfloat16(), parameters, False, Activation.GELU).sum().backward()
+    return calls.seen
 
 
 def example_calls(backend, device):
     x = torch.randn(70, 44, device=device, dtype=torch.bfloat16)
     one, bias = torch.ones((), device=device), torch.randn(70, device=device)
     storage, _, mask, _ = ops.sparsify(x, x.dtype, Rule.OPTIMAL, backend)
-    yield "sparsify", (x.t(), x.dtype, Rule.OPTIMAL.value, None, backend, True, True, None, None)
-    yield "sparsify", (x.float(), x.dtype, 0, mask, backend, True, False, None, None)
+    yield "sparsify", (x.t(), x.dtype, Rule.OPTIMAL.value, None, backend, True, True, None)
+    yield "sparsify", (x.float(), x.dtype, 0, mask, backend, True, False, None)
     yield "unpack", (storage, 70, 44, x.dtype, backend)
     yield "map_values", ("mul", [storage, storage], 70, 44, x.dtype, backend, 0.0, "")
     yield "apply_mask", (x, mask, backend, 2.0, 0.5)
@@ -85,10 +80,8 @@ def example_calls(backend, device):
         (blocks.pack(x.cpu() * oracle.rowwise_mask(x.cpu())).to(device), 70, 44, x.dtype),
     )
     yield "observe", (x, None, torch.tensor([-1]), False)
-    yield from layer_calls(x, bias, "auto" if backend == "native" else backend)
-    yield from grouped_calls(device)
+    yield from block_calls(backend, device)
     if backend != "cusparselt":
-        yield from mlp_calls(device)
         fp8 = ops.sparsify(x, E4M3, Rule.OPTIMAL, backend).rows
         yield (
             "scaled_matmul",

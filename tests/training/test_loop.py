@@ -14,7 +14,7 @@ from torch.amp import GradScaler
 from lightning_sp24 import Phase, Sparse24Session, Sparse24Warning
 from tests import models, oracle
 from tests.callbacks import runs
-from tests.training.sessions import by_hand, inputs, loss_of, network, sgd, train
+from tests.training.loops import by_hand, inputs, loss_of, network, sgd, train
 
 pytestmark = pytest.mark.filterwarnings(
     "error::lightning_sp24.Sparse24Warning", "ignore:.*(but no speed-up|prunes activations)"
@@ -70,13 +70,13 @@ def test_it_gives_what_the_callback_gives(recipe, device, tmp_path):
 
 
 @pytest.mark.parametrize("micro_batches", [1, 4])
-def test_accumulation_counts_once_and_packs_once(micro_batches, packs):
+def test_accumulation_counts_once(micro_batches):
     model = network()
     optimizer = sgd(model.parameters())
     with Sparse24Session(model, optimizer, **MOVING) as session:
         train(model, [optimizer], range(STEPS), micro_batches)
     assert_as_by_hand(model)
-    assert (session.step, len(packs)) == (STEPS, 2 * (STEPS - START))
+    assert session.step == STEPS
     assert [type(it) for it in model] == [nn.Linear, nn.GELU, nn.Linear]
 
 
@@ -206,7 +206,7 @@ def test_a_state_for_other_layers_leaves_the_run_as_it_is():
         train(other, [optimizer], range(1))
     model = network()
     optimizer = sgd(model.parameters())
-    with Sparse24Session(model, optimizer, **MOVING) as session:
+    with Sparse24Session(model, optimizer, layers=["0", "2"], **MOVING) as session:
         with pytest.raises(ValueError, match="for other layers"):
             session.load_state_dict(first.state_dict())
         train(model, [optimizer], range(STEPS))

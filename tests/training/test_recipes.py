@@ -38,7 +38,8 @@ def test_every_phase_runs_however_short_the_run(recipe, steps):
     ids=str,
 )
 def test_a_recipe_estimates_wgrad_only_where_the_options_allow(options, gemms):
-    assert [it.gemms for it in Sparse24Callback(**options)._options.phases(100, None)] == gemms
+    checked = Sparse24Callback(**options)._options
+    assert [it.gemms for it in checked.phases(checked.recipe_for(False), 100)] == gemms
 
 
 def test_the_warm_up_of_a_very_long_run_is_capped():

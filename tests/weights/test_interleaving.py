@@ -77,10 +77,6 @@ class Interleaving(RuleBasedStateMachine):
         self.expect(self.computed_by(copy.deepcopy(self.model)))
 
     @rule()
-    def look(self):
-        self.expect(self.model.state_dict()["0.weight"])
-
-    @rule()
     def measure(self):
         assert self.session.measure().overall["sp24/sparsity"] == 0.5
 
@@ -96,26 +92,42 @@ class Interleaving(RuleBasedStateMachine):
     def resume(self):
         weights, state, self.whole, self.kept, self.steps = self.stored
         self.session.finish(prune=False)
-        self.open(SavedRun.from_dict(state), weights)
+        self.open(SavedRun.from_dict(state, Sparse24Callback()._options), weights)
         self.is_written = False
 
+    @precondition(lambda self: not self.is_written)
     @rule(how=st.sampled_from(["data", "state_dict", "load"]), is_24=st.booleans())
     def replace(self, how, is_24):
         new = torch.randn(SHAPE, dtype=torch.float64)
         self.kept = oracle.optimal_mask(new)
+        # With no trace of the write, the held values stay where the new weight has zeros.
+        is_24 = is_24 and (how != "data" or self.interval is None)
         self.whole, self.is_written = new * self.kept if is_24 else new, True
         if how == "load":
             self.model.load_state_dict({"0.weight": self.whole})
+            self.expect(self.layer.weight.detach())
         else:
             entry = self.layer.weight.data if how == "data" else self.model.state_dict()["0.weight"]
             entry.copy_(self.whole)
 
     @precondition(lambda self: not self.is_written)
+    @rule(how=st.sampled_from(["data", "load"]))
+    def swap_in_and_out(self, how):
+        own = self.layer.weight.detach().clone()
+        for values in (torch.randn_like(own), own):
+            if how == "load":
+                self.model.load_state_dict({"0.weight": values})
+            else:
+                self.layer.weight.data.copy_(values)
+            torch.testing.assert_close(
+                self.computed_by(self.model), values * oracle.optimal_mask(values)
+            )
+
+    @precondition(lambda self: not self.is_written)
     @rule()
     def shrink(self):
-        """Decay by hand reaches the hidden values too."""
         self.layer.weight.data.mul_(0.99)
-        self.whole, self.is_written = self.whole * 0.99, True
+        self.whole = self.whole.where(~self.kept, self.whole * 0.99)
 
     def teardown(self):
         if hasattr(self, "session"):

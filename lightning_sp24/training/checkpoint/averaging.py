@@ -47,5 +47,5 @@ def _masked_entries(
     for path, layer in named_layers(model, remove_duplicate=False):
         name = first_names.setdefault(layer, structure.clean_name(path))
         entry, key = saved.layers.get(name), keys.get(structure.clean_name(weight_key(path, layer)))
-        if key and entry and entry.used and entry.mask is not None:
+        if key and entry and entry.mask is not None:
             yield key, name, layer, entry.mask

@@ -4,22 +4,25 @@ The stored form holds only primitives and plain tensors. It is described in docs
 promised for good: a change needs a new `FORMAT`, and a reader for the old one.
 """
 
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self, get_origin
 
+import torch
 from torch import Tensor
 
 from lightning_sp24.conversion.selection import Decision
 from lightning_sp24.errors import listing
 from lightning_sp24.pruning.saved import SavedCalibration
 from lightning_sp24.rules import Rule
+from lightning_sp24.training.checkpoint import migration
+from lightning_sp24.training.options import Options
+from lightning_sp24.training.recipes import Recipe
 from lightning_sp24.weights.saved import SavedLayer
 from lightning_sp24.weights.store import features
 
-FORMAT = 7
-_NEW_IN_FORMAT = {"calibration": 2, "input_norms": 2, "kept": 2, "trained": 4, "teacher": 5}
-_NEW_IN_CALIBRATION = {"samples": 3, "stack_grams": 7, "stack_tokens": 7}
+FORMAT = 8
 
 START_AFRESH = (
     "To start a new run from this checkpoint's masked weights, load them into the model and train "
@@ -46,33 +49,31 @@ class SavedRun:
     phase: int
     starts: list[int]
     """The step at which each phase starts."""
+    recipe: Recipe
     layers: dict[str, SavedLayer] = field(repr=False)
     calibration: SavedCalibration | None = field(default=None, repr=False)
-    older_selection: bool = False
-    """Whether `layers` may be what an older version made of "auto", "mlp" or "all"."""
-    calibrates: bool = False
-    """Whether the recipe is "prune", which the weights can no longer tell."""
     teacher: dict | None = field(default=None, repr=False)  # type: ignore[type-arg]
     """The tensors of the model that `distill=True` has kept, by name."""
-    began_trained: bool = False
-    """Whether the recipe was chosen for trained weights, which all are by now."""
-    older_recipes: bool = False
-    """Whether the run began under the phases that the recipes had until format 5."""
+    steps_taken: int | None = None
+    """A session's, which can be saved in the middle of a step."""
 
     @property
     def awaits_sparsity(self) -> bool:
         """Whether the layers that were dense at the start all still are."""
         moving = (it for it in self.layers.values() if not it.fixed)
-        used = [it.used for it in moving if it.trained is not False]
+        used = [it.used for it in moving if it.trained]
         return bool(used) and not any(used)
 
     def to_dict(self) -> dict[str, Any]:
         layers = {name: dict(vars(layer)) for name, layer in self.layers.items()}
         calibration = self.calibration and dict(vars(self.calibration))
-        return {"format": FORMAT, **vars(self), "layers": layers, "calibration": calibration}
+        parts = {"recipe": dict(vars(self.recipe)), "layers": layers, "calibration": calibration}
+        stored = {"format": FORMAT, **vars(self), **parts}
+        return stored | {"checksum": _checksum(stored)}
 
     @classmethod
-    def from_dict(cls, stored: object) -> Self:
+    def from_dict(cls, stored: object, options: Options) -> Self:
+        """`options` are those of the run that reads it."""
         if not isinstance(stored, Mapping) or not isinstance(stored.get("format"), int):
             raise damaged("it has no format version")
         if stored["format"] > FORMAT:
@@ -80,30 +81,28 @@ class SavedRun:
                 f"This checkpoint's lightning_sp24 state has format {stored['format']}, and this "
                 f"version reads formats up to {FORMAT}. Upgrade lightning_sp24."
             )
-        absent = {key: None for key, since in _NEW_IN_FORMAT.items() if stored["format"] < since}
-        if stored["format"] < 5:
-            stored = {**stored, "older_selection": True, "calibrates": False}
-        if stored["format"] < 6:
-            stored = {**stored, "began_trained": False, "older_recipes": True}
-        calibration = stored.get("calibration")
-        if calibration is not None:
-            empty: dict[str, Any] = {
-                key: {} for key, since in _NEW_IN_CALIBRATION.items() if stored["format"] < since
-            }
-            calibration = _read(SavedCalibration, calibration, "its calibration", empty)
-            stored = {**stored, "calibration": calibration}
-        run = _read(cls, stored, "it", absent)
+        is_checked = stored["format"] == FORMAT or "checksum" in stored
+        known = dict(stored) if is_checked else migration.to_current(stored, options)
+        if known.get("calibration") is not None:
+            known["calibration"] = _read(SavedCalibration, known["calibration"], "its calibration")
+        known["recipe"] = _read(Recipe, known.get("recipe"), "its recipe")
+        run = _read(cls, known, "it")
+        if run.steps_taken not in (None, run.step, run.step + 1):
+            raise damaged("it has no valid 'steps_taken'")
         if not run.starts or not all(isinstance(it, int) and it >= 0 for it in run.starts):
             raise damaged("it has no valid 'starts'")
         if not all(isinstance(it, Tensor) for it in (run.teacher or {}).values()):
             raise damaged("it has no valid 'teacher'")
         layers = {}
         for name, entry in run.layers.items():
-            layers[name] = _read(SavedLayer, entry, f"the entry for {name}", absent)
+            layers[name] = _read(SavedLayer, entry, f"the entry for {name}")
             if fault := layers[name].fault():
                 raise damaged(f"the entry for {name} {fault}")
-        if calibration is not None and not calibration.fits(layers):
+        if run.calibration is not None and not run.calibration.fits(layers):
             raise damaged("its calibration does not fit its layers")
+        content = {key: value for key, value in stored.items() if key != "checksum"}
+        if is_checked and stored.get("checksum") != _checksum(content):
+            raise damaged("it does not match its checksum")
         return replace(run, layers=layers)
 
     def check_layers(self, chosen: Iterable[Decision], rules: Mapping[str, Rule]) -> None:
@@ -129,15 +128,26 @@ class SavedRun:
             )
 
 
+def _checksum(value: object, crc: int = 0) -> int:
+    """CRC-32 over nested primitives and tensors, wherever those are."""
+    if isinstance(value, Mapping):
+        for key in sorted(value, key=str):
+            crc = _checksum(value[key], _checksum(key, crc))
+        return crc
+    if isinstance(value, Tensor):
+        data = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        return zlib.crc32(data.data, _checksum(f"{value.dtype} {list(value.shape)}", crc))
+    return zlib.crc32(repr(value).encode(), crc)
+
+
 def _describe(target: str | None, in_features: int, out_features: int, transposable: bool) -> str:
     pattern = "" if target != "weight" else "transposable " if transposable else "rowwise "
     return f"{in_features} -> {out_features}, {pattern}{target}"
 
 
-def _read(cls: Any, stored: object, subject: str, defaults: Mapping[str, Any]) -> Any:
+def _read(cls: Any, stored: object, subject: str) -> Any:
     if not isinstance(stored, Mapping):
         raise damaged(f"{subject} is a {type(stored).__name__}")
-    stored = {**defaults, **stored}
     for wanted in fields(cls):
         origin = get_origin(wanted.type)
         expected: Any = origin if origin in (list, dict) else wanted.type

@@ -11,6 +11,7 @@ from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import listing
 from lightning_sp24.training.checkpoint.format import START_AFRESH, CheckpointError, SavedRun
 from lightning_sp24.training.distillation import calls, losses, teacher
+from lightning_sp24.training.feature import Batch, Feature
 from lightning_sp24.training.setup import Setup
 from lightning_sp24.weights.stack import parent_of
 from lightning_sp24.weights.store import WeightStore
@@ -64,10 +65,10 @@ def check(setup: Setup, saved: SavedRun | None) -> None:
         )
 
 
-class Distiller:
-    def __init__(self, setup: Setup, stores: Collection[WeightStore]) -> None:
+class Distiller(Feature):
+    def __init__(self, setup: Setup, stores: Collection[WeightStore], ranks: Ranks) -> None:
         """`stores` are those of the student's converted layers."""
-        self._model, self._wrapper = setup.model, setup.wrapper
+        self._model, self._wrapper, self._ranks = setup.model, setup.wrapper, ranks
         store = next(iter(stores))
         self._device, distill = store.device, setup.options.distill
         self._backend = setup.options.converter.config.backend
@@ -80,11 +81,14 @@ class Distiller:
         self.has_reached_backward = False
         """Whether a loss from here has, in this run."""
 
-    def keep_model(self) -> None:
-        """Sparsity is about to start, or has. A collective."""
-        if not self._is_given and self._snapshot is None:
+    def begin_batch(self, batch: Batch) -> None:
+        is_due = batch.position.phase.enabled or batch.ends_calibration
+        if is_due and not self._has_teacher():
             distributed.reshard(self._wrapper)
             self._snapshot = teacher.take_snapshot(self._model, self._device)
+
+    def end_batch(self, ends_step: bool) -> None:
+        self.recorder.take()
 
     def mix(self, loss: Tensor, batch: Any = None, items: Any = None) -> Tensor:
         """The same value as `loss`, with the gradient of its mixture with the teacher's term.
@@ -123,25 +127,22 @@ class Distiller:
         total, count = self._compare(scored, _autocast_of(heard), temperature=1)
         return self._watched(total / count.clamp(min=1))
 
-    def measure(self, ranks: Ranks) -> dict[str, float]:
-        """A collective."""
-        total, count = ranks.sum([0.0, 0.0] if self._latest is None else self._latest.tolist())
+    def statistics(self) -> dict[str, float]:
+        total, count = self._ranks.sum(
+            [0.0, 0.0] if self._latest is None else self._latest.tolist()
+        )
         return {"sp24/divergence": total / max(count, 1)}
 
-    def save(self) -> teacher.Snapshot | None:
-        return self._snapshot and {name: it.cpu() for name, it in self._snapshot.items()}
+    def save(self) -> dict[str, Any]:
+        return {"teacher": _on(self._snapshot, torch.device("cpu"), copy=False)}
 
-    def load(self, saved: teacher.Snapshot | None) -> None:
+    def load(self, saved: SavedRun) -> None:
         if not self._is_given:
-            self._teacher = None
-            self._snapshot = saved and {
-                n: it.to(self._device, copy=True) for n, it in saved.items()
-            }
+            self._teacher, self._snapshot = None, _on(saved.teacher, self._device, copy=True)
 
     def finish(self, remember: bool) -> None:
-        """With `remember`, `save` keeps working."""
         self.recorder.remove()
-        self._snapshot, self._teacher = self.save() if remember else None, None
+        self._snapshot, self._teacher = self.save()["teacher"] if remember else None, None
 
     def _has_teacher(self) -> bool:
         return self._is_given or self._snapshot is not None
@@ -191,6 +192,12 @@ class Distiller:
             f"The student's logits have the shape {tuple(students.shape)}, and the teacher gives "
             f"{gives}. Use a teacher with the same vocabulary or classes."
         )
+
+
+def _on(
+    snapshot: teacher.Snapshot | None, device: torch.device, copy: bool
+) -> teacher.Snapshot | None:
+    return snapshot and {name: tensor.to(device, copy=copy) for name, tensor in snapshot.items()}
 
 
 def _autocast_of(heard: list[calls.Call]) -> torch.dtype | None:

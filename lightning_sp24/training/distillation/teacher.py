@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sp24.conversion.structure import clean_name, uncompiled
+from lightning_sp24.core.gemms import DENSE
 from lightning_sp24.distributed.fsdp2 import is_dtensor
 from lightning_sp24.nn.experts import SparseExperts
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.ops.usage import Usage
 from lightning_sp24.pruning.mlp_copy import bare_copy
 from lightning_sp24.weights.layer_state import LayerState
-from lightning_sp24.weights.watch import unwatched
 
 Snapshot = dict[str, Tensor]
 """A model's parameters and persistent buffers, whole, by name."""
@@ -23,8 +23,7 @@ Snapshot = dict[str, Tensor]
 
 def take_snapshot(model: nn.Module, device: torch.device) -> Snapshot:
     """A collective if the model is sharded. It gathers one weight at a time."""
-    with unwatched():
-        return {name: _compact(it, device) for name, it in named_tensors(model).items()}
+    return {name: _compact(it, device) for name, it in named_tensors(model).items()}
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -77,16 +76,17 @@ def frozen_copy(network: nn.Module, model: nn.Module, snapshot: Mapping[str, Ten
             if callable(getattr(type(module), name, None)) and vars(bare).get(name) is it:
                 vars(bare).pop(name, None)
         if isinstance(bare, SparseLayer):
-            config = bare.sp24.config._replace(enabled=False, dense_fp8=False)
-            bare.sp24 = LayerState(config, Usage(torch.device("cpu")))
+            state = bare.sp24
+            bare.sp24 = LayerState(
+                state.config, DENSE, state.transposed, Usage(torch.device("cpu"))
+            )
         elif isinstance(bare, SparseExperts):
             bare.sp24_stacks = {}
         for name, child in module._modules.items():
             if child is not None:
                 fill(bare.get_submodule(name), uncompiled(child))
 
-    with unwatched():
-        fill(copy := bare_copy(network, {}), uncompiled(network))
+    fill(copy := bare_copy(network, {}), uncompiled(network))
     return copy
 
 

@@ -40,14 +40,15 @@ def measure(
 ) -> Statistics:
     """A collective, with the same result on every rank."""
     # All the work is queued before the first result is read, so the GPU is stalled once.
-    queued = [(group.masked(), group.tally()) for group in groups if group.masked()]
+    used = {group: [own for own in group.masked() if own.is_used] for group in groups}
+    queued = [(members, group.tally(members)) for group, members in used.items() if members]
     own = {
         weight: [value * weight.store.parts / ranks.count for value in row]
         for members, rows in queued
         for weight, row in zip(members, rows.tolist(), strict=True)
     }
     for it in weights.values():
-        if not it.prunes_weight and it.config.enabled and it.is_used:
+        if not it.prunes_weight and it.phase_gemms.is_sparse and it.is_used:
             own[it] = [0, 0, *([0, 0] if it.usage.energy is None else it.usage.energy.tolist())]
     names = [name for name, it in weights.items() if it in own]
     sums = ranks.sum([own[weights[name]] for name in names]) if names else []

@@ -8,7 +8,7 @@ import torch
 from lightning_sp24 import Phase, Sparse24Callback, Sparse24Session, Sparse24Warning
 from tests import models
 from tests.callbacks import runs
-from tests.training.sessions import inputs, loss_of, network, sgd, train
+from tests.training.loops import inputs, loss_of, network, sgd, train
 
 
 def run_with_step_times(monkeypatch, dense, sparse, steps):

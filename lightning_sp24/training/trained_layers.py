@@ -1,6 +1,6 @@
 """Which converted layers a run prunes: those that it trains, and calls in doing so.
 
-Any other rests. It runs dense and keeps its weight, as a teacher, an averaged copy, a scorer used
+Any other runs dense and keeps its weight, as a teacher, an averaged copy, a scorer used
 in validation and a layer whose weight a fused kernel reads all have to. An expert counts as trained
 and called once another of its mixture is.
 """
@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Set
 from torch import nn
 
 from lightning_sp24.conversion.structure import find_expert_roles
+from lightning_sp24.core.gemms import DENSE
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.weights.state import WeightState
@@ -17,7 +18,7 @@ from lightning_sp24.weights.state import WeightState
 _DIRECT_READS = "The model may read their weights directly, as fused kernels do"
 
 
-class Roster:
+class TrainedLayers:
     """A layer costs it work at each step only until it has had a gradient and a call."""
 
     def __init__(
@@ -39,32 +40,42 @@ class Roster:
         roles = find_expert_roles(model)
         self._roles = {it: roles.get(it.store.layer, it) for it in weights.values()}
         for name in untrained:
-            weights[name].set_trained(False)
+            weights[name].is_trained = False
 
-    def loaded(self, decided: Set[WeightState]) -> None:
-        self._awaiting = [it for it in self._awaiting if not (it in decided and it.is_trained)]
+    def loaded(self) -> None:
+        self._awaiting = [weight for weight in self._awaiting if not weight.known_used]
         self._unproven = list(self._weights.values())
 
-    def rest(self, in_batch: bool) -> None:
-        for it in self._unproven:
-            it.rests = not (it.is_trained if in_batch else it.is_used)
+    def run_others_dense(self, in_batch: bool) -> None:
+        """In a batch a trained layer runs sparse, so that its first call can be counted."""
+        for weight in self._unproven:
+            is_ours = weight.is_trained if in_batch else weight.is_used
+            weight.gemms = weight.phase_gemms if is_ours else DENSE
 
-    def see_gradients(self, owned: Set[int]) -> None:
-        """An optimizer that holds the `owned` parameters is about to step."""
-        if due := [it for it in self._awaiting if id(it.store.parameter) in owned]:
-            learning = {self._roles[it] for it in due if it.store.has_gradient}
-            for it in due:
-                is_waiting = self._roles[it] in learning and it.store.parameter.requires_grad
-                it.set_trained(it.store.has_gradient or is_waiting)
-            proven = {it for it in due if it.is_trained}
-            self._awaiting = [it for it in self._awaiting if it not in proven]
-
-    def check_calls(self, running: int, owned: Set[int]) -> None:
-        """The same, with that many layers in a sparse phase. A collective."""
+    def see_update(self, owned: Set[int]) -> None:
+        """An optimizer that holds the `owned` parameters is about to step. A collective."""
+        if due := [weight for weight in self._awaiting if id(weight.store.parameter) in owned]:
+            learning = {self._roles[weight] for weight in due if weight.store.has_gradient}
+            for weight in due:
+                is_waiting = (
+                    self._roles[weight] in learning and weight.store.parameter.requires_grad
+                )
+                if weight.is_trained != (weight.store.has_gradient or is_waiting):
+                    weight.is_trained, weight.known_used = not weight.is_trained, False
+            proven = {weight for weight in due if weight.is_trained}
+            self._awaiting = [weight for weight in self._awaiting if weight not in proven]
+        running = sum([weight.phase_gemms.is_sparse for weight in self._weights.values()])
         if running > self._checked:  # layers that were 2:4 already run before the others do
             self._check_first_step(owned)
         elif running and any(map(_may_have_run, self._unproven)):
             self.agree()
+        for weight in self._unproven:  # the network of an optimizer that steps later
+            if (
+                weight.phase_gemms.is_sparse
+                and self._checked
+                and id(weight.store.parameter) in owned
+            ):
+                weight.is_presumed_used = False
 
     def agree(self) -> None:
         """With conditional layers, another rank may have made calls that this one has not."""
@@ -74,11 +85,11 @@ class Roster:
                 weight.known_used = bool(count)
             used = {role for it, role in self._roles.items() if it.known_used}
             for it in unknown:
-                if self._roles[it] in used and it.is_trained and it.config.has_sparse_gemm:
+                if self._roles[it] in used and it.is_trained and it.phase_gemms.is_sparse:
                     it.known_used = True
         awaiting = set(self._awaiting)
         for it in self._unproven:
-            it.rests = it.rests and not it.known_used
+            it.gemms = it.phase_gemms if it.known_used else it.gemms
         self._unproven = [it for it in self._unproven if not it.known_used or it in awaiting]
 
     def check_in_place(self) -> list[WeightState]:
@@ -94,15 +105,17 @@ class Roster:
         return list(gone.values())
 
     def _check_first_step(self, owned: Set[int]) -> None:
-        running = {name: it for name, it in self._held.items() if it.config.has_sparse_gemm}
+        running = {name: it for name, it in self._held.items() if it.phase_gemms.is_sparse}
         if not self._has_had_its_turn(running.values(), owned):
             return
-        # One that has just had its first gradient rested in this step, and is judged at the next.
-        if any(it.rests and it.is_trained for it in running.values()):
+        # One that has just had its first gradient ran dense, and is judged at the next step.
+        if any(it.gemms == DENSE and it.is_trained for it in running.values()):
             return
-        self._checked = sum(it.config.has_sparse_gemm for it in self._weights.values())
-        is_any_awake = not all(it.rests for it in running.values())
+        self._checked = sum(it.phase_gemms.is_sparse for it in self._weights.values())
+        is_any_awake = any(it.gemms != DENSE for it in running.values())
         self.agree()
+        for weight in running.values():
+            weight.is_presumed_used &= _is_due_later(weight, owned)
         (calls,) = self._ranks.sum([sum(it.usage.calls + it.known_used for it in running.values())])
         if is_any_awake and not calls:
             raise RuntimeError(
@@ -146,5 +159,5 @@ def _is_due_later(weight: WeightState, owned: Set[int]) -> bool:
 
 def _may_have_run(weight: WeightState) -> bool:
     """The same on every rank, which a count of calls is not."""
-    is_open = weight.config.has_sparse_gemm and weight.is_trained and not weight.known_used
+    is_open = weight.phase_gemms.is_sparse and weight.is_trained and not weight.known_used
     return is_open and (weight.store.has_gradient or not weight.store.parameter.requires_grad)

@@ -1,0 +1,110 @@
+"""The tensors that enter and leave a block's passes.
+
+Autograd, operators and replays take flat lists. The order of each is written here, and only here.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+from lightning_sp24.backends.base import WithAmax
+from lightning_sp24.backends.grouped import Routing
+from lightning_sp24.core.operands import Cast, Saved, required
+from lightning_sp24.core.plan import Plan
+
+Flat = Sequence[Tensor | None]
+
+
+class Parameters(NamedTuple):
+    """A layer's weight and bias, or their gradients. A weight that is only held packed is None."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+class Inputs(NamedTuple):
+    """A `Cast` with rows is used as it is. One without may still bring the gradient's mask."""
+
+    x: Tensor
+    scores: Tensor | None
+    parameters: Sequence[Parameters]
+    x_cast: Cast
+    weight_casts: Sequence[Cast]
+    routing: Routing | None
+
+    @staticmethod
+    def constants(casts: Iterable[Cast], routing: Routing | None) -> Flat:
+        """What follows the tensors that can have a gradient. The input's cast comes first."""
+        return sum(casts, ()) + (routing or ())
+
+    @classmethod
+    def unflatten(cls, plan: Plan, flat: Flat) -> Self:
+        rest = iter(flat)
+        x, scores = islice(rest, 2)
+        parameters = [Parameters(*islice(rest, 2)) for _ in plan.layers]
+        x_cast, *weight_casts = [Cast(*islice(rest, 4)) for _ in range(1 + len(plan.layers))]
+        return cls(required(x), scores, parameters, x_cast, weight_casts, _routing(plan, rest))
+
+
+@dataclass
+class ForBackward:
+    """Backward drops the large ones as soon as they have served."""
+
+    x: Saved
+    weights: list[Saved]
+    inner: list[WithAmax]
+    """The outputs of the first layers, which the activation reads."""
+    routing: Routing | None
+    scores: Tensor | None
+    outputs: Tensor | None
+    """Those of the experts, for the gradient of the scores."""
+
+    def flatten(self) -> Flat:
+        records: list[Flat] = [self.x, *self.weights, *self.inner]
+        if self.routing is not None:
+            records += self.routing, (self.scores, self.outputs)
+        return [tensor for record in records for tensor in record]
+
+    @classmethod
+    def unflatten(cls, plan: Plan, flat: Flat) -> Self:
+        rest = iter(flat)
+        x, *weights = [Saved(*islice(rest, 3)) for _ in range(1 + len(plan.layers))]
+        count = len(plan.first_layers) if plan.saves_inner else 0
+        inner = [WithAmax(required(next(rest)).contiguous(), next(rest)) for _ in range(count)]
+        routing = _routing(plan, rest)
+        scores, outputs = (None, None) if routing is None else rest
+        return cls(x, weights, inner, routing, scores, outputs)
+
+
+class Outputs(NamedTuple):
+    y: Tensor
+    saved: ForBackward
+    kept: Sequence[Cast]
+    """The casts that the plan hands out: the input's, then the weights'."""
+
+    def flatten(self) -> Flat:
+        return [self.y, *self.saved.flatten(), *[tensor for cast in self.kept for tensor in cast]]
+
+    @staticmethod
+    def take_kept(plan: Plan, flat: Flat) -> tuple[Flat, list[Cast]]:
+        """The output and what is saved stay flat, for autograd."""
+        end = len(flat) - 4 * plan.kept_casts
+        return flat[:end], [Cast(*flat[start : start + 4]) for start in range(end, len(flat), 4)]
+
+
+class Gradients(NamedTuple):
+    """In the order of the `Inputs`."""
+
+    x: Tensor | None
+    scores: Tensor | None
+    parameters: Sequence[Parameters]
+
+    def flatten(self) -> Flat:
+        return [self.x, self.scores, *[tensor for pair in self.parameters for tensor in pair]]
+
+
+def _routing(plan: Plan, rest: Iterator[Tensor | None]) -> Routing | None:
+    return Routing(*map(required, islice(rest, 3))) if plan.layers[0].experts else None

@@ -1,0 +1,108 @@
+"""Calling converted layers: one alone, those of an MLP, or those of experts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_sp24 import ops
+from lightning_sp24.activations import Activation
+from lightning_sp24.backends.grouped import Routing
+from lightning_sp24.core import function
+from lightning_sp24.core.operands import Cast
+from lightning_sp24.core.plan import Facts, Plan, cached_plan, make_plan
+from lightning_sp24.ops.gemm import autocast_on
+from lightning_sp24.weights.layer_state import LayerState
+
+_NO_CAST = Cast()
+
+
+def call(
+    states: Sequence[LayerState],
+    x: Tensor,
+    parameters: Sequence[Any],
+    is_eager: bool,
+    activation: Activation | None = None,
+    routing: Routing | None = None,
+    scores: Tensor | None = None,
+) -> Tensor | None:
+    """`parameters` are each layer's weight and bias. It gives None where `make_plan` does.
+
+    A CPU-bound step pays for every line here, so this builds plain tuples.
+    """
+    requests, usages, casts, reuses = [], [], [], False
+    for state, weight, bias in zip(states, parameters[::2], parameters[1::2], strict=True):
+        gemms, keeps = state.gemms, False
+        if is_eager and state.packed is not None and state.packed.is_open:
+            reuses, keeps = True, state.is_recomputed and not ops.is_in_backward()
+        how = gemms, state.config.backend, state.transposed, state.repacks, keeps
+        requests.append((*how, facts(weight), None if bias is None else facts(bias)))
+        usages.append(state.usage)
+        has_mask = state.mask is not None and gemms.masks_gradient_of("weight")
+        casts.append(Cast(mask=state.mask) if has_mask else _NO_CAST)
+    shared = states[0].shared_input if is_eager and activation is None else None
+    shares = shared is not None and shared.is_open
+    plan = plan_for(x, requests, is_eager, activation, routing, scores, shares)
+    if plan is None:
+        return None
+    if not is_eager:
+        return function.traced(
+            plan, (usages, [_NO_CAST, *casts], routing, []), x, scores, *parameters
+        )
+
+    x_cast = _NO_CAST
+    if shared is not None and plan.keeps_input:
+        x_cast = shared.get(x, plan.layers[0].input) or _NO_CAST
+    if reuses:
+        _take_packed(plan, states, parameters[::2], casts)
+    kept: list[Cast] = []
+    y = function.eager(plan, (usages, [x_cast, *casts], routing, kept), x, scores, *parameters)
+    if kept:
+        _keep(plan, states, x, parameters[::2], kept)
+    return y
+
+
+def plan_for(
+    x: Tensor,
+    requests: Sequence[tuple[Any, ...]],
+    is_eager: bool,
+    activation: Activation | None,
+    routing: Routing | None,
+    scores: Tensor | None,
+    shares_input: bool = False,
+) -> Plan | None:
+    """Each of the `requests` has the fields of a `Request`."""
+    routes = routing is not None and activation is not None
+    scores_learn = (scores is not None and scores.requires_grad) if routes else None
+    input = x.shape, x.dtype, (device := x.device), x.requires_grad
+    modes = autocast_on(device), torch.is_grad_enabled()
+    make = cached_plan if is_eager else make_plan
+    return make(input, *modes, activation, scores_learn, shares_input, *requests)
+
+
+def facts(tensor: Tensor) -> Facts:
+    return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
+
+
+def _take_packed(
+    plan: Plan, states: Sequence[LayerState], weights: Sequence[Tensor], casts: list[Cast]
+) -> None:
+    """A call inside the backward pass repeats one from forward, and needs that call's weights."""
+    is_repeat = ops.is_in_backward()
+    for index, state in enumerate(states):
+        if state.packed is not None:
+            if is_repeat:
+                packed = state.packed.get(weights[index], plan.layers[index][:3])
+                casts[index], state.is_recomputed = packed or casts[index], True
+            state.packed.clear()
+
+
+def _keep(
+    plan: Plan, states: Sequence[LayerState], x: Tensor, weights: Sequence[Tensor], kept: list[Cast]
+) -> None:
+    if plan.keeps_input and states[0].shared_input is not None:
+        states[0].shared_input.set(x, plan.layers[0].input, kept.pop(0))
+    for layer, state, weight in zip(plan.layers, states, weights, strict=True):
+        if layer.keeps_weight and state.packed is not None:
+            state.packed.set(weight, layer[:3], kept.pop(0))

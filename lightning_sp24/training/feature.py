@@ -1,0 +1,47 @@
+"""A run is a schedule and a list of features. Each owns its state, and hears the run's events."""
+
+from typing import Any, NamedTuple
+
+from lightning_sp24.training.checkpoint.format import SavedRun
+from lightning_sp24.training.schedule import Position
+
+
+class Batch(NamedTuple):
+    """A micro-batch that is about to run."""
+
+    step: int
+    position: Position
+    begins_step: bool
+    ends_step: bool
+    """Whether the optimizer's step is expected to follow it."""
+    is_measured: bool
+    """Whether statistics are expected to follow that."""
+    ends_calibration: bool
+
+
+class Feature:
+    """In a run of several processes every rank hears the same events, so all but `finish` may be
+    collectives. A failure may have stopped one rank only.
+    """
+
+    def begin_batch(self, batch: Batch) -> None:
+        pass
+
+    def after_update(self) -> None:
+        """An optimizer has stepped."""
+
+    def end_batch(self, ends_step: bool) -> None:
+        """What calls the model from now on is not training it."""
+
+    def statistics(self) -> dict[str, float]:
+        return {}
+
+    def save(self) -> dict[str, Any]:
+        """Its fields of a `SavedRun`. Only one rank may ask, and nothing changes."""
+        return {}
+
+    def load(self, saved: SavedRun) -> None:
+        pass
+
+    def finish(self, remember: bool) -> None:
+        """With `remember`, `save` has to keep working."""
