@@ -13,9 +13,13 @@ from lightning_sp24.weights import layer_state
 _MOVED = {
     **{
         f"nn.{name}": f"conversion.{name}"
-        for name in ("convert", "inference", "lora", "merge_guard", "report", "selection")
+        for name in ("convert", "lora", "merge_guard", "report", "selection")
     },
     "autograd.config": "core.config",
+    "conversion.inference": "serving.inference",
+    "nn.inference": "serving.inference",
+    "nn.packed": "serving.packed",
+    "nn.packed_experts": "serving.packed_experts",
     "weights.sparse_weight": "_released",
     "nn.products": "_released",
     "nn.state": "_released",

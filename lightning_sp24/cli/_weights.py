@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lightning_sp24.cli._nested import find_tensors
-from lightning_sp24.conversion import packed_format
 from lightning_sp24.errors import listing
+from lightning_sp24.serving import packed_format
 
 # In order of preference. A Trainer's folder holds its optimizer and arguments too.
 _WEIGHT_FILES = (

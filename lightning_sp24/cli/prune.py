@@ -15,10 +15,10 @@ from safetensors import SafetensorError
 
 from lightning_sp24 import data_files
 from lightning_sp24.cli import _pretrained
-from lightning_sp24.conversion.packed_file import save_packed
 from lightning_sp24.pruning import budget, oneshot, sampling
 from lightning_sp24.pruning.choice import select_layers
 from lightning_sp24.rules import rule_for_pattern
+from lightning_sp24.serving.packed_file import save_packed
 
 PACKED_NAME = "model.sp24.safetensors"
 

@@ -20,10 +20,9 @@ from lightning_sp24.conversion.selection import (
 )
 from lightning_sp24.core.config import Fp8, LayerConfig, Target
 from lightning_sp24.errors import listing, warn
-from lightning_sp24.nn import packed_experts
 from lightning_sp24.nn.experts import SparseExperts, make_sparse_stack
 from lightning_sp24.nn.linear import SparseLayer, keep_forward_called, make_dense, make_sparse
-from lightning_sp24.nn.packed import PackedLayer, make_unpacked
+from lightning_sp24.nn.packed_base import PackedMatrix, PackedModule
 from lightning_sp24.rules import Rule, rule_for_pattern
 from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import features, oriented
@@ -143,12 +142,11 @@ def restore(model: nn.Module, masked: bool = True) -> int:
         make_dense(layer)
     fusion.unfuse(model)
     unguard_merges(model)
-    packed = [module for module in model.modules() if isinstance(module, PackedLayer)]
-    for module in packed:
-        make_unpacked(module)
-    for parent in [it for it in model.modules() if isinstance(it, packed_experts.PackedExperts)]:
-        packed_experts.make_unpacked(parent)
-    return len(layers) + len(packed)
+    packed = [module for module in model.modules() if isinstance(module, PackedModule)]
+    matrices = sum(isinstance(module, PackedMatrix) for module in packed)
+    for module in reversed(packed):  # a stack before its module of experts
+        module.unpack()
+    return len(layers) + matrices
 
 
 def sparse_layers(model: nn.Module) -> dict[str, SparseLayer]:
@@ -226,6 +224,6 @@ def _describe(decision: Decision) -> LayerReport:
 def disable_fused_evaluation(model: nn.Module) -> None:
     for block in model.modules():
         for layer in block.modules() if isinstance(block, nn.TransformerEncoderLayer) else ():
-            is_ours = isinstance(layer, SparseLayer | PackedLayer)
+            is_ours = isinstance(layer, SparseLayer | PackedMatrix)
             if is_ours and keep_forward_called not in layer._forward_pre_hooks.values():
                 layer.register_forward_pre_hook(keep_forward_called)

@@ -16,8 +16,7 @@ from lightning_sp24.conversion.unstacking import Expert
 from lightning_sp24.core.config import Target
 from lightning_sp24.distributed import fsdp2
 from lightning_sp24.errors import check_choice, did_you_mean, listing, warn
-from lightning_sp24.nn.packed import PackedLayer
-from lightning_sp24.nn.packed_experts import StackMatrix
+from lightning_sp24.nn.packed_base import PackedMatrix
 from lightning_sp24.weights import styles
 from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.watch import PARAMETERS
@@ -140,7 +139,7 @@ class _Survey:
         self._inside: dict[str, list[nn.Module]] = {}  # the layers at or below each module's name
         for raw_name, module in experts.named_layers(model, remove_duplicate=False):
             self._inside.setdefault(name := structure.clean_name(raw_name), [])
-            if structure.is_linear(module) or isinstance(module, Stack | StackMatrix):
+            if structure.is_linear(module) or isinstance(module, Stack | PackedMatrix):
                 self.names[module].append(name)
                 for path in globs.lineage(name):
                     self._inside.setdefault(path, []).append(module)
@@ -152,9 +151,8 @@ class _Survey:
         mlp = structure.find_mlp_layers(model)
         self.heads = structure.find_heads(model, mlp)
         stacks = {it for it in self.names if isinstance(it, Stack)}
-        self.mlp = (
-            (mlp - self.heads) | stacks | {it for it in self.names if isinstance(it, StackMatrix)}
-        )
+        packed_stacks = {layer for layer in self.names if not structure.is_linear(layer)} - stacks
+        self.mlp = (mlp - self.heads) | stacks | packed_stacks
         self.excluded = {layer for glob in exclude for layer in self.matching(glob, "exclude")}
 
         self._owners: Counter[int] = Counter()
@@ -216,7 +214,7 @@ class _Survey:
             return "MultiheadAttention never calls it"
         if layer in self._adapters:
             return "adapter"
-        if isinstance(layer, PackedLayer):
+        if isinstance(layer, PackedMatrix):
             return _PACKED
         if not (cls is nn.Linear or structure.is_conv1d(cls) or is_plain_linear(layer, cls)):
             return f"{cls.__name__} has its own behaviour"

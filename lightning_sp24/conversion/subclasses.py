@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from lightning_sp24.nn.linear import SparseLayer
-from lightning_sp24.nn.packed import PackedLayer
+from lightning_sp24.nn.packed_base import PackedMatrix
 
 _MAY_DEFINE = {"__init__", "__repr__", "extra_repr", "forward", "reset_parameters"}
 _MAY_DEFINE |= {"__annotate_func__"}  # which Python 3.14 adds
@@ -70,7 +70,7 @@ def _is_harmless(name: str, member: object, cls: type) -> bool:
     if name.startswith("__"):  # Python's own entries in a class are not functions
         return name != "__slots__" and not (callable(member) or isinstance(member, classmethod))
     return name not in _ATTRIBUTES and not any(
-        hasattr(ours, name) for ours in (SparseLayer, PackedLayer)
+        hasattr(ours, name) for ours in (SparseLayer, PackedMatrix)
     )
 
 

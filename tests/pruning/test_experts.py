@@ -16,9 +16,9 @@ from lightning_sp24 import Sparse24Warning, cli, load_packed, pack_for_inference
 from lightning_sp24.conversion import unstacking
 from lightning_sp24.pruning.pruner import Pruner
 from tests import oracle
-from tests.conversion.test_packed_file import index_of
 from tests.mixtures import TRANSPOSED, are_24, families, mixture, pruned_by_magnitude, stacks
 from tests.pruning.test_oneshot import everything, quick, token_batches
+from tests.serving.test_packed_file import index_of
 
 
 @quick

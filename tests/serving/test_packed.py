@@ -22,7 +22,7 @@ from lightning_sp24 import (
     restore,
 )
 from lightning_sp24.backends import blocks
-from lightning_sp24.nn import packed
+from lightning_sp24.serving import packed
 from tests import models, oracle
 from tests.strategies import HALF_DTYPES, matrices
 

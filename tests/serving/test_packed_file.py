@@ -22,8 +22,8 @@ from lightning_sp24 import (
     restore,
     save_packed,
 )
-from lightning_sp24.conversion import packed_format
-from lightning_sp24.nn.packed import PackedLayer
+from lightning_sp24.serving import packed_format
+from lightning_sp24.serving.packed import PackedLayer
 from tests import models, oracle
 
 IDS = torch.arange(12).view(2, 6)

@@ -13,6 +13,7 @@ from lightning_sp24 import backends, masks, ops
 from lightning_sp24.backends import blocks, program
 from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.nn.linear import allow_fused_evaluation, forward_nested
+from lightning_sp24.nn.packed_base import PackedMatrix
 from lightning_sp24.ops.registry import operator
 from lightning_sp24.rules import Rule
 from lightning_sp24.weights.store import is_transposed, oriented
@@ -20,7 +21,7 @@ from lightning_sp24.weights.store import is_transposed, oriented
 DTYPES = (torch.bfloat16, torch.float16)
 
 
-class PackedLayer(nn.Module):
+class PackedLayer(PackedMatrix):
     """Mixed in ahead of a dense layer's class, in place of its weight.
 
     The layout of `packed` is private to the kernels, so whatever is saved holds the dense weight.
@@ -81,6 +82,15 @@ class PackedLayer(nn.Module):
     def dense_weight(self) -> Tensor:
         return oriented(self, self._matrix()).contiguous()
 
+    def unpack(self) -> None:
+        with torch.inference_mode(False):  # so that the weight can be trained
+            weight = nn.Parameter(self.dense_weight(), self.weight_requires_grad)
+        del self.packed, self.matrix_shape, self.weight_dtype, self.weight_requires_grad
+        # The weight comes first, as an optimizer's saved state goes by position.
+        self._parameters = {"weight": weight, **self._parameters}
+        self.__class__ = self.dense_class  # type: ignore[assignment]
+        allow_fused_evaluation(self)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         packed = self.packed
         target = fn(packed.new_empty(0, dtype=self.weight_dtype))
@@ -91,7 +101,7 @@ class PackedLayer(nn.Module):
                 Sparse24Warning,
                 stacklevel=1,  # one place, so that Python shows it once
             )
-            make_unpacked(self)
+            self.unpack()
             return self._apply(fn, recurse)
         if target.dtype != self.weight_dtype:
             packed = pack(self._matrix().to(target.dtype))
@@ -177,17 +187,6 @@ def adopt_packed(layer: Any, packed: Tensor, dtype: torch.dtype) -> PackedLayer:
     del layer.weight
     layer.__class__ = _packed_class(type(layer))  # type: ignore[arg-type]
     return layer
-
-
-def make_unpacked(layer: PackedLayer) -> None:
-    with torch.inference_mode(False):  # so that the weight can be trained
-        weight = nn.Parameter(layer.dense_weight(), layer.weight_requires_grad)
-    del layer.packed, layer.matrix_shape, layer.weight_dtype, layer.weight_requires_grad
-    module: nn.Module = layer
-    module.__class__ = layer.dense_class
-    # The weight comes first, as an optimizer's saved state goes by position.
-    module._parameters = {"weight": weight, **module._parameters}
-    allow_fused_evaluation(module)
 
 
 @functools.cache

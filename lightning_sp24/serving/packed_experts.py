@@ -11,9 +11,11 @@ from lightning_sp24.backends.grouped import SIDE_MULTIPLE, Routing
 from lightning_sp24.core.config import LayerConfig
 from lightning_sp24.core.grouped import TracedExperts
 from lightning_sp24.gradient_mode import GradientMode
-from lightning_sp24.nn import packed, routing
+from lightning_sp24.nn import routing
 from lightning_sp24.nn.experts import GroupedExperts, mixed_class
+from lightning_sp24.nn.packed_base import PackedModule
 from lightning_sp24.rules import Rule
+from lightning_sp24.serving import packed
 from lightning_sp24.weights.stack import Stack
 
 _CHILD = "packed_{}"
@@ -40,7 +42,7 @@ class StackMatrix(nn.Module):
         return matrices.mT.contiguous() if self.stack_is_transposed else matrices
 
 
-class PackedExperts(GroupedExperts):
+class PackedExperts(GroupedExperts, PackedModule):
     """In place of each stack it has a packed `StackMatrix`."""
 
     sp24_prefix = "Packed"
@@ -49,6 +51,9 @@ class PackedExperts(GroupedExperts):
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         return self._forward_grouped("auto", True, *args, **kwargs)
+
+    def unpack(self) -> None:
+        make_unpacked(self)
 
     def matrices(self) -> dict[str, Any]:
         return {it.attribute: it for it in self._modules.values() if isinstance(it, StackMatrix)}
@@ -122,7 +127,7 @@ def make_unpacked(parent: Any) -> None:
     parameters = dict(parent._parameters)
     for name, matrix in parent.matrices().items():
         if isinstance(matrix, packed.PackedLayer):
-            packed.make_unpacked(matrix)
+            matrix.unpack()
         weight = parent._modules.pop(_CHILD.format(name)).weight
         with torch.inference_mode(False):
             parameters[name] = nn.Parameter(matrix.as_stack(weight.detach()), weight.requires_grad)

@@ -22,8 +22,8 @@ from lightning_sp24.conversion.selection import (
     Selection,
 )
 from lightning_sp24.errors import Sparse24Warning, listing, warn
-from lightning_sp24.nn import packed, packed_experts
 from lightning_sp24.nn.linear import SparseLayer, is_users_subclass, make_dense
+from lightning_sp24.serving import packed, packed_experts
 from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import oriented
 

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lightning_sp24.conversion import experts, inference, packed_format, structure
+from lightning_sp24.conversion import experts, structure
 from lightning_sp24.conversion.convert import disable_fused_evaluation, sparse_layers
-from lightning_sp24.conversion.packed_format import POSITIONS, VALUES, Matrix, Reader
 from lightning_sp24.conversion.selection import Selection
 from lightning_sp24.errors import listing, warn
-from lightning_sp24.nn import packed, packed_experts
 from lightning_sp24.nn.experts import GroupedExperts
 from lightning_sp24.nn.linear import SparseLayer
-from lightning_sp24.nn.packed import PackedLayer
-from lightning_sp24.nn.packed_experts import StackMatrix
+from lightning_sp24.serving import inference, packed, packed_experts, packed_format
+from lightning_sp24.serving.packed import PackedLayer
+from lightning_sp24.serving.packed_experts import StackMatrix
+from lightning_sp24.serving.packed_format import POSITIONS, VALUES, Matrix, Reader
 from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import features, is_transposed, oriented
 from lightning_sp24.weights.watch import PARAMETERS
