@@ -12,7 +12,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import fsspec
 import torch
 import transformers
 from torch import Tensor
@@ -33,8 +32,7 @@ HELD_OUT = 8
 
 
 def windows_of(path: Path, tokenizer: Any, length: int) -> Tensor:
-    with fsspec.open(path, "rt", compression="infer", encoding="utf-8") as file:
-        ids = torch.tensor(tokenizer.encode(file.read(), verbose=False))
+    ids = torch.tensor(tokenizer.encode(data_files.read_file(path), verbose=False))
     if len(ids) < length:
         raise SystemExit(f"{path} has fewer than {length} tokens.")
     return ids.unfold(0, length, length)

@@ -17,8 +17,9 @@ from common import (
     print_outcome,
     training_arguments,
 )
+from labels import read_classes
 from lightning_sp24 import Sparse24TrainerCallback
-from lightning_sp24.data_files import DataError, read_labelled
+from lightning_sp24.data_files import DataError
 
 Pairs = list[tuple[str, str]]
 
@@ -28,7 +29,8 @@ HELD_OUT_SHARE = 0.1
 @plain_errors()
 def read_data(options: argparse.Namespace) -> tuple[Pairs, Pairs, list[str]]:
     """The training pairs, the held-out pairs and the classes."""
-    pairs = read_labelled(options.data, options.column, options.label_column)
+    columns = options.column or "text", options.label_column
+    pairs = read_classes(options.data, *columns)
     classes = sorted({label for _, label in pairs})
     if not 1 < len(classes) < len(pairs):
         raise DataError(
@@ -36,7 +38,7 @@ def read_data(options: argparse.Namespace) -> tuple[Pairs, Pairs, list[str]]:
             "two or more, with several rows each. Check --label-column."
         )
     if options.validation:
-        held_out = read_labelled(options.validation, options.column, options.label_column)
+        held_out = read_classes(options.validation, *columns)
         if unknown := sorted({label for _, label in held_out}.difference(classes)):
             raise DataError(f"{options.validation} has labels that --data lacks: {unknown[:10]}.")
         return pairs, held_out, classes

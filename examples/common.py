@@ -22,7 +22,7 @@ def make_parser(
     add, default = parser.add_argument, "default: %(default)s"
     add("--data", required=True, type=Path, help="the training data, compressed or not")
     add("--validation", type=Path, help="held-out data (default: a part of --data)")
-    add("--column", default="text", help=f"the text's CSV column or JSON key ({default})")
+    add("--column", help="the text's CSV column or JSON key (default: text)")
     add("--output", type=Path, default=Path("runs/finetuned"), help=default)
     add("--steps", type=positive_int, default=1000, help=default)
     add("--batch-size", type=positive_int, default=8, help=default)

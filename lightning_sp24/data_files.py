@@ -1,192 +1,133 @@
-"""Reads training texts and labels from text, CSV, TSV and JSON Lines files in UTF-8.
+"""Reading texts from text, CSV, TSV and JSON Lines files in UTF-8, or saying why that fails."""
 
-What would train on other rows than the user meant raises a DataError that names the cause.
-"""
-
+import bz2
 import csv
+import gzip
 import io
+import json
 import lzma
 import re
 import unicodedata
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TextIO
 
-import fsspec
-from fsspec.utils import infer_compression
-
-Table = Any  # a DataFrame, indexed by each row's place. pandas is imported only to read one.
-
+_OPENERS: dict[str, Callable[..., TextIO]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _CSV, _JSON = (".csv", ".tsv"), (".json", ".jsonl", ".ndjson")
-_STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
-_HOW_TO_QUOTE = "Put quotes around such a text and double those inside it, or use JSON Lines."
+_Rows = Iterator[tuple[str, list[tuple[str, object]]]]
+"""Each row's place in its file, and its cells with their columns' names."""
 
 
 class DataError(ValueError):
     """The user's data cannot be used as it is."""
 
 
-def read_texts(path: Path, column: str = "text") -> list[str]:
-    """One column of a CSV or JSON Lines file, or the non-blank lines of any other file."""
-    if _format(path) in _CSV + _JSON:
-        return [text for (text,) in read_columns(path, [column])]
-    return [_tidy(line).rstrip() for line in _read(path).split("\n") if line.strip()]
+def read_texts(path: Path, column: str | None = None) -> list[str]:
+    """One column of a table, "text" by default, or the non-blank lines of any other file."""
+    if column is None and _format(path) not in _CSV + _JSON:
+        return [_tidy(line).rstrip() for line in read_file(path).split("\n") if line.strip()]
+    return [text for (text,) in read_labelled(path, column or "text")]
 
 
-def read_columns(path: Path, columns: Sequence[str]) -> list[tuple[str, ...]]:
-    """The named columns of a CSV or JSON Lines file, without the rows where all are blank."""
-    return list(_read_table(path, columns).itertuples(index=False, name=None))
-
-
-def read_labelled(
-    path: Path, text_column: str = "text", label_column: str = "label"
-) -> list[tuple[str, str]]:
-    """Pairs of a text and its label, from a CSV or JSON Lines file. Each row needs both."""
-    pairs = []
-    first_seen: dict[str, tuple[str, str]] = {}
-    for place, text, cell in _read_table(path, [text_column, label_column]).itertuples():
-        if not (text and cell):
-            absent = label_column if text else text_column
-            raise DataError(f"{path}: {place} has no {absent!r}. Fill it in, or drop the row.")
-        label = _label(cell)
-        other_place, other = first_seen.setdefault(label.casefold(), (place, label))
-        if other != label:
-            raise DataError(
-                f"{path}: the labels {other!r} ({other_place}) and {label!r} ({place}) "
-                "differ only in letter case. Spell them the same, or rename one."
-            )
-        pairs.append((text, label))
-    return pairs
-
-
-def _read(path: Path) -> str:
-    files = fsspec.filesystem("file")
-    try:
-        with files.open(path.absolute(), "rt", compression="infer", encoding="utf-8-sig") as file:
-            text: str = file.read()
-    except FileNotFoundError:
-        raise DataError(f"{path} is missing.") from None
-    except UnicodeDecodeError:
-        raise DataError(f"{path} is not UTF-8. Save it as text or CSV in UTF-8.") from None
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-        raise DataError(f"{path} cannot be read: {error}") from None
-    if "\0" in text or not text.strip():
-        raise DataError(f"{path} is empty, or is not text in UTF-8.")
-    return text
-
-
-def _read_table(path: Path, columns: Sequence[str]) -> Table:
+def read_labelled(path: Path, text_column: str, *label_columns: str) -> list[tuple[str, ...]]:
+    """Each row's text and labels as they are written, without the rows where all are blank."""
+    text, columns, table = read_file(path), (text_column, *label_columns), []
     if _format(path) not in _CSV + _JSON:
         raise DataError(f"{path} must be a .csv, .tsv or .jsonl file to have columns.")
-    try:
-        table = _read_csv(path, columns) if _format(path) in _CSV else _read_json(path)
-    except ImportError:
-        raise DataError(f"Reading {path} needs pandas: pip install pandas.") from None
-    names = list(map(_key, table.columns))
-    if wrong := [column for column in columns if names.count(_key(column)) != 1]:
-        raise DataError(f"{path} must have one column {wrong[0]!r}, and has {[*table.columns]}.")
-    table = table.iloc[:, [names.index(_key(column)) for column in columns]]
-    unusable = table.isna() | table.map(lambda cell: isinstance(cell, list | dict))
-    if len(places := table.index[unusable.any(axis=1)]):
-        raise DataError(f"{path}: {places[0]} needs a text or number in each of {columns}.")
-    table = table.map(lambda cell: _tidy(str(cell)).strip())
-    if (table := table[(table != "").any(axis=1)]).empty:
+    rows = _csv_rows(path, text, columns) if _format(path) in _CSV else _json_rows(path, text)
+    for place, cells in rows:
+        row = []
+        for column in columns:
+            found = [value for name, value in cells if _key(name) == _key(column)]
+            if len(found) != 1 or not isinstance(found[0], str | bool):
+                raise DataError(f"{path}: {place} needs one {column!r}, with a text or a number.")
+            row.append(_tidy(str(found[0])).strip())
+        table += [tuple(row)] if any(row) else []
+    if not table:
         raise DataError(f"{path} has no rows with a value for {', '.join(columns)}.")
     return table
 
 
-def _read_json(path: Path) -> Table:
-    import pandas
-
-    text = _read(path)
-    by_line = not text.lstrip().startswith("[")
+def read_file(path: Path) -> str:
+    opener = _OPENERS.get(path.suffix.lower(), open)
     try:
-        table = pandas.read_json(io.StringIO(text), lines=by_line, dtype=False)
-        lines = [f"line {n}" for n, line in enumerate(text.split("\n"), 1) if line.strip()]
-        return table.set_axis(lines if by_line else [f"object {n + 1}" for n in table.index])
-    except (ValueError, TypeError, AttributeError) as error:
+        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+            text = file.read()
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        raise DataError(f"{path} is missing or cannot be read: {error}") from None
+    if re.search("[\0\udc80-\udcff]", text):
+        raise DataError(
+            f"{path} is not UTF-8, or has NUL bytes. Save it as text in UTF-8, or unpack a zip or "
+            "tar file."
+        )
+    if not text.strip():
+        raise DataError(f"{path} is empty.")
+    return text
+
+
+def _json_rows(path: Path, text: str) -> _Rows:
+    decode = json.JSONDecoder(parse_float=str, parse_int=str).decode  # numbers stay as written
+    place, is_array = "its array", text.lstrip().startswith("[")
+    try:
+        for number, entry in enumerate(decode(text) if is_array else text.split("\n"), 1):
+            place = f"object {number}" if is_array else f"line {number}"
+            if is_array or entry.strip():
+                yield place, list(dict.items(entry if is_array else decode(entry)))
+    except (ValueError, TypeError, RecursionError) as error:
         form = "a JSON object on each line, or one array of objects"
-        raise DataError(f"{path} must hold {form} ({error}).") from None
+        raise DataError(f"{path} must hold {form}, and fails at {place}: {error}") from None
 
 
-def _read_csv(path: Path, columns: Sequence[str]) -> Table:
-    import pandas
-
-    text = _read(path)
-    start, separator = _find_header(path, text, columns)
+def _csv_rows(path: Path, text: str, columns: Sequence[str]) -> _Rows:
+    start, separator = _find_header(path, text.split("\n", 20)[:20], columns)
     csv.field_size_limit(2**31 - 1)
-    try:  # of pandas' engines, only this one refuses a quote that closes in the middle of a cell
-        table = pandas.read_csv(
-            io.StringIO(text), sep=separator, engine="python", skiprows=start, header=None,
-            dtype=object, keep_default_na=False, skip_blank_lines=False, skipinitialspace=True,
-        )  # fmt: skip
-    except ValueError as error:
-        cause = _unmatched_quote(text, separator) or f"a row has too many cells ({error})"
-        raise DataError(f"{path}: {cause}. {_HOW_TO_QUOTE}") from None
-    rows = pandas.Series(map(separator.join, table.fillna("").to_numpy()))
-    lines_above = start + (rows.str.count("\n") + 1).cumsum().shift(fill_value=0)
-    table.index = rows.index = [f"line {count + 1}" for count in lines_above]
-    table.columns = table.iloc[0]
-    labels = table.loc[:, [_key(name) in map(_key, columns[1:]) for name in table.columns]]
-    _refuse_joined_rows(path, rows, separator, set(labels.to_numpy().flat))
-    # Files that were joined end to end repeat their header.
-    return table[(rows != rows.iloc[0]) & (rows.str.strip(separator + " ") != "")]
+    lines = io.StringIO(text.split("\n", start)[start])
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), start
+    try:
+        header = next(reader)
+        while (line := start + reader.line_num) and (row := next(reader, None)) is not None:
+            if row == header or not "".join(row).strip():  # joined files repeat their header
+                continue
+            if separator == "\t" and any("\t" in cell and "\n" in cell for cell in row):
+                raise csv.Error("a quote joins several rows")
+            if len(row) != len(header):
+                raise csv.Error(f"it has {len(row)} cells, and the header has {len(header)}")
+            yield f"line {line + 1}", list(zip(header, row, strict=True))
+    except csv.Error as error:
+        raise DataError(
+            f"{path}: line {line + 1} is no row of the table ({error}). Put quotes around a text "
+            "with quotes, separators or line ends, and double those inside it; or use JSON Lines."
+        ) from None
 
 
-def _find_header(path: Path, text: str, columns: Sequence[str]) -> tuple[int, str]:
-    """How many lines lie above the one that names the columns, and its separator."""
-    for index, line in enumerate(lines := text.split("\n", 20)[:20]):
-        if line.startswith(("```", "~~~")):
-            raise DataError(f"{path}: line {index + 1} is a Markdown fence. Keep only the table.")
-        if set(map(_key, columns)) <= set(map(_key, re.split(r"[,;\t|]", line.replace('"', "")))):
-            # With no separator there is one column, in which a comma is text.
-            return index, max("\t,;|" if _format(path) == ".tsv" else "\x1f,;\t|", key=line.count)
-    raise DataError(
-        f"{path}: no header row has the columns {list(columns)}. The file starts with "
-        f"{lines[0][:200]!r}. Add a header, or ask for another column."
-    )
-
-
-def _unmatched_quote(text: str, separator: str) -> str:
-    """pandas does not say where it is."""
-    other = f"[^{separator}\n]"
-    for cell in re.finditer(f'(?<!{other}) *"((?:[^"]|"")*+"(?!{other}))?', text):
-        if not cell[1]:
-            line = text.count("\n", 0, cell.start()) + 1
-            return f"a quote on line {line} does not close at the end of a cell"
-    return ""
-
-
-def _refuse_joined_rows(path: Path, rows: Table, separator: str, labels: set[str]) -> None:
-    """Two stray quotes make one valid cell of the rows between them, which still look like rows.
-
-    Texts often hold commas, so there a line also needs a label to look like one.
-    """
-    separators = rows.iloc[0].count(separator)
-    for place, row in rows[rows.str.contains("\n")].items():
-        parts = [part.split(separator) for part in row.split("\n") if part]
-        whole = [c for c in parts if len(c) > separators and (separator == "\t" or labels & {*c})]
-        if len(whole) > (len(parts) + 1) / 2:
-            raise DataError(f"{path}: a quote on {place} joins several rows. {_HOW_TO_QUOTE}")
+def _find_header(path: Path, lines: list[str], columns: Sequence[str]) -> tuple[int, str]:
+    """The index and separator of the one line that names the columns, below any narrower titles."""
+    cells = [[key for key in map(_key, re.split("[,;\t|]", line)) if key] for line in lines]
+    headers = [row for row in cells if set(map(_key, columns)) <= set(row)]
+    start = cells.index(headers[0]) if headers else 0
+    if not headers or any(len(row) >= len(headers[0]) for row in cells[:start]):
+        raise DataError(
+            f"{path}: no header row has the columns {list(columns)}, or a title above it is as "
+            f"wide. The file starts with {lines[0][:200]!r}. Make the header its first line, or "
+            "ask for another column."
+        )
+    if others := [row for row in headers if row != headers[0]]:
+        raise DataError(
+            f"{path}: lines {start + 1} and {cells.index(others[0]) + 1} could both be the header. "
+            f"Delete the title, or give {columns[0]!r} a name that is not among the values."
+        )
+    return start, max("\x1f\t,;|", key=lines[start].count)  # with none, a comma is text
 
 
 def _format(path: Path) -> str:
-    name = Path(path.name.lower())
-    return (name.with_suffix("") if infer_compression(str(name)) else name).suffix
+    return (Path(path.stem) if path.suffix.lower() in _OPENERS else path).suffix.lower()
 
 
-def _key(name: object) -> str:
-    return str(name).strip().casefold()
+def _key(name: str) -> str:
+    return _tidy(name).strip(' "').casefold()
 
 
 def _tidy(text: str) -> str:
-    """What looks the same should get the same tokens."""
+    """One spelling for what looks the same, so that it gets the same tokens."""
     return unicodedata.normalize("NFC", text.replace("\N{NO-BREAK SPACE}", " "))
-
-
-def _label(cell: str) -> str:
-    """One spelling for each class: spreadsheets curl quotes, and write 1 as 1.0 or 1.00E+00."""
-    label = " ".join(unicodedata.normalize("NFKC", cell).translate(_STRAIGHT_QUOTES).split())
-    is_formatted = re.fullmatch(r"-?\d+(\.\d+|(\.\d+)?[eE][+-]\d\d?)", label)
-    return str(int(float(label))) if is_formatted and float(label).is_integer() else label

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a name on the hub, or a model folder")
     add("--out", type=Path, required=True, metavar="FOLDER", help="a new or empty folder")
     add("--data", type=Path, metavar="FILE", help="text, CSV or JSON Lines, compressed or not")
-    add("--column", default="text", help=f"the text's CSV column or JSON key ({default})")
+    add("--column", help="the text's CSV column or JSON key (default: text)")
     add("--layers", nargs="+", default=["auto"], help="auto (the MLPs; default), all, or globs")
     add("--exclude", nargs="+", default=[], metavar="GLOB", help="layers to leave dense")
     add("--pattern", choices=("rowwise", "transposable"), default="rowwise", help=default)

@@ -1,7 +1,6 @@
 """`python -m lightning_sp24 prune`, from a model folder to a model folder."""
 
 import json
-import sys
 
 import pytest
 import torch
@@ -53,7 +52,6 @@ def test_a_packed_folder_loads_and_generates(source, tmp_path):
 
 
 def test_each_kind_of_data_file_gives_the_same_model(source, tmp_path):
-    pytest.importorskip("pandas")
     files = {
         "a.txt": ("\ufeff" + "\r\n".join(TEXTS)),
         "b.csv": "\n".join(["id;text", *(f"1;{it}" for it in TEXTS)]),
@@ -63,12 +61,6 @@ def test_each_kind_of_data_file_gives_the_same_model(source, tmp_path):
         (tmp_path / name).write_bytes(content.encode())
         assert run(source, tmp_path / name[0], "--data", tmp_path / name) == 0
         oracle.assert_same(weights(tmp_path / name[0]), weights(tmp_path / "a"))
-
-
-def test_a_table_asks_for_pandas(source, tmp_path, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "pandas", None)
-    assert run(source, tmp_path / "out", "--data", "a.csv") == 1
-    assert "pip install pandas" in capsys.readouterr().err
 
 
 def test_an_encoder_needs_data_and_gets_its_special_tokens(tmp_path, capsys):
