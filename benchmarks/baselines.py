@@ -71,7 +71,7 @@ def prune_with(method: Method, model: nn.Module, batches: Sequence[Tensor]) -> N
         grams[layer] = rows.T @ rows + grams.get(layer, 0)
 
     read = batches[:1] if method is magnitude else batches
-    replay = Replay(Runner(model, None), [Batch((it,), {"use_cache": False}) for it in read])
+    replay = Replay(Runner(model, None), [Batch((ids,), {"use_cache": False}) for ids in read])
     for block in blocks(model):
         with contextlib.ExitStack() as hooks:
             for layer in filter(is_linear, block.modules()):

@@ -16,8 +16,11 @@ class Span(NamedTuple):
 
 def kernel_spans(profiler: torch.profiler.profile) -> list[Span]:
     """In seconds. Copies count as kernels."""
-    on_gpu = (it for it in profiler.events() if it.device_type.name == "CUDA")
-    return [Span(it.time_range.start / 1e6, it.time_range.end / 1e6, it.name) for it in on_gpu]
+    on_gpu = (event for event in profiler.events() if event.device_type.name == "CUDA")
+    return [
+        Span(event.time_range.start / 1e6, event.time_range.end / 1e6, event.name)
+        for event in on_gpu
+    ]
 
 
 def busy_time(spans: Iterable[Span]) -> dict[str, float]:

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from benchmarks.clock import now
 from benchmarks.models import MODELS
 from benchmarks.trainers import SPARSE_AT_ONCE
 from lightning_sp24 import Sparse24Callback
@@ -39,11 +40,6 @@ class Llama1B(lightning.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), 1e-4, fused=True)
-
-
-def now() -> float:
-    torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 def time_a_step(steps: int) -> None:
@@ -111,7 +107,7 @@ def main() -> None:
     if args.what == "step":
         time_a_step(args.steps)
     else:
-        few, many = (min(time_conversion(n) for _ in range(3)) for n in (1_000, 10_000))
+        few, many = (min(time_conversion(layers) for _ in range(3)) for layers in (1_000, 10_000))
         print(f"1,000 layers: {few:.2f} s; 10,000 layers: {many:.2f} s; ratio {many / few:.1f}")
 
 

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torch import nn
 
+from benchmarks.clock import launch_seconds
 from benchmarks.models import classifier
 from benchmarks.table import Table
 from benchmarks.trainers import TRAINERS, WITH_DECAY, Stopwatch, Trainer
@@ -48,23 +49,21 @@ def _layer_times(dtype: torch.dtype, bias: bool, depth: int = 1) -> dict[str, fl
             convert(model, ["*"], **options)
         leaves = x, *model.parameters()
 
-        def microseconds() -> float:
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(_CALLS):
-                with torch.autocast("cuda", torch.bfloat16):
-                    y = model(x)
-                y.backward(upstream)
-                for leaf in leaves:
-                    leaf.grad = None
-            return (time.perf_counter() - start) / _CALLS / depth * 1e6
+        def step() -> None:
+            with torch.autocast("cuda", torch.bfloat16):
+                y = model(x)
+            y.backward(upstream)
+            for leaf in leaves:
+                leaf.grad = None
 
-        return microseconds
+        return lambda: launch_seconds(_CALLS, step) / depth * 1e6
 
     timers = [timer(None), *map(timer, _SETTINGS.values())]
     rounds = [[take() for take in timers] for _ in range(_ROUNDS)]
     dense, *others = map(statistics.median, zip(*rounds, strict=True))
-    return {"dense µs": dense} | {n: it / dense for n, it in zip(_SETTINGS, others, strict=True)}
+    return {"dense µs": dense} | {
+        name: own / dense for name, own in zip(_SETTINGS, others, strict=True)
+    }
 
 
 def _callback_times(trainer: Trainer) -> dict[str, float]:

@@ -79,7 +79,7 @@ class Mixture(NamedTuple):
 
 
 SHAPES = [Mixture("qwen3_moe", 128, 2048, 768, 8, 3), Mixture("mixtral", 8, 4096, 14336, 2, 2)]
-MIXTURES = [it._replace(is_skewed=skewed) for it in SHAPES for skewed in (False, True)]
+MIXTURES = [shape._replace(is_skewed=skewed) for shape in SHAPES for skewed in (False, True)]
 
 
 def _with_dense_gemms(model: nn.Module, fp8: bool) -> None:
@@ -106,9 +106,13 @@ def run() -> Iterator[Table]:
 
 def gemms(mixtures: list[Mixture] = MIXTURES) -> Table:
     table = Table("One grouped forward GEMM, over torch's in bf16")
-    for it in mixtures:
-        for name, shape in (("up", (2 * it.inner, it.width)), ("down", (it.width, it.inner))):
-            table.rows[f"{it}, {name}"] = _over_theirs(device_times(_gemm_contenders(it, shape)))
+    for mixture in mixtures:
+        for name, shape in (
+            ("up", (2 * mixture.inner, mixture.width)),
+            ("down", (mixture.width, mixture.inner)),
+        ):
+            times = device_times(_gemm_contenders(mixture, shape))
+            table.rows[f"{mixture}, {name}"] = _over_theirs(times)
     table.add_geometric_mean()
     return table
 
@@ -148,7 +152,7 @@ def block_contenders(mixture: Mixture) -> dict[str, Callable[[], object]]:
 
     contenders: dict[str, Callable[[], object]] = {}
     for name, apply in SETTINGS.items():
-        apply(block := copy.deepcopy(dense, {id(it): it for it in dense.parameters()}))
+        apply(block := copy.deepcopy(dense, {id(weight): weight for weight in dense.parameters()}))
         contenders[name] = functools.partial(call, block)
     return contenders
 
@@ -156,11 +160,11 @@ def block_contenders(mixture: Mixture) -> dict[str, Callable[[], object]]:
 def blocks(mixtures: list[Mixture] = MIXTURES) -> Iterator[Table]:
     speed = Table("An experts block, forward and backward, packing included, over transformers'")
     memory = Table("Its peak memory beside the weights, % of transformers'")
-    for it in mixtures:
-        contenders = block_contenders(it)
+    for mixture in mixtures:
+        contenders = block_contenders(mixture)
         peaks = {name: _peak_bytes(call) for name, call in contenders.items()}
-        memory.rows[str(it)] = _share_of_theirs(peaks)
-        speed.rows[str(it)] = _over_theirs(device_times(contenders))
+        memory.rows[str(mixture)] = _share_of_theirs(peaks)
+        speed.rows[str(mixture)] = _over_theirs(device_times(contenders))
     speed.add_geometric_mean()
     yield from (speed, memory)
 
@@ -168,20 +172,21 @@ def blocks(mixtures: list[Mixture] = MIXTURES) -> Iterator[Table]:
 @torch.no_grad()
 def serving() -> Table:
     table = Table("A packed experts block over the faster of transformers' two paths, by tokens")
-    for it in SHAPES:
-        convert(packed := copy.deepcopy(dense := it.block()), pattern="rowwise")
+    for mixture in SHAPES:
+        convert(packed := copy.deepcopy(dense := mixture.block()), pattern="rowwise")
         restore(packed)
         pack_for_inference(packed)
-        batched: Any = copy.deepcopy(dense, {id(p): p for p in dense.parameters()})
+        shared = {id(weight): weight for weight in dense.parameters()}
+        batched: Any = copy.deepcopy(dense, shared)
         batched.config._experts_implementation = "batched_mm"
-        table.rows[str(it)] = {}
+        table.rows[str(mixture)] = {}
         for tokens in SERVED_TOKENS:
             # That path copies an expert for each choice.
             modules = [packed, dense, batched] if tokens == 1 else [packed, dense]
-            arguments = it.arguments(tokens)
-            calls = {i: functools.partial(m, *arguments) for i, m in enumerate(modules)}
+            arguments = mixture.arguments(tokens)
+            calls = dict(enumerate(functools.partial(module, *arguments) for module in modules))
             ours, *theirs = device_times(calls, 0.1).values()
-            table.rows[str(it)][f"{tokens} x"] = min(theirs) / ours
+            table.rows[str(mixture)][f"{tokens} x"] = min(theirs) / ours
     return table
 
 
@@ -201,18 +206,18 @@ def steps(mixtures: list[Mixture] = MIXTURES, trainer: str = "Lightning") -> Ite
         callbacks = through.callbacks(setting) if setting in trainers.SETTINGS else []
         return through.measure(workload, callbacks, watch)
 
-    for it in mixtures:
+    for mixture in mixtures:
         seconds, peaks = {}, {}
         for setting in SETTINGS:
-            seconds[setting] = measure(it, setting, trainers.Stopwatch(4))
+            seconds[setting] = measure(mixture, setting, trainers.Stopwatch(4))
             peaks[setting] = torch.cuda.max_memory_allocated()
-        speed.rows[str(it)] = _over_theirs(seconds)
-        memory.rows[str(it)] = _share_of_theirs(peaks)
+        speed.rows[str(mixture)] = _over_theirs(seconds)
+        memory.rows[str(mixture)] = _share_of_theirs(peaks)
     yield from (speed, memory)
     # Last, as a process that has used the profiler stays slower at launching kernels.
-    for it in mixtures:
-        busy.rows[str(it)] = {
-            setting: 1e3 * measure(it, setting, trainers.BusyWatch(1))
+    for mixture in mixtures:
+        busy.rows[str(mixture)] = {
+            setting: 1e3 * measure(mixture, setting, trainers.BusyWatch(1))
             for setting in ("theirs", "default", "fastest")
         }
     yield busy
@@ -224,12 +229,14 @@ def _noise(*shape: int) -> Tensor:
 
 def _over_theirs(seconds: dict[str, float]) -> dict[str, float]:
     theirs = seconds.pop("theirs")
-    return {"theirs ms": 1e3 * theirs} | {f"{name} x": theirs / it for name, it in seconds.items()}
+    speedups = {f"{name} x": theirs / own for name, own in seconds.items()}
+    return {"theirs ms": 1e3 * theirs} | speedups
 
 
 def _share_of_theirs(peaks: dict[str, int]) -> dict[str, float]:
     theirs = peaks.pop("theirs")
-    return {"theirs GiB": theirs / 2**30} | {name: 100 * it / theirs for name, it in peaks.items()}
+    shares = {name: 100 * peak / theirs for name, peak in peaks.items()}
+    return {"theirs GiB": theirs / 2**30} | shares
 
 
 def _peak_bytes(call: Callable[[], object]) -> int:

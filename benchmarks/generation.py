@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.recovery import now
+from benchmarks.clock import now
 from benchmarks.table import Table
 from benchmarks.trainers import BusyWatch
 from lightning_sp24 import convert, pack_for_inference, restore

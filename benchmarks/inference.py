@@ -2,12 +2,12 @@
 
 import copy
 import statistics
-import time
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
+from benchmarks.clock import launch_seconds
 from benchmarks.table import Table
 from lightning_sp24 import convert, pack_for_inference
 from lightning_sp24.timing import device_times
@@ -30,7 +30,9 @@ def run() -> Iterator[Table]:
         layers = {"dense": dense, "packed": packed}
         # A model's other layers push a weight out of L2 between its uses. Here its copies do.
         count = 2 * l2_bytes // report.packed_bytes + 1
-        copies = {name: [copy.deepcopy(it) for _ in range(count)] for name, it in layers.items()}
+        copies = {
+            name: [copy.deepcopy(layer) for _ in range(count)] for name, layer in layers.items()
+        }
 
         row = f"{inputs} -> {outputs}"
         speed.rows[row] = {}
@@ -38,7 +40,7 @@ def run() -> Iterator[Table]:
             x = dense.weight.new_empty((tokens, inputs)).normal_()
             exact = x.float() @ masked.t()
             torch.testing.assert_close(packed(x).float(), exact, rtol=0.01, atol=0.01)
-            times = device_times({name: _in_turn(it, x) for name, it in copies.items()}, 0.1)
+            times = device_times({name: _in_turn(alike, x) for name, alike in copies.items()}, 0.1)
             speed.rows[row][f"{tokens} x"] = times["dense"] / times["packed"]
         costs.rows[row] = {"% of dense bytes": 100 * report.packed_bytes / report.dense_bytes}
         costs.rows[row] |= _host_times(layers, x[None, :1])
@@ -58,12 +60,8 @@ def _in_turn(layers: list[nn.Linear], x: Tensor) -> Callable[[], None]:
 
 @torch.no_grad()
 def _host_times(layers: dict[str, nn.Linear], x: Tensor, calls: int = 100) -> dict[str, float]:
-    def microseconds(layer: nn.Linear) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            layer(x)
-        return (time.perf_counter() - start) / calls * 1e6
-
-    rounds = [{name: microseconds(layer) for name, layer in layers.items()} for _ in range(9)]
-    return {f"{name} µs": statistics.median(it[name] for it in rounds) for name in layers}
+    rounds = [
+        {name: 1e6 * launch_seconds(calls, layer, x) for name, layer in layers.items()}
+        for _ in range(9)
+    ]
+    return {f"{name} µs": statistics.median(times[name] for times in rounds) for name in layers}

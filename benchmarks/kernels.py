@@ -1,13 +1,13 @@
 """Single kernels and single blocks, each beside its baselines."""
 
 import functools
-import time
 from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from benchmarks.clock import launch_seconds
 from benchmarks.holding import holding
 from benchmarks.table import Table
 from lightning_sp24 import convert, ops, sparsify24
@@ -87,7 +87,8 @@ def _gemm_contenders(tokens: int, depth: int, outputs: int) -> Contenders:
 
 def _over(baseline: str, times: dict[str, float]) -> dict[str, float]:
     base = times.pop(baseline)
-    return {f"{baseline} µs": base * 1e6} | {f"{name} x": base / t for name, t in times.items()}
+    speedups = {f"{name} x": base / seconds for name, seconds in times.items()}
+    return {f"{baseline} µs": base * 1e6} | speedups
 
 
 def _gemms(title: str, shapes: list[tuple[int, int, int]]) -> Table:
@@ -156,14 +157,10 @@ def _launch(calls: int = 200) -> Table:
         "cuSPARSELt": lambda: torch._cslt_sparse_mm(compressed, x.t(), transpose_result=True),
     }
 
-    def cpu_time(launch: Callable[[], object]) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            launch()
-        return (time.perf_counter() - start) / calls
-
-    medians = {name: sorted(cpu_time(c) for _ in range(5))[2] for name, c in contenders.items()}
+    medians = {
+        name: sorted(launch_seconds(calls, launch) for _ in range(5))[2]
+        for name, launch in contenders.items()
+    }
     rows = {name: {"µs": seconds * 1e6} for name, seconds in medians.items()}
     return Table("CPU time to launch one GEMM from Python", rows)
 

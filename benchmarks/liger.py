@@ -32,6 +32,8 @@ def _measure(names: list[str]) -> Table:
     importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama()
     table = Table("Eager step with Liger, over dense bf16 without it")
     for name, base in dense.items():
-        speedups = {f"{label} x": base / seconds(name, it) for label, it in _SETTINGS.items()}
+        speedups = {
+            f"{label} x": base / seconds(name, setting) for label, setting in _SETTINGS.items()
+        }
         table.rows[name] = {"dense ms": base * 1e3, **speedups}
     return table

@@ -107,7 +107,7 @@ MODELS = {
 if importlib.util.find_spec("diffusers"):
     MODELS["SD3.5-wide"] = Workload(_FlowMatching, _SD35_LARGE | {"num_layers": 8}, _latents)
 SMALL_BATCHES = {
-    **{f"Llama-1B, {n} x 2048": _llama(2048, 8192, 16, sequences=n) for n in (1, 2, 4)},
+    **{f"Llama-1B, {count} x 2048": _llama(2048, 8192, 16, sequences=count) for count in (1, 2, 4)},
     "narrow decoder, 2 x 2048": _llama(1024, 3072, 28, heads=16, sequences=2),
     "BERT-large, 32 x 128": classifier(1024, 4096, 24, 16, length=128),
     "all-MiniLM-L6-v2, 32 x 64": classifier(384, 1536, 6, 12, length=64),

@@ -17,8 +17,9 @@ import transformers
 from torch import Tensor
 
 from benchmarks import baselines, generation, inference, recovery
+from benchmarks.clock import now
 from benchmarks.models import MODELS
-from benchmarks.recovery import now, perplexity
+from benchmarks.recovery import perplexity
 from benchmarks.sampling import sample
 from benchmarks.table import Table
 from lightning_sp24 import data_files
@@ -44,7 +45,7 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Tabl
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
     length = options.length or min(dense.config.max_position_embeddings, 2048)
     windows = windows_of(options.test, tokenizer, length)[: options.windows]
-    further = [windows_of(it, tokenizer, length) for it in options.recover_on]
+    further = [windows_of(path, tokenizer, length) for path in options.recover_on]
 
     def other_text(tokens: int) -> Tensor:
         if options.calibration is None:
@@ -83,10 +84,10 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Tabl
         rows = sample(dense, -(-options.recovery_text // length), length)
     else:
         rows = other_text(options.recovery_text)
-    rows = torch.cat([it.to(device) for it in (rows, *further)])
+    rows = torch.cat([part.to(device) for part in (rows, *further)])
     source = " and of ".join(map(str, [source, *options.recover_on]))
-    for it in (model, dense):
-        recovery.streamline(it)
+    for network in (model, dense):
+        recovery.streamline(network)
     if (preparing := now(device) - began) >= options.recovery_seconds:
         raise SystemExit(f"Getting the text took {preparing:.0f} s. Ask for less --recovery-text.")
     left = options.recovery_seconds - preparing

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
+from benchmarks.clock import now
 from benchmarks.models import blocks
 from lightning_sp24 import Sparse24Session
 from lightning_sp24.pruning.sampling import vary_starts
@@ -29,14 +30,8 @@ class Training(NamedTuple):
 @torch.no_grad()
 def perplexity(model: Any, windows: Tensor) -> float:
     with torch.compiler.set_stance("force_eager"):
-        losses = [float(model(it, labels=it).loss) for it in windows.to(model.device).split(1)]
+        losses = [float(model(ids, labels=ids).loss) for ids in windows.to(model.device).split(1)]
     return math.exp(sum(losses) / len(losses))
-
-
-def now(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
 
 
 def streamline(model: Any) -> None:
@@ -63,7 +58,7 @@ def recover(
         for block in (*blocks(model), *blocks(teacher)):
             block.compile(dynamic=False)
     model.get_input_embeddings().requires_grad_(False)  # the text lacks most rare tokens
-    trained = [it for it in model.parameters() if it.requires_grad]
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, betas=(0.9, 0.95), weight_decay=0, fused=True)
     scaler = torch.amp.GradScaler(device.type, enabled=is_gpu)
     session = Sparse24Session(model.eval(), optimizer, recipe="keep", layers="all", distill=teacher)

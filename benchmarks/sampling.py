@@ -23,10 +23,12 @@ class _GrowingLayer(transformers.DynamicLayer):
         start, new = self.get_seq_length(), (keys, values)
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
-            self._room = [it.new_empty(*it.shape[:2], self._length, it.shape[3]) for it in new]
-        for room, it in zip(self._room, new, strict=True):
-            room[:, :, start : start + it.shape[2]] = it
-        self.keys, self.values = (it[:, :, : start + keys.shape[2]] for it in self._room)
+            self._room = [
+                states.new_empty(*states.shape[:2], self._length, states.shape[3]) for states in new
+            ]
+        for room, states in zip(self._room, new, strict=True):
+            room[:, :, start : start + states.shape[2]] = states
+        self.keys, self.values = (room[:, :, : start + keys.shape[2]] for room in self._room)
         return self.keys, self.values
 
 

@@ -3,7 +3,6 @@
 import functools
 import gc
 import importlib.util
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 
 from benchmarks.busy import busy_time, kernel_spans
+from benchmarks.clock import now
 from benchmarks.models import Workload, adamw, blocks
 from benchmarks.table import Table
 from lightning_sp24 import convert, set_sparsity
@@ -49,7 +49,7 @@ SETTINGS: dict[str, Callable[[nn.Module], object]] = {
 }
 if importlib.util.find_spec("torchao"):
     SETTINGS["torchao float8"] = _torchao_float8
-DENSE_FP8 = [it for it in ("torchao float8", "our dense FP8") if it in SETTINGS]
+DENSE_FP8 = [name for name in ("torchao float8", "our dense FP8") if name in SETTINGS]
 
 
 def training_step(
@@ -106,13 +106,11 @@ def profile(models: dict[str, Workload]) -> Iterator[Table]:
 
 def measure(step: Callable[[], None]) -> tuple[float, int]:
     """Seconds, and peak bytes."""
-    torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
-    start = time.perf_counter()
+    start = now()
     for _ in range(TIMED):
         step()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / TIMED, torch.cuda.max_memory_allocated()
+    return (now() - start) / TIMED, torch.cuda.max_memory_allocated()
 
 
 def _time_by_kind(step: Callable[[], None]) -> dict[str, float]:
@@ -123,6 +121,8 @@ def _time_by_kind(step: Callable[[], None]) -> dict[str, float]:
     milliseconds = dict.fromkeys(KERNEL_KINDS, 0.0)
     for kernel, seconds in busy_time(kernel_spans(profiler)).items():
         name = "" if kernel.startswith("triton") else kernel
-        kind = next(k for k, parts in KERNEL_KINDS.items() if any(part in name for part in parts))
+        kind = next(
+            kind for kind, parts in KERNEL_KINDS.items() if any(part in name for part in parts)
+        )
         milliseconds[kind] += 1e3 * seconds
     return milliseconds

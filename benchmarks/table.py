@@ -3,6 +3,8 @@
 import statistics
 from dataclasses import dataclass, field
 
+from lightning_sp24 import tables
+
 
 @dataclass
 class Table:
@@ -28,9 +30,9 @@ class Table:
         def cell(row: dict[str, float], column: str) -> str:
             return f"{row[column]:.{digits if row[column] < 10 else 1}f}" if column in row else ""
 
-        lines = [["", *self.columns]]
-        lines += [[name, *(cell(row, c) for c in self.columns)] for name, row in self.rows.items()]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        lines.insert(1, ["-" * width for width in widths])
-        body = ("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
-        return "\n".join((self.title, "", *body, ""))
+        columns = self.columns
+        lines = [["", *columns], ["---"] * (1 + len(columns))]
+        for name, row in self.rows.items():
+            lines.append([name, *(cell(row, column) for column in columns)])
+        markdown = [[*(f"| {text}" for text in line), "|"] for line in lines]
+        return f"{self.title}\n\n{tables.as_text(markdown)}\n"

@@ -114,7 +114,10 @@ def _wall_times(trainer: Trainer, workload: Workload) -> dict[str, float]:
     return {
         "dense ms": dense * 1e3,
         **{f"{setting} x": dense / taken for setting, taken in seconds.items()},
-        **{f"{it} memory %": 100 * peak[it] / peak["dense"] for it in ("default", "fastest")},
+        **{
+            f"{setting} memory %": 100 * peak[setting] / peak["dense"]
+            for setting in ("default", "fastest")
+        },
     }
 
 

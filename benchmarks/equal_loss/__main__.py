@@ -41,7 +41,9 @@ def tabulate(scores: Mapping[str, list[Scores]], speeds: Mapping[str, float]) ->
     def with_speed(run: Scores, speed: float) -> Scores:
         return run | {"step speed": speed, "at equal loss": speed * run["token efficiency"]}
 
-    rows = {name: [with_speed(it, speeds[name]) for it in runs] for name, runs in scores.items()}
+    rows = {
+        name: [with_speed(score, speeds[name]) for score in runs] for name, runs in scores.items()
+    }
     table = summarise("Over dense bf16", rows)
     for row in table.rows.values():
         row.pop("step speed ±", None)
@@ -65,7 +67,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--seeds and --workers must be 1 or more")
     if arguments.width < 64 or arguments.width % 64:
         parser.error("--width must be a multiple of 64")
-    if missing := [str(it) for it in arguments.sources if not it.is_dir()]:
+    if missing := [str(folder) for folder in arguments.sources if not folder.is_dir()]:
         parser.error(f"--sources takes folders, not {', '.join(missing)}")
     if not torch.cuda.is_available():
         parser.exit(1, "This benchmark needs a Hopper GPU with 80 GB, and no GPU was found.\n")
@@ -94,14 +96,18 @@ def main() -> None:
 
     scale, steps = YARDSTICK._replace(width=arguments.width), YARDSTICK.steps or 0
     runs = efficiency.Runs(corpus, corpus.with_suffix(".json"), arguments.workers)
-    rates = arguments.rates or [it * YARDSTICK.width / scale.width for it in LEARNING_RATES]
+    rates = arguments.rates or [rate * YARDSTICK.width / scale.width for rate in LEARNING_RATES]
     rate = efficiency.best_rate(runs, scale, rates)
     scores = efficiency.measure(runs, scale, settings, rate, arguments.seeds)
     times = StepTimes(MODELS[arguments.model])
     dense = times.mean(DENSE, steps)
-    table = tabulate(scores, {name: dense / times.mean(it, steps) for name, it in settings.items()})
+    table = tabulate(
+        scores, {name: dense / times.mean(setting, steps) for name, setting in settings.items()}
+    )
     print(f"Learning rate {rate:g}. Steps of {arguments.model}:")
-    print(*(f"{1e3 * it:7.1f} ms  {name}" for name, it in times.seconds.items()), "", sep="\n")
+    for name, seconds in times.seconds.items():
+        print(f"{1e3 * seconds:7.1f} ms  {name}")
+    print()
     print(table.format(digits=3))
 
 

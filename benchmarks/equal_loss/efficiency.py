@@ -99,7 +99,7 @@ def measure(
         shorter = scale._replace(steps=round(fraction * scale.steps))
         dense.append((fraction, run._replace(scale=shorter)))
     planned = {name: by_seed(setting) for name, setting in settings.items()}
-    runs.train([run for _, run in dense] + [run for it in planned.values() for run in it])
+    runs.train([run for _, run in dense] + [run for repeats in planned.values() for run in repeats])
     curve = DenseCurve.fit([(fraction, runs[run]["held-out"]) for fraction, run in dense])
 
     def scores(run: Run) -> Scores:

@@ -1,6 +1,5 @@
 """Loss against wall time, through the trainer: each setting gets the steps that fit in dense's."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import lightning
 import torch
 
+from benchmarks.clock import now
 from benchmarks.equal_loss.settings import DENSE, YARDSTICK
 from benchmarks.recipes.pretraining import Pretraining, Scale, build
 from benchmarks.recipes.runs import DEVICE, fit
@@ -38,17 +38,17 @@ class Curve(lightning.Callback):
         self.points: list[Point] = []
 
     def on_train_start(self, *_: Any) -> None:
-        self._resumed = _now()
+        self._resumed = now(DEVICE)
 
     def on_train_batch_end(self, trainer: lightning.Trainer, module: Any, *_: Any) -> None:
         if trainer.global_step * self._count < (len(self.points) + 1) * trainer.max_steps:
             return
-        self._seconds += _now() - self._resumed
+        self._seconds += now(DEVICE) - self._resumed
         # With gradients on, so that the graphs which were compiled for training serve.
         with torch.autocast("cuda", torch.bfloat16, enabled=DEVICE == "cuda"):
-            losses = [module.model(input_ids=it, labels=it).loss.item() for it in self._batches]
+            losses = [module.model(input_ids=ids, labels=ids).loss.item() for ids in self._batches]
         self.points.append(Point(trainer.global_step, self._seconds, sum(losses) / len(losses)))
-        self._resumed = _now()
+        self._resumed = now(DEVICE)
 
 
 def train(corpus: Corpus, scale: Scale, setting: Pretraining, points: int) -> list[Point]:
@@ -94,9 +94,3 @@ def draw(title: str, curves: Mapping[str, list[Point]], path: Path) -> None:
     axes.set_title(title, fontsize=10)
     axes.legend()
     figure.savefig(path, dpi=110)
-
-
-def _now() -> float:
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()

@@ -21,7 +21,7 @@ def with_callback(options: Mapping[str, Any]) -> Pretraining:
 
 SETTINGS: dict[str, Pretraining] = {
     "dense": DENSE,
-    **{it: replace(DENSE, baseline=it) for it in steps.DENSE_FP8},
+    **{name: replace(DENSE, baseline=name) for name in steps.DENSE_FP8},
     "speedup, FP8": with_callback({"recipe": "speedup", "fp8": "all"}),
     "sparse, FP8": with_callback({"recipe": "sparse", "fp8": "all"}),
     "speedup": with_callback({"recipe": "speedup"}),

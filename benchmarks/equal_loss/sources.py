@@ -21,7 +21,7 @@ _FILES_AT_ONCE = 2000
 
 def read_files(folders: Iterable[Path]) -> list[str]:
     """Without duplicates, in an order that depends on the contents alone."""
-    paths = (it for folder in folders for it in folder.rglob("*") if it.suffix in SUFFIXES)
+    paths = (path for folder in folders for path in folder.rglob("*") if path.suffix in SUFFIXES)
     with ThreadPoolExecutor() as pool:
         files = set(pool.map(Path.read_bytes, filter(Path.is_file, paths)))
     ordered = sorted(files, key=lambda data: hashlib.blake2b(data).digest())
@@ -43,13 +43,14 @@ def encode(texts: Sequence[str], scale: Scale) -> Corpus:
 
     def tokens(files: Sequence[str]) -> Tensor:
         encodings = tokenizer.encode_batch_fast(files)
-        ids = itertools.chain.from_iterable(it.ids for it in encodings)
+        ids = itertools.chain.from_iterable(encoding.ids for encoding in encodings)
         return torch.from_numpy(numpy.fromiter(ids, numpy.int32))
 
     def rows(files: Sequence[str]) -> Tensor:
         starts = range(0, len(files), _FILES_AT_ONCE)
         with ThreadPoolExecutor(3) as pool:  # so that one long file does not leave cores idle
-            ids = torch.cat(list(pool.map(tokens, (files[i : i + _FILES_AT_ONCE] for i in starts))))
+            batches = (files[start : start + _FILES_AT_ONCE] for start in starts)
+        ids = torch.cat(list(pool.map(tokens, batches)))
         return ids[: len(ids) // scale.length * scale.length].view(-1, scale.length)
 
     return Corpus(rows(train), rows(validation), rows(held_out))

@@ -30,7 +30,7 @@ def chosen_layers(options: Mapping[str, Any], model: nn.Module) -> dict[str, Tar
     decisions = checked.converter.selection.decide(model)
     if checked.takes_later_blocks:
         decisions = select_later_blocks(model, decisions)
-    return {it.name: it.target for it in decisions if it.target}
+    return {decision.name: decision.target for decision in decisions if decision.target}
 
 
 class StepTimes:
@@ -41,7 +41,9 @@ class StepTimes:
     def mean(self, setting: Pretraining, total_steps: int) -> float:
         if (options := setting.options) is None:
             return self._time(setting.baseline)
-        return sum(share * self._of(options, it) for it, share in shares(options, total_steps))
+        return sum(
+            share * self._of(options, phase) for phase, share in shares(options, total_steps)
+        )
 
     def _of(self, options: Mapping[str, Any], phase: Phase) -> float:
         """Each on a new model: weights that an earlier phase has zeroed would draw less power."""

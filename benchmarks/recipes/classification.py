@@ -31,7 +31,7 @@ class Examples(NamedTuple):
     def batches(self, order: Tensor) -> list[Batch]:
         """Already on the device. All have one length, so that no kernel is chosen twice."""
         columns = (column.to(DEVICE).split(BATCH) for column in self.take(order))
-        return [dict(zip(self._fields, it, strict=True)) for it in zip(*columns, strict=True)]
+        return [dict(zip(self._fields, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 class Task(NamedTuple):

@@ -60,7 +60,7 @@ def _fit_in_stages(
     middle = round(DENSE_SHARE * len(batches))
     fit(model, batches[:middle], dense)
     options = {"recipe": "keep", "layers": LAYERS, "distill": copy.deepcopy(model)}
-    rows = torch.cat([it["input_ids"] for it in batches])
+    rows = torch.cat([batch["input_ids"] for batch in batches])
     prune(model, rows.split(CALIBRATION_BATCH), layers=LAYERS, device=DEVICE)
     fit(model, batches[middle:], dataclasses.replace(kept, options=options))
 

@@ -36,7 +36,9 @@ class Corpus(NamedTuple):
         length: int,
     ) -> Self:
         def rows(lines: list[str]) -> Tensor:
-            ids = torch.tensor([i for line in tokenize(lines) for i in line], dtype=torch.int32)
+            ids = torch.tensor(
+                [token for line in tokenize(lines) for token in line], dtype=torch.int32
+            )
             if len(ids) < 2 * length:
                 raise ValueError(f"Each text needs {2 * length} tokens, and one has {len(ids)}.")
             return ids[: len(ids) // length * length].view(-1, length)
@@ -62,5 +64,5 @@ class Corpus(NamedTuple):
 def loss(model: nn.Module, rows: Tensor) -> float:
     batches = rows.to(DEVICE, torch.int64).split(_EVALUATION_BATCH)
     with evaluating():
-        total = sum(model(it, labels=it, use_cache=False).loss * len(it) for it in batches)
+        total = sum(model(ids, labels=ids, use_cache=False).loss * len(ids) for ids in batches)
     return float(total) / len(rows)
