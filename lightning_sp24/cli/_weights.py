@@ -4,7 +4,8 @@ import functools
 import json
 import pickle
 import zipfile
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from lightning_sp24.cli._nested import find_tensors
 from lightning_sp24.errors import listing
 from lightning_sp24.serving import packed_format
 
@@ -27,6 +27,7 @@ _WEIGHT_FILES = (
 _TORCH_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
 _SAVE_AGAIN = "If you trust it, load it yourself and save its state dict alone."
 _BYTES_PER_OPENING = 1 << 28
+_DEEPEST, _MOST_VISITS = 100, 1000  # a pickle's dictionaries can share and contain each other
 
 
 class StoredTensor(NamedTuple):
@@ -73,9 +74,7 @@ def _shards(file: Path) -> list[Path]:
     try:
         names = set(json.loads(file.read_bytes())["weight_map"].values())
         shards = [file.parent / name for name in sorted(names)]
-    except RecursionError:
-        raise ValueError(f"{file} is damaged: it is nested too deeply to be an index.") from None
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"{file} is damaged: it has no readable 'weight_map'.") from error
     if missing := [shard.name for shard in shards if not shard.is_file()]:
         raise FileNotFoundError(f"{file} names shards that are missing: {listing(missing)}.")
@@ -130,19 +129,32 @@ def _list_torch(file: Path) -> dict[str, StoredTensor]:
         )
     try:
         content = _load_without_code(file)
+        if isinstance(content, Mapping) and isinstance(content.get("state_dict"), Mapping):
+            content = content["state_dict"]
+        return dict(_nested_tensors(content, (), Counter()))
     except pickle.UnpicklingError as error:
         message = f"{file} cannot be read without running code from it. {_SAVE_AGAIN}"
         raise ValueError(message) from error
     except (RuntimeError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{file} is damaged, or is not a plain checkpoint: {error}") from error
-    if isinstance(content, Mapping) and isinstance(content.get("state_dict"), Mapping):
-        content = content["state_dict"]
-    tensors = find_tensors(content, file)
-    return {name: StoredTensor(tuple(it.shape), it.detach) for name, it in tensors.items()}
+
+
+def _nested_tensors(
+    value: object, keys: tuple[str, ...], visits: Counter[int]
+) -> Iterator[tuple[str, StoredTensor]]:
+    """The tensors in nested dictionaries by their dotted paths, without an optimizer's state."""
+    if isinstance(value, Tensor):
+        yield ".".join(keys) or "(tensor)", StoredTensor(tuple(value.shape), value.detach)
+    elif isinstance(value, Mapping) and "param_groups" not in value:
+        visits[id(value)] += 1
+        if len(keys) > _DEEPEST or visits[id(value)] > _MOST_VISITS:
+            raise RecursionError("its dictionaries nest or recur without end. Save a state dict.")
+        for key, entry in value.items():
+            yield from _nested_tensors(entry, (*keys, str(key)), visits)
 
 
 class _Ignored:
-    """Stands in for every class that a checkpoint names, such as a hyperparameter's."""
+    """An inert replacement for every class that a checkpoint names, such as a hyperparameter's."""
 
     def __init__(self, *args: object) -> None:
         pass
@@ -155,6 +167,6 @@ def _load_without_code(file: Path) -> object:
     named = torch.serialization.get_unsafe_globals_in_checkpoint(file)
     if any(name.startswith("torch.distributed.") for name in named):
         raise ValueError(f"{file} holds sharded tensors. Save a full state dict, and inspect that.")
-    stand_ins: list[Any] = [(_Ignored, name) for name in named]
-    with torch.serialization.safe_globals(stand_ins):
+    replacements: list[Any] = [(_Ignored, name) for name in named]
+    with torch.serialization.safe_globals(replacements):
         return torch.load(file, map_location="cpu", weights_only=True, mmap=True)

@@ -212,17 +212,13 @@ def cyclic():
 
 
 @pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (cyclic, "'a.back' contains itself"),
-        (lambda: wrapped(150, "a"), "nested over 100 deep"),
-        (lambda: wrapped(60, "ab"), "recur in it too often"),
-    ],
+    "make",
+    [cyclic, lambda: wrapped(150, "a"), lambda: wrapped(60, "ab")],
     ids=["cycle", "deep", "doubling"],
 )
-def test_a_torch_file_without_end(make, message, tmp_path, error):
+def test_a_torch_file_without_end(make, tmp_path, error):
     torch.save(make(), tmp_path / "w.pt")
-    assert message in error(tmp_path / "w.pt")
+    assert "nest or recur without end" in error(tmp_path / "w.pt")
 
 
 def test_a_state_dict_saved_under_two_names(tmp_path, patterns):
