@@ -1,9 +1,9 @@
 """Packing a model's 2:4 weights for inference."""
 
-import warnings
+import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -21,15 +21,14 @@ from lightning_sp24.conversion.selection import (
     Patterns,
     Selection,
 )
-from lightning_sp24.errors import Sparse24Warning, listing, warn
+from lightning_sp24.errors import listing, warn
 from lightning_sp24.nn.linear import SparseLayer, is_users_subclass, make_dense
-from lightning_sp24.serving import packed, packed_experts
-from lightning_sp24.weights.stack import Stack
+from lightning_sp24.serving import packed_experts, transformers_state
+from lightning_sp24.serving.packed import DTYPES, PackedLayer, make_packed
+from lightning_sp24.weights.stack import Stack, parent_of
 from lightning_sp24.weights.store import oriented
 
 _NOT_24 = "not 2:4"
-ALONE = "the other stack of its module is not packed"
-MIXED = "the stacks of its module differ in their dtypes"
 _PROMISED_FRACTION = 0.57
 
 
@@ -41,14 +40,14 @@ class PackingReport:
     skipped: dict[str, str]
     """The other linear layers, each with its reason."""
     dense_bytes: int
-    """What the packed layers' weights took before."""
+    """The bytes that the packed layers' weights took before."""
     packed_bytes: int
 
     def __repr__(self) -> str:
         statuses = dict.fromkeys(self.packed, "packed")
         statuses |= {name: f"skipped: {reason}" for name, reason in self.skipped.items()}
-        groups = Counter((tables.without_indices(name), it) for name, it in statuses.items())
-        rows = [(name or "(model)", str(count), it) for (name, it), count in groups.items()]
+        groups = Counter((tables.without_indices(name), statuses[name]) for name in statuses)
+        rows = [(name or "(model)", str(count), status) for (name, status), count in groups.items()]
         fraction = self.packed_bytes / max(self.dense_bytes, 1)
         return (
             f"lightning_sp24: {len(self.packed)} of {len(statuses)} linear layers are packed, into "
@@ -70,105 +69,105 @@ def pack_for_inference(
             `convert`, and a selected weight that is not 2:4 is an error.
         exclude: Glob patterns of layers to leave as they are.
     """
-    if any(isinstance(module, packed.PackedLayer) for module in model.modules()):
+    if any(isinstance(module, PackedLayer) for module in model.modules()):
         raise ValueError("The model is packed already. To pack other layers, restore(model) first.")
-    chosen, skipped = packable_layers(model, layers, exclude)
-    unpacked = {name: skipped[name] for name in _sparse_stacks(model) if name in skipped}
-    unpacked = {name: it for name, it in unpacked.items() if it not in (EXCLUDED, NOT_SELECTED)}
-    # "auto" once took a mixture's attention, and packing after it has to go on working.
-    is_converted = layers is None and not unpacked.keys().isdisjoint(sparse_layers(model))
-    if unpacked and not (chosen or is_converted):
-        raise ValueError(f"No layer can be packed. {_describe_unpacked(unpacked)}")
-    if chosen or not is_converted:
-        check_packable(chosen, skipped, must_be_24=layers is not None)
-    if wide := [name for name, it in chosen.items() if it.weight.dtype not in packed.DTYPES]:
+    chosen, skipped = choose(decide(model, layers, exclude))
+    left = {name: skipped.get(name, NOT_SELECTED) for name in _sparse_stacks(model)}
+    left = {name: reason for name, reason in left.items() if reason not in (EXCLUDED, NOT_SELECTED)}
+    note = f"These 2:4 experts take their full memory and time, zeros included: {explain(left)}."
+    if left and not chosen:
+        raise ValueError(f"No layer can be packed. {note}")
+    check_packable(chosen, skipped, must_be_24=layers is not None)
+    if wide := [name for name, layer in chosen.items() if layer.weight.dtype not in DTYPES]:
         raise ValueError(
             f"Sparse tensor cores need bf16 or fp16, but these weights are "
-            f"{chosen[wide[0]].weight.dtype}: {_names(wide)}. Call model.to(torch.bfloat16) first."
+            f"{chosen[wide[0]].weight.dtype}: {_names(wide)}. Call model.to(torch.bfloat16) first, "
+            "or `exclude` them."
         )
-
-    warn_of_unpacked_experts(unpacked)
+    if left:
+        warn(note)
 
     dense_bytes = sum(layer.weight.nbytes for layer in chosen.values())
     for layer in chosen.values():
         if isinstance(layer, SparseLayer):
             layer.prune_()
             make_dense(layer)
-        if not isinstance(layer, Stack):
-            packed.make_packed(layer)
-    for parent in dict.fromkeys(it.parent for it in chosen.values() if isinstance(it, Stack)):
-        pair = experts.stacks_of(parent)
-        storages = {it: packed_experts.pack_stack(it, it.weight) for it in pair}
-        packed_experts.adopt_packed(storages, pair[0].weight.dtype)
-    for name, it in chosen.items():
-        chosen[name] = it.parent.matrices()[it.attribute] if isinstance(it, Stack) else it
+    for module in dict.fromkeys(map(parent_of, chosen.values())):
+        pack_module(module)
     fusion.unfuse(model)
     fusion.fuse(model)  # any MLP that is still converted
     unguard_merges(model)
     disable_fused_evaluation(model)
 
-    packed_bytes = sum(layer.packed.nbytes for layer in chosen.values())
+    matrices = {
+        name: module for name, module in model.named_modules() if isinstance(module, PackedLayer)
+    }
+    packed_bytes = sum(matrix.packed.nbytes for matrix in matrices.values())
     if packed_bytes > _PROMISED_FRACTION * dense_bytes:
-        padded = [name for name, it in chosen.items() if any(n % 64 for n in it.matrix_shape)]
-        warnings.warn(
+        padded = [name for name in matrices if math.gcd(*matrices[name].matrix_shape) % 64]
+        warn(
             f"The packed weights take {packed_bytes / dense_bytes:.0%} of their dense bytes, not "
-            f"56%, as these layers are padded to multiples of 64 both ways: {_names(padded)}.",
-            Sparse24Warning,
-            stacklevel=2,
+            f"56%, as these layers are padded to multiples of 64 both ways: {_names(padded)}."
         )
     return PackingReport(tuple(chosen), skipped, dense_bytes, packed_bytes)
 
 
-def packable_layers(
+def pack_module(module: nn.Module) -> None:
+    """Pack a dense linear layer, or both stacks of a module of experts, in place."""
+    if stacks := experts.stacks_of(module):
+        storages = {stack: packed_experts.pack_stack(stack, stack.weight) for stack in stacks}
+        packed_experts.adopt_packed(storages, stacks[0].weight.dtype)
+    else:
+        make_packed(module)
+
+
+def decide(
     model: nn.Module, layers: Layers | None = None, exclude: Patterns = None
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """The selected layers that are 2:4, in whatever dtype, and a reason for each of the others."""
+) -> list[Decision]:
+    """A decision for each linear layer and stack of experts, without a look at its weights."""
     selection = Selection("*" if layers is None else layers, exclude)
     if "activation" in selection.targets.values():
         raise ValueError("Only weights can be packed, but `layers` asks for 'activation'.")
-    decisions = selection.decide(model)
-    if absent := [d.name for d in decisions if d.target and d.module.weight.is_meta]:
+    rescaled = {layer for layer, _ in transformers_state.divisors(model)}
+    reason = "the model rescales its weight in place"
+    return [
+        replace(decision, target=None, reason=reason) if decision.module in rescaled else decision
+        for decision in selection.decide(model)
+    ]
+
+
+def choose(decisions: Sequence[Decision]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The selected layers that are 2:4, in whatever dtype, and a reason for each of the others."""
+    layers: dict[str, Any] = {decision.name: decision.module for decision in decisions}
+    reasons = {decision.name: decision.reason for decision in decisions}
+    if absent := [name for name in layers if not reasons[name] and layers[name].weight.is_meta]:
         raise ValueError(f"These weights are on the meta device; load them: {_names(absent)}.")
-    has_run = any(isinstance(d.module, SparseLayer) and d.module.sp24.is_used for d in decisions)
-    skipped = {d.name: why for d in decisions if (why := d.reason or _obstacle(d, has_run))}
-    left = {d.module.parent for d in decisions if isinstance(d.module, Stack) and d.name in skipped}
-    for d in decisions:
-        if isinstance(d.module, Stack) and d.module.parent in left:
-            skipped.setdefault(d.name, ALONE)
-    chosen: dict[str, Any] = {d.name: d.module for d in decisions if d.name not in skipped}
-    return chosen, skipped
-
-
-def stack_obstacle(stack: Stack) -> str:
-    """Beyond what keeps it from being converted."""
-    if len({it.weight.dtype for it in experts.stacks_of(stack.parent)}) > 1:
-        return MIXED
-    fits = not (stack.in_features % SIDE_MULTIPLE or stack.out_features % SIDE_MULTIPLE)
-    return "" if fits else f"an expert's sides are not multiples of {SIDE_MULTIPLE}"
-
-
-def warn_of_unpacked_experts(reasons: Mapping[str, str]) -> None:
-    if reasons:
-        warn(_describe_unpacked(reasons))
-
-
-def _describe_unpacked(reasons: Mapping[str, str]) -> str:
-    listed = listing((f"{name} ({reason})" for name, reason in reasons.items()), 3)
-    return f"These 2:4 experts take their full memory and time, zeros included: {listed}."
+    converted = [layer for layer in layers.values() if isinstance(layer, SparseLayer)]
+    has_run = any(layer.sp24.is_used for layer in converted)
+    skipped = {name: reasons[name] or _obstacle(layer, has_run) for name, layer in layers.items()}
+    left = {parent_of(layer) for name, layer in layers.items() if skipped[name]}
+    for name, layer in layers.items():
+        if parent_of(layer) in left and not skipped[name]:
+            skipped[name] = "the other stack of its module is not packed"
+    chosen = {name: layer for name, layer in layers.items() if not skipped[name]}
+    return chosen, {name: reason for name, reason in skipped.items() if reason}
 
 
 def _sparse_stacks(model: nn.Module) -> Iterable[str]:
-    """Those that are 2:4, or are converted and compute so."""
+    """The names of the stacks that are 2:4, or that are converted and compute as if they were."""
     yield from experts.sparse_stacks(model)
-    for name, it in sparse_layers(model).items():
-        if isinstance(it, Stack) and it.sp24.masks_weight and not it.sp24.rests:
+    for name, layer in sparse_layers(model).items():
+        if isinstance(layer, Stack) and layer.sp24.masks_weight and not layer.sp24.rests:
             yield name
 
 
-def _obstacle(decision: Decision, has_run: bool) -> str:
-    layer: Any = decision.module
-    if isinstance(layer, Stack) and (why := stack_obstacle(layer)):
-        return why
+def _obstacle(layer: Any, has_run: bool) -> str:
+    """Why a layer that could be converted cannot be packed, or "" if it can."""
+    if isinstance(layer, Stack):
+        if len({stack.weight.dtype for stack in experts.stacks_of(layer.parent)}) > 1:
+            return "the stacks of its module differ in their dtypes"
+        if layer.in_features % SIDE_MULTIPLE or layer.out_features % SIDE_MULTIPLE:
+            return f"an expert's sides are not multiples of {SIDE_MULTIPLE}"
     if isinstance(layer, SparseLayer):
         if is_users_subclass(layer):
             return f"{type(layer).__name__} has its own behaviour"
@@ -192,8 +191,11 @@ def check_packable(chosen: dict[str, Any], skipped: dict[str, str], must_be_24: 
             "prune, train the model with a recipe that ends 2:4, or select only layers that are."
         )
     if not chosen:
-        reasons = [f"{name or 'the model'} ({reason})" for name, reason in skipped.items()]
-        raise ValueError(f"No layer can be packed: {listing(reasons)}.")
+        raise ValueError(f"No layer can be packed: {explain(skipped)}.")
+
+
+def explain(reasons: Mapping[str, str]) -> str:
+    return listing((f"{name or 'the model'} ({reason})" for name, reason in reasons.items()), 4)
 
 
 def _names(names: list[str]) -> str:

@@ -31,14 +31,14 @@ class PackedLayer(PackedMatrix):
     packed: Tensor
     bias: nn.Parameter | None
     matrix_shape: tuple[int, int]
-    """Outputs and inputs."""
+    """The numbers of outputs and inputs."""
     weight_dtype: torch.dtype
     weight_requires_grad: bool
-    """For the weight that unpacking gives back."""
+    """Whether the weight that unpacking gives back is trained."""
 
     @property
     def weight(self) -> Tensor:
-        """For code that asks for its dtype, device or shape."""
+        """A tensor without values, for code that asks for the dtype, device or shape."""
         if torch.compiler.is_compiling():  # which drops the unpacking unless values are used
             return oriented(self, self._matrix())
         shape = self.matrix_shape[::-1] if is_transposed(self) else self.matrix_shape
@@ -160,7 +160,7 @@ class PackedLayer(PackedMatrix):
         self.packed = pack(self.packed)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedLayer":
-        """The default would hold every dense weight until the whole model is copied."""
+        """Copy it packed: pickling would hold every dense weight until the model is copied."""
         clone = memo[id(self)] = _blank_layer(self.dense_class)
         vars(clone).update(copy.deepcopy(self.__getstate__(), memo))
         return clone
@@ -180,7 +180,7 @@ def make_packed(layer: Any) -> PackedLayer:
 
 
 def adopt_packed(layer: Any, packed: Tensor, dtype: torch.dtype) -> PackedLayer:
-    """The same, with what `pack` made of another weight of the layer's shape."""
+    """Make a dense layer packed, with what `pack` made of a weight of its shape."""
     layer.register_buffer("packed", packed, persistent=False)
     layer.matrix_shape = tuple(oriented(layer, layer.weight).shape)
     layer.weight_dtype, layer.weight_requires_grad = dtype, layer.weight.requires_grad
@@ -217,7 +217,7 @@ class _AbsentWeight(Tensor):
 
 
 class _FrozenLinear(torch.autograd.Function):
-    """The weight is frozen. The input's gradient is exact, and runs on dense kernels."""
+    """A frozen packed weight's GEMM. The input's gradient is exact, on dense kernels."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Tensor:

@@ -1,7 +1,8 @@
 """Saving a model with its 2:4 weights compact, and loading it packed for inference."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,16 +11,15 @@ from torch import Tensor, nn
 
 from lightning_sp24.conversion import experts, structure
 from lightning_sp24.conversion.convert import disable_fused_evaluation, sparse_layers
-from lightning_sp24.conversion.selection import Selection
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.nn.experts import GroupedExperts
 from lightning_sp24.nn.linear import SparseLayer
-from lightning_sp24.serving import inference, packed, packed_experts, packed_format
-from lightning_sp24.serving.packed import PackedLayer
+from lightning_sp24.serving import inference, packed_format, transformers_state
+from lightning_sp24.serving.packed import DTYPES, PackedLayer
 from lightning_sp24.serving.packed_experts import StackMatrix
 from lightning_sp24.serving.packed_format import POSITIONS, VALUES, Matrix, Reader
-from lightning_sp24.weights.stack import Stack
-from lightning_sp24.weights.store import features, is_transposed, oriented
+from lightning_sp24.weights.stack import Stack, parent_of
+from lightning_sp24.weights.store import is_transposed, oriented
 from lightning_sp24.weights.watch import PARAMETERS
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -29,20 +29,16 @@ _Ours = SparseLayer | GroupedExperts | PackedLayer
 class _Slot(NamedTuple):
     """Where a model holds a parameter or a buffer."""
 
-    owner: Any
+    module: Any
     attribute: str
 
     @property
     def tensor(self) -> Tensor:
-        return getattr(self.owner, self.attribute)
+        return getattr(self.module, self.attribute)
 
     @property
     def is_derived(self) -> bool:
-        return self.attribute in self.owner._non_persistent_buffers_set
-
-    @property
-    def device(self) -> torch.device:
-        return torch.device("cpu") if self.tensor.is_meta else self.tensor.device
+        return self.attribute in self.module._non_persistent_buffers_set
 
 
 def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -54,36 +50,24 @@ def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
     path, slots = Path(path), dict(_slots(model))
     if path.is_dir() or not path.parent.is_dir():
         raise FileNotFoundError(f"{path} must name a file in a folder that exists.")
-    _check_saveable(model, slots)
-    compact: set[nn.Module] = {it for it in model.modules() if isinstance(it, PackedLayer)}
-    stacks = {_Slot(it.parent, it.attribute) for it in experts.sparse_stacks(model).values()}
-    converted = {name: it for name, it in sparse_layers(model).items() if it.sp24.config.enabled}
-    if not compact:
-        chosen, skipped = inference.packable_layers(model)
-        if not (stacks or any(isinstance(it, Stack) for it in converted.values())):
-            inference.check_packable(chosen, skipped, must_be_24=False)
-        compact.update(it for it in chosen.values() if not isinstance(it, Stack))
-    if lost := [name for name, it in converted.items() if it not in compact]:
-        raise ValueError(
-            f"A file cannot hold what these converted layers compute: {listing(lost)}. Call "
-            "restore(model) first."
-        )
-
+    _check_plain(model, slots)
+    if absent := [name for name, slot in slots.items() if slot.tensor.is_meta]:
+        raise ValueError(f"These tensors are on the meta device; load them: {listing(absent, 3)}.")
+    compact, divisors = _compact_slots(model), transformers_state.divisors(model)
     tensors, matrices, aliases = {}, {}, {}
-    first_names: dict[int, str] = {}
+    first_names: dict[object, str] = {}
     storages: set[int] = set()
     for name, slot in slots.items():
-        is_compact = slot.owner in compact and slot.attribute == "weight"
-        first = first_names.setdefault(id(slot.owner if is_compact else slot.tensor), name)
+        first = first_names.setdefault(slot if slot in compact else id(slot.tensor), name)
         if first != name:
             aliases[name] = first
-        elif is_compact or slot in stacks:
-            matrices[name] = _describe(slot)
-            matrix = _matrix(slot.owner) if is_compact else Stack(*slot).matrices.flatten(0, 1)
+        elif slot in compact:
+            matrices[name], matrix = _matrix(slot)
             values, positions = packed_format.compress(matrix)
             tensors[name + VALUES], tensors[name + POSITIONS] = values.cpu(), positions.cpu()
         else:
             tensor = slot.tensor.detach().cpu().contiguous()
+            tensor = tensor * divisors[slot] if slot in divisors else tensor
             storage = tensor.untyped_storage().data_ptr()  # safetensors refuses views of one
             tensors[name] = tensor.clone() if storage in storages else tensor
             storages.add(storage)
@@ -92,173 +76,215 @@ def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def load_packed(model: Model, path: str | os.PathLike[str]) -> Model:
-    """Load what `save_packed` wrote, and return the model, packed and in evaluation mode.
+    """Load what `save_packed` wrote, as `load_state_dict` would, and pack its 2:4 weights.
 
-    `model` has the saved one's architecture. On the meta device it gets its tensors on the CPU,
-    and the dense model is never built. An error leaves it as it was.
+    `model` has the saved one's architecture, and is returned in evaluation mode. On the meta
+    device it gets its tensors on the CPU. A file that is refused leaves it as it was.
     """
-    file, slots = Reader(Path(path)), dict(_slots(model))
-    sources = _match(model, slots, file, path)
-    loaded: dict[str, Tensor] = {}
-    dtypes: dict[str, torch.dtype] = {}
-    """Of the weights that are packed."""
-    stacks = {name: Stack(*slots[name]) for name, it in file.matrices.items() if it.experts}
-    unpacked = _unpackable(stacks, file)
-    layers = {name: it for name, it in file.matrices.items() if not it.experts}
-    narrows = False
-    with torch.inference_mode(False), torch.no_grad():
-        # The 2:4 weights come first, as they decide whether the rest is cast.
-        for name in sorted(dict.fromkeys(sources.values()), key=lambda it: it not in file.matrices):
-            slot = slots[name]
-            tensor, own = file.read(name, slot.device), slot.tensor.dtype
-            narrows |= name in file.matrices and tensor.itemsize > 2 and own in packed.DTYPES
-            tensor = tensor.to(own) if narrows else tensor
-            if name in layers and tensor.dtype in packed.DTYPES:
-                loaded[name], dtypes[name] = packed.pack(oriented(slot.owner, tensor)), tensor.dtype
-            elif name in stacks.keys() - unpacked and tensor.dtype in packed.DTYPES:
-                loaded[name] = packed_experts.pack_stack(stacks[name], tensor)
-                dtypes[name] = tensor.dtype
-            elif isinstance(slot.tensor, nn.Parameter):
-                loaded[name] = nn.Parameter(tensor.contiguous(), slot.tensor.requires_grad)
-            else:
-                loaded[name] = tensor
-
-    for name, source in sources.items():
-        slot = slots[name]
-        if source not in dtypes:
-            setattr(slot.owner, slot.attribute, loaded[source])
-        elif source in layers and not isinstance(slot.owner, PackedLayer):  # it may have two names
-            packed.adopt_packed(slot.owner, loaded[source], dtypes[source])
-    for names in _by_parent({name: it for name, it in stacks.items() if name in dtypes}):
-        packed_experts.adopt_packed({stacks[it]: loaded[it] for it in names}, dtypes[names[0]])
+    if any(isinstance(module, _Ours) for module in model.modules()):
+        raise ValueError("The model is converted or packed. Pass a new one, or restore(model).")
+    loader, modules, left = _Loader(model, Reader(Path(path))), list(model.modules()), {}
+    done: set[nn.Module] = set()
+    for module in (module for module in modules if module not in done):
+        # One dense layer at a time, unless a hook has to see all those below its module.
+        is_hooked = _has_load_hooks(module)
+        group = [part for part in (module.modules() if is_hooked else [module]) if part not in done]
+        done.update(group)
+        for part in group:
+            loader.fill(part)
+        if is_hooked:  # the file has the tensors as they are held, and hooks take the saved form
+            module.load_state_dict(module.state_dict())
+        for part in group:
+            left |= loader.pack(part)
     disable_fused_evaluation(model)
-    inference.warn_of_unpacked_experts(unpacked)
-    if wide := [name for name in file.matrices if name not in dtypes and name not in unpacked]:
+    if left:
         warn(
-            f"Only bf16 and fp16 can be packed, so these {loaded[wide[0]].dtype} weights are "
-            f"loaded dense, with their zeros: {listing(wide, 3)}. To round and pack them, load "
-            "into a bf16 or fp16 model."
-        )
-    if stranded := list(_plain_meta_tensors(model)):
-        warn(
-            f"These tensors are neither parameters nor buffers, so they are still on the meta "
-            f"device: {listing(stranded, 3)}. Build the model on a real one."
+            "These 2:4 layers or experts take their full memory and time, as they are loaded "
+            f"dense, with their zeros: {inference.explain(left)}."
         )
     return model.eval()
 
 
-def _unpackable(stacks: Mapping[str, Stack], file: Reader) -> dict[str, str]:
-    """With a reason for each."""
-    reasons: dict[str, str] = {}
-    for names in _by_parent(stacks):
-        stack = stacks[names[0]]
-        why = inference.ALONE if len(names) < 2 else inference.stack_obstacle(stack)
-        if len({file.stored_dtype(it) for it in names}) > 1:
-            why = inference.MIXED
-        if why := why or experts.obstacle(stack) or experts.trial_obstacle(stack.parent):
-            reasons |= dict.fromkeys(names, why)
-    return reasons
+class _Loader:
+    """Checks that a file fits a model, and then puts its tensors there, a module at a time."""
+
+    def __init__(self, model: nn.Module, file: Reader) -> None:
+        self._file, slots = file, dict(_slots(model))
+        _check_plain(model, slots)
+        if stranded := list(_plain_meta_tensors(model)):
+            raise ValueError(
+                "These tensors are neither parameters nor buffers, so they would stay on the meta "
+                f"device: {listing(stranded, 3)}. Build the model on a real one."
+            )
+        self._computed = transformers_state.computed_buffers(model) | {
+            slot: slot.tensor
+            for slot in slots.values()
+            if slot.is_derived and not slot.tensor.is_meta
+        }
+        self._decisions = defaultdict(list)
+        for decision in inference.decide(model):
+            self._decisions[parent_of(decision.module)].append(decision)
+        self._sources = self._match(slots)
+        self._dtypes = _dtypes(model, slots, file)
+        self._divisors = transformers_state.divisors(model)
+        self._created: dict[str, Tensor] = {}  # so that what the file ties stays tied
+
+    def fill(self, module: nn.Module) -> None:
+        for slot in _own_slots(module):
+            own, source, dtype = slot.tensor, self._sources.get(slot, ""), self._dtypes[slot]
+            with torch.inference_mode(False):  # so that the model can be trained
+                values = self._computed.get(slot)
+                if values is None:
+                    values = self._file.read(source, "cpu" if own.is_meta else own.device)
+                values = (values / self._divisors[slot] if slot in self._divisors else values).to(
+                    dtype
+                )
+                if own.is_meta and isinstance(own, nn.Parameter):
+                    values = nn.Parameter(values.contiguous(), own.requires_grad)
+            if own.is_meta:
+                is_shareable = source and source not in self._file.matrices
+                setattr(*slot, self._created.setdefault(source, values) if is_shareable else values)
+            elif own.dtype != dtype:
+                own.data = values.contiguous()
+            elif values is not own:
+                own.detach().copy_(values)
+
+    def pack(self, module: nn.Module) -> dict[str, str]:
+        """Pack the module if the file has its weights compact, or return why that cannot be."""
+        if not any(self._sources.get(slot) in self._file.matrices for slot in _own_slots(module)):
+            return {}
+        chosen, skipped = inference.choose(self._decisions[module])
+        for name, layer in chosen.items():
+            if layer.weight.dtype not in DTYPES:
+                skipped[name] = f"{layer.weight.dtype}, and only bf16 and fp16 can be packed"
+        if not skipped:
+            inference.pack_module(module)
+        return skipped
+
+    def _match(self, slots: Mapping[str, _Slot]) -> dict[_Slot, str]:
+        """For each of the model's tensors that is to be read, its name in the file."""
+        file, sources = self._file, {}
+        first_sources: dict[int, str] = {}
+        unknown = (file.shapes.keys() | file.aliases.keys()) - slots.keys() - file.derived
+        faults = [f"{name} is not in the model" for name in unknown]
+        for name, slot in slots.items():
+            if slot in self._computed:
+                continue
+            source = file.aliases.get(name, name)
+            if (shape := file.shapes.get(source)) != slot.tensor.shape:
+                found = "is not in the file" if shape is None else f"is {shape} in the file"
+                faults.append(f"{name} {tuple(slot.tensor.shape)} {found}")
+                continue
+            sources[slot] = first = first_sources.setdefault(id(slot.tensor), source)
+            if first != source and not file.read(first).equal(file.read(source)):
+                faults.append(f"{name} is tied to {first}, and differs from it in the file")
+            if source in file.matrices and slot.module not in self._decisions:
+                faults.append(f"{name} is not the weight of a linear layer or a stack of experts")
+        if faults:
+            raise ValueError(
+                f"{file.path} was saved from another architecture: {listing(sorted(faults), 3)}. "
+                "Build the model from the class and configuration of the saved one."
+            )
+        return sources
 
 
-def _by_parent(stacks: Mapping[str, Stack]) -> Iterable[list[str]]:
-    names: dict[nn.Module, list[str]] = {}
-    for name, stack in stacks.items():
-        names.setdefault(stack.parent, []).append(name)
-    return names.values()
+def _dtypes(model: nn.Module, slots: Mapping[str, _Slot], file: Reader) -> dict[_Slot, torch.dtype]:
+    """The dtype that each of the model's tensors is loaded in.
+
+    A 16-bit model keeps its own, but narrows nothing that a 16-bit file holds wider. A wider model
+    could not be packed, so it takes the file's, as does one on the meta device.
+    """
+    stored = {
+        name: file.dtypes.get(file.aliases.get(name, name), slots[name].tensor.dtype)
+        for name in slots
+    }
+    parameters = [name for name, slot in slots.items() if slot.attribute in slot.module._parameters]
+    file_halves = {stored[name] for name in parameters} & {*DTYPES}
+    model_halves = {slots[name].tensor.dtype for name in parameters} & {*DTYPES}
+    dtypes, kept = {}, transformers_state.kept_in_fp32(model, model_halves)
+    for name, slot in slots.items():
+        own, is_meta = slot.tensor.dtype, slot.tensor.is_meta
+        if model_halves and not file_halves:
+            keeps_own = not (is_meta and any(f".{part}." in f".{name}." for part in kept))
+        elif slot.is_derived:
+            keeps_own = model_halves == file_halves or (bool(model_halves) and not is_meta)
+        else:
+            keeps_own = bool(model_halves) and not is_meta and own.itemsize >= stored[name].itemsize
+        dtypes[slot] = own if keeps_own else stored[name]
+    return dtypes
+
+
+def _own_slots(module: nn.Module) -> list[_Slot]:
+    tensors = module._parameters | module._buffers
+    return [_Slot(module, name) for name, tensor in tensors.items() if tensor is not None]
 
 
 def _slots(model: nn.Module) -> Iterator[tuple[str, _Slot]]:
-    """A state dict would unpack every weight, and leave out the derived buffers."""
+    """Every tensor by its name. A state dict would unpack weights, and lack derived buffers."""
     for prefix, module in model.named_modules(remove_duplicate=False):
-        names = [
-            name for name, it in (module._parameters | module._buffers).items() if it is not None
-        ]
+        slots = {slot.attribute: slot for slot in _own_slots(module)}
         if isinstance(module, StackMatrix):
-            name = f"{prefix.rpartition('.')[0]}.{module.attribute}".lstrip(".")
-            yield structure.clean_name(name), _Slot(module, "weight")
-            continue
-        if isinstance(module, PackedLayer):
-            names = ["weight", *(name for name in names if name != "packed")]
-        for name in names:
-            yield structure.clean_name(f"{prefix}.{name}" if prefix else name), _Slot(module, name)
+            prefix, slots = prefix.rpartition(".")[0], {module.attribute: _Slot(module, "weight")}
+        elif isinstance(module, PackedLayer):
+            del slots["packed"]
+            slots["weight"] = _Slot(module, "weight")
+        for name, slot in slots.items():
+            yield structure.clean_name(f"{prefix}.{name}".lstrip(".")), slot
 
 
-def _describe(slot: _Slot) -> Matrix:
-    """A linear layer's weight, or a stack."""
-    if isinstance(it := slot.owner, StackMatrix):
-        return Matrix(
-            it.out_features // it.experts, it.in_features, it.stack_is_transposed, it.experts
+def _compact_slots(model: nn.Module) -> set[_Slot]:
+    """The weights to store compact. Raises if the file would not compute as the model does."""
+    layers: set[nn.Module] = {layer for layer in model.modules() if isinstance(layer, PackedLayer)}
+    stacks = experts.sparse_stacks(model).values()
+    converted = sparse_layers(model)
+    converted = {name: layer for name, layer in converted.items() if layer.sp24.config.enabled}
+    if not layers:
+        chosen, skipped = inference.choose(inference.decide(model))
+        if not (stacks or any(isinstance(layer, Stack) for layer in converted.values())):
+            inference.check_packable(chosen, skipped, must_be_24=False)
+        layers = {layer for layer in chosen.values() if not isinstance(layer, Stack)}
+    if lost := [name for name, layer in converted.items() if layer not in layers]:
+        raise ValueError(
+            f"A file cannot hold what these converted layers compute: {listing(lost)}. Call "
+            "restore(model) first."
         )
-    if slot.attribute == "weight":
-        inputs, outputs = features(slot.owner)
-        return Matrix(outputs, inputs, is_transposed(slot.owner))
-    count, outputs, inputs = (stack := Stack(*slot)).matrices.shape
-    return Matrix(outputs, inputs, stack.is_transposed, count)
+    weights = {_Slot(layer, "weight") for layer in layers}
+    return weights | {_Slot(stack.parent, stack.attribute) for stack in stacks}
 
 
-def _matrix(layer: Any) -> Tensor:
-    if isinstance(layer, PackedLayer):
-        return oriented(layer, layer.dense_weight())
-    dense: Any = layer.to_dense() if isinstance(layer, SparseLayer) else layer
-    return oriented(layer, dense.weight.detach())
+def _matrix(slot: _Slot) -> tuple[Matrix, Tensor]:
+    """A 2:4 weight's entry in the index, and its values as [experts * outputs, inputs]."""
+    layer = slot.module
+    if isinstance(layer, StackMatrix):
+        outputs, inputs = layer.out_features // layer.experts, layer.in_features
+        return Matrix(
+            outputs, inputs, layer.stack_is_transposed, layer.experts
+        ), layer.dense_weight()
+    if slot.attribute != "weight":
+        count, outputs, inputs = (stack := Stack(*slot)).matrices.shape
+        return Matrix(outputs, inputs, stack.is_transposed, count), stack.matrices.flatten(0, 1)
+    dense = layer.to_dense() if isinstance(layer, SparseLayer) else layer
+    weight = layer.dense_weight() if isinstance(layer, PackedLayer) else dense.weight.detach()
+    matrix = oriented(layer, weight)
+    return Matrix(len(matrix), matrix.shape[1], is_transposed(layer)), matrix
 
 
-def _check_saveable(model: nn.Module, slots: Mapping[str, _Slot]) -> None:
-    if absent := [name for name, slot in slots.items() if slot.tensor.is_meta]:
-        raise ValueError(f"These tensors are on the meta device; load them: {listing(absent, 3)}.")
+def _check_plain(model: nn.Module, slots: Mapping[str, _Slot]) -> None:
     unusual = [
         name
         for name, slot in slots.items()
-        if not isinstance(slot.owner, PackedLayer)
+        if not isinstance(slot.module, PackedLayer)
         and (type(slot.tensor) not in (*PARAMETERS, Tensor) or slot.tensor.layout != torch.strided)
     ]
-    unusual += [name or "the model" for name, it in model.named_modules() if _has_own_state(it)]
+    methods = "get_extra_state", "set_extra_state", "_save_to_state_dict"
+    unusual += [
+        name or "the model" for name, part in model.named_modules() if _overrides(part, *methods)
+    ]
     if unusual:
         raise ValueError(
             f"A packed file holds plain parameters and buffers, and these are sharded, quantized "
-            f"or have other state: {listing(unusual, 3)}. Save the model's state dict instead."
+            f"or have other state: {listing(unusual, 3)}. Use the model's state dict instead."
         )
-
-
-def _has_own_state(module: nn.Module) -> bool:
-    cls = module.dense_class if isinstance(module, _Ours) else type(module)
-    methods = "get_extra_state", "_save_to_state_dict"
-    return any(getattr(cls, name) is not getattr(nn.Module, name) for name in methods)
-
-
-def _match(
-    model: nn.Module, slots: Mapping[str, _Slot], file: Reader, path: object
-) -> dict[str, str]:
-    """For each of the model's tensors that is to be loaded, its name in the file."""
-    if any(isinstance(it, _Ours) for it in model.modules()):
-        raise ValueError("The model is converted or packed. Pass a new one, or restore(model).")
-    stored = {name: name for name in file.shapes} | file.aliases
-    sources, faults = {}, []
-    for name, slot in slots.items():
-        shape = file.shapes[stored[name]] if name in stored else None
-        if shape == slot.tensor.shape and stored[name] in slots:
-            sources[name] = stored[name]
-        elif not slot.is_derived or slot.tensor.is_meta:
-            found = "is not in the file" if shape is None else f"is {shape} in the file"
-            faults.append(f"{name} {tuple(slot.tensor.shape)} {found}")
-    faults += [
-        f"{name} is not in the model" for name in stored.keys() - slots.keys() - file.derived
-    ]
-    if not faults:
-        decisions = Selection("*", None).decide(model)
-        weights = {(it.module, "weight") for it in decisions if it.target}
-        weights |= {(it.parent, it.attribute) for pair in experts.find_stacks(model) for it in pair}
-        faults = [
-            f"{name} is not the weight of a plain, untied linear layer or stack of experts"
-            for name, matrix in file.matrices.items()
-            if slots.get(name) not in weights or _describe(slots[name]) != matrix
-        ]
-    if faults:
-        raise ValueError(
-            f"{path} was saved from another architecture: {listing(sorted(faults), 3)}. Build the "
-            "model from the class and configuration of the saved one."
-        )
-    return sources
 
 
 def _plain_meta_tensors(model: nn.Module) -> Iterator[str]:
@@ -266,3 +292,13 @@ def _plain_meta_tensors(model: nn.Module) -> Iterator[str]:
         for name, value in vars(module).items():
             if isinstance(value, Tensor) and value.is_meta:
                 yield f"{prefix}.{name}".lstrip(".")
+
+
+def _has_load_hooks(module: nn.Module) -> bool:
+    hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    return bool(hooks) or _overrides(module, "_load_from_state_dict")
+
+
+def _overrides(module: nn.Module, *methods: str) -> bool:
+    cls = module.dense_class if isinstance(module, _Ours) else type(module)
+    return any(getattr(cls, name) is not getattr(nn.Module, name) for name in methods)

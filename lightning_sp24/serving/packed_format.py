@@ -4,8 +4,6 @@ Nothing here knows of a model or of the kernels.
 """
 
 import json
-import os
-import tempfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,6 +14,8 @@ import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+
+from lightning_sp24 import atomic
 
 VERSIONS = (1, 2)
 """The second adds stacks of experts. A file without any is written as the first."""
@@ -47,11 +47,11 @@ class Matrix(NamedTuple):
 
     @property
     def groups(self) -> int:
-        """In each row."""
+        """The number of groups of four in each row."""
         return -(-self.inputs // 4)
 
-    def as_entry(self) -> dict[str, Any]:
-        return {key: it for key, it in self._asdict().items() if key != "experts" or it}
+    def as_entry(self) -> dict[str, int]:
+        return {key: value for key, value in self._asdict().items() if key != "experts" or value}
 
 
 def compress(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,27 +73,27 @@ def write(
     aliases: Mapping[str, str],
     derived: list[str],
 ) -> None:
-    """`tensors` are contiguous and on the CPU. The file appears whole, or not at all."""
+    """Write contiguous CPU tensors and their index. The file appears whole, or not at all."""
     index = {
-        "version": 2 if any(it.experts for it in matrices.values()) else 1,
-        "matrices": {name: it.as_entry() for name, it in matrices.items()},
+        "version": 2 if any(matrix.experts for matrix in matrices.values()) else 1,
+        "matrices": {name: matrix.as_entry() for name, matrix in matrices.items()},
         "aliases": aliases,
         "derived": derived,
-        "crc32": {name: _checksum(it) for name, it in tensors.items()},
+        "crc32": {name: _checksum(tensor) for name, tensor in tensors.items()},
     }
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
-        (partial := Path(folder, path.name)).touch()
-        mode = partial.stat().st_mode  # safetensors would let only the owner read it
+    index["index_crc32"] = _index_checksum(index, tensors)
+    with atomic.replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors would let only its user read it
         try:
             save_file(dict(tensors), partial, {METADATA_KEY: json.dumps(index)})
         except SafetensorError as error:
             raise OSError(f"{path} could not be written: {error}") from error
         partial.chmod(mode)
-        os.replace(partial, path)
 
 
 class Reader:
-    """Checks the index as it opens the file, and each tensor as it reads it."""
+    """Maps a packed file and checks all of it, so that reading a tensor cannot fail halfway."""
 
     matrices: dict[str, Matrix]
     aliases: dict[str, str]
@@ -101,77 +101,86 @@ class Reader:
     derived: set[str]
     """Buffers that a state dict leaves out, and that a model on the meta device lacks."""
     shapes: dict[str, tuple[int, ...]]
-    """Of everything that `read` gives, as the model holds it."""
+    """The shape of each tensor that `read` gives, as the model holds it."""
+    dtypes: dict[str, torch.dtype]
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         if not path.is_file():
             raise FileNotFoundError(f"{path} is not a file. Name one that save_packed wrote.")
         try:
-            self._file: Any = safe_open(path, "pt")
+            file = safe_open(path, "pt")
+            if (index := (file.metadata() or {}).get(METADATA_KEY)) is None:
+                raise ValueError(
+                    f"{path} was not written by save_packed. Load it as you would any checkpoint, "
+                    "then call pack_for_inference(model)."
+                )
+            self._tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+            self._check(json.loads(index))
         except SafetensorError as error:
             raise self._damaged(f"it is cut short, or is not safetensors ({error})") from error
-        if (index := (self._file.metadata() or {}).get(METADATA_KEY)) is None:
-            raise ValueError(
-                f"{path} was not written by save_packed. Load it as you would any checkpoint, "
-                "then call pack_for_inference(model)."
-            )
-        try:
-            self._read_index(json.loads(index))
         except (json.JSONDecodeError, RecursionError, KeyError, TypeError, AttributeError) as error:
             raise self._damaged(f"its index cannot be read ({error!r})") from error
 
     def read(self, name: str, device: torch.device | str = "cpu") -> Tensor:
-        """A copy, with the zeros in place if it is a 2:4 weight."""
+        """A copy of a tensor, with the zeros in place if it is a 2:4 weight."""
         if (matrix := self.matrices.get(name)) is None:
-            return self._checked(name).to(device, copy=True)
-        values, positions = (self._checked(name + it).to(device) for it in (VALUES, POSITIONS))
-        if positions.dtype != torch.uint8 or not values.is_floating_point():
-            raise self._damaged(f"{name} has the wrong dtypes")
-        pairs = torch.stack([positions >> shift & 3 for shift in (0, 2, 4, 6)], 1)
-        pairs = pairs.flatten()[: values.numel()].view(matrix.rows, matrix.groups, 2)
-        if not (pairs[..., 0] < pairs[..., 1]).all():
-            raise self._damaged(f"the positions of {name} do not ascend")
+            return self._tensors[name].to(device, copy=True)
+        values, pairs = self._tensors[name + VALUES].to(device), self._pairs(name, device)
         groups = values.new_zeros(matrix.rows, matrix.groups, 4)
         dense = groups.scatter_(2, pairs.long(), values.view(pairs.shape)).flatten(1)
         dense = dense[:, : matrix.inputs].unflatten(0, matrix.shape[:-1])
         return dense.mT if matrix.transposed else dense
 
-    def stored_dtype(self, name: str) -> str:
-        """Of a 2:4 weight, as safetensors names it."""
-        return self._file.get_slice(name + VALUES).get_dtype()
+    def _pairs(self, name: str, device: torch.device | str = "cpu") -> Tensor:
+        """The two positions in each group of a 2:4 weight, as [rows, groups, 2]."""
+        matrix, positions = self.matrices[name], self._tensors[name + POSITIONS].to(device)
+        pairs = torch.stack([positions >> shift & 3 for shift in (0, 2, 4, 6)], 1).view(-1, 2)
+        return pairs[: matrix.rows * matrix.groups].view(matrix.rows, matrix.groups, 2)
 
-    def _read_index(self, index: Any) -> None:
+    def _check(self, index: dict[str, Any]) -> None:
         if index["version"] not in VERSIONS:
             raise ValueError(
-                f"{self._path} has version {index['version']!r} of the packed format, and this "
+                f"{self.path} has version {index['version']!r} of the packed format, and this "
                 f"release reads up to version {VERSIONS[-1]}. Upgrade lightning_sp24."
             )
-        self.matrices = {name: Matrix(**it) for name, it in index["matrices"].items()}
+        self.matrices = {name: Matrix(**entry) for name, entry in index["matrices"].items()}
         self.aliases, self.derived = index["aliases"], set(index["derived"])
-        self._checksums = index["crc32"]
-        names = self._file.offset_keys()
-        self.shapes = {name: tuple(self._file.get_slice(name).get_shape()) for name in names}
-        if self.shapes.keys() != self._checksums.keys():
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+        self.dtypes = {name: tensor.dtype for name, tensor in self._tensors.items()}
+        if self.shapes.keys() != index["crc32"].keys():
             raise self._damaged("its tensors are not those that its index lists")
-        for name, it in self.matrices.items():
+        for name, tensor in self._tensors.items():
+            if _checksum(tensor) != index["crc32"][name]:
+                raise self._damaged(f"{name} fails its checksum")
+        for name, matrix in self.matrices.items():
             stored = self.shapes.pop(name + VALUES), self.shapes.pop(name + POSITIONS)
-            expected = (it.rows, 2 * it.groups), (-(-it.rows * it.groups // 2),)
-            if stored != expected or tuple(map(type, it)) != (int, int, bool, int):
+            expected = (matrix.rows, 2 * matrix.groups), (-(-matrix.rows * matrix.groups // 2),)
+            if stored != expected or tuple(map(type, matrix)) != (int, int, bool, int):
                 raise self._damaged(f"{name} does not have the shape that its index gives")
-            self.shapes[name] = it.model_shape
+            self.shapes[name], self.dtypes[name] = matrix.model_shape, self.dtypes[name + VALUES]
+            if (
+                self.dtypes[name + POSITIONS] != torch.uint8
+                or not self.dtypes[name].is_floating_point
+            ):
+                raise self._damaged(f"{name} has the wrong dtypes")
+            if not torch.lt(*self._pairs(name).unbind(-1)).all():
+                raise self._damaged(f"the positions of {name} do not ascend")
         if not set(self.aliases.values()) <= self.shapes.keys():
             raise self._damaged("it lacks a tensor that others are tied to")
-
-    def _checked(self, name: str) -> Tensor:
-        tensor = self._file.get_tensor(name)
-        if _checksum(tensor) != self._checksums[name]:
-            raise self._damaged(f"{name} fails its checksum")
-        return tensor
+        # The first releases wrote none.
+        if index.pop("index_crc32", None) not in (None, _index_checksum(index, self._tensors)):
+            raise self._damaged("its index fails its checksum")
 
     def _damaged(self, cause: str) -> ValueError:
-        return ValueError(f"{self._path} is damaged: {cause}. Copy it or save it again.")
+        return ValueError(f"{self.path} is damaged: {cause}. Copy it or save it again.")
 
 
 def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data) if tensor.numel() else 0
+
+
+def _index_checksum(index: Mapping[str, object], tensors: Mapping[str, Tensor]) -> int:
+    """The checksum of what gives the bytes their meaning: the index, the dtypes and the shapes."""
+    layout = {name: (str(tensor.dtype), tensor.shape) for name, tensor in tensors.items()}
+    return zlib.crc32(json.dumps([index, layout], sort_keys=True).encode())

@@ -128,6 +128,14 @@ def test_a_file_that_is_written_by_the_manual_loads(file):
     assert loaded.state_dict()["weight"].tolist() == [[1, 0, 0, 2, 0, 3, 4, 0, 5]]
 
 
+def test_the_index_has_the_documented_checksum(file):
+    save_packed(pruned(models.gpt2()), file)
+    index, tensors = index_of(file), load_file(file)
+    layout = {name: [str(tensor.dtype), list(tensor.shape)] for name, tensor in tensors.items()}
+    stored = index.pop("index_crc32")
+    assert stored == zlib.crc32(json.dumps([index, layout], sort_keys=True).encode())
+
+
 def test_the_whole_file_takes_57_percent(file):
     model = pruned(models.mlp(256, 1000))
     save_packed(model, file)
@@ -205,6 +213,10 @@ def edited(change):
     return edit
 
 
+def reinterpret_bias(tensors, index):
+    tensors["0.bias"] = tensors["0.bias"].view(torch.float16)
+
+
 def equal_positions(tensors, index):
     index["crc32"]["2.weight:positions"] = zlib.crc32(tensors["2.weight:positions"].zero_().numpy())
 
@@ -224,6 +236,8 @@ def equal_positions(tensors, index):
         (edited(lambda _, index: index["matrices"]["0.weight"].update(inputs=4)), "the shape"),
         (edited(lambda tensors, _: tensors.pop("0.bias")), "not those that its index lists"),
         (edited(equal_positions), "do not ascend"),
+        (edited(lambda _, index: index["derived"].append("0.bias")), "index fails its checksum"),
+        (edited(reinterpret_bias), "index fails its checksum"),
         (lambda it: save_packed(pruned(models.mlp(16, 48)), it), r"\(48,\) in the file"),
         (lambda it: save_packed(pruned(models.gpt2()), it), "another architecture"),
     ],

@@ -1,0 +1,61 @@
+"""The state of transformers' models that a state dict does not tell."""
+
+import copy
+from collections import ChainMap
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Slot = tuple[nn.Module, str]
+"""A module, and the name of one of its tensors."""
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def computed_buffers(model: nn.Module) -> dict[Slot, Tensor]:
+    """The non-persistent buffers on the meta device, as `from_pretrained` would compute them."""
+    if not _is_pretrained_model(model):
+        return dict(ChainMap(*map(computed_buffers, model.children())))
+    blanks = {
+        (module, name): torch.empty_like(buffer, device="cpu")
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if buffer.is_meta and name in module._non_persistent_buffers_set
+    }
+    if blanks:
+        # In this copy only the blanks have memory, so initialising the rest costs nothing.
+        memo = {id(tensor): tensor.to("meta") for tensor in (*model.parameters(), *model.buffers())}
+        memo |= {id(getattr(*slot)): blank for slot, blank in blanks.items()}
+        _initialize(twin := copy.deepcopy(model, memo), twin)
+    return {slot: blank for slot, blank in blanks.items() if blank._version}  # those it wrote to
+
+
+def _initialize(module: nn.Module, model: Any) -> None:
+    """As `initialize_weights` does, but also in modules that are marked as initialised."""
+    for child in module.children():
+        _initialize(child, child if _is_pretrained_model(child) else model)
+    model._init_weights(module)
+
+
+def _is_pretrained_model(module: nn.Module) -> bool:
+    return any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__)
+
+
+def kept_in_fp32(model: nn.Module, dtypes: Iterable[torch.dtype]) -> set[str]:
+    """The parts of names that mark what `from_pretrained` keeps in fp32 in a model of `dtypes`."""
+    models: Iterable[Any] = filter(_is_pretrained_model, model.modules())
+    return {part for inner in models for dtype in dtypes for part in inner._get_dtype_plan(dtype)}
+
+
+def divisors(model: nn.Module) -> dict[Slot, int]:
+    """The weights that RWKV divides in place when it evaluates, each with its present divisor."""
+    modules: Iterable[Any] = model.modules()
+    return {
+        (layer, "weight"): 2 ** (index // rwkv.config.rescale_every * rwkv.layers_are_rescaled)
+        for rwkv in modules
+        if "layers_are_rescaled" in vars(rwkv) and rwkv.config.rescale_every > 0
+        for index, block in enumerate(rwkv.blocks)
+        for layer in (block.attention.output, block.feed_forward.value)
+    }
