@@ -3,7 +3,6 @@
 import contextlib
 import io
 import math
-import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -66,7 +65,7 @@ def recover(
         session.start()
     steps = 0
     for point in POINTS:
-        while (share := (time.perf_counter() - began) / training.seconds) < point:
+        while (share := (now("cpu") - began) / training.seconds) < point:  # without waiting
             steps += 1
             rate = training.learning_rate * min(steps / _WARM_UP_STEPS, 1) * (1 - share)
             optimizer.param_groups[0]["lr"] = rate

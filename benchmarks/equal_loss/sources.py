@@ -50,7 +50,7 @@ def encode(texts: Sequence[str], scale: Scale) -> Corpus:
         starts = range(0, len(files), _FILES_AT_ONCE)
         with ThreadPoolExecutor(3) as pool:  # so that one long file does not leave cores idle
             batches = (files[start : start + _FILES_AT_ONCE] for start in starts)
-        ids = torch.cat(list(pool.map(tokens, batches)))
+            ids = torch.cat(list(pool.map(tokens, batches)))
         return ids[: len(ids) // scale.length * scale.length].view(-1, scale.length)
 
     return Corpus(rows(train), rows(validation), rows(held_out))

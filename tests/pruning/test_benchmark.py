@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from benchmarks import baselines, busy, generation, oneshot, recovery, sampling
+from benchmarks import baselines, busy, clock, generation, oneshot, recovery, sampling
 from benchmarks.recipes import finetuning
 from benchmarks.recipes.runs import Setting
 from benchmarks.recipes.text import Corpus
@@ -35,7 +35,7 @@ def test_sparsegpt_is_optimal_brain_surgeon_column_by_column(monkeypatch):
 @pytest.fixture
 def counted_seconds(monkeypatch):
     """A look at the clock takes a second, so a budget buys the same steps on any machine."""
-    monkeypatch.setattr(recovery, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
 
 
 @pytest.mark.usefixtures("quick_solvers", "counted_seconds")
