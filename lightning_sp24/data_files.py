@@ -11,7 +11,7 @@ import unicodedata
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 _OPENERS: dict[str, Callable[..., TextIO]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _CSV, _JSON = (".csv", ".tsv"), (".json", ".jsonl", ".ndjson")
@@ -70,11 +70,12 @@ def _json_rows(path: Path, text: str) -> _Rows:
     decode = json.JSONDecoder(parse_float=str, parse_int=str).decode  # numbers stay as written
     place, is_array = "its array", text.lstrip().startswith("[")
     try:
-        for number, entry in enumerate(decode(text) if is_array else text.split("\n"), 1):
+        entries: list[Any] = decode(text) if is_array else text.split("\n")
+        for number, entry in enumerate(entries, 1):
             place = f"object {number}" if is_array else f"line {number}"
             if is_array or entry.strip():
-                yield place, list(dict.items(entry if is_array else decode(entry)))
-    except (ValueError, TypeError, RecursionError) as error:
+                yield place, list((entry if is_array else decode(entry)).items())
+    except (ValueError, AttributeError, RecursionError) as error:
         form = "a JSON object on each line, or one array of objects"
         raise DataError(f"{path} must hold {form}, and fails at {place}: {error}") from None
 

@@ -75,9 +75,11 @@ def pack_for_inference(
     left = {name: skipped.get(name, NOT_SELECTED) for name in _sparse_stacks(model)}
     left = {name: reason for name, reason in left.items() if reason not in (EXCLUDED, NOT_SELECTED)}
     note = f"These 2:4 experts take their full memory and time, zeros included: {explain(left)}."
-    if left and not chosen:
-        raise ValueError(f"No layer can be packed. {note}")
-    check_packable(chosen, skipped, must_be_24=layers is not None)
+    # Experts that stay converted do compute in 2:4, so with those there may be nothing to pack.
+    if chosen or layers is not None or left.keys().isdisjoint(sparse_layers(model)):
+        if left and not chosen:
+            raise ValueError(f"No layer can be packed. {note}")
+        check_packable(chosen, skipped, must_be_24=layers is not None)
     if wide := [name for name, layer in chosen.items() if layer.weight.dtype not in DTYPES]:
         raise ValueError(
             f"Sparse tensor cores need bf16 or fp16, but these weights are "

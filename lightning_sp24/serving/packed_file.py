@@ -83,7 +83,8 @@ def load_packed(model: Model, path: str | os.PathLike[str]) -> Model:
     """
     if any(isinstance(module, _Ours) for module in model.modules()):
         raise ValueError("The model is converted or packed. Pass a new one, or restore(model).")
-    loader, modules, left = _Loader(model, Reader(Path(path))), list(model.modules()), {}
+    loader, modules = _Loader(model, Reader(Path(path))), list(model.modules())
+    left: dict[str, str] = {}
     done: set[nn.Module] = set()
     for module in (module for module in modules if module not in done):
         # One dense layer at a time, unless a hook has to see all those below its module.
@@ -136,9 +137,9 @@ class _Loader:
                 values = self._computed.get(slot)
                 if values is None:
                     values = self._file.read(source, "cpu" if own.is_meta else own.device)
-                values = (values / self._divisors[slot] if slot in self._divisors else values).to(
-                    dtype
-                )
+                if slot in self._divisors:
+                    values /= self._divisors[slot]
+                values = values.to(dtype)
                 if own.is_meta and isinstance(own, nn.Parameter):
                     values = nn.Parameter(values.contiguous(), own.requires_grad)
             if own.is_meta:
@@ -255,17 +256,15 @@ def _compact_slots(model: nn.Module) -> set[_Slot]:
 def _matrix(slot: _Slot) -> tuple[Matrix, Tensor]:
     """A 2:4 weight's entry in the index, and its values as [experts * outputs, inputs]."""
     layer = slot.module
+    weight = layer.dense_weight() if isinstance(layer, PackedLayer) else slot.tensor
     if isinstance(layer, StackMatrix):
         outputs, inputs = layer.out_features // layer.experts, layer.in_features
-        return Matrix(
-            outputs, inputs, layer.stack_is_transposed, layer.experts
-        ), layer.dense_weight()
+        return Matrix(outputs, inputs, layer.stack_is_transposed, layer.experts), weight
     if slot.attribute != "weight":
         count, outputs, inputs = (stack := Stack(*slot)).matrices.shape
         return Matrix(outputs, inputs, stack.is_transposed, count), stack.matrices.flatten(0, 1)
-    dense = layer.to_dense() if isinstance(layer, SparseLayer) else layer
-    weight = layer.dense_weight() if isinstance(layer, PackedLayer) else dense.weight.detach()
-    matrix = oriented(layer, weight)
+    masked: Any = layer.to_dense().weight if isinstance(layer, SparseLayer) else weight
+    matrix = oriented(layer, masked.detach())
     return Matrix(len(matrix), matrix.shape[1], is_transposed(layer)), matrix
 
 

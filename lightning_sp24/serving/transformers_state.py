@@ -18,16 +18,17 @@ def computed_buffers(model: nn.Module) -> dict[Slot, Tensor]:
     """The non-persistent buffers on the meta device, as `from_pretrained` would compute them."""
     if not _is_pretrained_model(model):
         return dict(ChainMap(*map(computed_buffers, model.children())))
+    memo: dict[int, Tensor] = {}
     blanks = {
-        (module, name): torch.empty_like(buffer, device="cpu")
+        (module, name): memo.setdefault(id(buffer), torch.empty_like(buffer, device="cpu"))
         for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False)
         if buffer.is_meta and name in module._non_persistent_buffers_set
     }
     if blanks:
         # In this copy only the blanks have memory, so initialising the rest costs nothing.
-        memo = {id(tensor): tensor.to("meta") for tensor in (*model.parameters(), *model.buffers())}
-        memo |= {id(getattr(*slot)): blank for slot, blank in blanks.items()}
+        for tensor in (*model.parameters(), *model.buffers()):
+            memo.setdefault(id(tensor), tensor.to("meta"))
         _initialize(twin := copy.deepcopy(model, memo), twin)
     return {slot: blank for slot, blank in blanks.items() if blank._version}  # those it wrote to
 
