@@ -16,9 +16,13 @@ from lightning_sp24.weights.store import is_transposed
 _MOVED = {
     **{
         f"nn.{name}": f"conversion.{name}"
-        for name in ("convert", "inference", "lora", "merge_guard", "report", "selection")
+        for name in ("convert", "lora", "merge_guard", "report", "selection")
     },
     "autograd.config": "_released",
+    "conversion.inference": "serving.inference",
+    "nn.inference": "serving.inference",
+    "nn.packed": "serving.packed",
+    "nn.packed_experts": "serving.packed_experts",
     "nn.products": "_released",
     "nn.state": "_released",
     "nn.state_dict": "_released",

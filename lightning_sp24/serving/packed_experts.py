@@ -12,9 +12,11 @@ from lightning_sp24.core import function
 from lightning_sp24.core.gemms import Gemm, Gemms
 from lightning_sp24.core.operands import Cast
 from lightning_sp24.core.plan import Facts, Request
-from lightning_sp24.nn import block, packed, routing
+from lightning_sp24.nn import block, routing
 from lightning_sp24.nn.experts import GroupedExperts, mixed_class
+from lightning_sp24.nn.packed_base import PackedModule
 from lightning_sp24.rules import Rule
+from lightning_sp24.serving import packed
 from lightning_sp24.weights.stack import Stack
 
 _GEMMS = Gemms(Gemm("weight", Rule.ROWWISE_ABS))
@@ -46,7 +48,7 @@ class StackMatrix(nn.Module):
         return matrices.mT.contiguous() if self.stack_is_transposed else matrices
 
 
-class PackedExperts(GroupedExperts):
+class PackedExperts(GroupedExperts, PackedModule):
     """In place of each stack it has a packed `StackMatrix`."""
 
     sp24_prefix = "Packed"
@@ -55,6 +57,9 @@ class PackedExperts(GroupedExperts):
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         return self._forward_grouped("auto", True, *args, **kwargs)
+
+    def unpack(self) -> None:
+        make_unpacked(self)
 
     def matrices(self) -> dict[str, Any]:
         return {it.attribute: it for it in self._modules.values() if isinstance(it, StackMatrix)}
@@ -131,7 +136,7 @@ def make_unpacked(parent: Any) -> None:
     parameters = dict(parent._parameters)
     for name, matrix in parent.matrices().items():
         if isinstance(matrix, packed.PackedLayer):
-            packed.make_unpacked(matrix)
+            matrix.unpack()
         weight = parent._modules.pop(_CHILD.format(name)).weight
         with torch.inference_mode(False):
             parameters[name] = nn.Parameter(matrix.as_stack(weight.detach()), weight.requires_grad)

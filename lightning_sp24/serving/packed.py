@@ -13,6 +13,7 @@ from lightning_sp24 import backends, masks, ops
 from lightning_sp24.backends import blocks, program
 from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.nn.linear import allow_fused_evaluation, forward_nested
+from lightning_sp24.nn.packed_base import PackedMatrix
 from lightning_sp24.ops.registry import operator
 from lightning_sp24.rules import Rule
 from lightning_sp24.weights.store import is_transposed, oriented
@@ -20,7 +21,7 @@ from lightning_sp24.weights.store import is_transposed, oriented
 DTYPES = (torch.bfloat16, torch.float16)
 
 
-class PackedLayer(nn.Module):
+class PackedLayer(PackedMatrix):
     """Mixed in ahead of a dense layer's class, in place of its weight.
 
     The layout of `packed` is private to the kernels, so whatever is saved holds the dense weight.
@@ -30,14 +31,14 @@ class PackedLayer(nn.Module):
     packed: Tensor
     bias: nn.Parameter | None
     matrix_shape: tuple[int, int]
-    """Outputs and inputs."""
+    """The numbers of outputs and inputs."""
     weight_dtype: torch.dtype
     weight_requires_grad: bool
-    """For the weight that unpacking gives back."""
+    """Whether the weight that unpacking gives back is trained."""
 
     @property
     def weight(self) -> Tensor:
-        """For code that asks for its dtype, device or shape."""
+        """A tensor without values, for code that asks for the dtype, device or shape."""
         if torch.compiler.is_compiling():  # which drops the unpacking unless values are used
             return oriented(self, self._matrix())
         shape = self.matrix_shape[::-1] if is_transposed(self) else self.matrix_shape
@@ -81,6 +82,15 @@ class PackedLayer(nn.Module):
     def dense_weight(self) -> Tensor:
         return oriented(self, self._matrix()).contiguous()
 
+    def unpack(self) -> None:
+        with torch.inference_mode(False):  # so that the weight can be trained
+            weight = nn.Parameter(self.dense_weight(), self.weight_requires_grad)
+        del self.packed, self.matrix_shape, self.weight_dtype, self.weight_requires_grad
+        # The weight comes first, as an optimizer's saved state goes by position.
+        self._parameters = {"weight": weight, **self._parameters}
+        self.__class__ = self.dense_class  # type: ignore[assignment]
+        allow_fused_evaluation(self)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         packed = self.packed
         target = fn(packed.new_empty(0, dtype=self.weight_dtype))
@@ -91,7 +101,7 @@ class PackedLayer(nn.Module):
                 Sparse24Warning,
                 stacklevel=1,  # one place, so that Python shows it once
             )
-            make_unpacked(self)
+            self.unpack()
             return self._apply(fn, recurse)
         if target.dtype != self.weight_dtype:
             packed = pack(self._matrix().to(target.dtype))
@@ -150,7 +160,7 @@ class PackedLayer(nn.Module):
         self.packed = pack(self.packed)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedLayer":
-        """The default would hold every dense weight until the whole model is copied."""
+        """Copy it packed: pickling would hold every dense weight until the model is copied."""
         clone = memo[id(self)] = _blank_layer(self.dense_class)
         vars(clone).update(copy.deepcopy(self.__getstate__(), memo))
         return clone
@@ -170,24 +180,13 @@ def make_packed(layer: Any) -> PackedLayer:
 
 
 def adopt_packed(layer: Any, packed: Tensor, dtype: torch.dtype) -> PackedLayer:
-    """The same, with what `pack` made of another weight of the layer's shape."""
+    """Make a dense layer packed, with what `pack` made of a weight of its shape."""
     layer.register_buffer("packed", packed, persistent=False)
     layer.matrix_shape = tuple(oriented(layer, layer.weight).shape)
     layer.weight_dtype, layer.weight_requires_grad = dtype, layer.weight.requires_grad
     del layer.weight
     layer.__class__ = _packed_class(type(layer))  # type: ignore[arg-type]
     return layer
-
-
-def make_unpacked(layer: PackedLayer) -> None:
-    with torch.inference_mode(False):  # so that the weight can be trained
-        weight = nn.Parameter(layer.dense_weight(), layer.weight_requires_grad)
-    del layer.packed, layer.matrix_shape, layer.weight_dtype, layer.weight_requires_grad
-    module: nn.Module = layer
-    module.__class__ = layer.dense_class
-    # The weight comes first, as an optimizer's saved state goes by position.
-    module._parameters = {"weight": weight, **module._parameters}
-    allow_fused_evaluation(module)
 
 
 @functools.cache
@@ -218,7 +217,7 @@ class _AbsentWeight(Tensor):
 
 
 class _FrozenLinear(torch.autograd.Function):
-    """The weight is frozen. The input's gradient is exact, and runs on dense kernels."""
+    """A frozen packed weight's GEMM. The input's gradient is exact, on dense kernels."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Tensor:
