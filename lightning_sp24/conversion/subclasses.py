@@ -1,35 +1,30 @@
-"""Telling whether a subclass of nn.Linear computes exactly what nn.Linear does.
+"""Telling whether a subclass of nn.Linear computes what nn.Linear does, but for a cast.
 
 Comparing outputs would not do: a LoRA-like layer starts as the plain one, and dropout hides in
-evaluation. So its `forward` must be unable to read any state, and is then run on symbols.
+evaluation. So `forward` is run where all that it can reach is a symbol, and anything else raises.
 """
 
-import builtins
-import dis
 import inspect
-from collections.abc import Callable, Sequence
-from types import CellType, CodeType, FunctionType
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import CellType, FunctionType, SimpleNamespace
 
 import torch
-import torch.nn.functional as F
 from torch import nn
-from torch.nn.parameter import is_lazy
 
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.nn.packed import PackedLayer
 
-_MAY_DEFINE = {"__init__", "__repr__", "extra_repr", "forward", "reset_parameters"}
-_MAY_DEFINE |= {"__annotate_func__"}  # which Python 3.14 adds
-_ATTRIBUTES = {"weight", "bias", "T", "mT", "t", "transpose", "matmul", "add", "linear"}
-_ATTRIBUTES |= {"nn", "functional", "Linear", "forward"}
-_GLOBALS = (torch, nn, F, F.linear, torch.matmul, super)
-_READS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_RESERVED = {*dir(SparseLayer), *dir(PackedLayer), "weight", "bias"}
+_RESERVED -= {"__init__", "__repr__", "extra_repr", "forward", "__annotate_func__"}
+_KEYWORDS = ("input", "weight", "bias", "dtype")
 
-# Every step that a plain linear map may take, and its result.
+# Every step that a linear map may take, and its result.
 _STEPS: dict[tuple[object, ...], str] = {
-    ("t", "W"): "Wt",
-    **{("transpose", "W", *axes): "Wt" for axes in ((0, 1), (1, 0), (-1, -2), (-2, -1))},
+    **{("cast", name, *to): name for name in ("W", "Wt", "b") for to in ((), ("x",), ("dtype",))},
+    **{("transpose", "W", *axes): "Wt" for axes in ((), (0, 1), (1, 0), (-1, -2), (-2, -1))},
+    ("dtype", "x"): "dtype",
     ("matmul", "x", "Wt"): "xWt",
     ("linear", "x", "W"): "xWt",
     ("linear", "x", "W", None): "xWt",
@@ -39,98 +34,88 @@ _STEPS: dict[tuple[object, ...], str] = {
 }
 
 
-def is_plain_linear(layer: nn.Module, cls: type) -> bool:
-    """Whether `layer`, as an instance of `cls`, is certain to compute `x @ weight.T + bias`."""
-    added = [base for base in cls.__mro__ if base not in nn.Linear.__mro__]
-    return (
-        issubclass(cls, nn.Linear)
-        and type(cls) is type  # conversion derives a class from it
-        and _holds_only_weight_and_bias(layer)
-        and all(_is_harmless(name, it, cls) for base in added for name, it in vars(base).items())
-        and _is_affine(cls, has_bias=layer._parameters["bias"] is not None)
-    )
-
-
-def _holds_only_weight_and_bias(layer: Any) -> bool:
-    if layer._buffers or layer._modules or layer._parameters.keys() != {"weight", "bias"}:
-        return False
-    if (weight := layer._parameters["weight"]) is None or is_lazy(weight):
-        return False
-    is_flattened = weight.dim() == 1  # by FSDP1
-    return is_flattened or weight.shape == (layer.out_features, layer.in_features)
-
-
-def _is_harmless(name: str, member: object, cls: type) -> bool:
-    if name == "forward":
-        return isinstance(member, FunctionType) and _reads_no_state(member, cls)
-    if isinstance(member, FunctionType) and any("hook" in n for n in member.__code__.co_names):
-        return False
-    if name in _MAY_DEFINE:
-        return True
-    if name.startswith("__"):  # Python's own entries in a class are not functions
-        return name != "__slots__" and not (callable(member) or isinstance(member, classmethod))
-    return name not in _ATTRIBUTES and not any(
-        hasattr(ours, name) for ours in (SparseLayer, PackedLayer)
-    )
-
-
-def _reads_no_state(forward: FunctionType, cls: type) -> bool:
-    """Whether it can reach only its input, the weight, the bias and a few functions of torch."""
-    code, scope = forward.__code__, vars(builtins) | forward.__globals__
-    takes_more = code.co_argcount != 2 or code.co_kwonlyargcount or _takes_any_arguments(code)
-    if takes_more or code.co_exceptiontable or any(isinstance(c, CodeType) for c in code.co_consts):
-        return False
-    reached = [None if it == CellType() else it.cell_contents for it in forward.__closure__ or ()]
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            reached.append(scope.get(instruction.argval))
-        elif instruction.opcode in dis.hasname and not (
-            instruction.opname in _READS_ATTRIBUTE and instruction.argval in _ATTRIBUTES
-        ):
-            return False
-    return set(map(id, reached)) <= set(map(id, (*_GLOBALS, *cls.__mro__)))
-
-
-def _takes_any_arguments(code: CodeType) -> bool:
-    return bool(code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS))
-
-
-def _is_affine(cls: type, has_bias: bool) -> bool:
-    blank: Any = object.__new__(cls)
-    vars(blank).update(weight=_Symbol("W"), bias=_Symbol("b") if has_bias else None)
-    try:
-        return blank.forward(_Symbol("x")).name == ("xWt+b" if has_bias else "xWt")
-    except Exception:  # the user's code has left the known steps
-        return False
-
-
 def _step(operation: str) -> Callable[..., "_Symbol"]:
-    def take(*operands: object) -> "_Symbol":
-        names = (it.name if isinstance(it, _Symbol) else it for it in operands)
-        return _Symbol(_STEPS[operation, *names])
+    def take(*operands: object, **named: object) -> "_Symbol":
+        operands += tuple(named[key] for key in sorted(named, key=_KEYWORDS.index))
+        names = (value.term if isinstance(value, _Symbol) else value for value in operands)
+        casts = {value.is_cast for value in operands if isinstance(value, _Symbol)}
+        # A sum of two dtypes has the wider one, and a second cast keeps the first one's rounding.
+        if (operation == "add" and len(casts) > 1) or (operation == "cast" and any(casts)):
+            raise TypeError(operation)
+        return _Symbol(_STEPS[operation, *names], operation == "cast" or any(casts))
 
     return take
 
 
+@dataclass(frozen=True, eq=False)
 class _Symbol:
-    """Stands in for a tensor, and raises at any operation that is not in `_STEPS`."""
+    """Takes a tensor's place, and raises at any operation that is not in `_STEPS`."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    term: str
+    is_cast: bool = False
 
-    t = _step("t")
+    t = transpose = _step("transpose")
     T = mT = property(t)
-    transpose = _step("transpose")
+    dtype = property(_step("dtype"))
+    to = type = type_as = bfloat16 = half = float = _step("cast")
     matmul = __matmul__ = _step("matmul")
     add = __add__ = _step("add")
-    # Otherwise a branch on a tensor's values would go one way unnoticed.
-    __bool__: Any = _step("bool")
-    __eq__: Any = _step("eq")
+    __bool__ = __eq__ = _step("branch")  # type: ignore[assignment]
 
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: object, args: Sequence[object] = (), kwargs: Any = None
-    ) -> "_Symbol":
-        named = dict(kwargs or {})
-        rest = [named.pop(name) for name in ("input", "weight", "bias") if name in named]
-        return _step(function.__name__)(*args, *rest, *named)
+
+@dataclass(frozen=True)
+class _Layer:
+    weight: _Symbol
+    bias: _Symbol | None
+
+
+_TORCH = SimpleNamespace(**{name: _step(name) for name in ("add", "linear", "matmul", "transpose")})
+_TORCH.nn = _TORCH.functional = _TORCH
+_GLOBALS = {id(module): _TORCH for module in (torch, nn, nn.functional)}
+_GLOBALS |= {id(nn.functional.linear): _TORCH.linear, id(torch.matmul): _TORCH.matmul}
+
+
+def is_plain_linear(layer: nn.Module, cls: type) -> bool:
+    """Whether `layer`, as an instance of `cls`, is sure to be no more than a linear map."""
+    added = [vars(base) for base in cls.__mro__ if base not in nn.Linear.__mro__]
+    overrides = [members[name] for members in added for name in members.keys() & _RESERVED]
+    return (
+        type(cls) is type  # conversion derives a class from it
+        and not any(callable(own) or isinstance(own, classmethod | property) for own in overrides)
+        and layer._parameters.keys() == {"weight", "bias"}
+        and _output(layer).term in ("xWt", "xWt+b")
+    )
+
+
+def casts_weight(layer: nn.Module) -> bool:
+    """Whether the layer's own `forward` multiplies in its input's dtype, whatever the weight's."""
+    return _output(layer).is_cast
+
+
+def ignores_bias(layer: nn.Module) -> bool:
+    """Whether the layer has a bias that its own `forward` does not add."""
+    return _output(layer).term == "xWt" and layer._parameters.get("bias") is not None
+
+
+def _output(layer: nn.Module) -> _Symbol:
+    cls = getattr(layer, "dense_class", type(layer))
+    forwards = [vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base)]
+    bias = None if layer._parameters.get("bias") is None else _Symbol("b")
+    try:
+        output = _run(forwards, _Layer(_Symbol("W"), bias), _Symbol("x"))
+    except Exception:  # the user's code has left the known steps
+        output = None
+    return output if isinstance(output, _Symbol) else _Symbol("unknown")
+
+
+def _run(forwards: list[FunctionType], layer: _Layer, input: _Symbol) -> object:
+    """Calls the first of a class's `forwards` without its globals, closure and builtins."""
+    forward, *inherited = forwards
+    code, parent = forward.__code__, SimpleNamespace(forward=partial(_run, inherited, layer))
+    if code.co_exceptiontable or len(inspect.signature(forward).parameters) != 2:
+        return None
+    known = (item for item in forward.__globals__.items() if id(item[1]) in _GLOBALS)
+    scope = {name: _GLOBALS[id(value)] for name, value in known}
+    cells = (CellType(object) if name == "__class__" else CellType() for name in code.co_freevars)
+    builtins = {"__builtins__": {"super": lambda: parent}}
+    return FunctionType(code, scope | builtins, closure=tuple(cells))(layer, input)
