@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from lightning_sp24 import distributed, tables
-from lightning_sp24.conversion import experts, structure
+from lightning_sp24.conversion import globs, structure
+from lightning_sp24.conversion.experts import stacks_of
 from lightning_sp24.errors import listing
 from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import features
@@ -18,13 +19,12 @@ from lightning_sp24.weights.store import features
 # that, and a diffusion transformer's a quarter.
 _LEAST_FOR_MLPS = 0.2
 _LEAST_FOR_FALLBACK = 0.5
-_EXPERTS = re.compile(r"expert|moe", re.IGNORECASE)
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 
 class Weight(NamedTuple):
     name: str
-    owner: nn.Module
+    module: nn.Module
     size: int
     is_stack: bool
     """Whether it holds several matrices, as the experts of an MoE do."""
@@ -40,35 +40,47 @@ def doubts(
     `excluded` layers would have been selected, so their absence is no surprise. `fallback` has
     the layers that were taken only for want of an MLP.
     """
-    weights = list(list_weights(model))
-    outside_body = structure.find_heads(model, set(selected)) | _vocabulary_layers(model)
-    intended = selected | excluded
-    left = [it for it in weights if it.owner not in intended and it.owner not in outside_body]
+    weights, intended = list(list_weights(model)), selected | excluded
+    accounted = intended | structure.find_heads(model, set(selected))
+    left = [
+        weight
+        for weight in weights
+        if weight.module not in accounted and not isinstance(weight.module, _TABLES)
+    ]
     least = _LEAST_FOR_FALLBACK if fallback else _LEAST_FOR_MLPS
-    is_sliver = _size(intended) < least * (_size(intended) + sum(it.size for it in left))
-    stacks = [it for it in left if it.is_stack]
-    has_experts = any(
-        isinstance(it.owner, Stack) or _EXPERTS.search(it.name + type(it.owner).__name__)
-        for it in stacks
-    )
-    attention = [name for name, it in structure.attention_layers(model) if it in fallback]
-    if not (is_sliver or has_experts or attention):
+    is_sliver = _size(intended) < least * (_size(intended) + sum(weight.size for weight in left))
+    experts = [weight for weight in left if weight.is_stack and _is_experts(weight)]
+    mixing = fallback & structure.find_attention_layers(model)
+    attention = [weight for weight in weights if weight.module in mixing]
+    if not (is_sliver or experts or attention):
         return ""
 
-    fraction = _size(selected) / max(sum(it.size for it in weights), 1)
-    bound = "at most " * any(it.is_slice for it in weights)
+    fraction = _size(selected) / max(sum(weight.size for weight in weights), 1)
+    bound = "at most " * any(weight.is_slice for weight in weights)
     text = f"layers='auto' covers {bound}{fraction:.1%} of the model's parameters."
     if fallback:
         including = f", including attention or its like: {_grouped(attention)}" * bool(attention)
-        text += f" It found no MLP, so it takes every linear layer but the heads{including}."
-    if stacks:
-        kind = "The experts" if has_experts else "Some weights, as MoE experts do,"
-        names = _grouped([it.name for it in stacks])
-        text += f" {kind} lie in 3-D parameters, which are not covered: {names}."
+        text += f" It found no MLP to convert, so it takes what 'all' does{including}."
+    if experts:
+        text += f" The experts lie in 3-D parameters, which are not covered: {_grouped(experts)}."
     elif is_sliver:
-        largest = sorted(left, key=lambda it: -it.size)
-        text += f" The largest that stay dense are {_grouped([it.name for it in largest])}."
+        largest = sorted(left, key=lambda weight: -weight.size)
+        text += f" The largest that stay dense are {_grouped(largest)}."
     return f"{text} Choose with `layers` ('mlp', 'all' or globs), which also ends this warning."
+
+
+def stacks_note(model: nn.Module, pattern: str) -> str:
+    """A sentence on the 3-D parameters that `pattern` names and we cannot convert, if any."""
+    stacks = [
+        weight
+        for weight in list_weights(model)
+        if weight.is_stack and not isinstance(weight.module, Stack)
+        if globs.matching(pattern, list(globs.lineage(weight.name)))
+    ]
+    return bool(stacks) * (
+        f" {_grouped(stacks)} are 3-D parameters, as MoE experts are. Only those of "
+        "transformers' own modules of experts can be made 2:4."
+    )
 
 
 def list_weights(model: nn.Module) -> Iterator[Weight]:
@@ -76,7 +88,7 @@ def list_weights(model: nn.Module) -> Iterator[Weight]:
     seen: set[int] = set()
     shapes = distributed.whole_shapes(model)
     for prefix, module in model.named_modules():
-        stacks = {id(it.weight): it for it in experts.stacks_of(module)}
+        stacks = {id(stack.weight): stack for stack in stacks_of(module)}
         for name, parameter in module.named_parameters(prefix, recurse=False):
             if is_lazy(parameter) or id(parameter) in seen:
                 continue
@@ -90,21 +102,18 @@ def list_weights(model: nn.Module) -> Iterator[Weight]:
             elif id(parameter) not in shapes and hasattr(parameter, "_fsdp_flattened"):
                 # The outermost unit lies above the model, so only the class is left to go by.
                 is_stack, is_slice = "Experts" in type(module).__name__, True
-            owner = stacks.get(id(parameter), module)
-            yield Weight(structure.clean_name(name), owner, math.prod(shape), is_stack, is_slice)
+            layer = stacks.get(id(parameter), module)
+            yield Weight(structure.clean_name(name), layer, math.prod(shape), is_stack, is_slice)
 
 
-def _vocabulary_layers(model: nn.Module) -> set[nn.Module]:
-    """The embedding tables, and the layers with an output for each row of one."""
-    embeddings = [module for module in model.modules() if isinstance(module, _TABLES)]
-    rows = {table.num_embeddings for table in embeddings}
-    layers = filter(structure.is_linear, model.modules())
-    return {*embeddings, *(layer for layer in layers if features(layer)[1] in rows)}
+def _is_experts(weight: Weight) -> bool:
+    return bool(re.search("(?i)expert|moe|stack$", weight.name + type(weight.module).__name__))
 
 
 def _size(layers: Set[nn.Module]) -> int:
     return sum(math.prod(features(layer)) for layer in layers)
 
 
-def _grouped(names: list[str]) -> str:
-    return listing(dict.fromkeys(map(tables.without_indices, names)), limit=4)
+def _grouped(weights: list[Weight]) -> str:
+    names = (tables.without_indices(weight.name) for weight in weights if "bias" not in weight.name)
+    return listing(dict.fromkeys(names), limit=4)

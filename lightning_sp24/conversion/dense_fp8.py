@@ -6,9 +6,7 @@ from torch import nn
 
 from lightning_sp24.backends.base import FP8_LINE
 from lightning_sp24.conversion.selection import FIRST_BLOCK, NOT_SELECTED, Decision
-from lightning_sp24.conversion.structure import find_routers
 from lightning_sp24.nn.linear import SparseLayer
-from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import features
 
 
@@ -17,15 +15,10 @@ def eligible(model: nn.Module, decisions: Iterable[Decision]) -> list[nn.Module]
 
     So do stacks that were never selected, as nothing has checked that we can run them.
     """
-    routers = find_routers(model)
     return [
-        it.module
-        for it in decisions
-        if (
-            it.reason == FIRST_BLOCK
-            or (it.reason == NOT_SELECTED and not isinstance(it.module, Stack))
-        )
-        and it.module not in routers
-        and not isinstance(it.module, SparseLayer)
-        and not any(size % FP8_LINE for size in features(it.module))
+        decision.module
+        for decision in decisions
+        if decision.reason == FIRST_BLOCK or (decision.reason == NOT_SELECTED and decision.is_spare)
+        if not isinstance(decision.module, SparseLayer)
+        and not any(size % FP8_LINE for size in features(decision.module))
     ]

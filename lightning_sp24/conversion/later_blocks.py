@@ -12,17 +12,13 @@ from lightning_sp24.conversion.selection import FIRST_BLOCK, NOT_SELECTED, Decis
 
 
 def select_later_blocks(model: nn.Module, decisions: list[Decision]) -> list[Decision]:
-    """`decisions` are those of "auto". Whatever is excluded or cannot be converted stays so."""
-    attention = structure.find_attention_projections(model) - structure.find_routers(model)
-    wider = [
-        replace(it, target="weight", reason="")
-        if it.reason == NOT_SELECTED and it.module in attention
-        else it
-        for it in decisions
-    ]
+    """The decisions of "auto", with attention added and the first block left dense."""
+    attention = structure.find_attention_projections(model)
     first = structure.find_first_blocks(model)
-    later = [
-        replace(it, target=None, reason=FIRST_BLOCK) if it.target and it.module in first else it
-        for it in wider
-    ]
-    return later if any(it.target for it in later) else wider
+    wider, later = [], []
+    for old in decisions:
+        is_added = old.reason == NOT_SELECTED and old.module in attention
+        wider.append(new := replace(old, target="weight", reason="") if is_added else old)
+        is_first = new.target and new.module in first
+        later.append(replace(new, target=None, reason=FIRST_BLOCK) if is_first else new)
+    return later if any(decision.target for decision in later) else wider

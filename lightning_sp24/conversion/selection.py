@@ -4,7 +4,6 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import cast, get_args
 
 from torch import Tensor, nn
@@ -27,8 +26,17 @@ Layers = str | Sequence[str] | Mapping[str, str] | Predicate
 Patterns = str | Sequence[str] | None
 
 _KEYWORDS = ("auto", "mlp", "all")
-_PACKED = "packed for inference"
 NOT_SELECTED, FIRST_BLOCK, EXCLUDED = "not selected", "first block", "excluded"
+ROUTER, _HEAD, _UNCALLED = "router", "head", "its weight is read directly"
+_PACKED, _TIED, _SUBCLASS = "packed for inference", "tied weight", "has its own behaviour"
+_REMEDIES = {  # by how a reason ends
+    (_PACKED,): "Call restore(model) first.",
+    (_SUBCLASS,): "A subclass converts only if it adds to nn.Linear no more than a cast of its "
+    "weight. Move the rest into a module around a plain nn.Linear.",
+    (NOT_SELECTED,): "Widen `layers`, for example to 'all'.",
+    (EXCLUDED,): "Narrow `exclude`.",
+    (_HEAD, ROUTER): "To convert a head or a router, name it in `layers`.",
+}
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,7 @@ class Decision:
     def is_spare(self) -> bool:
         """Whether the layer could be converted, and was only not asked for."""
         is_stack = isinstance(self.module, Stack)  # whose obstacle counts only once it is selected
-        return not is_stack and self.reason in ("head", NOT_SELECTED, FIRST_BLOCK)
+        return not is_stack and self.reason in (_HEAD, ROUTER, _UNCALLED, NOT_SELECTED, FIRST_BLOCK)
 
 
 class Selection:
@@ -80,7 +88,7 @@ class Selection:
         wanted: dict[nn.Module, Target] = {}
         if self.predicate is not None:
             for layer in filter(structure.is_linear, survey.names):
-                answers: list[object] = [self.predicate(it, layer) for it in survey.names[layer]]
+                answers: list[object] = [self.predicate(key, layer) for key in survey.names[layer]]
                 if "activation" in answers:
                     raise TypeError(
                         "A `layers` callable answers True or False. For sparse activations, pass "
@@ -101,13 +109,15 @@ class Selection:
             if not reason and (layer in wanted or not isinstance(layer, Stack)):
                 reason = survey.obstacle(layer)
             if not reason and layer not in wanted:
-                reason = "head" if layer in survey.heads else NOT_SELECTED
+                reason = survey.spared.get(layer, NOT_SELECTED)
             is_named = layer in named and layer not in excluded
             decisions.append(
                 Decision(name, layer, None if reason else wanted[layer], reason, is_named)
             )
         if not any(decision.target for decision in decisions):
-            raise ValueError(_nothing_selected(decisions, wanted) + _stacks_note(model, "*"))
+            raise ValueError(
+                _nothing_selected(decisions, wanted) + coverage.stacks_note(model, "*")
+            )
         if "auto" in self.targets and "all" not in self.targets:
             selected = {decision.module for decision in decisions if decision.target}
             fallback = set() if survey.has_mlp else selected - named
@@ -120,7 +130,8 @@ def names_chosen_by(model: nn.Module, patterns: Iterable[str], option: str) -> d
     """The linear layers that each keyword or glob stands for."""
     survey = _Survey(model, allow_sharded=True)
     return {
-        it: {survey.names[layer][0] for layer in survey.chosen_by(it, option)} for it in patterns
+        pattern: {survey.names[layer][0] for layer in survey.chosen_by(pattern, option)}
+        for pattern in patterns
     }
 
 
@@ -145,63 +156,58 @@ class _Survey:
                 for path in globs.lineage(name):
                     self._inside.setdefault(path, []).append(module)
             elif isinstance(module, Expert):  # its layers go by their stacks' names too
-                owner = name.rpartition(".")[0]
                 for stack, layer in module.named_children():
-                    self._inside.setdefault(f"{owner}.{stack}".lstrip("."), []).append(layer)
-        self._index = globs.NameIndex(self._inside)
+                    path = ".".join([*name.split(".")[:-1], stack])
+                    self._inside.setdefault(path, []).append(layer)
         mlp = structure.find_mlp_layers(model)
-        self.heads = structure.find_heads(model, mlp)
-        stacks = {it for it in self.names if isinstance(it, Stack)}
-        self.mlp = (
-            (mlp - self.heads) | stacks | {it for it in self.names if isinstance(it, StackMatrix)}
-        )
+        self.spared = dict.fromkeys(structure.find_uncalled(model), _UNCALLED)
+        """The layers that no keyword takes, each with the reason."""
+        self.spared |= dict.fromkeys(structure.find_heads(model, mlp), _HEAD)
+        self.spared |= dict.fromkeys(structure.find_routers(model), ROUTER)
+        self.mlp = mlp.difference(self.spared)
+        self.mlp |= {layer for layer in self.names if isinstance(layer, Stack | StackMatrix)}
         self.excluded = {layer for glob in exclude for layer in self.matching(glob, "exclude")}
 
-        self._owners: Counter[int] = Counter()
+        self._uses: Counter[int] = Counter()  # of each parameter
         self._bypassed: set[nn.Module] = set()
         self._adapters: set[nn.Module] = set()
         self._adapted: set[nn.Module] = set()
         for module in model.modules():
-            self._owners.update(map(id, module.parameters(recurse=False)))
+            self._uses.update(map(id, module.parameters(recurse=False)))
             if isinstance(module, nn.MultiheadAttention):
                 self._bypassed.add(module.out_proj)
             if (base := structure.adapted_layer(module)) is not None:
                 self._adapters.update(part for part in module.modules() if part is not base)
                 self._adapted.add(base)
-        self.has_mlp = self.mlp != stacks or not all(map(self.obstacle, stacks - self.excluded))
+        self.has_mlp = any(map(self._counts_as_mlp, self.mlp))
+
+    def _counts_as_mlp(self, layer: nn.Module) -> bool:
+        """A model whose MLPs are all tied, or are experts that stay dense, has none to convert."""
+        if isinstance(layer, Stack):
+            return layer not in self.excluded and not self.obstacle(layer)
+        return self.obstacle(layer) != _TIED
 
     def chosen_by(self, pattern: str, option: str = "layers") -> Iterable[nn.Module]:
         if pattern not in _KEYWORDS:
             return self.matching(pattern, option)
         if pattern == "mlp" or (pattern == "auto" and self.has_mlp):
             return self.mlp
-        routers = structure.find_routers(self._model) if pattern == "auto" else set()
-        return self.names.keys() - self.heads - routers
+        return self.names.keys() - self.spared.keys()
 
     def matching(self, pattern: str, option: str) -> list[nn.Module]:
         """The layers that the pattern names, or that lie inside a module that it names."""
-        paths = self._index.matching(pattern)
+        paths = globs.matching(pattern, self._inside)
         found = [layer for path in paths for layer in self._inside[path]]
         if found or (option == "exclude" and paths):
             return found
-        raise ValueError(
-            f"The `{option}` pattern {pattern!r} matches no linear layer."
-            + self._advice(pattern, option)
-        )
-
-    def _advice(self, pattern: str, option: str) -> str:
-        if globs.looks_like_regex(pattern):
-            glob = globs.regex_as_glob(pattern)
-            return (
-                " Patterns are globs, not regular expressions: '*' stands for any text, and a dot "
-                "for itself." + f" Did you mean {glob!r}?" * bool(self._index.matching(glob))
-            )
         known = [name for names in self.names.values() for name in names]
         known += _KEYWORDS if option != "exclude" else ()
-        return _stacks_note(self._model, pattern) or (
-            " A pattern is compared with whole names, so start it with '*' to match at any depth."
-            + did_you_mean(pattern, known, cutoff=0)
-        )
+        advice = " A pattern is compared with whole names, so start it with '*' for any depth."
+        if globs.looks_like_regex(pattern):
+            advice = " Patterns are globs, not regular expressions: '*' stands for any text."
+        advice += did_you_mean(pattern, known, cutoff=0)
+        advice = coverage.stacks_note(self._model, pattern) or advice
+        raise ValueError(f"The `{option}` pattern {pattern!r} matches no linear layer.{advice}")
 
     def obstacle(self, layer: nn.Module) -> str:
         """Why converting the layer would be wrong, whatever the user selects."""
@@ -219,7 +225,7 @@ class _Survey:
         if isinstance(layer, PackedLayer):
             return _PACKED
         if not (cls is nn.Linear or structure.is_conv1d(cls) or is_plain_linear(layer, cls)):
-            return f"{cls.__name__} has its own behaviour"
+            return f"{cls.__name__} {_SUBCLASS}"
         if "forward" in vars(layer) and not (
             self._allow_sharded and styles.is_transformers_forward(layer)
         ):
@@ -232,34 +238,16 @@ class _Survey:
             or not weight.is_floating_point()
         ):
             return f"its weight is a {type(weight).__name__} of {weight.dtype}"
-        if self._owners[id(weight)] > 1:
-            return "tied weight"
-        return ""
+        return _TIED if self._uses[id(weight)] > 1 else ""
 
     def _stack_obstacle(self, stack: Stack) -> str:
         if stack.parent in self._adapted:
             return "they have an adapter"
         if experts.is_sharded(stack) and not self._allow_sharded:
             return "they are sharded"
-        if self._owners[id(stack.weight)] > 1:
-            return "tied weight"
+        if self._uses[id(stack.weight)] > 1:
+            return _TIED
         return experts.obstacle(stack) or self._trial_obstacle(stack.parent)
-
-
-def _stacks_note(model: nn.Module, pattern: str) -> str:
-    names = [
-        weight.name
-        for weight in coverage.list_weights(model)
-        if weight.is_stack
-        and not isinstance(weight.owner, Stack)
-        and any(fnmatchcase(it, pattern) for it in globs.lineage(weight.name))
-    ]
-    if not names:
-        return ""
-    return (
-        f" {listing(names, limit=4)} are 3-D parameters, as MoE experts are. Only those of "
-        "transformers' own modules of experts can be made 2:4."
-    )
 
 
 def _as_patterns(option: str, value: object) -> list[str]:
@@ -273,9 +261,10 @@ def _nothing_selected(decisions: list[Decision], wanted: Mapping[nn.Module, Targ
     if not decisions:
         return "The model has no nn.Linear or Conv1D layer to make sparse."
     relevant = [decision for decision in decisions if decision.module in wanted] or decisions
-    listed = "; ".join(f"{d.name or 'the model'}: {d.reason}" for d in relevant[:5])
-    more = f"; and {len(relevant) - 5} more" if len(relevant) > 5 else ""
-    remedy = "Widen `layers`, for example to 'all', or narrow `exclude`."
-    if any(decision.reason == _PACKED for decision in relevant):
-        remedy = "Call restore(model) first."
-    return f"The selection leaves no layer to make sparse ({listed}{more}). {remedy}"
+    listed = listing((f"{left.name or 'the model'}: {left.reason}" for left in relevant), 5)
+    remedies = (
+        f" {remedy}"
+        for endings, remedy in _REMEDIES.items()
+        if any(left.reason.endswith(endings) for left in relevant)
+    )
+    return f"The selection leaves no layer to make sparse ({listed}).{''.join(remedies)}"

@@ -1,8 +1,7 @@
-"""Recognising linear layers, MLP blocks and heads from a model's structure."""
+"""Recognising what each linear layer of a model is for, from the model's structure alone."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -14,12 +13,31 @@ from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import features
 
 _WRAPPER_NAMES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-_HEAD_NAMES = {"classifier", "cls", "head", "heads", "lm_head", "pooler", "qa_outputs", "score"}
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
-_NOT_MLP = ("Attention", "Attn", "Mamba")  # their projections can have an MLP's proportions
-_MLP_CLASS = re.compile(r"mlp|ffn|feed_?forward", re.IGNORECASE)
-_ATTENTION_NAME = re.compile(r"att(n|ention)|qkv|query|(^|[._])w?[qkv](_?proj)?$", re.IGNORECASE)
 _HEAD_COUNTS = {"heads", "n_head", "n_heads", "nhead", "num_heads", "num_attention_heads"}
+_MIXER_CLASS = re.compile(r"(Attention|Attn|Mamba|DeltaNet|Retention)(?!MLP$)")
+_MLP_CLASS = re.compile(r"mlp|ffn|feed_?forward", re.IGNORECASE)
+_MLP_NAME = re.compile(r"mlp|^ff|fc|feed_?forward|intermediate|up_proj|h_to_4h|(linear|^w)_?\d")
+_QKV_NAME = re.compile(r"qkv|query|^(w_?|to_)?[qkv](_?proj)?$", re.IGNORECASE)
+_ATTENTION_PART = re.compile(r"\d\..*(\bheads\.\d|\b[qkv]_head$|\b(o|out)_proj$)")
+_ROUTER = re.compile(r"router|indexer|(Router|Indexer|VectorQuantizer)$")
+_GATE = re.compile(r"((\b|_)g|G)at(e|ing)(_?([nN]et|[lL]ayer)\w*)?\b|routing")
+_HEAD_NAME = re.compile(
+    r"(\b|_)head\b|\b(heads|lm_heads|classifier|cls|pooler|qa_outputs|score|answer_class)\b"
+    r"|\b((class|bbox)_(embed|predictor)|(start|end)_logits|predict_(action|return|state))\b"
+    r"|(_classifier(\.layers\.\d)?|(text|visual)_projection|decoder_pred|centroids)$"
+)
+# Each of these classes uses the weights of these layers without calling them.
+_UNCALLED = re.compile(
+    r"\w*MambaMixer\.dt_proj|WavLMAttention\.\w+_proj|\w*MHAttentionMap\.k_\w+|TDNNLayer\.kernel"
+    r"|LayoutLMv\dEncoder\.rel_pos\w+|NeoMMEForMaskedLM\.unembedding_projection"
+)
+
+
+class MlpLayers(NamedTuple):
+    parent: nn.Module
+    """The innermost module that holds all of the layers."""
+    layers: list[nn.Module]
 
 
 def clean_name(name: str) -> str:
@@ -51,77 +69,87 @@ def adapted_layer(module: nn.Module) -> nn.Module | None:
     return None if base is None else adapted_layer(base) or base
 
 
-class _Unclaimed(NamedTuple):
-    layer: nn.Module
-    depth: int
+def find_mlps(model: nn.Module) -> list[MlpLayers]:
+    """The plain, gated, fused-gate and parallel MLPs, told by their proportions, in model order."""
+    found: list[MlpLayers] = []
+
+    def visit(name: str, module: nn.Module, parent: nn.Module | None) -> list[nn.Module]:
+        """Gives the module's own layers, if they may be one side of an MLP, as in BERT."""
+        if isinstance(module, Expert):  # whose layers are often square
+            found.append(MlpLayers(module, list(module.children())))
+            return []
+        # No MLP has another inside it: that would pair a model's input and output projections.
+        runs: list[list[nn.Module]] = [[]]
+        own, known = [], len(found)
+        for child_name, child in module.named_children():
+            if is_linear(layer := adapted_layer(child) or child):
+                own.append(layer)
+                runs[-1].append(layer)
+            else:
+                runs[-1] += visit(child_name, child, module)
+            if len(found) > known:
+                known, runs = len(found), [*runs, []]
+        if _mixes_tokens(name, module) or (len(runs) > 1 and _is_whole_model(module)):
+            return []
+        mlps = [layers for run in runs for layers in _pair_up(run)]
+        if is_list := isinstance(module, _CONTAINERS):
+            # Its entries may be unrelated, unless an activation or dropout is among them.
+            has_step = any(next(entry.parameters(), None) is None for entry in module.children())
+            mlps *= mlps == runs and bool(has_step or _MLP_CLASS.search(type(parent).__name__))
+        found.extend(MlpLayers(module, layers) for layers in mlps)
+        is_one_side = len({features(layer)[0] for layer in own}) == 1
+        return own if is_one_side and not (mlps or is_list) else []
+
+    visit("", model, None)
+    unique = {mlp.layers[0]: mlp for mlp in found}  # a module may be used at several places
+    return [unique[module] for module in model.modules() if module in unique]
 
 
 def find_mlp_layers(model: nn.Module) -> set[nn.Module]:
-    """The layers of plain, gated, fused-gate and parallel MLPs, told by their proportions."""
-    found: set[nn.Module] = set()
-
-    def visit(module: nn.Module, parent: nn.Module | None) -> list[_Unclaimed]:
-        layer = adapted_layer(module) or module
-        if is_linear(layer):
-            return [_Unclaimed(layer, 0)]
-        if isinstance(module, Expert):  # whose layers are often square
-            found.update(module.children())
-            return []
-        # No MLP has another inside it: that would pair a model's input and output projections.
-        runs: list[list[_Unclaimed]] = [[]]
-        for child in module.children():
-            known, items = len(found), visit(child, module)
-            if len(found) > known:
-                runs.append([])
-            else:
-                # Grandchildren count because BERT keeps its two layers under different parents.
-                runs[-1] += [_Unclaimed(it.layer, it.depth + 1) for it in items if it.depth < 2]
-        if _mixes_tokens(module):
-            return []
-        if isinstance(module, _CONTAINERS):
-            layers = [item.layer for item in runs[0]]
-            if len(runs) == 1 and _is_listed_mlp(module, parent, layers):
-                found.update(layers)
-            return []
-        for run in runs:
-            found.update(_pair_up([item.layer for item in run]))
-        return [item for run in runs for item in run if item.layer not in found]
-
-    visit(model, None)
-    return found
+    return {layer for mlp in find_mlps(model) for layer in mlp.layers}
 
 
-def _mixes_tokens(module: nn.Module) -> bool:
-    return any(name in type(module).__name__ for name in _NOT_MLP)
+def _is_whole_model(module: nn.Module) -> bool:
+    return hasattr(type(module), "get_output_embeddings")
 
 
-def _is_listed_mlp(container: nn.Module, parent: nn.Module | None, layers: list[nn.Module]) -> bool:
-    """A container's entries may be unrelated, unless an activation or dropout is among them."""
-    has_step = any(next(entry.parameters(), None) is None for entry in container.children())
-    is_chain = has_step or bool(_MLP_CLASS.search(type(parent).__name__))
-    return is_chain and len(layers) <= 3 and _pair_up(layers) == set(layers)
+def _mixes_tokens(name: str, module: nn.Module) -> bool:
+    """Whether this is attention or its like, whose projections can have an MLP's proportions."""
+    cls, children = type(module).__name__, dict(module.named_children())
+    if _MIXER_CLASS.search(cls):
+        return True
+    if _MLP_CLASS.search(cls) or any(map(_MLP_NAME.search, children)):
+        return False
+    inputs = {key: features(child)[0] for key, child in children.items() if is_linear(child)}
+    convolutions = [child for child in children.values() if isinstance(child, nn.Conv1d)]
+    return (
+        name.endswith(("attn", "attention", "token_mixer"))
+        or any(_QKV_NAME.search(key) for key in inputs if key.lower() != "v")  # SwiGLU has a V
+        # A short convolution between the layers. ConvNeXt's stands before them, and is no wider.
+        or any(conv.groups > width for conv in convolutions for width in [*inputs.values()][:1])
+    )
 
 
-def _pair_up(layers: list[nn.Module]) -> set[nn.Module]:
-    claimed: set[nn.Module] = set()
+def _pair_up(layers: list[nn.Module]) -> list[list[nn.Module]]:
+    mlps: list[list[nn.Module]] = []
     opened: dict[int, list[nn.Module]] = defaultdict(list)  # by input width
     for index, layer in enumerate(layers):
         hidden, width = features(layer)
-        if hidden == width or layer in claimed:
+        if hidden == width or (mlps and layer in mlps[-1]):
             continue
-        openers = [opener for opener in opened[width][-2:] if opener not in claimed]
-        # Some gated MLPs register their second input layer last: w1, w2, w3.
-        following = layers[index + 1 : index + 3]
-        if len(openers) == len(following) == 1 and features(following[0]) == (width, hidden):
-            openers += following
+        openers, following = opened[width][-2:], layers[index + 1 : index + 3]
         outputs = [features(opener)[1] for opener in openers]
         if outputs == [hidden, hidden]:
-            claimed.update(openers, [layer])
+            mlps.append([*openers, layer])
+        elif outputs == [hidden] and list(map(features, following)) == [(width, hidden)]:
+            mlps.append([*openers, layer, *following])  # w1, w2, w3: the second input comes last
         elif outputs and _closes(outputs[-1], hidden, width):
-            claimed.update((openers[-1], layer))
+            mlps.append([openers[-1], layer])
         else:
             opened[hidden].append(layer)
-    return claimed
+            continue
+        opened[width].clear()
+    return mlps
 
 
 def _closes(opened: int, hidden: int, width: int) -> bool:
@@ -134,35 +162,67 @@ def _closes(opened: int, hidden: int, width: int) -> bool:
 
 def find_heads(model: nn.Module, mlp_layers: set[nn.Module]) -> set[nn.Module]:
     """The layers that produce a model's predictions."""
-    heads: set[nn.Module] = set()
-    layers, outlets = [], []
-    for name, module in model.named_modules():
-        if is_linear(module):
-            layers.append(module)
-            parts = name.split(".")
-            if parts[-1] == "proj_out":  # diffusers' name for it, which need not come last
-                outlets.append(module)
-            if any(part in _HEAD_NAMES or part.endswith("_head") for part in parts):
-                heads.add(module)
-        elif hasattr(type(module), "get_output_embeddings"):
-            owner: Any = module
-            heads.add(owner.get_output_embeddings())
-    for layer in {*outlets, layers[-1]} - mlp_layers if len(layers) > 1 else ():
-        inputs, outputs = features(layer)
-        if outputs < inputs:
+    parts: list[Any] = list(model.modules())
+    heads = {part.get_output_embeddings() for part in parts if _is_whole_model(part)}
+    rows = max((part.num_embeddings for part in parts if isinstance(part, nn.Embedding)), default=0)
+    layers = {name: module for name, module in model.named_modules() if is_linear(module)}
+    has_body = len(layers) > 1 or any(hasattr(part, "kernel_size") for part in parts)
+    attention, last = find_attention_layers(model), next(reversed(layers), None)
+    for name, layer in layers.items():
+        path, (inputs, outputs) = name.split("."), features(layer)
+        is_in_block = any(map(str.isdigit, path[:-1]))
+        if layer in attention and _ATTENTION_PART.search(name):  # which only looks like a head
+            continue
+        # diffusers calls its head `proj_out`, and need not register it last.
+        narrows_last = has_body and outputs < inputs and (name == last or path[-1] == "proj_out")
+        gives_tokens = inputs < outputs == rows and not is_in_block
+        has_heads_shape = (narrows_last or gives_tokens) and layer not in mlp_layers
+        if has_heads_shape or _HEAD_NAME.search(name):
             heads.add(layer)
     return heads
 
 
 def find_routers(model: nn.Module) -> set[nn.Module]:
-    """Any error in their scores would send tokens to other experts."""
+    """The layers whose scores choose experts, tokens or codes. Any error changes the choice.
+
+    Unless its name says so, a router shows two of three signs: it is called a gate, it sits beside
+    experts, and it has an output for each entry of a list beside it or for each expert.
+    """
     routers: set[nn.Module] = set()
-    for name, module in model.named_modules():
-        if "router" in f"{name.rpartition('.')[2]} {type(module).__name__}".lower():
-            routers.update(module.modules())
-        elif "experts" in module._modules:
-            routers.update(module.children())
+    for module in model.modules():
+        members = vars(module) | dict(module.named_children())
+        experts = [member for name, member in members.items() if name.endswith("experts")]
+        counts = {_count(member) for member in (*experts, *module.children())} - {0}
+        for name, child in module.named_children():
+            label = f"{name} {type(child).__name__}"
+            signs = 2 * bool(_ROUTER.search(label)) + bool(_GATE.search(label)) + bool(experts)
+            if signs and (layers := list(filter(is_linear, child.modules()))):
+                inputs, outputs = features(layers[0])[0], features(layers[-1])[1]
+                signs += inputs != outputs and (outputs in counts if counts else bool(experts))
+                if signs >= 2 and not _holds_blocks(name, child):
+                    routers.update(child.modules())
     return routers
+
+
+def _count(experts: object) -> int:
+    """How many experts a number, a list or a module stands for, or 0."""
+    count = getattr(experts, "num_experts", experts)
+    return len(count) if isinstance(count, _CONTAINERS) else count if type(count) is int else 0
+
+
+def _holds_blocks(name: str, module: nn.Module) -> bool:
+    has_experts = any(path.endswith("experts") for path, _ in module.named_modules(prefix=name))
+    return has_experts or bool(find_first_blocks(module))
+
+
+def find_uncalled(model: nn.Module) -> set[nn.Module]:
+    """The layers of transformers whose weights are read directly, which no conversion reaches."""
+    return {
+        layer
+        for module in model.modules()
+        for name, layer in module.named_children()
+        if _UNCALLED.fullmatch(f"{type(module).__name__}.{name}")
+    }
 
 
 def find_expert_layers(model: nn.Module) -> dict[nn.Module, str]:
@@ -178,48 +238,46 @@ def find_expert_layers(model: nn.Module) -> dict[nn.Module, str]:
 
 
 def find_expert_roles(model: nn.Module) -> dict[nn.Module, tuple[str, str]]:
-    """Each listed expert's layer has a role, which it shares with its like in the other experts.
-
-    If one of those is called or trained, the rest are merely waiting for a token.
-    """
+    """A key for each listed expert's layer, which the same layer of the other experts shares."""
     experts = find_expert_layers(model)
-    names = {it: clean_name(name) for name, it in model.named_modules() if it in experts}
+    names = {module: clean_name(name) for name, module in model.named_modules()}
     return {
         layer: (expert.rpartition(".")[0], names[layer].removeprefix(expert))
         for layer, expert in experts.items()
     }
 
 
-def attention_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """The linear layers that attention seems to own, by their names or by what holds them."""
-    owned: set[nn.Module] = set()
+def find_attention_layers(model: nn.Module) -> set[nn.Module]:
+    """The linear layers of attention and its like, by their names or by their parents."""
+    found: set[nn.Module] = set()
     for name, module in model.named_modules():
-        if _mixes_tokens(module):
-            owned.update(module.modules())
+        if _MIXER_CLASS.search(type(module).__name__) or re.search("(?i)att(n|ention)", name):
+            found.update(module.modules())
         elif not _HEAD_COUNTS.isdisjoint(vars(module)):
-            owned.update(module.children())
-        if is_linear(module) and (module in owned or _ATTENTION_NAME.search(name)):
-            yield clean_name(name), module
+            found.update(module.children())
+        elif _QKV_NAME.search(name.rpartition(".")[2]):
+            found.add(module)
+    return set(filter(is_linear, found))
 
 
 def find_attention_projections(model: nn.Module) -> set[nn.Module]:
-    """Without Mamba's, whose kernels read the weights instead of calling the layers."""
-    mixers = (it for it in model.modules() if re.search(r"Mamba\w*Mixer", type(it).__name__))
-    bypassed = {layer for mixer in mixers for layer in mixer.modules()}
-    return {layer for _, layer in attention_layers(model)} - bypassed
+    """Attention's layers without those of Mamba's mixers, whose GPU kernels read the weights."""
+    mixers = (part for part in model.modules() if hasattr(part, "A_log") and hasattr(part, "D"))
+    return find_attention_layers(model).difference(*(mixer.modules() for mixer in mixers))
 
 
 def find_first_blocks(module: nn.Module) -> set[nn.Module]:
     """The layers, stacked experts too, of the first block in each innermost list of like blocks."""
-    children = [it for name, it in module.named_children() if name != "experts"]
+    children = [child for name, child in module.named_children() if name != "experts"]
     inner = set[nn.Module]().union(*map(find_first_blocks, children))
     if inner or not isinstance(module, (*_CONTAINERS, nn.Sequential)):
         return inner
-    layers = {it: _layers_in(it) for it in children}
-    blocks = [it for it in children if len(layers[it]) > 1 and adapted_layer(it) is None]
+    blocks = [
+        child for child in children if len(_layers_in(child)) > 1 and not adapted_layer(child)
+    ]
     is_stack = max(Counter(map(type, blocks)).values(), default=0) > 1
-    return layers[blocks[0]] if is_stack else set()
+    return _layers_in(blocks[0]) if is_stack else set()
 
 
 def _layers_in(module: nn.Module) -> set[nn.Module]:
-    return {it for _, it in named_layers(module) if is_linear(it) or isinstance(it, Stack)}
+    return {part for _, part in named_layers(module) if is_linear(part) or isinstance(part, Stack)}

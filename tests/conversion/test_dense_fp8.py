@@ -38,7 +38,7 @@ def test_a_layer_that_is_off_multiplies_its_whole_rounded_weight(device, make, t
 class Experts(nn.Module):
     def __init__(self):
         super().__init__()
-        self.mix, self.odd, self.gate = nn.Linear(32, 32), nn.Linear(32, 24), nn.Linear(32, 16)
+        self.odd, self.gate = nn.Linear(32, 24), nn.Linear(32, 16)
         self.experts = nn.ModuleList([models.mlp(32, 64)])
 
 

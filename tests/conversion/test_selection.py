@@ -5,8 +5,6 @@ from fnmatch import fnmatchcase
 import pytest
 import torch
 import transformers
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 
 from lightning_sp24 import Sparse24Callback, Sparse24Warning, convert, set_sparsity
@@ -63,7 +61,7 @@ def convolutional(*tail):
             lambda: mixture("Qwen2MoeForCausalLM", shared_expert_intermediate_size=256),
             r"parameters\. The experts lie in 3-D parameters",
         ),
-        (bare_attention, "no MLP.*attention.*wq, wk, wv"),
+        (bare_attention, r"no MLP.*attention.*wq\.weight, wk\.weight"),
         (lambda: convolutional(nn.Linear(16, 16)), r"no MLP.*stay dense are \*\.weight"),
         (lambda: convolutional(models.mlp()), r"parameters\. The largest that stay dense"),
     ],
@@ -131,9 +129,8 @@ def test_a_list_is_an_mlp_only_if_it_reads_as_a_chain(between, count):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"layers": [r".*\.self_attn\..*"]}, r"globs, not regular.*mean '\*\.self_attn\.\*'"),
-        ({"layers": [r"^model\.layers\.\d+$"]}, r"globs, not regular.*mean 'model\.layers\.\*'"),
-        ({"layers": ["*.(q|k)_proj"]}, r"globs, not regular.*itself\.$"),
+        ({"layers": [r".*\.self_attn\.q_proj"]}, r"globs, not regular.*mean '\S*q_proj'"),
+        ({"layers": ["*.(q|k)_proj"]}, "globs, not regular"),
         ({"layers": "all", "exclude": ".*head"}, "`exclude`.*globs, not regular"),
         ({"layers": ["*.experts"]}, r"experts\.gate_up_proj.* are 3-D parameters"),
         ({"layers": ["*.experts.down_proj"]}, "are 3-D parameters"),
@@ -145,22 +142,119 @@ def test_a_pattern_that_cannot_work_says_why(options, message):
         convert(mixture(), **options)
 
 
-@given(
-    names=st.lists(st.text("ab12._[]", max_size=5), max_size=30, unique=True),
-    glob=st.text("ab12._*?[]!", max_size=6),
-)
-@settings(max_examples=500)
-def test_the_index_finds_what_trying_every_name_would(names, glob):
-    names = list(dict.fromkeys([*names, *(re.sub(r"[*?]", fill, glob) for fill in ("", "a", "1"))]))
-    assert globs.NameIndex(names).matching(glob) == [it for it in names if fnmatchcase(it, glob)]
-
-
-@pytest.mark.parametrize("form", ["blocks.{}.0", "*.{}.0", "blocks.{}.*", "blocks.{}"])
-def test_many_patterns_take_a_few_comparisons_each(form, monkeypatch):
+def test_exact_names_are_compared_with_no_other(monkeypatch):
     compared = []
     monkeypatch.setattr(globs, "fnmatchcase", lambda *a: compared.append(a) or fnmatchcase(*a))
-    model = nn.ModuleDict({"blocks": nn.ModuleList(models.mlp() for _ in range(200))})
-    patterns = [form.format(index) for index in range(10, 200)]
-    decisions = Selection(patterns, patterns[90:]).decide(model)
-    assert {it.name.split(".")[1] for it in decisions if it.target} == set(map(str, range(10, 100)))
-    assert len(compared) <= 4 * (190 + 100)
+    model = nn.ModuleDict({"blocks": nn.ModuleList(models.mlp() for _ in range(20))})
+    names = [f"blocks.{index}.0" for index in range(10)]
+    decisions = Selection(names, ["blocks.9"]).decide(model)
+    assert [decision.name for decision in decisions if decision.target] == names[:9]
+    assert not compared
+
+
+def module(cls="Block", **members):
+    made = type(cls, (nn.Module,), {})()
+    for name, member in members.items():
+        setattr(made, name, nn.Linear(*member) if isinstance(member, tuple) else member)
+    return made
+
+
+def chosen(model, layers):
+    return [d.name for d in Selection(layers, None).decide(model) if d.target]
+
+
+def experts():
+    return nn.ModuleList(models.mlp(32, 64) for _ in range(16))
+
+
+def scorer(*widths):
+    return nn.Sequential(nn.Linear(32, widths[0]), nn.ReLU(), nn.Linear(*widths))
+
+
+ROUTERS = {
+    "beside experts": lambda: module(gate=(32, 16), experts=experts()),
+    "nested": lambda: module(gate=module(inner=module(wg=(32, 16))), experts=experts()),
+    "any name": lambda: module(choose=module(w=(32, 16)), routed_experts=experts()),
+    "an MLP": lambda: module(router=scorer(64, 32), experts=experts()),
+    "an MLP of any name": lambda: module(pick=scorer(64, 16), experts=experts()),
+    "experts of any name": lambda: module(gating_network=scorer(64, 16), mlps=experts()),
+    "a count of experts": lambda: module(num_experts=16, w=(32, 16), mlp=models.mlp(32, 64)),
+    "by its class": lambda: module(pick=module("TopKRouter", w=(32, 16)), mlps=experts()),
+}
+
+
+@pytest.mark.parametrize("make", ROUTERS.values(), ids=ROUTERS)
+def test_a_router_is_spared_wherever_it_sits_unless_it_is_named(make):
+    model = module(moe=make(), mix=(32, 32))
+    name, router = next(model.moe.named_children())
+    routers = {part for part in router.modules() if isinstance(part, nn.Linear)}
+    for layers in ("auto", "mlp", "all"):
+        decisions = Selection(layers, None).decide(model)
+        assert {d.module for d in decisions if d.reason == "router" and d.is_spare} == routers
+    convert(model, fp8="all")
+    assert {part for part in model.modules() if type(part) is nn.Linear} == routers
+    assert len(convert(model, ["all", f"moe.{name}"]).skipped) == 0
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: module("MoeExpert", gate=(32, 64), up=(32, 64), down=(64, 32)),
+        lambda: module(shared=models.mlp(32, 64), latent=(32, 64), experts=experts()),
+        lambda: module(router_block=module(experts=experts())),
+        lambda: module(router=nn.Sequential(models.mlp(), models.mlp())),
+        lambda: module(aggregate=(32, 32), experts=experts()),
+    ],
+)
+def test_what_only_looks_like_a_router_is_converted(make):
+    assert not convert(make(), "all").skipped
+
+
+WIDE = {"first": (32, 64), "last": (64, 32)}
+MIXERS = {
+    "by its class": lambda: module(mix=module("GatedDeltaNet", **WIDE)),
+    "by its name": lambda: module(linear_attn=module(**WIDE)),
+    "by its layers": lambda: module(mix=module(wq=(32, 64), wk=(32, 64), wv=(32, 64), wo=(64, 32))),
+    "by its convolution": lambda: module(mix=module(**WIDE, conv=nn.Conv1d(64, 64, 4, groups=64))),
+    "two bottlenecks": lambda: module(**{key: module(a=(32, 8), b=(8, 32)) for key in "xy"}),
+}
+
+
+@pytest.mark.parametrize("make", MIXERS.values(), ids=MIXERS)
+def test_mlp_takes_nothing_else_of_an_mlps_proportions(make):
+    assert chosen(module(other=make(), mlp=models.mlp()), "mlp") == ["mlp.0", "mlp.2"]
+
+
+@pytest.mark.parametrize(
+    ("make", "names"),
+    [
+        (lambda: module(qkv=(32, 96), proj=(32, 32), fc1=(32, 64), fc2=(64, 32)), "fc1 fc2"),
+        (lambda: module(w=(32, 64), v=(32, 64), out=(64, 32)), "w v out"),
+        (lambda: module(w1=(32, 64), w2=(64, 32), w3=(32, 64)), "w1 w2 w3"),
+        (lambda: module(conv=nn.Conv1d(32, 32, 7, groups=32), **WIDE), "first last"),
+    ],
+)
+def test_an_mlp_is_found_beside_a_mixers_parts(make, names):
+    assert chosen(make(), "mlp") == names.split()
+
+
+def test_mlps_come_in_order_and_once_with_the_innermost_parent():
+    split = module(intermediate=module(dense=(16, 40)), output=module(dense=(40, 16)))
+    flat = nn.Sequential(*models.mlp(), *models.mlp(), inner := models.mlp())
+    assert structure.find_mlps(module(split=split, flat=flat, again=module(inner=inner))) == [
+        (split, [split.intermediate.dense, split.output.dense]),
+        (flat, [flat[0], flat[2]]),
+        (flat, [flat[3], flat[5]]),
+        (inner, [inner[0], inner[2]]),
+    ]
+
+
+def test_a_head_is_told_by_its_outputs_and_a_head_of_attention_is_none():
+    attention = module(
+        "MultiHeadAttention", heads=nn.ModuleList([module(key=(32, 8))]), o_proj=(64, 32)
+    )
+    blocks = nn.ModuleList([module(sa=attention)])
+    model = module(embed=nn.Embedding(99, 32), output=(32, 99), blocks=blocks)
+    assert [layer.name for layer in convert(model, "all").skipped] == ["output"]
+    with pytest.raises(ValueError, match=r"fc: head.*name it in `layers`"):
+        convert(module(conv=nn.Conv2d(3, 32, 3), fc=(32, 10)))

@@ -137,7 +137,7 @@ def test_a_list_of_mlps_ends_24_and_its_router_stays(layers, depth):
 
 
 def test_a_selection_of_routers_alone_says_so():
-    with pytest.raises(ValueError, match=r"left to prune: gate \(router\)"):
+    with pytest.raises(ValueError, match=r"leaves no layer.*Narrow `exclude`"):
         prune(Listed(), [torch.randn(8, 8)], layers="all", exclude="experts")
 
 

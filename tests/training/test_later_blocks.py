@@ -82,6 +82,8 @@ def test_a_first_block_is_neither_a_whole_stack_nor_an_expert():
     assert not find_first_blocks(models.mlp())
 
 
-def test_mambas_projections_are_not_attention():
-    config = transformers.MambaConfig(vocab_size=64, hidden_size=32, num_hidden_layers=1)
-    assert not find_attention_projections(transformers.MambaModel(config))
+@pytest.mark.parametrize("family", ["mamba", "bamba"])
+def test_mambas_projections_are_not_attention(family):
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(family, num_hidden_layers=1)
+        assert not find_attention_projections(transformers.AutoModel.from_config(config))
