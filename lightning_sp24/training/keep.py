@@ -1,24 +1,44 @@
 """The "keep" recipe: finding weights that are already 2:4, and reading masks from their zeros."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from lightning_sp24 import masks
-from lightning_sp24.conversion import structure
+from lightning_sp24.conversion import globs, structure
 from lightning_sp24.conversion.convert import warn_of_rowwise
 from lightning_sp24.conversion.experts import find_stacks
-from lightning_sp24.conversion.selection import EXCLUDED, Decision
+from lightning_sp24.conversion.selection import EXCLUDED, ROUTER, Decision
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.rules import Rule, rule_for_pattern
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.options import Options
+from lightning_sp24.weights.stack import Stack, by_expert
 from lightning_sp24.weights.store import WeightStore
 
-# A weight with fewer non-zeros was initialised that way, as zeros or the identity, and not pruned.
+# A weight with fewer non-zeros is not taken for a pruned one, unless "keep" is asked for.
 _LEAST_DENSITY = 0.25
+# Nobody prunes this far, so such a weight is new: zeros, an identity, small blocks on a diagonal.
+_NEW_DENSITY = 1 / 32
+
+_NOT_24 = (
+    "The 'keep' recipe needs weights that are already 2:4, and these are not: {}. Leave them out "
+    "with `exclude`, or use another recipe."
+)
+_NEW = (
+    "These weights, or some of their experts, are new: all zeros, an identity or nearly as empty. "
+    "Keeping their zeros would stop them from learning: {}. `exclude` them to train them dense."
+)
+_ROWWISE = (
+    "These weights are 2:4 along rows only, so pattern='transposable' would delete some of what "
+    "they keep: {}. Remove `pattern`."
+)
+_UNKEPT = (
+    "These weights are 2:4, but belong to no converted layer, so training would fill in their "
+    "zeros: {}. Select their layers, freeze them, or `exclude` their modules to allow it."
+)
 
 
 class FixedMask(NamedTuple):
@@ -36,66 +56,82 @@ def find_fixed_masks(
     if not options.keeps_masks:
         if saved is None and options.converter.config.rule.transposable:
             rowwise = [
-                it.name
-                for it in decisions
-                if it.target == "weight"
-                and (found := _read_mask(stores[it.module], _LEAST_DENSITY))
+                decision.name
+                for decision in decisions
+                if decision.target == "weight"
+                and (found := _read_mask(stores[decision.module], _LEAST_DENSITY))
                 and not found.rule.transposable
             ]
             warn_of_rowwise(rowwise, "recipe='keep' or pattern='rowwise'")
         return decisions, {}
     fixed: dict[str, FixedMask] = {}
-    not_24, not_transposable = [], []
+    refused: dict[str, list[str]] = {_NOT_24: [], _NEW: [], _ROWWISE: []}
     for decision in decisions:
         name, selected = decision.name, decision.target == "weight"
-        if not (selected or (options.selects_automatically and decision.is_spare)):
-            continue
         # Any sparse checkpoint is 2:4, so on resuming only the saved run can tell.
         earlier = saved.layers.get(name) if saved else None
-        required = (selected and options.recipe == "keep") or bool(earlier and earlier.fixed)
-        if saved and not required:
+        required = bool(earlier and earlier.fixed) or (selected and options.recipe == "keep")
+        is_open = not saved and (selected or _may_add(options, decision))
+        if not (is_open or (required and (selected or decision.is_spare))):
             continue
         found = _read_mask(stores[decision.module], 0 if required else _LEAST_DENSITY)
         if found is None:
-            not_24 += [name] * required
+            refused[_NOT_24] += [name] * required
+        elif not saved and _is_new(stores[decision.module], found.mask):
+            refused[_NEW] += [name] * (required or isinstance(decision.module, Stack))
         elif options.pattern == "transposable" and not found.rule.transposable:
-            not_transposable.append(name)
+            refused[_ROWWISE].append(name)
         elif options.pattern == "rowwise" or (earlier and not earlier.transposable):
             fixed[name] = FixedMask(found.mask, Rule.ROWWISE_ABS)
         else:
             fixed[name] = found
-
-    if not_24:
-        raise ValueError(
-            f"The 'keep' recipe needs weights that are already 2:4, and these are not: "
-            f"{listing(not_24)}. Leave them out with `exclude`, or use another recipe."
-        )
-    if not_transposable:
-        raise ValueError(
-            f"These weights are 2:4 along rows only, so pattern='transposable' would delete some "
-            f"of what they keep: {listing(not_transposable)}. Remove `pattern`."
-        )
+    for message, names in refused.items():
+        if names:
+            raise ValueError(message.format(listing(names)))
     widened = [replace(d, target="weight", reason="") if d.name in fixed else d for d in decisions]
     return widened, fixed
 
 
-def warn_of_unkept(model: nn.Module, decisions: list[Decision]) -> None:
-    """Names the 2:4 matrices that training will fill in, each judged by a corner of it."""
-    settled = {id(it.module.weight) for it in decisions if it.target or it.reason == EXCLUDED}
-    stacks = {id(it.weight): it.matrices[0] for pair in find_stacks(model) for it in pair}
-    unkept = []
-    for name, it in model.named_parameters():
-        if type(it) is nn.Parameter and it.requires_grad and it.dim() > 1 and id(it) not in settled:
-            matrix = stacks.get(id(it), it.detach().flatten(0, -2))
-            corner = matrix[:64, :64].cpu()
-            is_filled = corner.count_nonzero() > _LEAST_DENSITY * corner.numel()
-            if corner.shape[1] >= 8 and is_filled and masks.is_24(corner):
-                unkept.append(structure.clean_name(name))
+def _may_add(options: Options, decision: Decision) -> bool:
+    """Whether a layer that is not selected is converted if it is 2:4, which keeps its zeros."""
+    if decision.reason == ROUTER:  # FP8 would round it
+        return not options.converter.config.fp8
+    return options.selects_automatically and decision.is_spare
+
+
+def refuse_unkept(model: nn.Module, decisions: list[Decision], exclude: Iterable[str]) -> None:
+    """Raises if training would fill in a 2:4 matrix that the user has not left out."""
+    settled = {id(d.module.weight) for d in decisions if d.target or d.reason == EXCLUDED}
+    stacks = {id(stack.weight): stack.matrices[0] for pair in find_stacks(model) for stack in pair}
+    unselected = {id(d.module.weight) for d in decisions if d.is_spare and d.reason != ROUTER}
+    unkept: dict[str, bool] = {}  # whether it is by the user's choice of `layers`
+    for raw_name, weight in model.named_parameters():
+        is_trained = type(weight) is nn.Parameter and weight.requires_grad
+        if is_trained and weight.dim() > 1 and id(weight) not in settled:
+            matrix = stacks.get(id(weight), weight.detach().flatten(0, -2))
+            path = list(globs.lineage(structure.clean_name(raw_name)))
+            is_pruned = _is_pruned(matrix[:64, :64]) and _is_pruned(matrix)  # a corner is quick
+            if is_pruned and not any(globs.matching(glob, path) for glob in exclude):
+                unkept[path[-1]] = id(weight) in unselected
+    if not all(unkept.values()):
+        raise ValueError(_UNKEPT.format(listing(unkept)))
     if unkept:
-        warn(
-            f"These weights are 2:4, but belong to no converted layer, so training will fill in "
-            f"their zeros: {listing(unkept)}. Select their layers, or freeze them."
-        )
+        warn(_UNKEPT.format(listing(unkept)))
+
+
+def _is_pruned(matrix: Tensor) -> bool:
+    is_filled = bool(matrix.count_nonzero() > _LEAST_DENSITY * matrix.numel())
+    return matrix.shape[1] >= 8 and is_filled and masks.is_24(matrix)
+
+
+def _is_new(store: WeightStore, mask: Tensor) -> bool:
+    """Whether the weight, or one of its experts, is too empty to have been pruned."""
+    parts, (rows, cols) = [mask], store.shape
+    if isinstance(stack := store.layer, Stack):
+        parts = list(by_expert(mask, stack.experts, stack.is_transposed))
+        rows, cols = stack.out_features, stack.in_features
+    most = min(max(rows, cols, _NEW_DENSITY * rows * cols), _LEAST_DENSITY * rows * cols)
+    return any(masks.count(part) <= most for part in parts)
 
 
 def is_24(store: WeightStore) -> bool:

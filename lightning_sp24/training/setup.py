@@ -19,7 +19,7 @@ from lightning_sp24.nn.linear import SparseLayer, make_dense
 from lightning_sp24.nn.state_dict import mask_state_dict, unmask_state_dict
 from lightning_sp24.training import pretrained, stacks, support
 from lightning_sp24.training.checkpoint.format import SavedRun
-from lightning_sp24.training.keep import FixedMask, find_fixed_masks, warn_of_unkept
+from lightning_sp24.training.keep import FixedMask, find_fixed_masks, refuse_unkept
 from lightning_sp24.training.modes import mode_of, modes_by_layer
 from lightning_sp24.training.optimizer_hooks import parameter_ids
 from lightning_sp24.training.options import Options
@@ -86,7 +86,7 @@ class Setup:
             rules = {name: mask.rule for name, mask in fixed.items()}
             saved.check_layers(chosen, dict.fromkeys(eligible, config.rule) | rules)
         if fixed and saved is None:
-            warn_of_unkept(model, decisions)
+            refuse_unkept(model, decisions, options.converter.selection.exclude)
         by_user = {it.module for it in chosen if isinstance(it.module, SparseLayer)}
         inherits = decisions != selected
         dense_fp8 = options.converter.dense_fp8_layers(model, decisions)

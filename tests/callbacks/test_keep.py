@@ -4,8 +4,10 @@ import copy
 
 import pytest
 import torch
+import transformers
+from torch import nn
 
-from lightning_sp24 import Phase, Sparse24Warning, convert, merge_lora, restore
+from lightning_sp24 import Phase, Sparse24Session, Sparse24Warning, convert, merge_lora, restore
 from tests import models, oracle
 from tests.callbacks import runs
 from tests.callbacks.runs import HuggingFaceRun, logits, small_llama
@@ -99,6 +101,117 @@ def test_keep_refuses_what_would_lose_weights(make_run, only, options, message, 
     with pytest.raises(ValueError, match=message):
         make_run(model, tmp_path, 2, **options).fit()
     oracle.assert_same(model.state_dict(), pruned_llama(only=only).state_dict())
+
+
+def session_for(model, **options):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    return Sparse24Session(model, optimizer, total_steps=4, **options), optimizer
+
+
+def train(model, optimizer):
+    model(**runs.probe()).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+NEW = {
+    "zeros": nn.init.zeros_,
+    "identity": nn.init.eye_,
+    "a random diagonal": lambda weight: weight.data.mul_(torch.eye(*weight.shape)),
+    "identities": lambda weight: weight.data.copy_(torch.eye(32).repeat(1, 9)[:, : len(weight.T)]),
+}
+
+
+@pytest.mark.parametrize("initialise", NEW.values(), ids=NEW)
+def test_a_new_layer_is_never_frozen(initialise):
+    model = pruned_llama()
+    initialise(weight := model.model.layers[0].mlp.down_proj.weight)
+    with pytest.raises(ValueError, match=r"from learning: \S*down_proj\. `exclude`"):
+        session_for(model, recipe="keep")[0].start()
+    start = weight.detach().clone()
+    for options in ({"recipe": "keep", "exclude": "*.down_proj"}, {}):
+        weight.data.copy_(start)
+        session, optimizer = session_for(model, **options)
+        with session:
+            for _ in range(4):
+                train(model, optimizer)
+        assert weight.count_nonzero() >= weight.numel() // 2
+
+
+def test_a_layer_that_is_pruned_further_is_kept():
+    model = pruned_llama()
+    weight = model.model.layers[0].mlp.down_proj.weight
+    weight.data *= torch.rand_like(weight) < 0.25
+    before, (session, optimizer) = zeros(model), session_for(model, recipe="keep")
+    with session:
+        train(model, optimizer)
+    oracle.assert_same(zeros(model), before)
+
+
+def pruned_mixture():
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 32, "head_dim": 8, "num_dense_layers": 0}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_experts": 4}
+    config = transformers.AfmoeConfig(**sizes, vocab_size=64, num_experts_per_tok=2)
+    mlp = (model := transformers.AfmoeForCausalLM(config)).model.layers[0].mlp
+    for weight in mlp.parameters():
+        if weight.dim() > 1:
+            nn.init.normal_(weight).data.view(-1, 4)[:, 2:] = 0
+    return model, mlp
+
+
+@pytest.mark.parametrize("recipe", ["keep", None])
+def test_a_new_expert_is_never_frozen(recipe):
+    model, mlp = pruned_mixture()
+    mlp.experts.down_proj.data[2] = 0
+    with pytest.raises(ValueError, match=r"from learning: \S*experts\.down_proj\."):
+        session_for(model, recipe=recipe)[0].start()
+
+
+def test_a_24_router_keeps_its_zeros_and_is_not_rounded():
+    model, mlp = pruned_mixture()
+    before = mlp.router.gate.weight == 0
+    with pytest.raises(ValueError, match=r"fill in their zeros: \S*router\.gate\.weight\."):
+        session_for(model, fp8=True)[0].start()
+    session, optimizer = session_for(model, layers="all", exclude="*.self_attn")
+    with session:
+        train(model, optimizer)
+    assert torch.equal(mlp.router.gate.weight == 0, before)
+
+
+def test_a_24_matrix_that_cannot_be_kept_fills_in_only_if_excluded():
+    model = pruned_llama()
+    table = model.model.embed_tokens.weight
+    table.data *= oracle.rowwise_mask(table)
+    with pytest.raises(ValueError, match=r"fill in their zeros: model\.embed_tokens\.weight\."):
+        session_for(model)[0].start()
+    session, optimizer = session_for(model, exclude="*.embed_tokens")
+    with session:
+        train(model, optimizer)
+    assert not oracle.rows_are_24(table)
+
+
+def test_24_layers_that_the_user_does_not_select_are_named():
+    session, _ = session_for(pruned_llama(), layers="mlp")
+    with pytest.warns(Sparse24Warning, match=r"fill in their zeros: \S*q_proj"), session:
+        assert len(session.report().converted) == 3
+
+
+def test_a_run_that_began_with_a_frozen_layer_of_zeros_resumes(monkeypatch):
+    model = pruned_llama()
+    nn.init.zeros_(model.model.layers[0].mlp.down_proj.weight)
+    session, optimizer = session_for(model, recipe="keep")
+    with monkeypatch.context() as older:
+        older.setattr("lightning_sp24.training.keep._is_new", lambda *_: False)
+        with session:
+            train(model, optimizer)
+            states = copy.deepcopy([part.state_dict() for part in (model, session)])
+            train(model, optimizer)
+    session, optimizer = session_for(resumed := small_llama(), recipe="keep")
+    for part, state in zip((resumed, session), states, strict=True):
+        part.load_state_dict(state)
+    with session:
+        train(resumed, optimizer)
+    oracle.assert_same(resumed.state_dict(), model.state_dict())
 
 
 def test_an_explicit_recipe_overrides_the_detection(make_run, tmp_path):

@@ -160,7 +160,5 @@ def test_a_24_matrix_that_no_converted_layer_holds_is_named():
     module.net = nn.TransformerEncoderLayer(16, 2, 40, dropout=0.0)
     for weight in (module.net.self_attn.in_proj_weight, module.net.linear1.weight):
         weight.data *= oracle.rowwise_mask(weight)
-    with pytest.warns(
-        Sparse24Warning, match=r"fill in their zeros: net\.self_attn\.in_proj_weight\."
-    ):
+    with pytest.raises(ValueError, match=r"their zeros: net\.self_attn\.in_proj_weight\."):
         fit(module)
