@@ -15,10 +15,11 @@ from lightning_sp24.weights.store import features
 _WRAPPER_NAMES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _HEAD_COUNTS = {"heads", "n_head", "n_heads", "nhead", "num_heads", "num_attention_heads"}
-_MIXER_CLASS = re.compile(r"(Attention|Attn|Mamba|DeltaNet|Retention)(?!MLP$)")
+_MIXER_CLASS = re.compile(r"(Attention|Attn|Mamba|DeltaNet|Retention)(?!MLP$|DecoderLayer$)")
 _MLP_CLASS = re.compile(r"mlp|ffn|feed_?forward", re.IGNORECASE)
 _MLP_NAME = re.compile(r"mlp|^ff|fc|feed_?forward|intermediate|up_proj|h_to_4h|(linear|^w)_?\d")
 _QKV_NAME = re.compile(r"qkv|query|^(w_?|to_)?[qkv](_?proj)?$", re.IGNORECASE)
+# Heads of attention, and its last projection, which may also be the model's last layer.
 _ATTENTION_PART = re.compile(r"\d\..*(\bheads\.\d|\b[qkv]_head$|\b(o|out)_proj$)")
 _ROUTER = re.compile(r"router|indexer|(Router|Indexer|VectorQuantizer)$")
 _GATE = re.compile(r"((\b|_)g|G)at(e|ing)(_?([nN]et|[lL]ayer)\w*)?\b|routing")
@@ -171,7 +172,7 @@ def find_heads(model: nn.Module, mlp_layers: set[nn.Module]) -> set[nn.Module]:
     for name, layer in layers.items():
         path, (inputs, outputs) = name.split("."), features(layer)
         is_in_block = any(map(str.isdigit, path[:-1]))
-        if layer in attention and _ATTENTION_PART.search(name):  # which only looks like a head
+        if layer in attention and _ATTENTION_PART.search(name):
             continue
         # diffusers calls its head `proj_out`, and need not register it last.
         narrows_last = has_body and outputs < inputs and (name == last or path[-1] == "proj_out")
@@ -188,19 +189,22 @@ def find_routers(model: nn.Module) -> set[nn.Module]:
     Unless its name says so, a router shows two of three signs: it is called a gate, it sits beside
     experts, and it has an output for each entry of a list beside it or for each expert.
     """
-    routers: set[nn.Module] = set()
+    routers, in_mlps = set[nn.Module](), find_mlp_layers(model)
     for module in model.modules():
         members = vars(module) | dict(module.named_children())
         experts = [member for name, member in members.items() if name.endswith("experts")]
+        has_experts = any(isinstance(member, nn.Module) or _count(member) for member in experts)
         counts = {_count(member) for member in (*experts, *module.children())} - {0}
         for name, child in module.named_children():
             label = f"{name} {type(child).__name__}"
-            signs = 2 * bool(_ROUTER.search(label)) + bool(_GATE.search(label)) + bool(experts)
-            if signs and (layers := list(filter(is_linear, child.modules()))):
-                inputs, outputs = features(layers[0])[0], features(layers[-1])[1]
-                signs += inputs != outputs and (outputs in counts if counts else bool(experts))
-                if signs >= 2 and not _holds_blocks(name, child):
-                    routers.update(child.modules())
+            is_named, signs = _ROUTER.search(label), bool(_GATE.search(label)) + has_experts
+            layers = list(filter(is_linear, child.modules())) if is_named or signs else []
+            if not layers or (layers[-1] in in_mlps and not is_named):
+                continue
+            inputs, outputs = features(layers[0])[0], features(layers[-1])[1]
+            signs += outputs in counts - {inputs} if counts else has_experts and outputs < inputs
+            if (is_named or signs >= 2) and not _holds_blocks(name, child):
+                routers.update(child.modules())
     return routers
 
 

@@ -88,7 +88,10 @@ def find_fixed_masks(
     for message, names in refused.items():
         if names:
             raise ValueError(message.format(listing(names)))
-    widened = [replace(d, target="weight", reason="") if d.name in fixed else d for d in decisions]
+    widened = [
+        replace(decision, target="weight", reason="") if decision.name in fixed else decision
+        for decision in decisions
+    ]
     return widened, fixed
 
 
@@ -101,18 +104,20 @@ def _may_add(options: Options, decision: Decision) -> bool:
 
 def refuse_unkept(model: nn.Module, decisions: list[Decision], exclude: Iterable[str]) -> None:
     """Raises if training would fill in a 2:4 matrix that the user has not left out."""
-    settled = {id(d.module.weight) for d in decisions if d.target or d.reason == EXCLUDED}
+    by_weight = {id(decision.module.weight): decision for decision in decisions}
     stacks = {id(stack.weight): stack.matrices[0] for pair in find_stacks(model) for stack in pair}
-    unselected = {id(d.module.weight) for d in decisions if d.is_spare and d.reason != ROUTER}
     unkept: dict[str, bool] = {}  # whether it is by the user's choice of `layers`
     for raw_name, weight in model.named_parameters():
         is_trained = type(weight) is nn.Parameter and weight.requires_grad
-        if is_trained and weight.dim() > 1 and id(weight) not in settled:
+        decision = by_weight.get(id(weight))
+        if is_trained and weight.dim() > 1 and not (decision and decision.reason in ("", EXCLUDED)):
             matrix = stacks.get(id(weight), weight.detach().flatten(0, -2))
             path = list(globs.lineage(structure.clean_name(raw_name)))
             is_pruned = _is_pruned(matrix[:64, :64]) and _is_pruned(matrix)  # a corner is quick
             if is_pruned and not any(globs.matching(glob, path) for glob in exclude):
-                unkept[path[-1]] = id(weight) in unselected
+                unkept[path[-1]] = bool(
+                    decision and decision.is_spare and decision.reason != ROUTER
+                )
     if not all(unkept.values()):
         raise ValueError(_UNKEPT.format(listing(unkept)))
     if unkept:

@@ -69,7 +69,9 @@ def test_no_keyword_takes_a_layer_that_does_something_else(name):
         return sorted(flow.layers[layer] for layer in layers)
 
     assert not names((flow.chooses | flow.read | flow.predicts) & touched)
+    narrowing = {layer for layer in mlp & flow.called if layer.out_features < layer.in_features}
     assert not names(flow.mixes & mlp)
+    assert not names(layer for layer in narrowing if flow.mixes & fed_by(flow, layer))
     assert not names((touched & flow.layers.keys()) - flow.called)
     # An MLP's first layers widen, and reach no layer but the one that narrows again.
     shapes = {layer: layer.weight.shape for layer in flow.layers}

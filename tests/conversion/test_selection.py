@@ -179,6 +179,7 @@ ROUTERS = {
     "an MLP of any name": lambda: module(pick=scorer(64, 16), experts=experts()),
     "experts of any name": lambda: module(gating_network=scorer(64, 16), mlps=experts()),
     "a count of experts": lambda: module(num_experts=16, w=(32, 16), mlp=models.mlp(32, 64)),
+    "experts uncounted": lambda: module(w=(32, 16), experts=module(mlp=models.mlp(32, 64))),
     "by its class": lambda: module(pick=module("TopKRouter", w=(32, 16)), mlps=experts()),
 }
 
@@ -203,6 +204,9 @@ def test_a_router_is_spared_wherever_it_sits_unless_it_is_named(make):
         lambda: module(shared=models.mlp(32, 64), latent=(32, 64), experts=experts()),
         lambda: module(router_block=module(experts=experts())),
         lambda: module(router=nn.Sequential(models.mlp(), models.mlp())),
+        lambda: module(num_experts=None, first=(32, 64), last=(64, 32)),
+        lambda: module(num_experts=16, gate=(32, 64), up=(32, 64), down=(64, 32)),
+        lambda: module(experts=module(), first=(32, 64), last=(64, 32)),
         lambda: module(aggregate=(32, 32), experts=experts()),
     ],
 )
@@ -229,6 +233,7 @@ def test_mlp_takes_nothing_else_of_an_mlps_proportions(make):
     ("make", "names"),
     [
         (lambda: module(qkv=(32, 96), proj=(32, 32), fc1=(32, 64), fc2=(64, 32)), "fc1 fc2"),
+        (lambda: module("MaskedAttentionDecoderLayer", **WIDE), "first last"),
         (lambda: module(w=(32, 64), v=(32, 64), out=(64, 32)), "w v out"),
         (lambda: module(w1=(32, 64), w2=(64, 32), w3=(32, 64)), "w1 w2 w3"),
         (lambda: module(conv=nn.Conv1d(32, 32, 7, groups=32), **WIDE), "first last"),
