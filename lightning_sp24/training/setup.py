@@ -24,7 +24,7 @@ from lightning_sp24.nn.linear import SparseLayer, make_dense
 from lightning_sp24.rules import rule_for_pattern
 from lightning_sp24.training import phase_gemms, pretrained, stacks, support
 from lightning_sp24.training.checkpoint.format import SavedRun
-from lightning_sp24.training.keep import FixedMask, find_fixed_masks, warn_of_unkept
+from lightning_sp24.training.keep import FixedMask, find_fixed_masks, refuse_unkept
 from lightning_sp24.training.options import Options
 from lightning_sp24.training.recipes import ASSUMED_STEPS, RECIPES, Recipe
 from lightning_sp24.training.schedule import Phase, has_masks
@@ -86,7 +86,7 @@ class Setup:
             rules = {name: mask.rule for name, mask in fixed.items()}
             saved.check_layers(chosen, dict.fromkeys(eligible, config.rule) | rules)
         if fixed and saved is None:
-            warn_of_unkept(model, decisions)
+            refuse_unkept(model, decisions, options.converter.selection.exclude)
         by_user = {it.module for it in chosen if isinstance(it.module, SparseLayer)}
         dense_fp8 = converter.dense_fp8_layers(model, decisions)
         found = decisions, stores, fixed, by_user, dense_fp8
