@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sp24 import backends, ops
-from lightning_sp24.activations import Activation
 from lightning_sp24.backends.grouped import Routing
 from lightning_sp24.core import experts, portable
 from lightning_sp24.core.config import LayerConfig
 from lightning_sp24.core.grouped import EagerExperts, TracedExperts
 from lightning_sp24.nn import routing
+from lightning_sp24.nn.known_experts import KnownExperts, recognise
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.nn.routing import Groups
 from lightning_sp24.nn.state_dict import is_masking_state_dict
@@ -33,12 +33,17 @@ class GroupedExperts(nn.Module):
     sp24_mixin: ClassVar[type["GroupedExperts"]]
     sp24_prefix: ClassVar[str]
     """Of the mixed class's name."""
-    sp24_fusible: tuple[Any, Activation] | None = None
-    """While it has this `act_fn`, with no hook, the whole block is one autograd node."""
+    sp24_fusible: KnownExperts | None = None
+    """While its guards hold, the whole block is one autograd node."""
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        state = self.__getstate__() | {"sp24_fusible": None}  # its guards watch this very module
         # pickle cannot find a generated class by name.
-        return _blank_experts, (self.dense_class, self.sp24_mixin), self.__getstate__()
+        return _blank_experts, (self.dense_class, self.sp24_mixin), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.sp24_fusible = fusible(self)
 
     def _forward_grouped(self, backend: str, fuses: bool, /, *args: Any, **kwargs: Any) -> Tensor:
         if portable.is_needed():
@@ -57,9 +62,8 @@ class GroupedExperts(nn.Module):
         return routing.run(self, self._mlp, call, backends.for_masks(backend, x.device, x.dtype))
 
     def _can_fuse(self) -> bool:
-        if self.sp24_fusible is None or (function := self.sp24_fusible[0]) is not self.act_fn:
-            return False
-        return not (isinstance(function, nn.Module) and _has_hooks(function))
+        known = self.sp24_fusible
+        return known is not None and known.guards.hold() and known.activation_guards.hold()
 
     def _mlp(self, rows: Tensor, groups: Groups) -> Tensor:
         inner = self._project(routing.first_projection(self), rows, groups)
@@ -78,7 +82,7 @@ class GroupedExperts(nn.Module):
     def _plan(
         self, x: Tensor, scores: Tensor | None, is_eager: bool, layers: Sequence[Any]
     ) -> experts.ExpertsPlan | None:
-        activation = self.sp24_fusible[1] if self.sp24_fusible and len(layers) > 1 else None
+        activation = self.sp24_fusible.activation if self.sp24_fusible and len(layers) > 1 else None
         facts = x.shape, x.dtype, x.device, x.requires_grad
         scores_learn, training = scores is not None and scores.requires_grad, self.training
         modes = autocast_on(x.device), torch.is_grad_enabled(), is_eager and training
@@ -186,7 +190,7 @@ class SparseStack(SparseLayer, Stack):
         if not isinstance(self.parent, SparseExperts):
             self.parent.__class__ = mixed_class(self.parent.__class__, SparseExperts)
             self.parent.sp24_stacks = {}
-            self.parent.sp24_fusible = routing.fusible_activation(self.parent)
+            self.parent.sp24_fusible = fusible(self.parent)
         self.parent.sp24_stacks[self.attribute] = owner
         owner.usage.fusion = FUSED if self.parent.sp24_fusible else _NOT_FUSIBLE
 
@@ -211,8 +215,9 @@ def make_sparse_stack(stack: Any, config: LayerConfig) -> None:
     stack._start(config)
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+def fusible(parent: nn.Module) -> KnownExperts | None:
+    known = recognise(parent)
+    return None if isinstance(known, str) or known.activation is None else known
 
 
 def _runs_ours(owner: LayerState) -> bool:

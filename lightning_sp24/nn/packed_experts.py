@@ -11,8 +11,8 @@ from lightning_sp24.backends.grouped import SIDE_MULTIPLE, Routing
 from lightning_sp24.core.config import LayerConfig
 from lightning_sp24.core.grouped import TracedExperts
 from lightning_sp24.gradient_mode import GradientMode
-from lightning_sp24.nn import packed, routing
-from lightning_sp24.nn.experts import GroupedExperts, mixed_class
+from lightning_sp24.nn import packed
+from lightning_sp24.nn.experts import GroupedExperts, fusible, mixed_class
 from lightning_sp24.rules import Rule
 from lightning_sp24.weights.stack import Stack
 
@@ -114,7 +114,7 @@ def adopt_packed(stacks: Mapping[Stack, Tensor], dtype: torch.dtype) -> None:
         matrix = packed.adopt_packed(StackMatrix(stack, dtype), storage, dtype)
         del parent._parameters[stack.attribute]
         parent.add_module(_CHILD.format(stack.attribute), matrix)
-    parent.sp24_fusible = routing.fusible_activation(parent)
+    parent.sp24_fusible = fusible(parent)
     parent.__class__ = mixed_class(parent.__class__, PackedExperts)
 
 
