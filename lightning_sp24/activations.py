@@ -1,17 +1,12 @@
 """The activations that a fused MLP can compute."""
 
-from collections.abc import Callable
 from enum import IntEnum
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 _aten = torch.ops.aten
-
-# Their modules keep no state, and use no source of chance but torch's generator.
-_TRUSTED_MODULES = ("torch.nn.modules.activation", "transformers.activations")
 
 
 class Activation(IntEnum):
@@ -46,20 +41,3 @@ class Activation(IntEnum):
     @property
     def _approximation(self) -> str:
         return "tanh" if self is Activation.GELU_TANH else "none"
-
-
-def identify(function: Callable[..., Any]) -> Activation | None:
-    """By its values, from far below a clipped variant's limits to far above them."""
-    if isinstance(function, nn.Module):
-        if type(function).__module__ not in _TRUSTED_MODULES or function.state_dict():
-            return None
-        function = function.forward  # without its hooks
-    magnitudes = torch.logspace(-3, 4, 64, dtype=torch.float64, device="cpu")
-    x = torch.cat((-magnitudes, magnitudes)).unsqueeze(0)
-    with torch.random.fork_rng(devices=[]):
-        try:
-            y = function(x.clone())
-        except (IndexError, RuntimeError, TypeError):  # it is not element-wise
-            return None
-    matches = (it for it in Activation if y.shape == x.shape and y.allclose(it.of(x), 1e-8, 1e-8))
-    return next(matches, None)

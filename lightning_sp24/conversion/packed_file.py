@@ -155,7 +155,7 @@ def _unpackable(stacks: Mapping[str, Stack], file: Reader) -> dict[str, str]:
         why = inference.ALONE if len(names) < 2 else inference.stack_obstacle(stack)
         if len({file.stored_dtype(it) for it in names}) > 1:
             why = inference.MIXED
-        if why := why or experts.obstacle(stack) or experts.trial_obstacle(stack.parent):
+        if why := why or experts.obstacle(stack):
             reasons |= dict.fromkeys(names, why)
     return reasons
 

@@ -1,6 +1,5 @@
 """Deciding which layers of a model become sparse. Nothing here changes the model."""
 
-import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -135,7 +134,6 @@ class _Survey:
         exclude: Iterable[str] = (),
     ) -> None:
         self._model, self._allow_sharded, self._no_stacks = model, allow_sharded, no_stacks
-        self._trial_obstacle = functools.cache(experts.trial_obstacle)  # its stacks share a trial
         self.names: dict[nn.Module, list[str]] = defaultdict(list)
         self._inside: dict[str, list[nn.Module]] = {}  # the layers at or below each module's name
         for raw_name, module in experts.named_layers(model, remove_duplicate=False):
@@ -243,7 +241,7 @@ class _Survey:
             return "they are sharded"
         if self._owners[id(stack.weight)] > 1:
             return "tied weight"
-        return experts.obstacle(stack) or self._trial_obstacle(stack.parent)
+        return experts.obstacle(stack)
 
 
 def _stacks_note(model: nn.Module, pattern: str) -> str:

@@ -1,146 +1,155 @@
-"""Reading what a module's method computes, where that depends on its submodules alone.
+"""Reading what a module's method computes, by running its code on proxies.
 
-The method is run on stand-ins, and only if its code names nothing else: no flag, no global and no
-closure. So it has no other branch, and no side effect that a replay would miss.
+The code may use only the instructions listed here, which change no object and cannot tell two
+tensors apart. All that it reads becomes a guard. While those hold it has no other branch, and no
+side effect that a replay would miss.
 """
 
-import functools
+import dis
+import inspect
 import operator
-from collections.abc import Callable, Container
-from types import CodeType, SimpleNamespace
-from typing import Any
+import re
+from functools import partial
+from types import FunctionType, ModuleType
+from typing import Any, NoReturn
 
-import torch
-import torch.nn.functional as F
 from torch import nn
 
-_FUNCTIONS = (F.gelu, F.relu, F.silu, torch.relu)
-_TORCH_NAMES = {"torch", "nn", "functional", "F", "gelu", "relu", "silu"}
-# diffusers' FeedForward warns of further arguments, and a call with any is not replayed.
-_DIFFUSERS_NAMES = {"len", "get", "deprecate"}
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+from lightning_sp24.conversion import blocks
+from lightning_sp24.nn.guards import Guards, class_attribute, full_name, is_unpatched
+from lightning_sp24.nn.known_activations import identify
+from lightning_sp24.nn.linear import SparseLayer
+
+_CONSTANTS = (bool, float, int, str, type(None))
+_INSTRUCTIONS = re.compile(
+    r"LOAD_(ATTR|CONST|FAST.*|GLOBAL|METHOD|SMALL_INT)|STORE_FAST.*|BINARY_(OP|SUBSCR)|COMPARE_OP"
+    r"|(PRE)?CALL(_KW)?|KW_NAMES|PUSH_NULL|RETURN_(CONST|VALUE)|BUILD_TUPLE|UNPACK_SEQUENCE"
+    r"|(POP_)?JUMP_.*|NOT_TAKEN|TO_BOOL|UNARY_NOT|(FOR|GET|POP)_ITER|END_FOR"
+    r"|COPY|EXTENDED_ARG|NOP|POP_TOP|RESUME|SWAP"
+)
+# The classes that are called instead of read. They never return None, and change no other module.
+_CALLED = re.compile(
+    r"torch\.nn\.modules\.(?!container|.*Identity).*|transformers\.activations\..*"
+    r"|(diffusers|timm|transformers)\..*(Conv1D|DropPath|LayerScale|Norm)"
+)
+
+
+def _refuse(*_: object) -> NoReturn:
+    raise TypeError("it tests a tensor or a module, or changes one in place")
 
 
 class Step:
-    """A call, and the stand-in for its result. What it does not support raises `TypeError`."""
+    """A call, and the proxy for the tensor that it returns."""
 
-    __iadd__ = __imul__ = __bool__ = None  # type: ignore[assignment]
+    __bool__ = __eq__ = __iadd__ = __imul__ = _refuse
+    __hash__ = object.__hash__
 
     def __init__(self, steps: list["Step"], function: Any, *inputs: "Step") -> None:
-        if not all(isinstance(it, Step) for it in inputs):
+        if not all(isinstance(source, Step) for source in inputs):
             raise TypeError("it passes something other than a tensor")
         self._steps, self.function, self.inputs = steps, function, inputs
         steps.append(self)
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise TypeError(f"it uses a tensor's `{name}`")
+
     def __add__(self, other: "Step") -> "Step":
         return Step(self._steps, operator.add, self, other)
 
-    def __mul__(self, other: "Step") -> "Step":
+    def __mul__(self, other: "Step | float") -> "Step":
+        if isinstance(other, int | float):
+            return Step(self._steps, partial(operator.mul, other), self)
         return Step(self._steps, operator.mul, self, other)
 
-    @classmethod
-    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function not in _FUNCTIONS or len(args) != 1:
-            raise TypeError("it calls a function that is no known activation")
-        return Step(args[0]._steps, functools.partial(function, **kwargs or {}), *args)
-
-
-class Assumptions:
-    """What a trace rests on. Checking it all is two comparisons of lists."""
-
-    def __init__(self) -> None:
-        self._holders: list[dict[str, Any]] = []
-        self._keys: list[str] = []
-        self._values: list[Any] = []
-        self._modules: list[nn.Module] = []
-        self._classes: list[type] = []
-        for hooks in _HOOKS:
-            self.expect(nn.modules.module, f"_global{hooks}", {})
-
-    def expect(self, owner: object, name: str, value: Any) -> None:
-        self._holders.append(vars(owner))
-        self._keys.append(name)
-        self._values.append(value)
-
-    def skip(self, module: nn.Module) -> None:
-        """It will not be called, so a call must do nothing but run its class's `forward`."""
-        for hooks in _HOOKS:
-            self.expect(module, hooks, {})
-        for override in ("forward", "_compiled_call_impl"):
-            self.expect(module, override, None)
-        self._modules.append(module)
-        self._classes.append(type(module))
-
-    def hold(self) -> bool:
-        return (
-            list(map(dict.get, self._holders, self._keys)) == self._values
-            and list(map(type, self._modules)) == self._classes
-        )
-
-    def hold_in_graph(self) -> bool:
-        """The same in terms that Dynamo can trace, and so guard."""
-        for holder, key, expected in zip(self._holders, self._keys, self._values, strict=True):
-            found: Any = holder.get(key)
-            if isinstance(expected, dict):
-                if len(found) != len(expected) or any(
-                    found.get(k) is not it for k, it in expected.items()
-                ):
-                    return False
-            elif found != expected:
-                return False
-        return all(type(it) is kind for it, kind in zip(self._modules, self._classes, strict=True))
+    __rmul__ = __mul__
 
 
 class Trace:
-    """Raises `TypeError` or `AttributeError` for a method that it cannot vouch for."""
+    """The steps of a method that is given tensors. It raises for code that it cannot vouch for."""
 
-    def __init__(self, module: nn.Module, method: Any, entered: Container[nn.Module]) -> None:
-        """It follows calls into the modules that are to be `entered`. Any other is one step."""
+    def __init__(self, module: nn.Module, name: str) -> None:
         self.steps: list[Step] = []
-        self.assumptions, self._entered = Assumptions(), entered
-        self.arguments = [Step([], None) for _ in range(method.__code__.co_argcount - 1)]
-        for argument in self.arguments:
-            argument._steps = self.steps
-        self.result = self._run(module, method, *self.arguments)
-
-    def _call(self, module: nn.Module, *inputs: Step) -> Step:
-        is_idle_dropout = type(module) is nn.Dropout and module.p == 0
-        if is_idle_dropout:
-            self.assumptions.expect(module, "p", 0)
-        if is_idle_dropout or type(module) is nn.Identity:
-            self.assumptions.skip(module)
-            return inputs[0]
-        if module not in self._entered or "forward" in vars(module):
-            return Step(self.steps, module, *inputs)
-        if type(module).__call__ is not nn.Module.__call__:
-            raise TypeError(f"a call of its {type(module).__name__} is more than a forward")
-        self.assumptions.skip(module)
-        return self._run(module, type(module).forward, *inputs)
-
-    def _run(self, module: Any, method: Callable[..., Any], *inputs: Step) -> Step:
-        self.assumptions.expect(module, "_modules", dict(module._modules))
-        if method is nn.Sequential.forward:
-            return functools.reduce(lambda x, child: self._call(child, x), module, *inputs)
-        code, members = method.__code__, dict[str, Any]()
-        is_diffusers = method.__module__.startswith("diffusers.")
-        if code.co_freevars or any(isinstance(it, CodeType) for it in code.co_consts):
-            raise TypeError("it has a closure")
-        for name in code.co_names:
-            if type(child := module._modules.get(name)) is nn.ModuleList:
-                self.assumptions.expect(child, "_modules", dict(child._modules))
-                members[name] = [functools.partial(self._call, it) for it in child]
-            elif child:
-                members[name] = functools.partial(self._call, child)
-            elif any(vars(module).get(name) is it for it in _FUNCTIONS) or (
-                is_diffusers and name == "approximate" and name in vars(module)
-            ):
-                members[name] = vars(module)[name]
-                self.assumptions.expect(module, name, members[name])
-            elif is_diffusers and name == "gelu" != method.__name__ and name not in vars(module):
-                members[name] = functools.partial(self._run, module, type(module).gelu)
-                self.assumptions.expect(module, name, None)
-            elif name not in _TORCH_NAMES and not (is_diffusers and name in _DIFFUSERS_NAMES):
-                raise TypeError(f"it uses `{name}`")
-        if not isinstance(result := method(SimpleNamespace(**members), *inputs), Step):
+        self.guards = Guards()
+        method = self.guards.pin(class_attribute, module, name)
+        self.arguments = [Step(self.steps, None) for _ in range(method.__code__.co_argcount - 1)]
+        self.steps.clear()
+        self.result: Step = self._run(module, method, *self.arguments)
+        if not isinstance(self.result, Step):
             raise TypeError("it does not return one tensor")
-        return result
+
+    def _run(self, module: nn.Module, method: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(method) is not FunctionType:
+            raise TypeError("it is not a plain function")
+        self.guards.pin_attribute(method, "__code__")  # which reloading in a notebook replaces
+        method, names = blocks.description(module, method), {}
+        for instruction in dis.get_instructions(method):
+            opname, name = instruction.opname, instruction.argval
+            if not _INSTRUCTIONS.fullmatch(opname):
+                raise TypeError(f"it uses Python's {opname}")
+            if opname == "LOAD_GLOBAL":
+                names[name] = self._proxy(name, value := method.__globals__.get(name))
+                self.guards.expect_item(method.__globals__, name, value)
+        for name in method.__code__.co_names:
+            is_variable = name in names and isinstance(names[name], _CONSTANTS)
+            if is_variable or name.startswith("__"):
+                raise TypeError(f"it uses `{name}`")
+        defaults = method.__defaults__ and self.guards.pin_attribute(method, "__defaults__")
+        defaults = tuple(self._proxy("a default", value) for value in defaults or ())
+        function = FunctionType(method.__code__, names, argdefs=defaults)
+        return function(self._proxy("self", module), *args, **kwargs)
+
+    def _proxy(self, name: str, value: Any) -> Any:
+        """What the code gets for a value: the constant itself, or an object that reports to us."""
+        if type(value) in _CONSTANTS:
+            return value
+        if type(value) is nn.ModuleList:
+            return self._entries(value)
+        if not isinstance(value, nn.Module | ModuleType) and identify(value, self.guards) is None:
+            raise TypeError(f"it uses `{name}`")
+        members = {
+            "__getattr__": lambda _, attribute: self._read(value, attribute),
+            "__call__": lambda _, *args, **kwargs: self._call(value, *args, **kwargs),
+            "__iter__": lambda _: iter(self._entries(value)),
+        }
+        return type(name, (), members | {"__bool__": _refuse, "__eq__": _refuse})()
+
+    def _entries(self, container: Any) -> tuple[Any, ...]:
+        if type(container).__iter__ not in (nn.ModuleList.__iter__, nn.Sequential.__iter__):
+            raise TypeError(f"it loops over a {type(container).__name__}")
+        return tuple(self._proxy("entry", entry) for entry in self.guards.pin(list, container))
+
+    def _read(self, source: Any, name: str) -> Any:
+        if name == "training":  # the mode that has to be fast, whichever the model is in now
+            self.guards.expect_item(vars(source), name, True)
+            return True
+        inherited = inspect.getattr_static(type(source), name, None)
+        if isinstance(inherited, FunctionType) and name not in vars(source):
+            return partial(self._run, source, self.guards.pin_method(source, name))
+        if hasattr(inherited, "__get__") or not hasattr(source, name):
+            raise TypeError(f"it uses `{name}`")
+        if name not in vars(source).get("_modules", ()):
+            return self._proxy(name, self.guards.pin_attribute(source, name))
+        # Cheaper at each call than `Module.__getattr__`: the children, and that nothing hides one.
+        self.guards.expect_item(vars(source), "_modules", dict(source._modules))
+        self.guards.pin_method(source, name)
+        return self._proxy(name, getattr(source, name))
+
+    def _call(self, callee: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(callee, nn.Module):
+            if not kwargs.keys() <= {"approximate", "inplace"}:
+                raise TypeError("it passes a tensor by keyword")
+            return Step(self.steps, partial(callee, **kwargs), *args)
+        cls = type(callee)
+        if cls.__call__ is not nn.Module.__call__:
+            raise TypeError(f"a call of its {cls.__name__} is more than a forward")
+        if cls is nn.Dropout and is_unpatched(cls) and callee.p == 0:
+            self.guards.pin_attribute(callee, "p")
+            self.guards.expect_plain_call(callee)
+            return args[0]
+        is_leaf = _CALLED.fullmatch(full_name(cls)) and is_unpatched(cls) and not callee._modules
+        if (is_leaf or cls.forward is SparseLayer.forward) and len(args) == 1 and not kwargs:
+            return Step(self.steps, callee, *args)
+        if "forward" in vars(callee):
+            raise TypeError(f"the forward of its {cls.__name__} has been replaced")
+        self.guards.expect_plain_call(callee)
+        return self._run(callee, cls.forward, *args, **kwargs)

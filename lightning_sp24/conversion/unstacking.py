@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from lightning_sp24.conversion.experts import find_stacks, is_understood
+from lightning_sp24.conversion.experts import find_stacks
 from lightning_sp24.nn import routing
+from lightning_sp24.nn.known_experts import recognise
 from lightning_sp24.weights.stack import Stack, gets_sorted_tokens
 
 
@@ -88,7 +89,7 @@ def unstack(model: nn.Module) -> list[Unstacked]:
         return [
             Unstacked(first, last)
             for first, last in find_stacks(model)
-            if "forward" not in vars(first.parent) and is_understood(first.parent)
+            if "forward" not in vars(first.parent) and not isinstance(recognise(first.parent), str)
         ]
 
 

@@ -6,13 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_sp24 import activations, ops
+from lightning_sp24 import ops
 from lightning_sp24.backends.grouped import Routing, row_multiple
 from lightning_sp24.core.routing import Combine, Gather, sort_choices
-from lightning_sp24.weights.stack import gets_sorted_tokens, has_bias
-
-_DEFAULT_GATE = "_default_apply_gate"
-"""transformers' own: `act_fn` of the left half, times the right half."""
+from lightning_sp24.weights.stack import gets_sorted_tokens
 
 
 class Call(NamedTuple):
@@ -48,24 +45,14 @@ def gate(parent: Any, rows: Tensor) -> Tensor:
     return parent._apply_gate(rows) if parent.has_gate else parent.act_fn(rows)
 
 
-def fusible_activation(parent: Any) -> tuple[Any, activations.Activation] | None:
-    """`act_fn` and its kind, if the kernels compute all that lies between and after the GEMMs."""
-    own_gate = getattr(getattr(parent, "_apply_gate", None), "__name__", _DEFAULT_GATE)
-    has_more = has_bias(parent) or getattr(parent, "has_post_expert_norm", False)
-    function = getattr(parent, "act_fn", None)
-    if own_gate != _DEFAULT_GATE or has_more or function is None:
-        return None
-    return None if (kind := activations.identify(function)) is None else (function, kind)
-
-
 def add_bias(rows: Tensor, by_expert: Tensor, groups: Groups) -> Tensor:
-    """As a GEMM, whose backward sums in fp32. That of indexing would sum in 16 bits."""
+    """Add each row's bias by a GEMM, whose backward sums in fp32, where indexing's would not."""
     is_own = groups.experts.unsqueeze(1) == _indices(len(by_expert), rows)
     return rows.addmm(is_own.to(rows.dtype), by_expert.to(rows.dtype))
 
 
 def read_call(parent: Any, pads: bool, /, *args: Any, **kwargs: Any) -> Call:
-    """From the arguments of the parent's own forward. Our GEMMs need one that `pads`."""
+    """Sort by expert what the parent's forward was given. Our GEMMs need a call that `pads`."""
     read: Any = _read_sorted if gets_sorted_tokens(parent) else _read_routed
     x, chosen, scores, batch_tokens = read(parent, *args, **kwargs)
     routing = sort_choices(chosen, parent.num_experts, row_multiple(x.device) if pads else 1)
@@ -73,7 +60,7 @@ def read_call(parent: Any, pads: bool, /, *args: Any, **kwargs: Any) -> Call:
 
 
 def forward(parent: Any, mlp: Mlp, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Takes the arguments of the parent's own forward, and runs in plain torch."""
+    """Compute the parent's forward from its arguments, in plain torch, with `mlp` as experts."""
     return run(parent, mlp, read_call(parent, False, *args, **kwargs), "reference")
 
 
@@ -94,7 +81,7 @@ def run(parent: Any, mlp: Mlp, call: Call, backend: str) -> Tensor:
 def _read_routed(
     parent: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, int]:
-    shapes = [tuple(it.shape) for it in (hidden_states, top_k_index, top_k_weights)]
+    shapes = [tuple(tensor.shape) for tensor in (hidden_states, top_k_index, top_k_weights)]
     is_matched = shapes[1] == shapes[2] and shapes[0][:1] == shapes[1][:1]
     if not is_matched or len(shapes[0]) != 2 or len(shapes[1]) != 2:
         raise RuntimeError(
@@ -108,7 +95,7 @@ def _read_routed(
 
 
 def _read_sorted(parent: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, None, int]:
-    """A token that is not routed to an expert is zero, and so is its output."""
+    """Read Llama 4's call, in which every expert gets every token, as zeros if not routed."""
     rows = hidden_states.flatten(0, -2)
     tokens = len(rows) // parent.num_experts
     return rows, (_indices(len(rows), rows) // max(tokens, 1)).unsqueeze(1), None, tokens

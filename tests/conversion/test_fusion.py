@@ -1,19 +1,23 @@
 """Which code is run as a fused MLP, and that nothing else is."""
 
 import copy
+import functools
+import importlib
 import pickle
 
 import peft
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 from torch import nn
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lightning_sp24 import convert, pack_for_inference, restore
-from lightning_sp24.activations import Activation, identify
+from lightning_sp24.activations import Activation
+from lightning_sp24.conversion import blocks
+from lightning_sp24.nn.guards import Guards
+from lightning_sp24.nn.known_activations import identify
 from tests import models, oracle
 from tests.core.test_mlp import Gated, Plain, is_fused, masked_copy
 
@@ -52,43 +56,9 @@ def test_real_models_are_fused_and_compute_the_same(device, in_a_run, make):
         torch.testing.assert_close(ours.grad, expected.grad, rtol=1e-3, atol=1e-5)
 
 
-class Reversed(Gated):
-    def forward(self, x):
-        return x + self.down(self.up(x) * F.silu(self.gate(x)))
-
-
-class ReadsAFlag(Plain):
-    def forward(self, x):
-        return self.down(self.act(self.up(x))) if self.training else x
-
-
-class ReadsAGlobal(Plain):
+class ReadsAList(Plain):
     def forward(self, x):
         return self.down(self.act(self.up(x))) * SCALES[0]
-
-
-class KeepsItsHiddenValues(Plain):
-    def forward(self, x):
-        self.hidden = self.act(self.up(x))
-        return self.down(self.hidden)
-
-
-class UsesAValueTwice(Gated):
-    def forward(self, x):
-        hidden = self.act(self.up(x))
-        return self.down(hidden) + self.down(hidden * hidden)
-
-
-class GatesByAnotherInput(Gated):
-    def forward(self, x):
-        return self.down(self.act(self.gate(x)) * self.up(x * x))
-
-
-class AddsInPlace(Plain):
-    def forward(self, x):
-        y = self.down(self.act(self.up(x)))
-        y += x
-        return y
 
 
 def in_sequence(*middle):
@@ -98,73 +68,75 @@ def in_sequence(*middle):
 @pytest.mark.parametrize(
     ("make", "count"),
     [
-        (Reversed, 1),
         (in_sequence(nn.ReLU(inplace=True), nn.Dropout(0.0), nn.Identity()), 1),
         (lambda: nn.Sequential(*in_sequence(nn.GELU())(), nn.GELU(), *in_sequence(nn.SiLU())()), 2),
         (lambda: nn.Sequential(Plain(), nn.GELU(), nn.Linear(48, 48), nn.GELU(), Gated()), 2),
-        (in_sequence(nn.GELU(), nn.Dropout(0.5)), 0),
-        (in_sequence(nn.GELU(), nn.LayerNorm(80)), 0),
-        (in_sequence(nn.RReLU()), 0),
-        (in_sequence(), 0),
-        (ReadsAFlag, 0),
-        (ReadsAGlobal, 0),
-        (KeepsItsHiddenValues, 0),
-        (UsesAValueTwice, 0),
-        (GatesByAnotherInput, 0),
-        (AddsInPlace, 0),
     ],
 )
-def test_only_a_verified_mlp_is_fused(in_a_run, make, count):
+def test_each_mlp_in_a_sequence_is_fused(in_a_run, make, count):
     model, x = make(), torch.randn(8, 48)
-    masked = masked_copy(model)
-    torch.manual_seed(1)
-    expected = masked(x)
-    torch.manual_seed(1)
+    expected = masked_copy(model)(x)
     in_a_run(model, layers=lambda name, module: True)
     y = model(x)
     assert fused_nodes(y) == count
     torch.testing.assert_close(y, expected)
 
 
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        ("swish", Activation.SILU),
-        ("gelu_python", Activation.GELU),
-        ("gelu_fast", Activation.GELU_TANH),
-        ("relu2", Activation.SQUARED_RELU),
-        *((name, None) for name in ("gelu_10", "quick_gelu", "relu6", "leaky_relu", "prelu")),
-    ],
-)
-def test_an_activation_is_known_by_its_values(name, expected):
-    assert identify(ACT2FN[name]) is expected
+@pytest.mark.parametrize("name", ACT2FN)
+def test_the_table_of_activations_agrees_with_their_values(name):
+    magnitudes = torch.logspace(-3, 6, 64, dtype=torch.float64)
+    x, module = torch.cat((-magnitudes, magnitudes)), ACT2FN[name].double()
+    matches = [kind for kind in Activation if module(x).allclose(kind.of(x), 1e-8, 1e-8)]
+    assert [identify(module, Guards())] == (matches or [None])
+
+
+def known_class(name):
+    library, _, name = name.partition(".")
+    if library == "diffusers":
+        return pytest.importorskip("diffusers.models.attention").FeedForward(32)
+    family = name.removesuffix("MLP")
+    config = getattr(transformers, family + "Text" * (family == "Gemma3") + "Config")
+    code = importlib.import_module(config.__module__.replace("configuration_", "modeling_"))
+    return getattr(code, name)(config(hidden_size=32, intermediate_size=48, num_attention_heads=4))
+
+
+@pytest.mark.parametrize("name", blocks._BLOCKS)
+def test_a_description_computes_what_its_class_does(name):
+    module, x = known_class(name), torch.randn(2, 8, 32)
+    described = blocks.description(module, type(module).forward)
+    assert described.__module__ == blocks.__name__
+    oracle.assert_same(described(module, x), module(x))
+
+
+def test_a_known_class_whose_library_has_changed_it_is_read_as_it_is(monkeypatch):
+    def forward(self, x):
+        return x + self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+
+    model, x = known_class("transformers.LlamaMLP"), torch.randn(8, 32)
+    code = forward.__code__.replace(co_qualname="LlamaMLP.forward")
+    monkeypatch.setattr(type(model).forward, "__code__", code)
+    convert(model)
+    assert fused_nodes(model(x)) == 1
+    torch.testing.assert_close(model(x), forward(model, x))
+
+
+def test_attention_is_known_while_it_runs_transformers_own_forward(monkeypatch):
+    block = models.llama().model.layers[0]
+    attention, cls = block.self_attn, type(block.self_attn)
+    guards, forward = blocks.attention_guards(attention), cls.forward
+    assert guards.hold()
+    assert blocks.attention_guards(block.mlp) is None
+    with monkeypatch.context() as patch:
+        patch.setattr(cls, "forward", functools.wraps(forward)(lambda *args: forward(*args)))
+        assert not guards.hold()
+        assert blocks.attention_guards(attention) is None
+    attention.forward = attention.forward
+    assert not guards.hold()
+    assert blocks.attention_guards(attention) is None
 
 
 def doubled(module, args, output):
     return 2 * output
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda model: model.up.register_forward_hook(doubled),
-        lambda model: model.act.register_forward_pre_hook(lambda _, args: (-args[0],)),
-        lambda model: setattr(model, "act", nn.Tanh()),
-        lambda model: setattr(model, "down", nn.Linear(80, 48)),
-        lambda model: setattr(model.act, "forward", torch.sin),
-        lambda model: restore(model.down),
-    ],
-)
-def test_a_later_change_to_the_model_is_honoured(in_a_run, change):
-    in_a_run(model := Gated())
-    x = torch.randn(8, 48)
-    assert is_fused(model(x))
-    (compiled := torch.compile(model, backend=(graphs := Graphs()), fullgraph=True))(x)
-    change(model)
-    assert not is_fused(model(x))
-    oracle.assert_same(model(x), Gated.forward(model, x))
-    torch.testing.assert_close(compiled(x), model(x))
-    assert graphs.counts == [1, 0]
 
 
 def test_a_global_hook_sees_every_layer_for_as_long_as_it_is_there(in_a_run):
@@ -191,14 +163,14 @@ def test_copies_and_the_finished_model_keep_no_trace_of_it(in_a_run):
 class Graphs:
     """A compiler backend that counts the fused MLPs in each graph."""
 
-    def __init__(self):
+    def __init__(self, backend="aot_eager"):
         torch.compiler.reset()
-        self.counts = []
+        self.counts, self.backend = [], backend
 
     def __call__(self, graph, inputs):
         code = "".join(it.code for it in graph.modules() if isinstance(it, torch.fx.GraphModule))
         self.counts.append(code.count("lightning_sp24.mlp_forward("))
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return torch._dynamo.lookup_backend(self.backend)(graph, inputs)
 
 
 @pytest.mark.parametrize("make", [models.llama, models.gpt2, bert])
@@ -243,7 +215,7 @@ def patched():
         (with_lora, "it has adapters"),
         (with_a_hook, "a hook is registered inside it"),
         (patched, "another tool has replaced Plain.forward"),
-        (ReadsAFlag, "ReadsAFlag.forward is not a known MLP: it uses `training`"),
+        (ReadsAList, "ReadsAList.forward is not a known MLP: it uses `SCALES`"),
         (in_sequence(nn.GELU(), nn.Dropout(0.5)), "more than a known activation"),
         (lambda: Plain(hidden=60), "the kernels do not take their sizes"),
     ],

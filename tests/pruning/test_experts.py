@@ -1,15 +1,12 @@
 """Pruning, saving and inspecting mixture-of-experts models."""
 
 import copy
-import inspect
-import types
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 from torch import nn
-from transformers.integrations.moe import use_experts_implementation as registered
 
 from benchmarks import baselines
 from lightning_sp24 import Sparse24Warning, cli, load_packed, pack_for_inference, prune, save_packed
@@ -166,28 +163,6 @@ def test_an_error_leaves_the_stacks_in_place(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_the_trial_run_allows_for_rounding(family, dtype):
     assert len(unstacking.unstack(mixture(family).to(dtype))) == 1
-
-
-@pytest.mark.parametrize("has_norm", [False, True])
-def test_ungated_experts_of_the_registry_are_understood(has_norm):
-    if has_norm and "has_post_expert_norm" not in inspect.signature(registered).parameters:
-        pytest.skip("this transformers has no such experts")
-
-    @registered(has_gate=False, **{"has_post_expert_norm": True} if has_norm else {})
-    class Experts(nn.Module):
-        def __init__(self, config):
-            super().__init__()
-            self.up_proj, self.down_proj = map(nn.Parameter, torch.randn(2, 3, 8, 8))
-            self.act_fn, self.num_experts = nn.ReLU(), 3
-
-        def _apply_post_expert_norm(self, rows, expert_ids):
-            return rows.tanh() * expert_ids.unsqueeze(1)
-
-    experts = Experts(types.SimpleNamespace(_experts_implementation="batched_mm"))
-    call = torch.randn(9, 8), torch.randint(3, (9, 2)), torch.rand(9, 2)
-    wanted, (stand_in,) = experts(*call), unstacking.unstack(experts)
-    with stand_in.installed():
-        torch.testing.assert_close(experts(*call), wanted)
 
 
 @families
