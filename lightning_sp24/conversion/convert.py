@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from lightning_sp24 import masks
-from lightning_sp24.conversion import dense_fp8, fusion, structure
+from lightning_sp24.conversion import dense_fp8, fusion, structure, subclasses
 from lightning_sp24.conversion.merge_guard import guard_merges, unguard_merges
 from lightning_sp24.conversion.report import LayerReport, Report
 from lightning_sp24.conversion.selection import (
@@ -161,7 +161,11 @@ def sparse_layers(model: nn.Module) -> dict[str, SparseLayer]:
 
 
 def _make_sparse(layer: nn.Module, config: LayerConfig) -> None:
-    (make_sparse_stack if isinstance(layer, Stack) else make_sparse)(layer, config)
+    if isinstance(layer, Stack):
+        make_sparse_stack(layer, config)
+    else:
+        quirks = subclasses.casts_weight(layer), subclasses.ignores_bias(layer)
+        make_sparse(layer, config._replace(casts_weight=quirks[0], ignores_bias=quirks[1]))
 
 
 def _leave_experts_dense(decisions: list[Decision]) -> None:

@@ -1,6 +1,5 @@
 """Deciding which layers of a model become sparse. Nothing here changes the model."""
 
-import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -144,7 +143,6 @@ class _Survey:
         exclude: Iterable[str] = (),
     ) -> None:
         self._model, self._allow_sharded, self._no_stacks = model, allow_sharded, no_stacks
-        self._trial_obstacle = functools.cache(experts.trial_obstacle)  # its stacks share a trial
         self.names: dict[nn.Module, list[str]] = defaultdict(list)
         self._inside: dict[str, list[nn.Module]] = {}  # the layers at or below each module's name
         for raw_name, module in experts.named_layers(model, remove_duplicate=False):
@@ -163,7 +161,11 @@ class _Survey:
         self.spared |= dict.fromkeys(structure.find_heads(model, mlp), _HEAD)
         self.spared |= dict.fromkeys(structure.find_routers(model), ROUTER)
         self.mlp = mlp.difference(self.spared)
-        self.mlp |= {layer for layer in self.names if isinstance(layer, Stack) or not structure.is_linear(layer)}
+        self.mlp |= {
+            layer
+            for layer in self.names
+            if isinstance(layer, Stack) or not structure.is_linear(layer)
+        }
         self.excluded = {layer for glob in exclude for layer in self.matching(glob, "exclude")}
 
         self._uses: Counter[int] = Counter()  # of each parameter
@@ -245,7 +247,7 @@ class _Survey:
             return "they are sharded"
         if self._uses[id(stack.weight)] > 1:
             return _TIED
-        return experts.obstacle(stack) or self._trial_obstacle(stack.parent)
+        return experts.obstacle(stack)
 
 
 def _as_patterns(option: str, value: object) -> list[str]:

@@ -20,6 +20,10 @@ class LayerConfig(NamedTuple):
     backend: str
     weight_grad: str = "exact"
     fp8: Fp8 = False
+    casts_weight: bool = False
+    """Whether the layer is of a subclass that multiplies in its input's dtype."""
+    ignores_bias: bool = False
+    """Whether it is of one that has a bias, and does not add it."""
 
     @classmethod
     def parse(

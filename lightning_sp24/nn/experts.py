@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor, nn
 
 from lightning_sp24 import backends, ops
@@ -12,12 +13,14 @@ from lightning_sp24.backends.grouped import Routing
 from lightning_sp24.core import portable
 from lightning_sp24.core.config import LayerConfig
 from lightning_sp24.core.gemms import DENSE
+from lightning_sp24.errors import warn
 from lightning_sp24.nn import block, routing, saving
+from lightning_sp24.nn.known_experts import KnownExperts, recognise
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.nn.routing import Groups
 from lightning_sp24.ops.usage import FUSED
 from lightning_sp24.weights.layer_state import LayerState
-from lightning_sp24.weights.stack import LAST_PROJECTION, Stack, has_bias
+from lightning_sp24.weights.stack import LAST_PROJECTION, Stack, as_matrix, has_bias
 
 _NOT_FUSIBLE = "the experts have biases, a norm, or a gate or activation that the kernels lack"
 
@@ -29,12 +32,27 @@ class GroupedExperts(nn.Module):
     sp24_mixin: ClassVar[type["GroupedExperts"]]
     sp24_prefix: ClassVar[str]
     """Of the mixed class's name."""
-    sp24_fusible: tuple[Any, Activation] | None = None
-    """While it has this `act_fn`, with no hook, the whole block is one autograd node."""
+    sp24_known: KnownExperts | str
+    """What is known of its code, or why that is unknown."""
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        state = self.__getstate__() | {"sp24_known": ""}  # its guards watch this very module
         # pickle cannot find a generated class by name.
-        return _blank_experts, (self.dense_class, self.sp24_mixin), self.__getstate__()
+        return _blank_experts, (self.dense_class, self.sp24_mixin), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self).pop("sp24_fusible", None)  # which older pickles hold in its place
+        self.sp24_known = recognise(self)
+
+    def _doubt(self) -> str:
+        """Why the module may no longer compute what our GEMMs do, if it has changed."""
+        known = self.sp24_known
+        if isinstance(known, str) or not known.guards.hold():
+            if torch.compiler.is_compiling():
+                return "it has changed since it was last called outside a compiled graph"
+            known = self.sp24_known = recognise(self)
+        return known if isinstance(known, str) else ""
 
     def _forward_grouped(self, backend: str, fuses: bool, /, *args: Any, **kwargs: Any) -> Tensor:
         if portable.is_needed():
@@ -44,18 +62,20 @@ class GroupedExperts(nn.Module):
             )
         x, scores, sorting, _ = call = routing.read_call(self, True, *args, **kwargs)
         names = routing.first_projection(self), LAST_PROJECTION
-        if (
-            fuses
-            and self._can_fuse()
-            and (y := self._multiply(names, x, scores, sorting)) is not None
-        ):
-            return y
+        activation = self._fusible_activation() if fuses else None
+        if activation is not None:
+            y = self._multiply(names, x, scores, sorting, activation)
+            if y is not None:
+                return y
         return routing.run(self, self._mlp, call, backends.for_masks(backend, x.device, x.dtype))
 
-    def _can_fuse(self) -> bool:
-        if self.sp24_fusible is None or (function := self.sp24_fusible[0]) is not self.act_fn:
-            return False
-        return not (isinstance(function, nn.Module) and _has_hooks(function))
+    def _fusible_activation(self) -> Activation | None:
+        known = self.sp24_known
+        return (
+            None
+            if isinstance(known, str) or not known.activation_guards.hold()
+            else known.activation
+        )
 
     def _mlp(self, rows: Tensor, groups: Groups) -> Tensor:
         inner = self._project(routing.first_projection(self), rows, groups)
@@ -66,13 +86,15 @@ class GroupedExperts(nn.Module):
         return routing.add_bias(y, getattr(self, f"{name}_bias"), groups) if has_bias(self) else y
 
     def _multiply(
-        self, names: Sequence[str], x: Tensor, scores: Tensor | None, sorting: Routing
+        self,
+        names: Sequence[str],
+        x: Tensor,
+        scores: Tensor | None,
+        sorting: Routing,
+        activation: Activation | None = None,
     ) -> Tensor | None:
         """By one projection, or through the whole block. None if that cannot run as one."""
         raise NotImplementedError
-
-    def _activation(self, names: Sequence[str]) -> Activation | None:
-        return self.sp24_fusible[1] if self.sp24_fusible and len(names) > 1 else None
 
 
 class SparseExperts(GroupedExperts):
@@ -87,19 +109,46 @@ class SparseExperts(GroupedExperts):
         is_observed = any(it.observer is not None for it in states)
         if not (is_observed or any(state.gemms != DENSE for state in states)):
             return super().forward(*args, **kwargs)
+        if doubt := self._doubt():
+            return self._forward_as_written(doubt, *args, **kwargs)
         return self._forward_grouped(states[0].config.backend, not is_observed, *args, **kwargs)
+
+    def _forward_as_written(self, doubt: str, /, *args: Any, **kwargs: Any) -> Any:
+        """The module's own code, on masked stacks."""
+        stacks: dict[str, Any] = {name: self._parameters[name] for name in self.sp24_stacks}
+        if not torch.compiler.is_compiling():
+            warn(f"These 2:4 experts run on dense kernels, as {doubt}. Undo that change.")
+        try:
+            for name, state in self.sp24_stacks.items():
+                if state.gemms.masks_weight:
+                    masked: Any = portable.masked(
+                        state.gemms, as_matrix(stacks[name], state.transposed)
+                    )
+                    self._parameters[name] = (
+                        masked.t() if state.transposed else masked
+                    ).reshape_as(stacks[name])
+                if not torch.compiler.is_compiling():
+                    state.usage.calls, state.usage.backend = state.usage.calls + 1, "reference"
+            return super().forward(*args, **kwargs)
+        finally:
+            self._parameters.update(stacks)
 
     def _project(self, name: str, rows: Tensor, groups: Groups) -> Tensor:
         y, state = super()._project(name, rows, groups), self.sp24_stacks.get(name)
         return y if state is None or state.observer is None else state.observer(rows, y, groups)
 
     def _multiply(
-        self, names: Sequence[str], x: Tensor, scores: Tensor | None, sorting: Routing
+        self,
+        names: Sequence[str],
+        x: Tensor,
+        scores: Tensor | None,
+        sorting: Routing,
+        activation: Activation | None = None,
     ) -> Tensor | None:
         states = [self.sp24_stacks.get(name) or self._dense_state() for name in names]
         parameters: list[Any] = [tensor for name in names for tensor in (getattr(self, name), None)]
         is_eager = ops.all_eager(x, *parameters[::2])
-        return block.call(states, x, parameters, is_eager, self._activation(names), sorting, scores)
+        return block.call(states, x, parameters, is_eager, activation, sorting, scores)
 
     def _dense_state(self) -> LayerState:
         """For a stack that is not converted, beside one that is."""
@@ -149,16 +198,16 @@ class SparseStack(SparseLayer, Stack):
         if not isinstance(self.parent, SparseExperts):
             self.parent.__class__ = mixed_class(self.parent.__class__, SparseExperts)
             self.parent.sp24_stacks = {}
-            self.parent.sp24_fusible = routing.fusible_activation(self.parent)
+            self.parent.sp24_known = recognise(self.parent)
         self.parent.sp24_stacks[self.attribute] = state
-        state.usage.fusion = FUSED if self.parent.sp24_fusible else _NOT_FUSIBLE
+        state.usage.fusion = _NOT_FUSIBLE if self.parent._fusible_activation() is None else FUSED
 
     @sp24.deleter
     def sp24(self) -> None:
         del self.parent.sp24_stacks[self.attribute]
         # If FSDP has derived a class from ours, ours has to stay, with nothing to do.
         if not self.parent.sp24_stacks and "dense_class" in vars(type(self.parent)):
-            del self.parent.sp24_stacks, self.parent.sp24_fusible
+            del self.parent.sp24_stacks, self.parent.sp24_known
             self.parent.__class__ = self.parent.dense_class
 
 
@@ -172,10 +221,6 @@ def make_sparse_stack(stack: Any, config: LayerConfig) -> None:
         stack.sp24.release(masked=False)
     stack.__class__ = SparseStack
     stack._start(config)
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
 @functools.cache

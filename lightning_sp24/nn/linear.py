@@ -34,13 +34,21 @@ class SparseLayer(nn.Module):
         return oriented(self, self.weight)
 
     def forward(self, input: Tensor) -> Tensor:
-        state = self.sp24
+        state, (weight, bias) = self.sp24, self.parameters_for(input)
         if state.is_split:
             from lightning_sp24.nn import split  # which imports DTensor, and that is slow
 
-            return split.forward(linear, state, input, self.weight, self.bias)
-        output = linear(state, input, self.weight, self.bias)
+            return split.forward(linear, state, input, weight, bias)
+        output = linear(state, input, weight, bias)
         return output if state.observer is None else state.observer(input, output)
+
+    def parameters_for(self, input: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias, as the forward of the layer's own class would use them."""
+        config, weight = self.sp24.config, self.weight
+        bias = None if config.ignores_bias else self.bias
+        if config.casts_weight:
+            return weight.to(input.dtype), None if bias is None else bias.to(input.dtype)
+        return weight, bias
 
     @torch.no_grad()
     def prune_(self) -> None:

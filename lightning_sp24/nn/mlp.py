@@ -50,7 +50,7 @@ class FusedMlp:
             if (state := layer.sp24).gemms == DENSE:
                 return None
             states.append(state)
-            parameters += layer.weight, layer.bias
+            parameters += layer.parameters_for(x)
         is_eager = ops.all_eager(x, *parameters[::2])
         if not (is_eager or (torch.compiler.is_compiling() and not portable.is_needed())):
             return None

@@ -71,16 +71,12 @@ class _Shard:
     def __init__(self, layer: Any, is_rowwise: bool) -> None:
         self._layer, self._is_rowwise, self.sp24 = layer, is_rowwise, layer.sp24
 
-    @property
-    def weight(self) -> Tensor:
-        return self._layer.weight.to_local()
-
-    @property
-    def bias(self) -> Tensor | None:
-        return split.own_bias(self._layer.bias, self._is_rowwise)
+    def parameters_for(self, input: Tensor) -> tuple[Tensor, Tensor | None]:
+        weight, bias = self._layer.parameters_for(input)
+        return weight.to_local(), split.own_bias(bias, self._is_rowwise)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return linear(self.sp24, x, self.weight, self.bias)
+        return linear(self.sp24, x, *self.parameters_for(x))
 
 
 def _patches(layers: Sequence[Any]) -> list[tuple[object, ...]]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_sp24 import backends, masks, ops
 from lightning_sp24.backends import blocks, program
+from lightning_sp24.conversion.subclasses import ignores_bias
 from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.nn.linear import allow_fused_evaluation, forward_nested
 from lightning_sp24.nn.packed_base import PackedMatrix
@@ -35,6 +36,7 @@ class PackedLayer(PackedMatrix):
     weight_dtype: torch.dtype
     weight_requires_grad: bool
     """Whether the weight that unpacking gives back is trained."""
+    ignores_bias = False
 
     @property
     def weight(self) -> Tensor:
@@ -49,7 +51,7 @@ class PackedLayer(PackedMatrix):
             return forward_nested(self.forward, input)
         # Decoding is CPU-bound, and nn.Module's own look-up costs a microsecond each time.
         packed: Any = self._buffers["packed"]
-        bias, dtype = self._parameters["bias"], self.weight_dtype
+        bias, dtype = None if self.ignores_bias else self._parameters["bias"], self.weight_dtype
         (rows, cols), shape, device = self.matrix_shape, input.shape, packed.device
         if not shape or shape[-1] != cols:
             raise RuntimeError(
@@ -86,6 +88,7 @@ class PackedLayer(PackedMatrix):
         with torch.inference_mode(False):  # so that the weight can be trained
             weight = nn.Parameter(self.dense_weight(), self.weight_requires_grad)
         del self.packed, self.matrix_shape, self.weight_dtype, self.weight_requires_grad
+        vars(self).pop("ignores_bias", None)
         # The weight comes first, as an optimizer's saved state goes by position.
         self._parameters = {"weight": weight, **self._parameters}
         self.__class__ = self.dense_class  # type: ignore[assignment]
@@ -181,6 +184,7 @@ def make_packed(layer: Any) -> PackedLayer:
 
 def adopt_packed(layer: Any, packed: Tensor, dtype: torch.dtype) -> PackedLayer:
     """Make a dense layer packed, with what `pack` made of a weight of its shape."""
+    layer.ignores_bias = ignores_bias(layer)
     layer.register_buffer("packed", packed, persistent=False)
     layer.matrix_shape = tuple(oriented(layer, layer.weight).shape)
     layer.weight_dtype, layer.weight_requires_grad = dtype, layer.weight.requires_grad

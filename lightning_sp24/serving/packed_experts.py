@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sp24 import backends, ops
+from lightning_sp24.activations import Activation
 from lightning_sp24.backends.grouped import SIDE_MULTIPLE, Routing
 from lightning_sp24.core import function
 from lightning_sp24.core.gemms import Gemm, Gemms
 from lightning_sp24.core.operands import Cast
 from lightning_sp24.core.plan import Facts, Request
-from lightning_sp24.nn import block, routing
+from lightning_sp24.nn import block
 from lightning_sp24.nn.experts import GroupedExperts, mixed_class
+from lightning_sp24.nn.known_experts import recognise
 from lightning_sp24.nn.packed_base import PackedModule
 from lightning_sp24.rules import Rule
 from lightning_sp24.serving import packed
@@ -56,6 +58,8 @@ class PackedExperts(GroupedExperts, PackedModule):
     """The names that it had, in their order."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        if doubt := self._doubt():
+            raise RuntimeError(f"Packed experts cannot run, as {doubt}. Call restore(model) first.")
         return self._forward_grouped("auto", True, *args, **kwargs)
 
     def unpack(self) -> None:
@@ -65,7 +69,12 @@ class PackedExperts(GroupedExperts, PackedModule):
         return {it.attribute: it for it in self._modules.values() if isinstance(it, StackMatrix)}
 
     def _multiply(
-        self, names: Sequence[str], x: Tensor, scores: Tensor | None, sorting: Routing
+        self,
+        names: Sequence[str],
+        x: Tensor,
+        scores: Tensor | None,
+        sorting: Routing,
+        activation: Activation | None = None,
     ) -> Tensor | None:
         matrices: list[Any] = [self._modules[_CHILD.format(name)] for name in names]
         for it in matrices:
@@ -75,7 +84,7 @@ class PackedExperts(GroupedExperts, PackedModule):
             Request(_GEMMS, backend, False, False, False, matrix.facts(), None)
             for matrix in matrices
         ]
-        plan = block.plan_for(x, requests, is_eager, self._activation(names), sorting, scores)
+        plan = block.plan_for(x, requests, is_eager, activation, sorting, scores)
         if plan is None:
             return None
         is_native = plan.layers[0].backend == "native"
@@ -128,7 +137,7 @@ def adopt_packed(stacks: Mapping[Stack, Tensor], dtype: torch.dtype) -> None:
         matrix = packed.adopt_packed(StackMatrix(stack, dtype), storage, dtype)
         del parent._parameters[stack.attribute]
         parent.add_module(_CHILD.format(stack.attribute), matrix)
-    parent.sp24_fusible = routing.fusible_activation(parent)
+    parent.sp24_known = recognise(parent)
     parent.__class__ = mixed_class(parent.__class__, PackedExperts)
 
 
@@ -142,5 +151,5 @@ def make_unpacked(parent: Any) -> None:
             parameters[name] = nn.Parameter(matrix.as_stack(weight.detach()), weight.requires_grad)
     # In their first order, as an optimizer's saved state goes by position.
     parent._parameters = dict.fromkeys(parent.sp24_parameters) | parameters
-    del parent.sp24_fusible, parent.sp24_parameters
+    del parent.sp24_known, parent.sp24_parameters
     parent.__class__ = parent.dense_class

@@ -237,7 +237,9 @@ def _compact_slots(model: nn.Module) -> set[_Slot]:
     layers: set[nn.Module] = {layer for layer in model.modules() if isinstance(layer, PackedLayer)}
     stacks = experts.sparse_stacks(model).values()
     converted = sparse_layers(model)
-    converted = {name: layer for name, layer in converted.items() if layer.sp24.gemms.forward.sparse}
+    converted = {
+        name: layer for name, layer in converted.items() if layer.sp24.gemms.forward.sparse
+    }
     if not layers:
         chosen, skipped = inference.choose(inference.decide(model))
         if not (stacks or any(isinstance(layer, Stack) for layer in converted.values())):

@@ -9,6 +9,7 @@ from torch import nn
 from lightning_sp24 import distributed
 from lightning_sp24.backends import noise
 from lightning_sp24.conversion import fusion
+from lightning_sp24.conversion.override import Override
 from lightning_sp24.core.gemms import DENSE
 from lightning_sp24.distributed import tensor_parallel
 from lightning_sp24.distributed.ranks import Ranks
@@ -100,7 +101,7 @@ class Fusion(Feature):
         self, model: nn.Module, weights: Iterable[WeightState], calibrator: Calibrator
     ) -> None:
         self._model, self._weights, self._calibrator = model, list(weights), calibrator
-        self._methods: list[fusion.FusedMethod] | None = None
+        self._methods: list[Override] | None = None
 
     def begin_batch(self, batch: Batch) -> None:
         if self._calibrator.is_pending or all(own.phase_gemms == DENSE for own in self._weights):

@@ -176,7 +176,7 @@ class Setup:
         adapted, weights = _peft_bases(self.model), {}
         for decision in self.decisions:
             if decision.target and isinstance(layer := decision.module, SparseLayer):
-                layer.sp24.config = self._config_of(decision)
+                layer.sp24.config = layer.sp24.config._replace(rule=self._config_of(decision).rule)
                 mask = self.fixed[decision.name].mask if decision.name in self.fixed else None
                 state = WeightState(layer.sp24, self.stores[layer], mask, layer in adapted)
                 layer.sp24 = weights[decision.name] = state

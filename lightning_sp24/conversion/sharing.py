@@ -1,0 +1,46 @@
+"""Casting the input of attention's query, key and value once, for all three.
+
+That is right only if nothing writes to the input between their calls, which a write to `.data`
+would do unseen. So they share it only inside a known `forward`, and only while they have no hooks.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_sp24.conversion.blocks import is_known_attention
+from lightning_sp24.conversion.override import Override
+from lightning_sp24.nn.guards import Guards
+from lightning_sp24.nn.linear import SparseLayer
+from lightning_sp24.weights.layer_state import KeptCast
+
+
+class _SharingForward(Override):
+    def __init__(self, attention: nn.Module, layers: list[SparseLayer]) -> None:
+        super().__init__(attention, "forward")
+        self._cast, self._guards = KeptCast(), Guards()
+        self._guards.pin_attribute(type(attention), "forward")
+        self._guards.expect_item(vars(attention), "_modules", dict(attention._modules))
+        for layer in layers:
+            self._guards.expect_plain_call(layer)
+            layer.sp24.shared_input = self._cast
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # a compiler finds the common cast by itself
+            return self.call_own(*args, **kwargs)
+        self._cast.is_open = self._guards.hold()
+        try:
+            return self.call_own(*args, **kwargs)
+        finally:
+            self._cast.is_open = False
+            self._cast.clear()
+
+
+def share_inputs(model: nn.Module) -> list[Override]:
+    overrides: list[Override] = []
+    for attention in filter(is_known_attention, model.modules()):
+        layers = [child for child in attention.children() if isinstance(child, SparseLayer)]
+        if len(layers) > 2:
+            overrides.append(_SharingForward(attention, layers))
+    return overrides
