@@ -1,0 +1,58 @@
+"""A run that a release saved goes on to the end that it had under that release."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests import oracle
+from tests.released import cases, runs
+from tests.released.cases import FOLDER, assert_close
+
+RUNS = [
+    (release, name, trainer)
+    for release, named in cases.CHECKPOINTS.items()
+    for name, case in named.items()
+    for trainer in case.trainers
+]
+CALIBRATING = [run for run in RUNS if run[1].endswith("calibrating")]
+MASKED_MLPS = [
+    (release, name)
+    for release, named in cases.CHECKPOINTS.items()
+    for name, case in named.items()
+    if case.saved_after == 10 and case.build in (runs.Model, cases.trained, cases.pruned)
+]
+
+
+def resumed(release, name, trainer, output):
+    """The model at the end of the run, and the weights that the release ended with."""
+    folder, case = FOLDER / release / name, cases.CHECKPOINTS[release][name]
+    torch.manual_seed(1)  # the checkpoint has to supply the run's own seed
+    for parameter in (model := case.build()).parameters():
+        parameter.data.mul_(0.5)  # so a run that starts afresh ends elsewhere
+    runs.TRAINERS[trainer](model, case.options, output, resume=folder)
+    return model, torch.load(folder / "final_weights.pt")[trainer]
+
+
+@pytest.mark.parametrize("run", [run for run in RUNS if run not in CALIBRATING], ids="-".join)
+def test_a_checkpoint_continues_to_where_its_release_ended(run, tmp_path):
+    model, expected = resumed(*run, tmp_path)
+    assert_close(model.state_dict(), expected)
+
+
+@pytest.mark.parametrize("run", CALIBRATING, ids="-".join)
+def test_a_calibration_ends_no_worse_than_in_its_release(run, tmp_path):
+    """The solver is free to improve, so the weights may differ."""
+    model, expected = resumed(*run, tmp_path)
+    assert all(map(oracle.rows_are_24, cases.mlp_matrices(model)))
+    loss = runs.loss(model)
+    model.load_state_dict(expected)
+    assert loss < 1.05 * runs.loss(model)
+
+
+@pytest.mark.parametrize(("release", "name"), MASKED_MLPS)
+def test_a_checkpoint_loads_plainly_as_a_24_model(release, name):
+    folder, model = FOLDER / release / name, runs.Model()
+    model.load_state_dict(load_file(folder / "checkpoint-10/model.safetensors"))
+    module = runs.Module.load_from_checkpoint(folder / "lightning.ckpt", weights_only=True)
+    for loaded in (model, module.model):
+        assert all(map(oracle.rows_are_24, cases.mlp_matrices(loaded)))
