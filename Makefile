@@ -4,10 +4,13 @@ PYTHON ?= python3
 VENV ?= .venv
 ARGS ?=
 
+# Every build shares these, so installing again or checking the wheel compiles only what changed.
+export LIGHTNING_SP24_OBJECTS ?= $(CURDIR)/build/objects
+
 python := $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
 needs = $(if $(VENV),$(VENV)/.has-$(1))
 
-.PHONY: help demo test lint format check-wheel sanitize benchmark clean
+.PHONY: help demo test lint format check-wheel sanitize benchmark lock clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
@@ -47,6 +50,12 @@ sanitize: $(call needs,dev) ## Run the kernel tests under memcheck and racecheck
 benchmark: $(call needs,examples) ## Measure speed and memory against dense (needs a GPU)
 	$(python) -m benchmarks $(ARGS)
 
+lock_options := --extra dev --universal --python-version 3.11 --output-file constraints.txt \
+	--quiet --no-annotate --custom-compile-command "make lock"
+
+lock: $(call needs,uv) ## Renew constraints.txt, the versions that these targets install
+	$(if $(VENV),$(VENV)/bin/)uv pip compile pyproject.toml $(lock_options) $(or $(ARGS),--upgrade)
+
 clean: ## Remove what was built; the environment and runs/ stay
 	rm -rf build dist *.egg-info lightning_sp24/libsp24.so $(call needs,*)
 
@@ -55,13 +64,18 @@ $(python):
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name it, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
-library_inputs := pyproject.toml $(wildcard csrc/*.* csrc/*/*.cu csrc/*/*.cuh csrc/*/*.h)
+install_inputs := pyproject.toml constraints.txt $(wildcard csrc/*.* csrc/*/*.cu csrc/*/*.cuh csrc/*/*.h)
 
-$(VENV)/.has-examples: $(library_inputs) | $(python)
-	$(python) -m pip install --editable ".[examples]"
+$(VENV)/.has-examples: $(install_inputs) | $(python)
+	$(python) -m pip install --constraint constraints.txt --editable ".[examples]"
 	touch $@
 
-$(VENV)/.has-dev: $(library_inputs) | $(python)
-	$(python) -m pip install --editable ".[dev]"
+$(VENV)/.has-dev: $(install_inputs) | $(python)
+	$(python) -m pip install --constraint constraints.txt --editable ".[dev]"
 	touch $@ $(VENV)/.has-examples
+
+# Apart from the others, which cannot install while constraints.txt is at odds with pyproject.toml.
+$(VENV)/.has-uv: | $(python)
+	$(python) -m pip install "uv<1"
+	touch $@
 endif

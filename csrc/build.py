@@ -3,8 +3,10 @@ in place.
 
 LIGHTNING_SP24_NVCC names a compiler to use instead of the pinned one.
 LIGHTNING_SP24_NO_CUDA=1 installs the package without the library.
+LIGHTNING_SP24_OBJECTS names a folder that keeps the compiled objects from one build to the next.
 """
 
+import hashlib
 import importlib.metadata
 import os
 import shutil
@@ -22,7 +24,6 @@ FLAGS = [
     "-std=c++20",
     "-O3",
     "-lineinfo",
-    f"-I{SOURCES}",
     "--compress-mode=size",
     "-Xcompiler=-fPIC,-fvisibility=hidden",
     "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage",
@@ -56,20 +57,40 @@ def find_nvcc() -> Path:
     raise SystemExit(f"nvcc was not found. Name one in LIGHTNING_SP24_NVCC, {WITHOUT_CUDA}.")
 
 
-def compile_library(target: Path, scratch: Path, reuse_objects: bool = False) -> None:
+def describe_shared_inputs(nvcc: Path) -> bytes:
+    """What every object depends on. It has no path or time, so a copy of the sources matches."""
+    version = subprocess.check_output([nvcc, "--version"])
+    settings = [os.environ.get(f"NVCC_{key}") for key in ("CCBIN", "PREPEND_FLAGS", "APPEND_FLAGS")]
+    headers = {
+        path.relative_to(SOURCES).as_posix(): path.read_bytes()
+        for path in sorted(SOURCES.rglob("*"))
+        if path.suffix in (".h", ".cuh")
+    }
+    return repr((version, FLAGS, settings, headers)).encode()
+
+
+def compile_library(target: Path, scratch: Path) -> None:
+    """Each object is named for a hash of its inputs, and is compiled only if it is missing."""
     nvcc = find_nvcc()
     if not (os.environ.get("NVCC_CCBIN") or shutil.which("g++")):
         raise SystemExit(f"nvcc needs g++, which was not found. Install it, {WITHOUT_CUDA}.")
-    scratch.mkdir(parents=True, exist_ok=True)
+    folder = Path(os.environ.get("LIGHTNING_SP24_OBJECTS") or scratch)
+    folder.mkdir(parents=True, exist_ok=True)
     target.parent.mkdir(parents=True, exist_ok=True)
-    shared_inputs = [path for path in SOURCES.rglob("*") if path.suffix in (".h", ".cuh", ".py")]
+    shared_inputs = describe_shared_inputs(nvcc)
 
     def compile_one(source: Path) -> Path:
-        result = scratch / f"{source.parent.name}_{source.stem}.o"
-        changed = max(path.stat().st_mtime for path in (source, *shared_inputs))
-        if not (reuse_objects and result.exists() and result.stat().st_mtime > changed):
-            targets = HOPPER if source.stem.endswith("sm90") else PORTABLE
-            subprocess.run([nvcc, *FLAGS, *targets, "-c", source, "-o", result], check=True)
+        name = f"{source.parent.name}_{source.stem}"
+        targets = HOPPER if source.stem.endswith("sm90") else PORTABLE
+        digest = hashlib.sha256(shared_inputs + repr(targets).encode() + source.read_bytes())
+        result = folder / f"{name}.{digest.hexdigest()[:16]}.o"
+        if not result.exists():
+            for outdated in folder.glob(f"{name}.*.o"):
+                outdated.unlink()
+            unfinished = folder / f"{name}.unfinished.o"  # so that a killed build is never reused
+            flags = *FLAGS, f"-I{SOURCES}", *targets
+            subprocess.run([nvcc, *flags, "-c", source, "-o", unfinished], check=True)
+            unfinished.rename(result)
         return result
 
     with ThreadPoolExecutor() as pool:
@@ -112,4 +133,4 @@ class AnyPythonWheel(bdist_wheel):
 
 if __name__ == "__main__":
     root = SOURCES.parent
-    compile_library(root / "lightning_sp24/libsp24.so", root / "build/objects", reuse_objects=True)
+    compile_library(root / "lightning_sp24/libsp24.so", root / "build/objects")

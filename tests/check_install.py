@@ -1,7 +1,7 @@
 """Install the package as a user would, and train with it away from the checkout.
 
 With no argument it builds an sdist, and a wheel from that. Otherwise it installs the argument,
-which may be a git URL. It compiles the kernels, so it is run by `make check-wheel`, not by pytest.
+which may be a git URL. It builds the kernels, so it is run by `make check-wheel`, not by pytest.
 """
 
 import os

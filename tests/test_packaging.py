@@ -4,12 +4,15 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from lightning_sp24 import Sparse24Linear
 from lightning_sp24.backends import library
@@ -93,6 +96,57 @@ def test_a_missing_compiler_stops_the_build(source):
     assert "LIGHTNING_SP24_NVCC names absent" in build.stdout
 
 
+RECORDING_NVCC = """#!/bin/sh
+[ "$1" = --version ] && exec echo "$RELEASE"
+while [ $# -gt 0 ]; do
+    case $1 in -c) source=${2##*/}; echo "$source" ;; -o) touch "$2" ;; esac
+    shift
+done
+[ "$source" != "${FAILS_ON:-none}" ]
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the library is built on Linux only")
+def test_a_build_compiles_only_what_has_changed(source, tmp_path):
+    (nvcc := tmp_path / "nvcc").write_text(RECORDING_NVCC)
+    nvcc.chmod(0o755)
+    settings = {"LIGHTNING_SP24_NVCC": str(nvcc), "LIGHTNING_SP24_NO_CUDA": "0"}
+    settings |= {"LIGHTNING_SP24_OBJECTS": str(tmp_path / "objects"), "NVCC_CCBIN": "g++"}
+    kernels = sorted(source.glob("csrc/**/*.cu"))
+    everything = sorted(kernel.name for kernel in kernels)
+
+    def compiled(build):
+        return sorted(line for line in build.stdout.splitlines() if line in everything)
+
+    def rebuild(**environment):
+        return compiled(python("csrc/build.py", cwd=source, **settings | environment))
+
+    assert rebuild() == everything
+    elsewhere = shutil.copytree(source, tmp_path / "elsewhere", copy_function=shutil.copy)
+    wheel = build_wheel(elsewhere, **settings)
+    assert (wheel.returncode, compiled(wheel)) == (0, []), wheel.stdout
+
+    kernels[0].write_text("// edited")
+    assert rebuild(FAILS_ON=kernels[0].name) == [kernels[0].name]
+    assert rebuild() == [kernels[0].name]
+    (source / "csrc/api.h").write_text("// edited")
+    assert rebuild() == everything
+    assert rebuild(RELEASE="another") == everything
+    assert len([*(tmp_path / "objects").iterdir()]) == len(kernels)
+
+
+def test_the_lock_pins_every_dependency_within_its_range():
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    pins = [Requirement(line) for line in lines if not line.startswith("#")]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lists = project["dependencies"], *project["optional-dependencies"].values()
+    for wanted in (Requirement(line) for lines in lists for line in lines):
+        name = canonicalize_name(wanted.name)
+        versions = [str(pin.specifier).removeprefix("==") for pin in pins if pin.name == name]
+        is_locked = versions and all(version in wanted.specifier for version in versions)
+        assert is_locked or name == "lightning-sp24", f"{wanted} is not locked: run `make lock`"
+
+
 @pytest.fixture
 def library_file(tmp_path, monkeypatch):
     """The only place where the loader will find a library."""
@@ -126,7 +180,7 @@ def test_a_library_of_another_version(library_file):
 def test_no_kernel_traps():
     """The compiler puts a trap, with no warning, where it takes the code for undefined."""
     packages = distributions(name="nvidia-cuda-cuobjdump")
-    tools = [file for it in packages for file in it.files if file.name == "cuobjdump"]
+    tools = [file for package in packages for file in package.files if file.name == "cuobjdump"]
     if not tools:
         pytest.skip("needs nvidia-cuda-cuobjdump")
     ptx = subprocess.check_output([tools[0].locate(), "-ptx", library.load()._name], text=True)
