@@ -51,7 +51,7 @@ benchmark: $(call needs,examples) ## Measure speed and memory against dense (nee
 	$(python) -m benchmarks $(ARGS)
 
 lock_options := --extra dev --universal --python-version 3.11 --output-file constraints.txt \
-	--quiet --no-annotate --custom-compile-command "make lock"
+	--no-python-downloads --quiet --no-annotate --custom-compile-command "make lock"
 
 lock: $(call needs,uv) ## Renew constraints.txt, the versions that these targets install
 	$(if $(VENV),$(VENV)/bin/)uv pip compile pyproject.toml $(lock_options) $(or $(ARGS),--upgrade)
