@@ -16,7 +16,7 @@ from lightning_sp24.weights.store import is_transposed
 _MOVED = {
     **{
         f"nn.{name}": f"conversion.{name}"
-        for name in ("convert", "lora", "merge_guard", "report", "selection")
+        for name in ("convert", "merge_guard", "report", "selection")
     },
     "autograd.config": "_released",
     "conversion.inference": "serving.inference",
