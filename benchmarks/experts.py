@@ -85,8 +85,9 @@ MIXTURES = [shape._replace(is_skewed=skewed) for shape in SHAPES for skewed in (
 
 def _with_dense_gemms(model: nn.Module, fp8: bool) -> None:
     convert(model)
+    gemm = Gemm(fp8=fp8)
     for layer in sparse_layers(model).values():
-        layer.sp24.gemms = Gemms(*[Gemm(fp8=fp8)] * 3)
+        layer.sp24.gemms = Gemms(gemm, gemm, gemm)
 
 
 SETTINGS: dict[str, Callable[[nn.Module], object]] = {

@@ -40,8 +40,7 @@ class LayerConfig(config.LayerConfig):
     enabled: bool
 
     def __new__(cls, *fields: Any) -> Self:
-        *options, fp8 = fields[:6]
-        self = super().__new__(cls, *options, "all" if any(fields[9:10]) else fp8)
+        self = cls._make((*fields[:5], "all" if any(fields[9:10]) else fields[5]))
         self.enabled = all(fields[6:7])
         return self
 

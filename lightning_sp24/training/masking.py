@@ -65,7 +65,7 @@ class Masking(Feature):
 
     def before_update(self, owned: Set[int]) -> None:
         """The gradients of the `owned` parameters are final, or will be at `add_masked_decay`."""
-        if any([weight.sums_before_load is not None for weight in self._weights.values()]):
+        if any(weight.sums_before_load is not None for weight in self._weights.values()):
             self.take_writes()
         try:
             self._trained.see_update(owned)

@@ -123,16 +123,14 @@ def test_a_known_class_whose_library_has_changed_it_is_read_as_it_is(monkeypatch
 def test_attention_is_known_while_it_runs_transformers_own_forward(monkeypatch):
     block = models.llama().model.layers[0]
     attention, cls = block.self_attn, type(block.self_attn)
-    guards, forward = blocks.attention_guards(attention), cls.forward
-    assert guards.hold()
-    assert blocks.attention_guards(block.mlp) is None
+    forward = cls.forward
+    assert blocks.is_known_attention(attention)
+    assert not blocks.is_known_attention(block.mlp)
     with monkeypatch.context() as patch:
         patch.setattr(cls, "forward", functools.wraps(forward)(lambda *args: forward(*args)))
-        assert not guards.hold()
-        assert blocks.attention_guards(attention) is None
+        assert not blocks.is_known_attention(attention)
     attention.forward = attention.forward
-    assert not guards.hold()
-    assert blocks.attention_guards(attention) is None
+    assert not blocks.is_known_attention(attention)
 
 
 def doubled(module, args, output):

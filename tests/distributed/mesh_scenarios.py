@@ -24,7 +24,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 from lightning_sp24 import Phase, Sparse24Session
-from lightning_sp24.nn import mlp
+from lightning_sp24.core import function
 from tests.distributed import launch, launchers, loop, split_trainers
 from tests.distributed.loop import CASES, STEPS, STOP
 
@@ -131,10 +131,11 @@ def one_step(engine, device, **options):
         loop.take_step(model, optimizer, ids)
         with (
             loop.sent_by_us() as ours,
-            mock.patch.object(mlp, "eager_mlp", wraps=mlp.eager_mlp) as fused,
+            mock.patch.object(function, "eager", wraps=function.eager) as blocks,
         ):
             loop.take_step(model, optimizer, ids)
-        return {"ours": ours, "fused": fused.call_count, "extra": collectives() - dense}
+        fused = sum(len(call.args[0].layers) > 1 for call in blocks.call_args_list)
+        return {"ours": ours, "fused": fused, "extra": collectives() - dense}
 
 
 def in_fp8(device):

@@ -141,7 +141,7 @@ def memory_held_for_backward(device):
                 loss = self.model(**batch).loss
             storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved}
             states = [getattr(it, "sp24", None) for it in self.modules()]
-            assert not any(state.group.packed for state in states if state)
+            assert not any(state.packed._entry for state in states if state and state.packed)
             held["sparse" if any(states) else "dense"] = sum(storages.values())
             return loss
 

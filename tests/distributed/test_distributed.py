@@ -207,4 +207,4 @@ def test_sharded_weights_that_are_loaded_get_their_own_masks(pair):
 
 def test_a_write_that_cannot_reach_sharded_weights_is_an_error(pair):
     for rank in pair.ranks:
-        assert "Pass the dict to load_state_dict()" in rank["rolled back", False]["error"]
+        assert "Pass the state dict to load_state_dict()" in rank["rolled back", False]["error"]

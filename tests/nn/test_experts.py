@@ -23,7 +23,17 @@ from lightning_sp24 import (
     set_sparsity,
 )
 from tests import oracle
-from tests.mixtures import are_24, experts_of, families, masked_copy, mixture, routed, stacks
+from tests.mixtures import (
+    are_24,
+    experts_of,
+    families,
+    masked_copy,
+    mixture,
+    pruned_by_magnitude,
+    routed,
+    stacks,
+    wide_mixture,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:The state dict of a converted model")
 IDS = torch.randint(64, (3, 11), generator=torch.Generator().manual_seed(0))
@@ -118,10 +128,28 @@ def test_autocast_multiplies_in_16_bits_and_gives_fp32_gradients(family, backend
         assert 1e-4 < (ours - wanted).norm() / wanted.norm() < 0.03
 
 
+def test_experts_whose_forward_is_patched_later_run_it_on_masked_stacks(monkeypatch):
+    reference, indices = masked_copy(model := mixture()), some_routing()
+    convert(model)
+    dense_class = type(experts_of(reference))
+    forward = dense_class.forward
+    monkeypatch.setattr(dense_class, "forward", lambda *args: 2 * forward(*args))
+    with pytest.warns(Sparse24Warning, match="run on dense kernels"):
+        found = routed(experts_of(model), indices)
+    torch.testing.assert_close(found[:2], routed(experts_of(reference), indices)[:2])
+
+
+def test_packed_experts_whose_forward_is_patched_refuse_to_run(monkeypatch):
+    pack_for_inference(model := pruned_by_magnitude(wide_mixture("mixtral").bfloat16()))
+    monkeypatch.setattr(experts_of(model).dense_class, "forward", lambda *args: None)
+    with pytest.raises(RuntimeError, match=r"Call restore\(model\) first"):
+        model(IDS)
+
+
 def test_in_fp8_an_expert_that_runs_alone_gets_what_its_layers_would():
     model, indices = mixture(), torch.ones(16, 1).long()
     convert(model, fp8=True, backend="reference")
-    experts_of(model).sp24_fusible = None  # fused, the scales come from bounds
+    experts_of(model)._fusible_activation = lambda: None  # fused, the scales come from bounds
     experts, x = experts_of(model), torch.randn(16, 16, requires_grad=True)
     first, last = (Sparse24Linear(16, n, False, fp8=True, backend="reference") for n in (32, 16))
     first.weight.data, last.weight.data = experts.gate_up_proj.data[1], experts.down_proj.data[1]

@@ -168,7 +168,7 @@ def test_hooks_and_transformers_other_implementations_keep_the_grouped_gemms():
 def test_a_copy_is_guarded_on_its_own_modules(prepare):
     prepare(model := pruned_by_magnitude(wide_mixture("mixtral").bfloat16()))
     for copied in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        known = (experts := experts_of(copied)).sp24_fusible
+        known = (experts := experts_of(copied)).sp24_known
         assert known.activation is Activation.SILU
         assert known.guards.hold()
         experts.act_fn = nn.ReLU()
