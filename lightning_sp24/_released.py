@@ -40,7 +40,8 @@ class LayerConfig(config.LayerConfig):
     enabled: bool
 
     def __new__(cls, *fields: Any) -> Self:
-        self = cls._make((*fields[:5], "all" if any(fields[9:10]) else fields[5]))
+        options: Any = *fields[:5], "all" if any(fields[9:10]) else fields[5]
+        self = super().__new__(cls, *options)
         self.enabled = all(fields[6:7])
         return self
 

@@ -114,7 +114,7 @@ def test_the_stored_values_are_the_master_weights(make_run, tmp_path):
         "target out_features in_features transposable enabled used fixed trained mask "
         "previous_mask pruned pruned_average input_norms kept"
     )
-    assert (state["format"], state["step"], state["seed"]) == (7, 1, torch.initial_seed())
+    assert (state["format"], state["step"], state["seed"]) == (8, 1, torch.initial_seed())
 
 
 KILLED = """

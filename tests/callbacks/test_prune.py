@@ -123,7 +123,7 @@ def test_a_damaged_calibration_is_refused(make_run, tmp_path):
 def test_format_1_is_still_read(make_run, tmp_path):
     def downgrade(state):
         state["format"] = 1
-        del state["calibration"]
+        del state["calibration"], state["checksum"]
         for entry in state["layers"].values():
             del entry["input_norms"], entry["kept"]
 

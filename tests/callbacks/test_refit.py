@@ -71,7 +71,7 @@ def test_resuming_is_exact(make_run, device, tmp_path, capsys):
 def test_format_2_resumes_without_samples(make_run, tmp_path, capsys):
     def downgrade(state):
         state["format"] = 2
-        del state["calibration"]["samples"]
+        del state["calibration"]["samples"], state["checksum"]
 
     whole = make_run(narrow_llama(), tmp_path, 8, **OPTIONS).fit()
     whole.edit_state(whole.checkpoint(2), downgrade)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lightning_sp24 import Sparse24Warning
+from lightning_sp24 import Phase, Sparse24Warning
 from lightning_sp24.cli import _forecast as forecast
 from lightning_sp24.cli import estimate, main
 from lightning_sp24.cli.estimate import describe, layer_shapes
@@ -29,7 +29,7 @@ def last_row(dense, sparse, step_ms):
     setting = forecast.Setting({"schedule": [{"start": 0.5}]}, 0.9)
 
     def cost_of(work):
-        return forecast.Cost(*(sparse if work.mode.enabled else dense))
+        return forecast.Cost(*(sparse if work.phase.enabled else dense))
 
     text = describe([setting], layer_shapes(models.gpt2()), cost_of, step_ms)
     return next(it for it in text.splitlines() if it.startswith("schedule")).split()[-5:]
@@ -107,6 +107,6 @@ def test_a_trial_of_experts_runs_forward_and_backward(family):
     shapes = layer_shapes(mixture(family).to("meta"))
     (experts,) = (it for it in shapes["auto"] if isinstance(it, forecast.Experts))
     trial = estimate._trial(experts, 8, torch.device("cpu"))
-    for mode in (forecast.DENSE, forecast.DENSE._replace(enabled=True)):
+    for mode in (forecast.DENSE, Phase(0)):
         gradients = estimate._forward_and_backward(forecast.Work(experts, mode, False), *trial)()
         assert all(it.isfinite().all() and it.any() for it in gradients)

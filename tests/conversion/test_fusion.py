@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib
 import pickle
+import re
 
 import peft
 import pytest
@@ -30,7 +31,7 @@ def fused_nodes(loss):
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += [it for it, _ in node.next_functions]
-    return sum(node.name() == "_MlpBackward" for node in seen)
+    return sum(len(node.plan.layers) > 1 for node in seen if hasattr(node, "plan"))
 
 
 def bert():
@@ -167,7 +168,8 @@ class Graphs:
 
     def __call__(self, graph, inputs):
         code = "".join(it.code for it in graph.modules() if isinstance(it, torch.fx.GraphModule))
-        self.counts.append(code.count("lightning_sp24.mlp_forward("))
+        plans = re.findall(r"block_forward\((.*)", code)
+        self.counts.append(sum(plan.count("Layer(") > 1 for plan in plans))
         return torch._dynamo.lookup_backend(self.backend)(graph, inputs)
 
 

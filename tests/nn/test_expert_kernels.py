@@ -7,7 +7,7 @@ from array import array
 import pytest
 import torch
 
-from lightning_sp24 import backends, convert, set_sparsity
+from lightning_sp24 import backends, convert
 from lightning_sp24.backends import grouped, noise
 from tests import oracle
 from tests.backends.test_kernels import needs_hopper
@@ -44,9 +44,8 @@ def converted(model, options, **more):
     gemms, model = options.pop("gemms", None), copy.deepcopy(model)
     report = convert(model, **options)
     if gemms is not None:
-        set_sparsity(model, False)
-        for owner in experts_of(model).sp24_stacks.values():
-            owner.configure(sparse_backward=gemms)
+        for state in experts_of(model).sp24_stacks.values():
+            state.gemms = state.config.gemms(named=gemms)
     return experts_of(model), [it for it in report.converted if it.experts]
 
 
