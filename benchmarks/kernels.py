@@ -77,8 +77,8 @@ def _gemm_contenders(tokens: int, depth: int, outputs: int) -> Contenders:
         portable = native.NativeBackend(gemm_kernel=0)
         contenders["ours on mma.sp"] = lambda: portable.matmul(storage, outputs, x, None, False)
         one, x8, weight8 = torch.ones((), device="cuda"), x.to(FP8), weight.to(FP8)
-        operands = _packed(weight8, FP8), FP8, outputs, x8, (one, one)
-        contenders["ours FP8"] = lambda: ops.scaled_matmul(*operands, None, False, "native", BF16)
+        operands = _packed(weight8, FP8), outputs, x8, None, False
+        contenders["ours FP8"] = lambda: ops.matmul(*operands, "native", BF16, one, one)
         contenders["dense FP8"] = lambda: torch._scaled_mm(
             x8, weight8.t(), one, one, out_dtype=BF16, use_fast_accum=True
         )

@@ -1,21 +1,19 @@
 """The backends, and the choice between them."""
 
 import functools
-import warnings
 
 import torch
 
 from lightning_sp24.backends import library
-from lightning_sp24.backends.base import Backend
 from lightning_sp24.backends.cusparselt import CusparseLtBackend
 from lightning_sp24.backends.dense import MaskedDenseBackend
 from lightning_sp24.backends.grouped import SIDE_MULTIPLE
 from lightning_sp24.backends.kernels import SOURCE_DTYPES
 from lightning_sp24.backends.native import NativeBackend, is_hopper
 from lightning_sp24.backends.reference import ReferenceBackend
-from lightning_sp24.errors import Sparse24Warning, check_choice
+from lightning_sp24.errors import check_choice, warn
 
-BACKENDS: dict[str, Backend] = {
+BACKENDS: dict[str, ReferenceBackend] = {
     backend.name: backend
     for backend in (NativeBackend(), CusparseLtBackend(), MaskedDenseBackend(), ReferenceBackend())
 }
@@ -148,23 +146,19 @@ def _too_small() -> str:
 
 @functools.cache  # so that each reason is given once
 def _fall_back(backend: str, reason: str) -> str:
-    warnings.warn(
+    warn(
         f"lightning_sp24 is using its {backend} backend, which gives the 2:4 results but no "
-        f"speed-up: {reason}.",
-        Sparse24Warning,
-        stacklevel=2,
+        f"speed-up: {reason}."
     )
     return backend
 
 
 @functools.cache
 def _say_unmeasured(gpu: str) -> None:
-    warnings.warn(
+    warn(
         f"lightning_sp24's speed has been measured on Hopper GPUs only. The {gpu} gets a portable "
         "kernel, which may be slower than dense. To time your model's shapes on it, run "
-        "`python -m lightning_sp24 estimate MODEL`. backend='native' turns this notice off.",
-        Sparse24Warning,
-        stacklevel=2,
+        "`python -m lightning_sp24 estimate MODEL`. backend='native' turns this notice off."
     )
 
 

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_sp24.backends.base import Packed
+from lightning_sp24.backends.base import Packed, Scaled
 from lightning_sp24.backends.native import NativeBackend
 from lightning_sp24.rules import Rule
 
@@ -50,13 +50,11 @@ class CusparseLtBackend(NativeBackend):
     ) -> Packed:
         ours = _NATIVE.sparsify(matrix, dtype, keep, rows, columns)
         height, width = matrix.shape
-        return Packed(
-            None if ours.rows is None else _append_compressed(ours.rows, height, width, dtype),
-            None
-            if ours.columns is None
-            else _append_compressed(ours.columns, width, height, dtype),
-            ours.mask,
+        by_rows, by_columns = (
+            None if storage is None else _append_compressed(storage, *shape, dtype)
+            for storage, shape in ((ours.rows, (height, width)), (ours.columns, (width, height)))
         )
+        return Packed(by_rows, by_columns, ours.mask)
 
     def empty_storage(self, like: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
         ours = _NATIVE.empty_storage(like, rows, cols, dtype)
@@ -81,6 +79,7 @@ class CusparseLtBackend(NativeBackend):
         bias: Tensor | None,
         sparse_first: bool,
         out_dtype: torch.dtype | None = None,
+        fp8: Scaled | None = None,
     ) -> Tensor:
         count, depth = dense.shape
         if not (rows and count and depth):

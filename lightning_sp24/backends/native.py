@@ -19,6 +19,7 @@ from lightning_sp24.backends.base import (
     Packed,
     Prepared,
     Result,
+    Scaled,
     Wanted,
     WithAmax,
 )
@@ -26,13 +27,12 @@ from lightning_sp24.backends.kernels import CODES, Operation, address, launch, s
 from lightning_sp24.backends.reference import ReferenceBackend, fp8_factor
 from lightning_sp24.rules import Rule
 
-_REFERENCE = ReferenceBackend()
 _BLOCK = 64
 _METADATA_BYTES = 512
 _GIVEN_MASK = 0
 
 
-class NativeBackend:
+class NativeBackend(ReferenceBackend):
     name = "native"
 
     def __init__(self, gemm_kernel: int = -1) -> None:
@@ -113,7 +113,7 @@ class NativeBackend:
             outputs += fields
         outputs += [None] * (len(outputs) // len(asked) * (3 - len(asked)))
         key = noise.key(like.device) if gradients and gradients.forms.estimate else None
-        inputs = [part for it in (source, factor, grad) for part in it or (None, None)]
+        inputs = [part for term in (source, factor, grad) for part in term or (None, None)]
         factors = fp8_factor(FP8_FORWARD, 1), fp8_factor(FP8_BACKWARD, GRADIENT_HEADROOM)
         kernels.activate(activation, inputs, factors, (key, *outputs), joined)
         return results
@@ -155,29 +155,41 @@ class NativeBackend:
         bias: Tensor | None,
         sparse_first: bool,
         out_dtype: torch.dtype | None = None,
+        fp8: Scaled | None = None,
     ) -> Tensor:
-        dtype = dense.dtype
+        out_dtype = out_dtype or dense.dtype
         if out_dtype == torch.float32 and not (self.gemm_kernel and is_hopper(dense.device)):
-            return self._gemm(storage, dtype, rows, dense, bias, sparse_first, dtype).to(out_dtype)
-        return self._gemm(storage, dtype, rows, dense, bias, sparse_first, out_dtype or dtype)
+            assert fp8 is None  # the portable kernel has neither
+            return self.matmul(storage, rows, dense, bias, sparse_first).to(out_dtype)
+        count, depth = dense.shape
+        height, width = (rows, count) if sparse_first else (count, rows)
+        if not (rows and count and depth):
+            empty_sum = dense.new_zeros((height, width), dtype=out_dtype)
+            return empty_sum if bias is None else empty_sum.add_(bias)
 
-    def scaled_matmul(
-        self,
-        storage: Tensor,
-        sparse_dtype: torch.dtype,
-        rows: int,
-        dense: Tensor,
-        scales: tuple[Tensor, Tensor],
-        bias: Tensor | None,
-        sparse_first: bool,
-        out_dtype: torch.dtype,
-        fast_accum: bool,
-        amax: Tensor | None = None,
-    ) -> Tensor:
-        fp8_args = scales[0].data_ptr(), scales[1].data_ptr(), not fast_accum, address(amax)
-        return self._gemm(
-            storage, sparse_dtype, rows, dense, bias, sparse_first, out_dtype, fp8_args
+        dense, line_stride, transposed = kernels.aligned_lines(dense)
+        splits, out_stride = 1, width + -width % 8
+        if out_dtype == torch.float32:
+            steps = (depth * dense.itemsize + 127) // 128
+            splits, out_stride = _split_count(rows, count, steps, dense.device), width
+        out = dense.new_empty((splits * height, out_stride), dtype=out_dtype)
+        if bias is not None:
+            bias = bias.contiguous()
+        sparse_dtype = fp8.sparse_dtype if fp8 else dense.dtype
+        dtypes = CODES[sparse_dtype], CODES[dense.dtype], CODES[out_dtype]
+        operands = storage.data_ptr(), dense.data_ptr(), line_stride, transposed
+        result = out.data_ptr(), out_stride, not sparse_first
+        added = (0, 0) if bias is None else (bias.data_ptr(), CODES[bias.dtype])
+        scaling = (*map(address, fp8.scales), not fp8.fast_accum) if fp8 else (0, 0, False)
+        options = *scaling, address(fp8.amax if fp8 else None), splits, self.gemm_kernel
+        launch(
+            Operation.GEMM, out, rows, count, depth, *dtypes, *operands, *result, *added, *options
         )
+        if splits > 1:
+            return kernels.sum_parts(out.view(splits, height, width))
+        if out_stride > width:
+            return out.new_empty((height, width)).copy_(out.narrow(1, 0, width))
+        return out
 
     def dense_matmul(
         self,
@@ -188,7 +200,7 @@ class NativeBackend:
         out_dtype: torch.dtype,
     ) -> Tensor:
         if not (left.numel() and right.numel()) or (scales and right.shape[0] % FP8_LINE):
-            return _REFERENCE.dense_matmul(left, right, scales, bias, out_dtype)
+            return super().dense_matmul(left, right, scales, bias, out_dtype)
         out = left.new_empty((left.shape[0], right.shape[0]), dtype=out_dtype)
         kernels.dense_gemm(left, right, scales or (None, None), bias, out)
         return out
@@ -220,45 +232,6 @@ class NativeBackend:
         )
         block_sums = new((_blocks(rows), cols), dtype=torch.float32) if forms.column_sums else None
         return prepared, block_sums
-
-    def _gemm(
-        self,
-        storage: Tensor,
-        sparse_dtype: torch.dtype,
-        rows: int,
-        dense: Tensor,
-        bias: Tensor | None,
-        sparse_first: bool,
-        out_dtype: torch.dtype,
-        fp8_args: tuple[int, int, bool, int] = (0, 0, False, 0),
-    ) -> Tensor:
-        count, depth = dense.shape
-        height, width = (rows, count) if sparse_first else (count, rows)
-        if not (rows and count and depth):
-            empty_sum = dense.new_zeros((height, width), dtype=out_dtype)
-            return empty_sum if bias is None else empty_sum.add_(bias)
-
-        dense, line_stride, transposed = kernels.aligned_lines(dense)
-        splits, out_stride = 1, width + -width % 8
-        if out_dtype == torch.float32:
-            steps = (depth * dense.itemsize + 127) // 128
-            splits, out_stride = _split_count(rows, count, steps, dense.device), width
-        out = dense.new_empty((splits * height, out_stride), dtype=out_dtype)
-        if bias is not None:
-            bias = bias.contiguous()
-        dtypes = CODES[sparse_dtype], CODES[dense.dtype], CODES[out_dtype]
-        operands = storage.data_ptr(), dense.data_ptr(), line_stride, transposed
-        result = out.data_ptr(), out_stride, not sparse_first
-        added = (0, 0) if bias is None else (bias.data_ptr(), CODES[bias.dtype])
-        options = *fp8_args, splits, self.gemm_kernel
-        launch(
-            Operation.GEMM, out, rows, count, depth, *dtypes, *operands, *result, *added, *options
-        )
-        if splits > 1:
-            return kernels.sum_parts(out.view(splits, height, width))
-        if out_stride > width:
-            return out.new_empty((height, width)).copy_(out.narrow(1, 0, width))
-        return out
 
 
 def sparsify_into(

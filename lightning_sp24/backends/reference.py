@@ -1,6 +1,7 @@
-"""The plain-torch backend: the same masks and results as the kernels, at dense speed.
+"""The plain-torch backend, which defines what every other one computes.
 
-Its storage is the masked matrix itself.
+Its storage is the masked matrix itself. Backends trust their arguments, which `ops` and `core`
+check.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ from lightning_sp24.backends.base import (
     Packed,
     Prepared,
     Result,
+    Scaled,
     Wanted,
     WithAmax,
 )
@@ -41,6 +43,10 @@ class ReferenceBackend:
         columns: bool,
         scale: Tensor | None = None,
     ) -> Packed:
+        """Prune by a rule or under a compact mask, cast to `dtype`, and pack.
+
+        `columns` needs a mask that is 2:4 along columns. FP8 values are divided by `scale`.
+        """
         mask = keep if isinstance(keep, Tensor) else select(matrix, keep)
         if not (rows or columns):
             return Packed(None, None, mask)
@@ -50,6 +56,8 @@ class ReferenceBackend:
     def prepare(
         self, matrix: Tensor, dtype: torch.dtype, scale: Tensor | None, forms: Forms
     ) -> Prepared:
+        """The forms in which an activation or a gradient enters the GEMMs."""
+
         def cast(lines: Tensor) -> Tensor:
             return _cast(F.pad(lines, (0, -lines.shape[1] % FP8_LINE)), dtype, scale).contiguous()
 
@@ -64,11 +72,13 @@ class ReferenceBackend:
         return matrix.sum(0, dtype=torch.promote_types(matrix.dtype, torch.float32))
 
     def fp8_scale(self, matrix: Tensor, dtype: torch.dtype, headroom: int = 1) -> Tensor:
+        """The power of two that makes a matrix fit an FP8 dtype. Infinite if it is not finite."""
         if matrix.numel() == 0:
             return matrix.new_ones((), dtype=torch.float32)
         return _scale_for(self.amax(matrix), dtype, headroom)
 
     def amax(self, matrix: Tensor) -> Tensor:
+        """The largest magnitude, in fp32. NaN if there is one."""
         if torch.compiler.is_compiling():  # Inductor computes a whole-matrix norm's input twice
             return torch.linalg.vector_norm(matrix.detach(), torch.inf, dim=1).amax().float()
         return torch.linalg.vector_norm(matrix.detach(), torch.inf).float()
@@ -76,6 +86,7 @@ class ReferenceBackend:
     def apply_mask(
         self, source: Tensor, mask: Tensor, kept: float, pruned: float, out: Tensor
     ) -> None:
+        """`out = source * (kept if M else pruned)`, where `out` may be `source`."""
         wide = widen(source)
         # Adding zero turns the -0 of a pruned negative entry into 0.
         out.copy_(torch.where(masks.expand(mask, *source.shape), wide * kept, wide * pruned) + 0.0)
@@ -93,12 +104,17 @@ class ReferenceBackend:
         gradients: Wanted | None = None,
         joined: bool = False,
     ) -> list[Result]:
+        """`activation(source) * factor`, then, with its `grad`, the gradients of `source` and of
+        `factor`. It may overwrite `grad`. The hidden values are plain, or else cast.
+
+        If they are `joined`, the factor is the right half of `source`, and there is one gradient.
+        """
         dtype, is_fp8 = source.values.dtype, source.amax is not None
         if joined:
-            source, factor = (WithAmax(it, source.amax) for it in source.values.chunk(2, 1))
+            source, factor = (WithAmax(half, source.amax) for half in source.values.chunk(2, 1))
 
-        def widened(it: WithAmax | None) -> tuple[Any, Any]:
-            return (1, 1) if it is None else (widen(it.values), it.amax if is_fp8 else 1)
+        def widened(term: WithAmax | None) -> tuple[Any, Any]:
+            return (1, 1) if term is None else (widen(term.values), term.amax if is_fp8 else 1)
 
         def result(values: Tensor, bound: Any, wanted: Any, fp8: torch.dtype) -> Result:
             return self.result(WithAmax(values, bound if is_fp8 else None), dtype, wanted, fp8)
@@ -114,7 +130,7 @@ class ReferenceBackend:
             halves, bounds = zip(*parts, strict=True)
             parts = [(torch.cat(halves, 1), torch.maximum(*bounds) if is_fp8 else 1)]
         # The factor's estimate is drawn first, as it is when the layers run one by one.
-        results = [result(*it, gradients, FP8_BACKWARD) for it in parts[::-1]]
+        results = [result(*part, gradients, FP8_BACKWARD) for part in parts[::-1]]
         return [result(value * y, value_bound * y_bound, hidden, FP8_FORWARD), *results[::-1]]
 
     def result(
@@ -133,6 +149,7 @@ class ReferenceBackend:
         return left.to(dtype) + right.to(dtype)
 
     def empty_storage(self, like: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
+        """Uninitialised storage for one orientation, on the device of `like`."""
         return like.new_empty((rows, cols), dtype=dtype)
 
     def unpack(self, storage: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
@@ -145,6 +162,7 @@ class ReferenceBackend:
         shape: tuple[int, int],
         dtype: torch.dtype,
     ) -> Tensor:
+        """Apply a point-wise function that keeps zero at zero to storages with one mask."""
         return function(*storages)
 
     def matmul(
@@ -155,28 +173,18 @@ class ReferenceBackend:
         bias: Tensor | None,
         sparse_first: bool,
         out_dtype: torch.dtype | None = None,
+        fp8: Scaled | None = None,
     ) -> Tensor:
-        left, right = (storage, dense) if sparse_first else (dense, storage)
-        return self.dense_matmul(left, right, None, bias, out_dtype or dense.dtype)
+        """With S the packed matrix: `S @ dense.T` if `sparse_first`, else `dense @ S.T`.
 
-    def scaled_matmul(
-        self,
-        storage: Tensor,
-        sparse_dtype: torch.dtype,
-        rows: int,
-        dense: Tensor,
-        scales: tuple[Tensor, Tensor],
-        bias: Tensor | None,
-        sparse_first: bool,
-        out_dtype: torch.dtype,
-        fast_accum: bool,
-        amax: Tensor | None = None,
-    ) -> Tensor:
-        operands = storage, dense[:, : storage.shape[1]]
-        left, right = operands if sparse_first else operands[::-1]
-        result = self.dense_matmul(left, right, scales, bias, out_dtype)
-        if amax is not None:
-            amax.copy_(self.amax(result))
+        The result is contiguous, and the bias is added along its last axis.
+        """
+        if fp8 is not None:
+            dense = dense[:, : storage.shape[1]]  # without the padding of its lines
+        left, right = (storage, dense) if sparse_first else (dense, storage)
+        result = self.dense_matmul(left, right, fp8 and fp8.scales, bias, out_dtype or dense.dtype)
+        if fp8 is not None and fp8.amax is not None:
+            fp8.amax.copy_(self.amax(result))
         return result
 
     def dense_matmul(
@@ -187,6 +195,7 @@ class ReferenceBackend:
         bias: Tensor | None,
         out_dtype: torch.dtype,
     ) -> Tensor:
+        """`left @ right.T + bias`, with `scales` for FP8."""
         device = left.device.type
         if device != "meta" and torch.is_autocast_enabled(device):
             with torch.autocast(device, enabled=False):
@@ -201,9 +210,8 @@ class ReferenceBackend:
         else:
             left, right = left.to(out_dtype), right.to(out_dtype)
         if left.is_cpu:  # with AMX, torch lets a NaN between the rows into an odd-length sum
-            left, right = (
-                it if it.t().is_contiguous() else it.contiguous() for it in (left, right)
-            )
+            left = left if left.t().is_contiguous() else left.contiguous()
+            right = right if right.t().is_contiguous() else right.contiguous()
         if bias is None:
             return torch.mm(left, right.t(), **widened)
         return torch.addmm(bias.to(out_dtype), left, right.t())

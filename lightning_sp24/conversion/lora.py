@@ -1,7 +1,6 @@
 """Merging LoRA adapters into a 2:4 base without making it dense."""
 
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from lightning_sp24.conversion import structure
 from lightning_sp24.conversion.convert import sparse_layers
 from lightning_sp24.conversion.experts import stacks_of
 from lightning_sp24.distributed.fsdp2 import is_dtensor
-from lightning_sp24.errors import Sparse24Warning, listing
+from lightning_sp24.errors import listing, warn
 from lightning_sp24.nn.linear import make_dense
 from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import oriented
@@ -62,12 +61,10 @@ def merge_lora(model: nn.Module) -> MergedLora:
     by_layer = {name: _fraction(*energy) for name, energy in energies.items()}
     if dropped:
         worst = max(by_layer, key=by_layer.__getitem__)
-        warnings.warn(
+        warn(
             f"Keeping {len(sparse)} layers 2:4 dropped {dropped:.1%} of their adapters' update, by "
             f"squared norm ({by_layer[worst]:.1%} in {worst}), so the outputs have changed. "
-            "Evaluate the merged model; the 'keep' recipe can fine-tune it further.",
-            Sparse24Warning,
-            stacklevel=3,
+            "Evaluate the merged model; the 'keep' recipe can fine-tune it further."
         )
     return MergedLora(peft_model.unload(), dropped, by_layer)
 

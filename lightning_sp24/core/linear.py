@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from lightning_sp24.backends import BACKENDS
-from lightning_sp24.backends.base import FP8_BACKWARD, FP8_FORWARD, Operand, WithAmax
+from lightning_sp24.backends.base import FP8_BACKWARD, FP8_FORWARD, Operand, Scaled, WithAmax
 from lightning_sp24.backends.grouped import GROUPED
 from lightning_sp24.core.gemms import DENSE, Gemm, Gemms, Role
 from lightning_sp24.core.operands import (
@@ -172,10 +172,9 @@ def _matmul(
         result = backend.matmul(sparse.data, rows, dense.data, bias, sparse_first, dtype)
     else:  # this kernel finds the amax as it writes its result
         amax = scales[0].new_empty(()) if finds_amax else None
-        operands = sparse.data, required(sparse.packed_dtype), rows, dense.data, scales
-        return WithAmax(
-            backend.scaled_matmul(*operands, bias, sparse_first, dtype, True, amax), amax
-        )
+        fp8 = Scaled(required(sparse.packed_dtype), scales, amax=amax)
+        result = backend.matmul(sparse.data, rows, dense.data, bias, sparse_first, dtype, fp8)
+        return WithAmax(result, amax)
     return WithAmax(result, backend.amax(result) if finds_amax else None)
 
 

@@ -59,12 +59,12 @@ def run_backward(plan: Plan, grad: Tensor, scale: Tensor | None, saved: Flat) ->
 
 def traced_forward(plan: Plan, tokens: Sequence[Tensor | None], inputs: Flat) -> Flat:
     """`tokens` stand for the layers' usages."""
-    new = torch.ops.lightning_sp24.block_forward(_as_text(plan), list(tokens), list(inputs))
+    new = _block_forward(_as_text(plan), list(tokens), list(inputs))
     return _filled_in(_expected_outputs(plan, inputs), inputs, new)
 
 
 def traced_backward(plan: Plan, grad: Tensor, scale: Tensor | None, saved: Flat) -> Flat:
-    new = torch.ops.lightning_sp24.block_backward(_as_text(plan), grad, scale, list(saved))
+    new = _block_backward(_as_text(plan), grad, scale, list(saved))
     return _filled_in(_expected_gradients(plan, grad, saved), (), new)
 
 
@@ -91,8 +91,8 @@ def _fake_forward(text: str, tokens: Flat, inputs: Flat) -> list[Tensor]:
     return _only_new(_expected_outputs(_from_text(text), inputs), inputs)
 
 
-@operator("block_forward(str plan, Tensor?[] tokens, Tensor?[] inputs) -> Tensor[]", _fake_forward)
-def _forward_operator(text: str, tokens: Flat, inputs: Flat) -> list[Tensor]:
+@operator(_fake_forward)
+def _block_forward(text: str, tokens: Flat, inputs: Flat) -> list[Tensor]:
     plan = _from_text(text)
     return _results(plan, run_forward(plan, list(map(Usage.of, tokens)), inputs), inputs)
 
@@ -101,11 +101,8 @@ def _fake_backward(text: str, grad: Tensor, scale: Tensor | None, saved: Flat) -
     return _only_new(_expected_gradients(_from_text(text), grad, saved), ())
 
 
-@operator(
-    "block_backward(str plan, Tensor grad, Tensor? scale, Tensor?[] saved) -> Tensor[]",
-    _fake_backward,
-)
-def _backward_operator(text: str, grad: Tensor, scale: Tensor | None, saved: Flat) -> list[Tensor]:
+@operator(_fake_backward)
+def _block_backward(text: str, grad: Tensor, scale: Tensor | None, saved: Flat) -> list[Tensor]:
     plan = _from_text(text)
     return _results(plan, run_backward(plan, grad.contiguous(), scale, saved), ())
 

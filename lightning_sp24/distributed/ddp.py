@@ -1,6 +1,5 @@
 """Halving what DDP all-reduces for weights whose gradient is masked."""
 
-import warnings
 import weakref
 from collections.abc import Iterable
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_sp24 import masks
-from lightning_sp24.errors import Sparse24Warning
+from lightning_sp24.errors import warn
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.weights.state import WeightState
 from lightning_sp24.weights.store import oriented
@@ -85,11 +84,9 @@ def reduce_kept_halves(wrapper: nn.Module, layers: Iterable[WeightState]) -> Non
         try:
             model.register_comm_hook(reducer, _Reducer.reduce)
         except RuntimeError as error:
-            warnings.warn(
+            warn(
                 "DDP will all-reduce whole gradients, not their kept halves, because it accepts "
-                f"one communication hook only: {error}",
-                Sparse24Warning,
-                stacklevel=2,
+                f"one communication hook only: {error}"
             )
             return
         _REDUCERS[model] = reducer

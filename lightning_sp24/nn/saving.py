@@ -2,14 +2,13 @@
 
 import contextlib
 import traceback
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from lightning_sp24 import masks, ops
-from lightning_sp24.errors import Sparse24Warning, warn
+from lightning_sp24.errors import warn
 from lightning_sp24.weights.layer_state import LayerState
 from lightning_sp24.weights.stack import as_matrix
 
@@ -26,12 +25,10 @@ def finish_entry(state: LayerState, state_dict: dict[str, Any], key: str) -> Non
     """
     entry = state_dict[key]
     if state.gemms.forward.sparse == "input" and state.usage.calls:
-        warnings.warn(
+        warn(
             "This model prunes activations, which saved weights cannot express: loaded the plain "
             "way, it computes something else. After loading, call lightning_sp24.convert() with "
-            "the same `layers`.",
-            Sparse24Warning,
-            stacklevel=1,
+            "the same `layers`."
         )
     if not state.gemms.masks_weight or entry.is_meta:
         return

@@ -1,20 +1,18 @@
 """The sparse GEMMs, and getting their other operands ready."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from lightning_sp24.backends import BACKENDS
-from lightning_sp24.backends.base import FP8_LINE, Forms, Prepared
+from lightning_sp24.backends.base import FP8_FORWARD, FP8_LINE, Forms, Prepared, Scaled
 from lightning_sp24.ops.registry import is_eager, operator, spread
 
 
 def autocast_on(device: torch.device) -> torch.dtype | None:
-    kind = device.type
-    return (
-        torch.get_autocast_dtype(kind)
-        if kind != "meta" and torch.is_autocast_enabled(kind)
-        else None
-    )
+    is_on = (kind := device.type) != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
 
 
 def under_autocast(dtype: torch.dtype, autocast: torch.dtype | None) -> torch.dtype:
@@ -27,6 +25,14 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
     return under_autocast(tensor.dtype, autocast_on(tensor.device))
 
 
+def _fake_matmul(
+    storage: Tensor, rows: int, dense: Tensor, _: object, sparse_first: bool, *options: Any
+) -> Tensor:
+    shape = (rows, dense.shape[0]) if sparse_first else (dense.shape[0], rows)
+    return dense.new_empty(shape, dtype=options[1] if options[1:] else None)
+
+
+@operator(_fake_matmul, leader=2)
 def matmul(
     storage: Tensor,
     rows: int,
@@ -35,38 +41,18 @@ def matmul(
     sparse_first: bool,
     backend: str,
     out_dtype: torch.dtype | None = None,
-) -> Tensor:
-    """With S the packed matrix: `S @ dense.T` if `sparse_first`, else `dense @ S.T`, plus bias."""
-    run = _matmul if is_eager(dense) else torch.ops.lightning_sp24.matmul
-    return run(storage, rows, dense, bias, sparse_first, backend, out_dtype)
-
-
-def scaled_matmul(
-    storage: Tensor,
-    sparse_dtype: torch.dtype,
-    rows: int,
-    dense: Tensor,
-    scales: tuple[Tensor, Tensor],
-    bias: Tensor | None,
-    sparse_first: bool,
-    backend: str,
-    out_dtype: torch.dtype,
+    sparse_scale: Tensor | None = None,
+    dense_scale: Tensor | None = None,
     fast_accum: bool = True,
 ) -> Tensor:
-    """`matmul` for FP8 operands. Both scales multiply the result."""
-    run = _scaled_matmul if is_eager(dense) else torch.ops.lightning_sp24.scaled_matmul
-    return run(
-        storage,
-        sparse_dtype,
-        rows,
-        dense,
-        *scales,
-        bias,
-        sparse_first,
-        backend,
-        out_dtype,
-        fast_accum,
-    )
+    """With S the packed matrix: `S @ dense.T` if `sparse_first`, else `dense @ S.T`, plus bias.
+
+    With scales the operands are FP8, and S is e4m3.
+    """
+    fp8 = None
+    if sparse_scale is not None and dense_scale is not None:
+        fp8 = Scaled(FP8_FORWARD, (sparse_scale, dense_scale), fast_accum)
+    return BACKENDS[backend].matmul(storage, rows, dense, bias, sparse_first, out_dtype, fp8)
 
 
 def fp8_scale(
@@ -84,63 +70,7 @@ def prepare(
     matrix: Tensor, dtype: torch.dtype, scale: Tensor | None, forms: Forms, backend: str
 ) -> Prepared:
     """Write the forms in which an activation or a gradient enters the GEMMs, in one pass."""
-    if is_eager(matrix):
-        return BACKENDS[backend].prepare(matrix, dtype, scale, forms)
-    results = torch.ops.lightning_sp24.prepare(matrix, dtype, scale, list(forms), backend)
-    return Prepared(*spread(results, list(forms)))
-
-
-def _fake_result(
-    rows: int, dense: Tensor, sparse_first: bool, out_dtype: torch.dtype | None
-) -> Tensor:
-    count = dense.shape[0]
-    return dense.new_empty((rows, count) if sparse_first else (count, rows), dtype=out_dtype)
-
-
-@operator(
-    "matmul(Tensor storage, SymInt rows, Tensor dense, Tensor? bias, bool sparse_first, "
-    "str backend, ScalarType? out_dtype) -> Tensor",
-    lambda storage, rows, dense, bias, sparse_first, backend, out_dtype: _fake_result(
-        rows, dense, sparse_first, out_dtype
-    ),
-)
-def _matmul(
-    storage: Tensor,
-    rows: int,
-    dense: Tensor,
-    bias: Tensor | None,
-    sparse_first: bool,
-    backend: str,
-    out_dtype: torch.dtype | None,
-) -> Tensor:
-    return BACKENDS[backend].matmul(storage, rows, dense, bias, sparse_first, out_dtype)
-
-
-@operator(
-    "scaled_matmul(Tensor storage, ScalarType sparse_dtype, SymInt rows, Tensor dense, "
-    "Tensor sparse_scale, Tensor dense_scale, Tensor? bias, bool sparse_first, str backend, "
-    "ScalarType out_dtype, bool fast_accum) -> Tensor",
-    lambda storage, kind, rows, dense, a, b, bias, sparse_first, backend, out_dtype, fast: (
-        _fake_result(rows, dense, sparse_first, out_dtype)
-    ),
-)
-def _scaled_matmul(
-    storage: Tensor,
-    sparse_dtype: torch.dtype,
-    rows: int,
-    dense: Tensor,
-    sparse_scale: Tensor,
-    dense_scale: Tensor,
-    bias: Tensor | None,
-    sparse_first: bool,
-    backend: str,
-    out_dtype: torch.dtype,
-    fast_accum: bool,
-) -> Tensor:
-    scales = sparse_scale, dense_scale
-    return BACKENDS[backend].scaled_matmul(
-        storage, sparse_dtype, rows, dense, scales, bias, sparse_first, out_dtype, fast_accum
-    )
+    return Prepared(*spread(_prepare(matrix, dtype, scale, list(forms), backend), forms))
 
 
 def _fake_prepare(
@@ -159,11 +89,7 @@ def _fake_prepare(
     ]
 
 
-@operator(
-    "prepare(Tensor matrix, ScalarType dtype, Tensor? scale, bool[] forms, str backend) "
-    "-> Tensor[]",
-    _fake_prepare,
-)
+@operator(_fake_prepare)
 def _prepare(
     matrix: Tensor, dtype: torch.dtype, scale: Tensor | None, forms: list[bool], backend: str
 ) -> list[Tensor]:

@@ -4,19 +4,16 @@ import torch
 from torch import Tensor
 
 from lightning_sp24 import backends, masks
-from lightning_sp24.ops.registry import is_eager, operator
+from lightning_sp24.ops.registry import operator
 
 
+@operator(lambda source, *_: torch.empty_like(source))
 def apply_mask(
-    source: Tensor, mask: Tensor, backend: str, factors: tuple[float, float] | None = None
+    source: Tensor, mask: Tensor, backend: str, kept: float = 1.0, pruned: float = 0.0
 ) -> Tensor:
-    """`source * M`, or with `factors` for the kept and the pruned entries in place of 1 and 0.
-
-    A pruned infinity or NaN gives NaN.
-    """
-    run = _apply_mask if is_eager(source) else torch.ops.lightning_sp24.apply_mask
-    # Not as default arguments, which torch.compile would make dynamic.
-    return run(source, mask, backend, *(factors or (1.0, 0.0)))
+    """`source * (kept if M else pruned)`. A pruned infinity or NaN gives NaN."""
+    _write_masked(out := torch.empty_like(source), source, mask, backend, kept, pruned)
+    return out
 
 
 @torch.no_grad()
@@ -40,13 +37,3 @@ def _write_masked(
     check_mask(mask, source)
     backend = backends.for_masks(backend, source.device, source.dtype)
     backends.BACKENDS[backend].apply_mask(source, mask, kept, pruned, out)
-
-
-@operator(
-    "apply_mask(Tensor source, Tensor mask, str backend, float kept, float pruned) -> Tensor",
-    lambda source, mask, backend, kept, pruned: torch.empty_like(source),
-)
-def _apply_mask(source: Tensor, mask: Tensor, backend: str, kept: float, pruned: float) -> Tensor:
-    out = torch.empty_like(source)
-    _write_masked(out, source, mask, backend, kept, pruned)
-    return out

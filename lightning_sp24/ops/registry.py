@@ -1,7 +1,7 @@
 """Registering operators, and deciding when a call may skip them."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -59,14 +59,24 @@ def _without_gradients(body: Callable[..., object]) -> Callable[..., object]:
     return lambda *args: (switching if torch.is_grad_enabled() else body)(*args)
 
 
-def operator(schema: str, fake: Callable[..., object]) -> Callable[[_Body], _Body]:
-    """Register the decorated function as an operator's body on every device."""
+def operator(fake: Callable[..., object], leader: int = 0) -> Callable[[_Body], _Body]:
+    """Register the decorated function, by its name and annotations, as an operator on every device.
+
+    Call it by position. A call skips the dispatcher if argument number `leader` is an eager tensor.
+    """
 
     def register(body: _Body) -> _Body:
-        name = _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+        name = body.__name__.lstrip("_")
+        schema = torch.library.infer_schema(body, mutates_args=(), op_name=name)
+        _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
         _LIBRARY.impl(name, _without_gradients(body), "CompositeExplicitAutograd")
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"lightning_sp24::{name}", fake, lib=_LIBRARY)
-        return body
+        registered = getattr(torch.ops.lightning_sp24, name)
+
+        def call(*args: Any) -> Any:
+            return (body if is_eager(args[leader]) else registered)(*args)
+
+        return cast(_Body, call)
 
     return register

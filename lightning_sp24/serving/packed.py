@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from lightning_sp24 import backends, masks, ops
 from lightning_sp24.backends import blocks, program
 from lightning_sp24.conversion.subclasses import ignores_bias
-from lightning_sp24.errors import Sparse24Warning
+from lightning_sp24.errors import warn
 from lightning_sp24.nn.linear import allow_fused_evaluation, forward_nested
 from lightning_sp24.nn.packed_base import PackedMatrix
 from lightning_sp24.ops.registry import operator
@@ -79,7 +78,7 @@ class PackedLayer(PackedMatrix):
         return ", ".join(filter(None, (super().extra_repr(), f"2:4 packed, {self.weight_dtype}")))
 
     def _matrix(self) -> Tensor:
-        return _unpack(self.packed, *self.matrix_shape, self.weight_dtype)
+        return _unpack_blocks(self.packed, *self.matrix_shape, self.weight_dtype)
 
     def dense_weight(self) -> Tensor:
         return oriented(self, self._matrix()).contiguous()
@@ -98,11 +97,9 @@ class PackedLayer(PackedMatrix):
         packed = self.packed
         target = fn(packed.new_empty(0, dtype=self.weight_dtype))
         if target.dtype not in DTYPES:
-            warnings.warn(
+            warn(
                 f"Only bf16 and fp16 can be packed, so the cast to {target.dtype} has made the "
-                "packed layers dense again.",
-                Sparse24Warning,
-                stacklevel=1,  # one place, so that Python shows it once
+                "packed layers dense again."
             )
             self.unpack()
             return self._apply(fn, recurse)
@@ -232,7 +229,7 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         for_input, _, _, for_bias = ctx.needs_input_grad
-        grad_x = grad @ _unpack(ctx.saved_tensors[0], *ctx.matrix) if for_input else None
+        grad_x = grad @ _unpack_blocks(ctx.saved_tensors[0], *ctx.matrix) if for_input else None
         return grad_x, None, None, grad.sum(0) if for_bias else None
 
 
@@ -245,7 +242,8 @@ def _launches(rows: int, x: Tensor, packed: Tensor, bias: Tensor | None) -> tupl
 def _gemm(x: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Tensor:
     if _has_kernels(x.device):
         return ops.matmul(packed, rows, x, bias, False, "native")
-    return ops.matmul(_unpack(packed, rows, x.shape[1], x.dtype), rows, x, bias, False, "reference")
+    matrix = _unpack_blocks(packed, rows, x.shape[1], x.dtype)
+    return ops.matmul(matrix, rows, x, bias, False, "reference")
 
 
 @torch.compiler.assume_constant_result
@@ -258,12 +256,10 @@ def _has_kernels(device: torch.device) -> bool:
 
 @functools.cache  # so that each reason is given once
 def warn_of_unpacking(obstacle: str) -> None:
-    warnings.warn(
+    warn(
         f"Packed layers give the same results and save memory here, but no speed-up: {obstacle}. "
         "They unpack their weight at every call, which is slower than dense; restore(model) "
-        "makes them dense again.",
-        Sparse24Warning,
-        stacklevel=2,
+        "makes them dense again."
     )
 
 
@@ -276,15 +272,7 @@ def pack(matrix: Tensor) -> Tensor:
     return packed
 
 
-def _unpack(packed: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
-    run = _unpack_blocks if ops.is_eager(packed) else torch.ops.lightning_sp24.unpack_blocks
-    return run(packed, rows, cols, dtype)
-
-
-@operator(
-    "unpack_blocks(Tensor packed, SymInt rows, SymInt cols, ScalarType dtype) -> Tensor",
-    lambda packed, rows, cols, dtype: packed.new_empty((rows, cols), dtype=dtype),
-)
+@operator(lambda packed, rows, cols, dtype: packed.new_empty((rows, cols), dtype=dtype))
 def _unpack_blocks(packed: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
     if backends.device_obstacle(packed.device):
         return blocks.unpack(packed, rows, cols, dtype)

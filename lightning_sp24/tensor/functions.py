@@ -143,9 +143,9 @@ class _Plan(NamedTuple):
         if dense.dtype == FP8:
             return self.multiply(dense.float(), mask, kept, pruned).to(FP8)
         if self.transposed:
-            return ops.apply_mask(dense.t(), mask, self.requested, (kept, pruned)).t()
+            return ops.apply_mask(dense.t(), mask, self.requested, kept, pruned).t()
         matrix = dense.reshape(matrix_shape(dense.shape))
-        return ops.apply_mask(matrix, mask, self.requested, (kept, pruned)).reshape(dense.shape)
+        return ops.apply_mask(matrix, mask, self.requested, kept, pruned).reshape(dense.shape)
 
 
 class _Sparsify(torch.autograd.Function):

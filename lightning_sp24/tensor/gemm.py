@@ -43,9 +43,8 @@ def _addmm(
     result = _gemm(left, right, None)
     scaled = result if alpha == 1 else result * alpha
     addend = addend.expand(result.shape)
-    return (
-        scaled if beta == 0 else torch.add(scaled, addend, alpha=beta)
-    )  # 0 ignores NaN, as in torch
+    # A beta of 0 ignores NaN, as in torch.
+    return scaled if beta == 0 else torch.add(scaled, addend, alpha=beta)
 
 
 @implements(aten._scaled_mm.default)
@@ -79,8 +78,8 @@ def _scaled_mm(
     storage, rows, backend = _along_sum(sparse, sparse_first)
 
     def multiply(scales: tuple[Tensor, Tensor], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        operands = storage, FP8, rows, dense, scales, bias, sparse_first
-        return ops.scaled_matmul(*operands, backend, dtype, use_fast_accum)
+        operands = storage, rows, dense, bias, sparse_first
+        return ops.matmul(*operands, backend, dtype, *scales, use_fast_accum)
 
     if scale_a.numel() == 1 and scale_b.numel() == 1:
         return multiply((scale_a, scale_b), bias, out_dtype)

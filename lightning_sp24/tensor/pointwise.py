@@ -84,11 +84,12 @@ def _map(function: str, *operands: Tensor, number: float = 0.0, word: str = "") 
     first = packed[0]
 
     rows, cols = stored_shape(first)
-    options = dtype, first.format.backend, float(number), word
-    by_rows = ops.map_values(function, [p.packed_rows for p in packed], rows, cols, *options)
+    options = function, dtype, first.format.backend, float(number), word
+    storage, *others = [operand.packed_rows for operand in packed]
+    by_rows = ops.map_values(storage, others, rows, cols, *options)
     by_columns = None
     if columns := [p.packed_columns for p in packed if p.packed_columns is not None]:
-        by_columns = ops.map_values(function, columns, cols, rows, *options)
+        by_columns = ops.map_values(columns[0], columns[1:], cols, rows, *options)
     is_gradient = any(operand.format.is_gradient for operand in sparse) or _in_backward()
     layout = first.format._replace(is_gradient=is_gradient)
     return Sparse24Tensor(pattern.shape, by_rows, by_columns, pattern.compact_mask, layout)

@@ -1,14 +1,13 @@
 """Which phase a run is in, as a pure function of the optimizer step."""
 
 import math
-import warnings
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from itertools import pairwise
 from typing import Any
 
-from lightning_sp24.errors import Sparse24Warning, check_choice, is_positive_int, plain_number
+from lightning_sp24.errors import check_choice, is_positive_int, plain_number, warn
 from lightning_sp24.gradient_mode import GradientMode
 
 GEMMS = ("forward+dgrad+wgrad", "forward+dgrad", "dgrad+wgrad", "dgrad", "wgrad")
@@ -166,11 +165,9 @@ class Timeline:
                 "for longer."
             )
         if not all(runs):
-            warnings.warn(
+            warn(
                 f"Phase {runs.index(False)} of the schedule will never run: the run has "
-                f"{total_steps} optimizer steps, and the phases start at steps {list(starts)}.",
-                Sparse24Warning,
-                stacklevel=2,
+                f"{total_steps} optimizer steps, and the phases start at steps {list(starts)}."
             )
         return cls(phases, starts)
 

@@ -102,7 +102,7 @@ def test_multipliers_and_masked_decay(place, data, layout):
     mask = masks.compress(kept)
 
     scaled = (grad.float() * torch.where(kept, 0.7, -0.2)).to(grad.dtype)
-    oracle.assert_same(ops.apply_mask(grad, mask, backend, (0.7, -0.2)), scaled)
+    oracle.assert_same(ops.apply_mask(grad, mask, backend, 0.7, -0.2), scaled)
     decayed = (grad.float() + 0.3 * weight.float() * ~kept).to(grad.dtype)
     ops.add_masked_decay_([grad], [weight], [mask], 0.3, backend)
     oracle.assert_same(grad, decayed)

@@ -10,7 +10,7 @@ import torch
 from benchmarks.holding import holding
 from lightning_sp24 import Sparse24Linear, masks, ops
 from lightning_sp24.backends import blocks, library, noise
-from lightning_sp24.backends.base import Forms
+from lightning_sp24.backends.base import Forms, Scaled
 from lightning_sp24.backends.native import NativeBackend
 from lightning_sp24.rules import Rule
 from tests import oracle
@@ -154,11 +154,9 @@ def test_the_fp8_gemm_finds_its_amax(kernel, dense_dtype, dtype):
     for place, value in ((0, 2.0), (776, -8.0), (300, torch.nan)):
         dense = torch.ones(777, 200, device="cuda")
         dense[place, :4] = value
-        options = (one, one), one.expand(330) * -100, False, dtype, True, amax
+        options = one.expand(330) * -100, False, dtype, Scaled(E4M3, (one, one), amax=amax)
         with leaving(4):
-            result = NativeBackend(kernel).scaled_matmul(
-                storage, E4M3, 330, dense.to(dense_dtype), *options
-            )
+            result = NativeBackend(kernel).matmul(storage, 330, dense.to(dense_dtype), *options)
         expected = torch.zeros_like(result).index_fill_(
             0, torch.tensor(place).cuda(), 2 * value - 2
         )
@@ -175,8 +173,7 @@ def test_sharing_the_gpu_changes_no_bit(dtype):
 
     def gemm():
         if dtype == E4M3:
-            operands = storage, E4M3, 4096, x, (one, one)
-            return ops.scaled_matmul(*operands, None, False, "native", torch.bfloat16)
+            return ops.matmul(storage, 4096, x, None, False, "native", torch.bfloat16, one, one)
         return ops.matmul(storage, 4096, x, None, False, "native")
 
     alone, results = gemm(), [gemm() for _ in range(2)]
@@ -232,8 +229,8 @@ def test_fp8_operands_and_split_fp32_sums(kernel, dtypes, shape):
             oracle.assert_same(result, (exact + bias).float())
             continue
         for dtype, fast in ((torch.float32, True), (torch.float16, True), (torch.bfloat16, False)):
-            options = bias, sparse_first, dtype, fast
-            result = backend.scaled_matmul(storage, E4M3, *operands, scales, *options)
+            options = bias, sparse_first, dtype, Scaled(E4M3, scales, fast)
+            result = backend.matmul(storage, *operands, *options)
             # A long sum carries its leading bits, and the tensor cores cut the remainder short.
             carried = 0.1 if fast and depth > 2048 else 0
             torch.testing.assert_close(result, (exact + bias).to(dtype), rtol=0, atol=carried)
@@ -244,8 +241,8 @@ def test_an_fp8_estimate_as_the_sparse_operand(kernel):
     one, grad, x = torch.ones((), device="cuda"), small_integers(300, 70), small_integers(300, 50)
     estimate = ops.prepare(grad, E5M2, one, Forms(estimate=True), "native").estimate
     x_t = ops.prepare(x, E4M3, one, Forms(cast_t=True), "native").cast_t
-    options = (one, one), None, True, torch.float32, True
-    result = NativeBackend(kernel).scaled_matmul(estimate, E5M2, 70, x_t, *options)
+    options = None, True, torch.float32, Scaled(E5M2, (one, one))
+    result = NativeBackend(kernel).matmul(estimate, 70, x_t, *options)
     oracle.assert_same(result, ops.unpack(estimate, 70, 300, E5M2, "native").float() @ x.float())
 
 
@@ -268,8 +265,8 @@ def test_a_long_fp8_sum_keeps_its_size(kernel, depth, dtypes, tolerance):
             storage = ops.sparsify(left.to(E4M3), E4M3, Rule.ROWWISE_ABS, "native").rows
         right = right.to(dtypes[1])
         exact = ops.unpack(storage, 130, depth, dtypes[0], "native").double() @ right.double().t()
-        options = (one, one), None, True, torch.bfloat16, True
-        result = NativeBackend(kernel).scaled_matmul(storage, dtypes[0], 130, right, *options)
+        options = None, True, torch.bfloat16, Scaled(dtypes[0], (one, one))
+        result = NativeBackend(kernel).matmul(storage, 130, right, *options)
         assert abs((result * exact).sum() / exact.square().sum() - 1) < allowed
 
 

@@ -71,7 +71,7 @@ def example_calls(backend, device):
     yield "sparsify", (x.t(), x.dtype, Rule.OPTIMAL.value, None, backend, True, True, None)
     yield "sparsify", (x.float(), x.dtype, 0, mask, backend, True, False, None)
     yield "unpack", (storage, 70, 44, x.dtype, backend)
-    yield "map_values", ("mul", [storage, storage], 70, 44, x.dtype, backend, 0.0, "")
+    yield "map_values", (storage, [storage], 70, 44, "mul", x.dtype, backend, 0.0, "")
     yield "apply_mask", (x, mask, backend, 2.0, 0.5)
     yield "matmul", (storage, 70, x[:9], bias, False, backend, None)
     yield "matmul", (storage, 70, x[:9], None, True, backend, torch.float32)
@@ -83,10 +83,7 @@ def example_calls(backend, device):
     yield from block_calls(backend, device)
     if backend != "cusparselt":
         fp8 = ops.sparsify(x, E4M3, Rule.OPTIMAL, backend).rows
-        yield (
-            "scaled_matmul",
-            (fp8, E4M3, 70, x.to(E4M3), one, one, bias, False, backend, x.dtype, True),
-        )
+        yield "matmul", (fp8, 70, x.to(E4M3), bias, False, backend, x.dtype, one, one)
         # Under a zero in every pair of rows the estimate is not random.
         certain = x * (torch.arange(70, device=device) % 2).unsqueeze(1)
         yield "prepare", (certain, x.dtype, None, [False, False, True, True], backend)
@@ -104,11 +101,11 @@ def test_every_operator_passes_opcheck(backend, device):
     checked = set()
     for name, args in example_calls(backend, device):
         operator, tests = getattr(torch.ops.lightning_sp24, name).default, OPCHECK_TESTS
-        if name == "scaled_matmul":
+        if name == "matmul" and args[2].dtype == E4M3:
             # torch's schema test cannot compare FP8 inputs, so its check for writes is made here.
-            tests, before = tests[1:], [args[i].clone() for i in (0, 3)]
+            tests, before = tests[1:], [args[i].clone() for i in (0, 2)]
             operator(*args)
-            oracle.assert_same([args[i].float() for i in (0, 3)], [t.float() for t in before])
+            oracle.assert_same([args[i].float() for i in (0, 2)], [t.float() for t in before])
         checks = torch.library.opcheck(operator, args, test_utils=tests)
         assert set(checks.values()) == {"SUCCESS"}
         checked.add(f"lightning_sp24::{name}")
