@@ -11,8 +11,8 @@ except ModuleNotFoundError as error:
 
 from lightning_sp24.callbacks.base import BaseCallback
 from lightning_sp24.callbacks.huggingface_link import TrainerLink
-from lightning_sp24.distributed.fsdp1 import is_fsdp1
 from lightning_sp24.errors import warn
+from lightning_sp24.internals.sharding import is_fsdp1
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.run import Run
 from lightning_sp24.training.support import Unsupported

@@ -14,12 +14,11 @@ from lightning_sp24.serving.packed_file import load_packed, save_packed
 from lightning_sp24.tensor import Sparse24Tensor, sparsify24, sparsify24_like, sparsify24_ste
 from lightning_sp24.training.schedule import Phase
 from lightning_sp24.training.session import Sparse24Session
+from lightning_sp24.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from lightning_sp24.callbacks import Sparse24Callback as Sparse24Callback
     from lightning_sp24.callbacks import Sparse24TrainerCallback as Sparse24TrainerCallback
-
-__version__ = "0.1.0"
 
 # The callbacks are public too, but listing them would make `import *` need both trainers.
 __all__ = [

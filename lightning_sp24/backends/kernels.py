@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_sp24.backends import library
+from lightning_sp24.internals.pytorch import current_stream, reserved_sms
 
 SOURCE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 CODES = {
@@ -22,7 +23,6 @@ CODES = {
 }
 _CUBLAS_WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
 _TALLY_SLICES = 256
-_reserved_sms = torch._C._get_sm_carveout_experimental
 
 Operation = IntEnum(
     "Operation",
@@ -42,9 +42,7 @@ def launch(operation: Operation, like: Any, *words: int) -> None:
 
 
 def run(code: bytes, device: int, buffers: Sequence[int]) -> None:
-    # torch.cuda.current_stream() costs several microseconds; compiled code makes this same call.
-    stream, reserved = torch._C._cuda_getCurrentRawStream(device), _reserved_sms() or 0
-    call = array("q", (device, stream, reserved, *buffers))
+    call = array("q", (device, current_stream(device), reserved_sms() or 0, *buffers))
     if failure := library.load().sp24_run(code, call.tobytes()):
         raise RuntimeError(f"lightning_sp24 could not launch a kernel: {failure.decode()}")
 

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from lightning_sp24.backends import kernels
+from lightning_sp24.internals import pytorch
 
 _MOST_PROGRAMS = 8192  # each new token count adds a few
 _ALIGNMENT = 256
@@ -55,9 +56,8 @@ def replay(function: Callable[..., Any], static: Hashable, *tensors: Any) -> Any
         program = _PROGRAMS[key] = _record(function, static, tensors)
 
     device, results = key[5], list(tensors)
-    # Compiled code allocates so too: it skips the dispatcher, but knows only the current GPU.
-    new = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-    if device < 0 or device != torch._C._cuda_getDevice():
+    new = pytorch.empty_strided  # which skips the dispatcher, but knows only the current GPU
+    if device < 0 or device != pytorch.current_device():
         new = functools.partial(_allocate_beside, tensors[0])
     for layout in program.allocations:
         results.append(it := new(*layout))

@@ -10,7 +10,7 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 
-from lightning_sp24 import __version__
+from lightning_sp24.version import __version__
 
 
 def main(argv: Sequence[str] | None = None) -> int:

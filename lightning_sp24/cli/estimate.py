@@ -16,15 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_sp24 import Sparse24Warning, backends, convert, tables
+from lightning_sp24 import backends, tables
 from lightning_sp24.backends.native import is_hopper
 from lightning_sp24.cli import _forecast as forecast
 from lightning_sp24.cli._forecast import Cost, Experts, Setting, Shape, Shapes, Work
-from lightning_sp24.conversion.convert import sparse_layers
+from lightning_sp24.conversion.convert import convert, sparse_layers
 from lightning_sp24.conversion.experts import named_layers
 from lightning_sp24.conversion.later_blocks import select_later_blocks
 from lightning_sp24.conversion.selection import Decision, Selection
-from lightning_sp24.errors import warn
+from lightning_sp24.errors import Sparse24Warning, warn
 from lightning_sp24.timing import device_times
 from lightning_sp24.weights.stack import LAST_PROJECTION, Stack, gets_sorted_tokens
 from lightning_sp24.weights.store import features

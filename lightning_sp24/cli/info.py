@@ -11,8 +11,10 @@ from collections.abc import Iterator
 import torch
 import torch.nn.functional as F
 
-from lightning_sp24 import Sparse24Linear, __version__, backends, tables
+from lightning_sp24 import backends, tables
 from lightning_sp24.backends import library
+from lightning_sp24.nn.linear import Sparse24Linear
+from lightning_sp24.version import __version__
 
 _TOLERANCE = 1e-2  # rounding to bf16 gives 2e-3; one misplaced weight in a thousand gives 4e-2
 

@@ -8,10 +8,11 @@ from typing import NamedTuple
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from lightning_sp24 import distributed, tables
+from lightning_sp24 import tables
 from lightning_sp24.conversion import globs, structure
 from lightning_sp24.conversion.experts import stacks_of
 from lightning_sp24.errors import listing
+from lightning_sp24.internals import sharding
 from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import features
 
@@ -86,7 +87,7 @@ def stacks_note(model: nn.Module, pattern: str) -> str:
 def list_weights(model: nn.Module) -> Iterator[Weight]:
     """Each parameter once, with its whole size even where sharding has left only a flat slice."""
     seen: set[int] = set()
-    shapes = distributed.whole_shapes(model)
+    shapes = sharding.whole_shapes(model)
     for prefix, module in model.named_modules():
         stacks = {id(stack.weight): stack for stack in stacks_of(module)}
         for name, parameter in module.named_parameters(prefix, recurse=False):
@@ -95,11 +96,11 @@ def list_weights(model: nn.Module) -> Iterator[Weight]:
             seen.add(id(parameter))
             shape, is_slice = shapes.get(id(parameter), parameter.shape), False
             is_stack = len(shape) == 3 and min(shape) > 1 and not hasattr(module, "kernel_size")
-            if parameter is module._parameters.get("weight") and structure.is_linear(module):
+            if structure.is_linear(module) and parameter is module._parameters.get("weight"):
                 shape = features(module)
             elif isinstance(module, _TABLES) and parameter is module._parameters.get("weight"):
                 shape = (module.num_embeddings, module.embedding_dim)
-            elif id(parameter) not in shapes and hasattr(parameter, "_fsdp_flattened"):
+            elif id(parameter) not in shapes and sharding.is_flattened(parameter):
                 # The outermost unit lies above the model, so only the class is left to go by.
                 is_stack, is_slice = "Experts" in type(module).__name__, True
             layer = stacks.get(id(parameter), module)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_sp24 import masks
-from lightning_sp24.distributed import fsdp2, zero
+from lightning_sp24.internals import sharding
 from lightning_sp24.nn import routing
 from lightning_sp24.nn.experts import SparseExperts, stack_of
 from lightning_sp24.nn.known_experts import recognise
@@ -45,7 +45,7 @@ def find_stacks(model: nn.Module) -> Iterator[tuple[Stack, ...]]:
 
 
 def is_sharded(stack: Stack) -> bool:
-    return fsdp2.is_dtensor(stack.weight) or _is_flattened(stack.weight)
+    return sharding.is_dtensor(stack.weight) or sharding.is_flattened(stack.weight)
 
 
 def sparse_stacks(model: nn.Module) -> dict[str, Stack]:
@@ -61,7 +61,7 @@ def obstacle(stack: Stack) -> str:
     if "forward" in vars(parent):
         return "another tool has replaced their forward"
     before = parent.dense_class if isinstance(parent, SparseExperts) else type(parent)
-    if fsdp2.is_fsdp_class(type(parent)) and not fsdp2.is_fsdp_class(before):
+    if sharding.is_fsdp_class(type(parent)) and not sharding.is_fsdp_class(before):
         return "they were converted before they were sharded"
     if stack.in_features % 4 or stack.out_features % 4:
         return "an expert's sides are not multiples of four"
@@ -71,16 +71,11 @@ def obstacle(stack: Stack) -> str:
 
 
 def _is_stack(weight: Any) -> bool:
-    if not (type(weight) is nn.Parameter or fsdp2.is_dtensor(weight)):
+    if not (type(weight) is nn.Parameter or sharding.is_dtensor(weight)):
         return False
-    if not (weight.dim() == 3 or _is_flattened(weight)):
+    if not (weight.dim() == 3 or sharding.is_flattened(weight)):
         return False
     return weight.is_floating_point() and weight.itemsize > 1  # a byte goes with a scale
-
-
-def _is_flattened(weight: Tensor) -> bool:
-    """Whether FSDP1 or ZeRO 3 has left only a flat slice of the parameter."""
-    return hasattr(weight, "_fsdp_flattened") or zero.is_partitioned(weight)
 
 
 def _is_24(matrices: Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_sp24.conversion import sharing, structure
 from lightning_sp24.conversion.override import Override
 from lightning_sp24.conversion.tracing import Step, Trace
-from lightning_sp24.distributed.fsdp2 import is_dtensor
+from lightning_sp24.internals.sharding import is_dtensor
 from lightning_sp24.nn.known_activations import identify
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.nn.mlp import FusedMlp

@@ -10,8 +10,8 @@ from lightning_sp24 import masks
 from lightning_sp24.conversion import structure
 from lightning_sp24.conversion.convert import sparse_layers
 from lightning_sp24.conversion.experts import stacks_of
-from lightning_sp24.distributed.fsdp2 import is_dtensor
 from lightning_sp24.errors import listing, warn
+from lightning_sp24.internals.sharding import is_dtensor
 from lightning_sp24.nn.linear import make_dense
 from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import oriented

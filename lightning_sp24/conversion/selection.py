@@ -12,10 +12,9 @@ from lightning_sp24.conversion import coverage, experts, globs, structure
 from lightning_sp24.conversion.subclasses import is_plain_linear
 from lightning_sp24.conversion.unstacking import Expert
 from lightning_sp24.core.config import Target
-from lightning_sp24.distributed import fsdp2
 from lightning_sp24.errors import check_choice, did_you_mean, listing, warn
+from lightning_sp24.internals import sharding, styles
 from lightning_sp24.nn.packed_base import PackedMatrix
-from lightning_sp24.weights import styles
 from lightning_sp24.weights.stack import Stack
 
 Predicate = Callable[[str, nn.Module], bool]
@@ -214,10 +213,10 @@ class _Survey:
         if isinstance(layer, Stack):
             return self._no_stacks or self._stack_obstacle(layer)
         cls, weight = structure.dense_class(layer), layer._parameters.get("weight")
-        if fsdp2.is_fsdp_class(type(layer)) and not fsdp2.is_fsdp_class(cls):
+        if sharding.is_fsdp_class(type(layer)) and not sharding.is_fsdp_class(cls):
             return "it was converted before it was sharded"
         if self._allow_sharded:
-            cls = fsdp2.unsharded_class(cls)
+            cls = sharding.unsharded_class(cls)
         if layer in self._bypassed:
             return "MultiheadAttention never calls it"
         if layer in self._adapters:
@@ -232,7 +231,7 @@ class _Survey:
             return "another tool has replaced its forward"
         if weight is None or is_lazy(weight):
             return "its weight is not a plain parameter"
-        is_shard = self._allow_sharded and fsdp2.is_dtensor(weight)
+        is_shard = self._allow_sharded and sharding.is_dtensor(weight)
         if (
             not (is_shard or type(weight) in (nn.Parameter, Tensor))
             or not weight.is_floating_point()

@@ -8,11 +8,11 @@ from torch import nn
 
 from lightning_sp24.conversion.experts import named_layers
 from lightning_sp24.conversion.unstacking import Expert
+from lightning_sp24.internals import pytorch
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import features
 
-_WRAPPER_NAMES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _HEAD_COUNTS = {"heads", "n_head", "n_heads", "nhead", "num_heads", "num_attention_heads"}
 _MIXER_CLASS = re.compile(r"(Attention|Attn|Mamba|DeltaNet|Retention)(?!MLP$|DecoderLayer$)")
@@ -43,11 +43,11 @@ class MlpLayers(NamedTuple):
 
 def clean_name(name: str) -> str:
     """A module's name without the levels that compilation, sharding and checkpointing add."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
+    return ".".join(part for part in name.split(".") if part not in pytorch.WRAPPED_MODULES)
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
-    inner = module._modules.get("_orig_mod")
+    inner = module._modules.get(pytorch.COMPILED_MODULE)
     return module if inner is None else inner
 
 

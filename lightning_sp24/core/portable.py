@@ -3,25 +3,25 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 
 from lightning_sp24 import masks
 from lightning_sp24.backends import selection
 from lightning_sp24.core.gemms import Gemms
 from lightning_sp24.errors import warn
 from lightning_sp24.gradient_mode import GradientMode
+from lightning_sp24.internals import pytorch
 from lightning_sp24.rules import Rule
 
 
 def is_needed() -> bool:
-    return is_recording() or torch._C._are_functorch_transforms_active()
+    return is_recording() or pytorch.is_under_functorch()
 
 
 def is_recording() -> bool:
     """Whether `torch.jit.trace` or the ONNX exporter is."""
     if torch.compiler.is_exporting():
         return _exports_to_onnx()
-    return not torch.compiler.is_compiling() and torch._C._is_tracing()
+    return not torch.compiler.is_compiling() and pytorch.is_jit_tracing()
 
 
 @torch.compiler.assume_constant_result  # Dynamo itself would answer no
@@ -54,14 +54,14 @@ def _kept(gemms: Gemms, matrix: Tensor) -> Tensor:
 
 
 def _constant_mask(gemms: Gemms, weight: Tensor, transposed: bool) -> Tensor:
-    if not (gemms.masks_weight and isinstance(weight, nn.Parameter)) or is_fake(weight):
+    if not (gemms.masks_weight and isinstance(weight, nn.Parameter)) or pytorch.is_fake(weight):
         raise RuntimeError(
             "torch.jit.trace and ONNX export cannot record a layer that chooses its mask at "
             "every call. Call lightning_sp24.restore() on a copy of the model, and export that."
         )
-    trace = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    trace = pytorch.get_jit_trace()
+    pytorch.set_jit_trace(None)
     try:
         return _kept(gemms, weight.t() if transposed else weight)
     finally:
-        torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
+        pytorch.set_jit_trace(trace)

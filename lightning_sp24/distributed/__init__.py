@@ -20,16 +20,6 @@ def find_stores(wrapper: nn.Module, layers: Collection[nn.Module]) -> dict[nn.Mo
     return {layer: found.get(layer) or WeightStore(layer) for layer in layers}
 
 
-def entries_on_other_ranks(wrapper: nn.Module) -> int:
-    """What counting the model's parameters misses, where sharding hides their shapes."""
-    return fsdp1.entries_on_other_ranks(wrapper) + zero.entries_on_other_ranks(wrapper)
-
-
-def whole_shapes(wrapper: nn.Module) -> dict[int, tuple[int, ...]]:
-    """By the id of each such parameter."""
-    return fsdp1.whole_shapes(wrapper) | zero.whole_shapes(wrapper)
-
-
 def reshard(wrapper: nn.Module) -> None:
     """Free the gathered weights that a pass without gradients leaves to stand in for the shards."""
     for engine in _ENGINES:

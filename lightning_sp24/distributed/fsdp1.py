@@ -1,6 +1,5 @@
 """FSDP1: each rank holds a run, perhaps empty, of the flattened weight."""
 
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -8,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_sp24 import masks
+from lightning_sp24.internals.sharding import flat_parameters
 from lightning_sp24.weights.store import SelectInto, WeightStore, is_transposed, oriented
 
 
@@ -82,7 +82,7 @@ class Fsdp1Store(WeightStore):
 def find_stores(wrapper: nn.Module, layers: Iterable[nn.Module]) -> dict[nn.Module, WeightStore]:
     slices = {
         id(parameter): (unit, info.intra_param_start_idx or 0)
-        for unit, flat in _flat_parameters(wrapper)
+        for unit, flat in flat_parameters(wrapper)
         for parameter, info in zip(flat._params, flat._shard_param_infos, strict=True)
     }
     return {
@@ -93,35 +93,7 @@ def find_stores(wrapper: nn.Module, layers: Iterable[nn.Module]) -> dict[nn.Modu
 
 
 def reshard(wrapper: nn.Module) -> None:
-    for unit, _ in _flat_parameters(wrapper):
+    for unit, _ in flat_parameters(wrapper):
         handle = unit._handle
         if unit._is_root and handle.uses_sharded_strategy and not handle.needs_unshard():
             handle.reshard(True)
-
-
-def entries_on_other_ranks(wrapper: nn.Module) -> int:
-    """What counting the model's parameters misses, as the slices hide their shapes."""
-    return sum(
-        sum(flat._numels) - sum(parameter.numel() for parameter in flat._params)
-        for _, flat in _flat_parameters(wrapper)
-    )
-
-
-def whole_shapes(wrapper: nn.Module) -> dict[int, tuple[int, ...]]:
-    """By the id of each slice."""
-    return {
-        id(parameter): shape
-        for _, flat in _flat_parameters(wrapper)
-        for parameter, shape in zip(flat._params or (), flat._shapes, strict=False)
-    }
-
-
-def is_fsdp1(layer: nn.Module) -> bool:
-    module = sys.modules.get("torch.distributed.fsdp")  # slow to import, and absent until used
-    return module is not None and isinstance(layer, module.FullyShardedDataParallel)
-
-
-def _flat_parameters(wrapper: nn.Module) -> list[tuple[Any, Any]]:
-    """FSDP1 has no public account of where its slices lie."""
-    units: list[Any] = [module for module in wrapper.modules() if is_fsdp1(module)]
-    return [(unit, unit._handle.flat_param) for unit in units if unit._handle]

@@ -1,6 +1,5 @@
 """FSDP2: each rank holds one chunk of a DTensor, along its mesh's last dimension."""
 
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -9,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_sp24 import masks
+from lightning_sp24.internals.sharding import is_dtensor, is_fsdp_class
 from lightning_sp24.weights.stack import Stack
 from lightning_sp24.weights.store import SelectInto, WeightStore, is_transposed
 
@@ -112,19 +112,3 @@ def reshard(wrapper: nn.Module) -> None:
     for module in modules:
         if is_fsdp_class(type(module)):
             module.reshard()
-
-
-# A model can hold neither type before its module is imported, and that import is slow.
-def is_dtensor(tensor: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def is_fsdp_class(cls: type) -> bool:
-    module = sys.modules.get("torch.distributed.fsdp")
-    return module is not None and issubclass(cls, module.FSDPModule)
-
-
-def unsharded_class(cls: type[nn.Module]) -> type[nn.Module]:
-    """The class that a module had before it was passed to `fully_shard`."""
-    return cls.__bases__[-1] if is_fsdp_class(cls) else cls

@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_sp24.distributed.fsdp2 import Fsdp2Store, is_dtensor, is_fsdp_class
-from lightning_sp24.weights import styles
+from lightning_sp24.distributed.fsdp2 import Fsdp2Store
+from lightning_sp24.internals import styles
+from lightning_sp24.internals.sharding import blocks, is_dtensor, is_fsdp_class, is_shard
 from lightning_sp24.weights.stack import parent_of
 from lightning_sp24.weights.store import WeightStore, features
 
@@ -26,14 +27,14 @@ class SplitStore(WeightStore):
         self._split_ranks = mesh.get_group(mesh.ndim - 1)
         self._index, self._degree = mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1)
         self.split_dim: int = placement.dim % 2
-        self.blocks = _blocks(placement)
+        self.blocks = blocks(placement)
         super().__init__(layer)
         self.parts *= self._degree
         self.device = torch.empty(0, device=mesh.device_type).device
 
     @property
     def parameter(self) -> Tensor:
-        weight: Any = self.layer.weight  # for which a forward pass may put a stand-in
+        weight: Any = self.layer.weight  # for which a forward pass may put a copy
         is_own = is_dtensor(weight) and weight.device_mesh.ndim == self._shard.device_mesh.ndim
         return weight if is_own else self._shard
 
@@ -132,17 +133,17 @@ def obstacles(wrapper: nn.Module, layers: Mapping[str, nn.Module]) -> dict[str, 
 def _obstacle(layer: Any, is_gathered: bool) -> str:
     weight = layer.weight
     *outer, last = weight.placements
-    is_sharded_too = bool(outer) and _is_shard(outer[-1])
+    is_sharded_too = bool(outer) and is_shard(outer[-1])
     is_known = (
         isinstance(layer, nn.Linear)
         and weight.shape == features(layer)[::-1]
-        and _is_shard(last)
-        and (is_sharded_too and not any(map(_is_shard, outer[:-1])) if is_gathered else not outer)
-        and (_blocks(last) == 1 or (not outer and styles.is_transformers_forward(layer)))
+        and is_shard(last)
+        and (is_sharded_too and not any(map(is_shard, outer[:-1])) if is_gathered else not outer)
+        and (blocks(last) == 1 or (not outer and styles.is_transformers_forward(layer)))
     )
     if not is_known:
         return f"its weight is placed as {weight.placements}"
-    if weight.shape[last.dim] % (4 * _blocks(last) * weight.device_mesh.size(len(outer))):
+    if weight.shape[last.dim] % (4 * blocks(last) * weight.device_mesh.size(len(outer))):
         return "its shards cut 4x4 tiles"
     return ""
 
@@ -158,11 +159,3 @@ def _is_split(weight: Any, is_gathered: bool) -> bool:
 def _gathered(wrapper: nn.Module) -> set[nn.Module]:
     units = (it for it in wrapper.modules() if is_fsdp_class(type(it)))
     return {inner for unit in units for inner in unit.modules()}
-
-
-def _is_shard(placement: Any) -> bool:
-    return hasattr(placement, "dim")  # `is_shard` denies it of a strided one
-
-
-def _blocks(placement: Any) -> int:
-    return int(getattr(placement, "split_factor", 1))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+from lightning_sp24.internals import pytorch
 
 
 class Guards:
@@ -50,10 +50,10 @@ class Guards:
 
     def expect_plain_call(self, module: nn.Module) -> None:
         """Expect a call of the module to run its class's present `forward`, and nothing else."""
-        for hooks in _HOOKS:
+        for hooks in pytorch.CALL_HOOKS:
             self.expect_item(vars(module), hooks, {})
             self.expect_item(vars(nn.modules.module), f"_global{hooks}", {})
-        for override in ("forward", "_compiled_call_impl"):
+        for override in ("forward", pytorch.COMPILED_CALL):
             self.expect_item(vars(module), override, None)
         cls = self.pin_attribute(module, "__class__")
         self.pin_attribute(cls, "forward")

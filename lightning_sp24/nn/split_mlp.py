@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 from lightning_sp24.activations import Activation
+from lightning_sp24.internals import pytorch
+from lightning_sp24.internals.styles import Style, style_of
 from lightning_sp24.nn import split
 from lightning_sp24.nn.linear import SparseLayer, linear
 from lightning_sp24.nn.mlp import FusedMlp
-from lightning_sp24.weights.styles import Style, style_of
 
 
 class SplitMlp(FusedMlp):
@@ -82,11 +83,6 @@ class _Shard:
 def _patches(layers: Sequence[Any]) -> list[tuple[object, ...]]:
     """Whatever is added later has to run, so the layers are then called one by one."""
     return [
-        (
-            len(it._forward_pre_hooks) + len(it._forward_hooks),
-            len(it._backward_pre_hooks) + len(it._backward_hooks),
-            vars(it).get("forward"),
-            vars(it).get("sp24"),
-        )
-        for it in layers
+        (sum(len(own[hooks]) for hooks in pytorch.CALL_HOOKS), own.get("forward"), own.get("sp24"))
+        for own in map(vars, layers)
     ]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_sp24.backends.program import Buffer
+from lightning_sp24.internals import pytorch
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, Buffer})
 _LIBRARY = torch.library.Library("lightning_sp24", "DEF")
@@ -18,14 +19,14 @@ def is_eager(tensor: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and type(tensor) in _PLAIN
-        and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._is_tracing()
+        and not pytorch.dispatch_modes()
+        and not pytorch.is_jit_tracing()
     )
 
 
 def is_in_backward() -> bool:
     """As the calls that activation checkpointing repeats are."""
-    return torch._C._current_graph_task_id() != -1
+    return pytorch.graph_task() != -1
 
 
 def all_eager(*tensors: Tensor) -> bool:
@@ -33,7 +34,7 @@ def all_eager(*tensors: Tensor) -> bool:
     return (
         is_eager(tensors[0])
         and _PLAIN.issuperset(map(type, tensors))
-        and not torch._C._are_functorch_transforms_active()
+        and not pytorch.is_under_functorch()
     )
 
 

@@ -22,8 +22,9 @@ from lightning_sp24.conversion.selection import (
     Selection,
 )
 from lightning_sp24.errors import listing, warn
+from lightning_sp24.internals import huggingface
 from lightning_sp24.nn.linear import SparseLayer, is_users_subclass, make_dense
-from lightning_sp24.serving import packed_experts, transformers_state
+from lightning_sp24.serving import packed_experts
 from lightning_sp24.serving.packed import DTYPES, PackedLayer, make_packed
 from lightning_sp24.weights.stack import Stack, parent_of
 from lightning_sp24.weights.store import oriented
@@ -130,7 +131,7 @@ def decide(
     selection = Selection("*" if layers is None else layers, exclude)
     if "activation" in selection.targets.values():
         raise ValueError("Only weights can be packed, but `layers` asks for 'activation'.")
-    rescaled = {layer for layer, _ in transformers_state.divisors(model)}
+    rescaled = {layer for layer, _ in huggingface.divisors(model)}
     reason = "the model rescales its weight in place"
     return [
         replace(decision, target=None, reason=reason) if decision.module in rescaled else decision

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from lightning_sp24.conversion import experts, structure
 from lightning_sp24.conversion.convert import disable_fused_evaluation, sparse_layers
 from lightning_sp24.errors import listing, warn
+from lightning_sp24.internals import huggingface
 from lightning_sp24.nn.experts import GroupedExperts
 from lightning_sp24.nn.linear import SparseLayer
-from lightning_sp24.serving import inference, packed_format, transformers_state
+from lightning_sp24.serving import inference, packed_format
 from lightning_sp24.serving.packed import DTYPES, PackedLayer
 from lightning_sp24.serving.packed_experts import StackMatrix
 from lightning_sp24.serving.packed_format import POSITIONS, VALUES, Matrix, Reader
@@ -52,7 +53,7 @@ def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
     _check_plain(model, slots)
     if absent := [name for name, slot in slots.items() if slot.tensor.is_meta]:
         raise ValueError(f"These tensors are on the meta device; load them: {listing(absent, 3)}.")
-    compact, divisors = _compact_slots(model), transformers_state.divisors(model)
+    compact, divisors = _compact_slots(model), huggingface.divisors(model)
     tensors, matrices, aliases = {}, {}, {}
     first_names: dict[object, str] = {}
     storages: set[int] = set()
@@ -116,7 +117,7 @@ class _Loader:
                 "These tensors are neither parameters nor buffers, so they would stay on the meta "
                 f"device: {listing(stranded, 3)}. Build the model on a real one."
             )
-        self._computed = transformers_state.computed_buffers(model) | {
+        self._computed = huggingface.computed_buffers(model) | {
             slot: slot.tensor
             for slot in slots.values()
             if slot.is_derived and not slot.tensor.is_meta
@@ -126,7 +127,7 @@ class _Loader:
             self._decisions[parent_of(decision.module)].append(decision)
         self._sources = self._match(slots)
         self._dtypes = _dtypes(model, slots, file)
-        self._divisors = transformers_state.divisors(model)
+        self._divisors = huggingface.divisors(model)
         self._created: dict[str, Tensor] = {}  # so that what the file ties stays tied
 
     def fill(self, module: nn.Module) -> None:
@@ -201,7 +202,7 @@ def _dtypes(model: nn.Module, slots: Mapping[str, _Slot], file: Reader) -> dict[
     parameters = [name for name, slot in slots.items() if slot.attribute in slot.module._parameters]
     file_halves = {stored[name] for name in parameters} & {*DTYPES}
     model_halves = {slots[name].tensor.dtype for name in parameters} & {*DTYPES}
-    dtypes, kept = {}, transformers_state.kept_in_fp32(model, model_halves)
+    dtypes, kept = {}, huggingface.kept_in_fp32(model, model_halves)
     for name, slot in slots.items():
         own, is_meta = slot.tensor.dtype, slot.tensor.is_meta
         if model_halves and not file_halves:

@@ -14,20 +14,18 @@ from lightning_sp24.tensor.subclass import (
     unpacked,
 )
 
-aten = torch.ops.aten
 
-
-@implements(aten.mm.default)
+@implements("mm")
 def _mm(func: Any, left: Tensor, right: Tensor) -> Tensor:
     return _gemm(left, right, None)
 
 
-@implements(aten.mv.default)
+@implements("mv")
 def _mv(func: Any, matrix: Tensor, vector: Tensor) -> Tensor:
     return _gemm(matrix, vector.unsqueeze(1), None).squeeze(1)
 
 
-@implements(aten.addmm.default)
+@implements("addmm")
 def _addmm(
     func: Any, addend: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1
 ) -> Tensor:
@@ -47,7 +45,7 @@ def _addmm(
     return scaled if beta == 0 else torch.add(scaled, addend, alpha=beta)
 
 
-@implements(aten._scaled_mm.default)
+@implements("_scaled_mm")
 def _scaled_mm(
     func: Any,
     left: Tensor,

@@ -16,35 +16,33 @@ from lightning_sp24.tensor.subclass import (
     stored_shape,
 )
 
-aten = torch.ops.aten
 
-
-@implements(aten.relu.default, aten.silu.default)
+@implements("relu", "silu")
 def _activation(func: Any, x: Sparse24Tensor) -> Tensor:
     return _map(func.overloadpacket.__name__, x)
 
 
-@implements(aten.gelu.default)
+@implements("gelu")
 def _gelu(func: Any, x: Sparse24Tensor, *, approximate: str = "none") -> Tensor:
     return _map("gelu", x, word=approximate)
 
 
-@implements(aten.threshold_backward.default)
+@implements("threshold_backward")
 def _relu_backward(func: Any, grad: Tensor, x: Tensor, threshold: float) -> Tensor:
     return _map("relu_backward", grad, x, number=threshold)
 
 
-@implements(aten.gelu_backward.default)
+@implements("gelu_backward")
 def _gelu_backward(func: Any, grad: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor:
     return _map("gelu_backward", grad, x, word=approximate)
 
 
-@implements(aten.silu_backward.default)
+@implements("silu_backward")
 def _silu_backward(func: Any, grad: Tensor, x: Tensor) -> Tensor:
     return _map("silu_backward", grad, x)
 
 
-@implements(aten.mul.Tensor, aten.mul.Scalar)
+@implements("mul.Tensor", "mul.Scalar")
 def _mul(func: Any, left: Tensor, right: Any) -> Tensor:
     for tensor, factor in ((left, right), (right, left)):
         if isinstance(factor, int | float):
@@ -59,7 +57,7 @@ def _mul(func: Any, left: Tensor, right: Any) -> Tensor:
     return _map("mul", left, right)
 
 
-@implements(aten.add.Tensor)
+@implements("add.Tensor")
 def _add(func: Any, left: Tensor, right: Any, *, alpha: float = 1) -> Tensor:
     if not (isinstance(left, Sparse24Tensor) and isinstance(right, Sparse24Tensor)):
         raise Unsupported("adding a number or a dense tensor would fill the pruned entries")

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_sp24 import backends, masks, ops
+from lightning_sp24.internals.pytorch import tree_leaves, tree_map_only
 from lightning_sp24.rules import Rule
 from lightning_sp24.tensor import batching
 
 FP8 = torch.float8_e4m3fn
 _SAVED_FORMAT = 1
-_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
-_HANDLERS: dict[object, Callable[..., Any]] = {}
-_KEEP_GRADIENTS_PACKED: set[object] = set()
+_HANDLERS: dict[str, Callable[..., Any]] = {}
+_KEEP_GRADIENTS_PACKED: set[str] = set()
 
 
 class Unsupported(NotImplementedError, ValueError):
@@ -190,26 +190,26 @@ class Sparse24Tensor(Tensor):
         kwargs = kwargs or {}
         sparse = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Sparse24Tensor)]
         has_gradient = any(tensor.format.is_gradient for tensor in sparse)
-        reason = "it has no 2:4 form"
-        if func in _HANDLERS and (func in _KEEP_GRADIENTS_PACKED or not has_gradient):
+        name, reason = func.name().removeprefix("aten::"), "it has no 2:4 form"
+        if name in _HANDLERS and (name in _KEEP_GRADIENTS_PACKED or not has_gradient):
             try:
-                return _HANDLERS[func](func, *args, **kwargs)
+                return _HANDLERS[name](func, *args, **kwargs)
             except Unsupported as refusal:
                 reason = str(refusal)
-        elif func not in _HANDLERS and func._can_decompose():  # inference mode skips autograd's
+        elif name not in _HANDLERS and func._can_decompose():  # inference mode skips autograd's
             return func.decompose(*args, **kwargs)
 
         writes_to_sparse = func._schema.is_mutable and isinstance(args[0], Sparse24Tensor)
         if has_gradient and not writes_to_sparse:
             args, kwargs = tree_map_only(Sparse24Tensor, _unpack_gradient, (args, kwargs))
             return func(*args, **kwargs)
-        raise (Unsupported if func in _HANDLERS else NotImplementedError)(
+        raise (Unsupported if name in _HANDLERS else NotImplementedError)(
             f"Sparse24Tensor does not support {func} here: {reason}. Call .to_dense() on it first."
         )
 
 
-def implements(*overloads: object, gradients: bool = True) -> Callable[[_Handler], _Handler]:
-    """Register a handler, which is called with the overload and then its arguments."""
+def implements(*overloads: str, gradients: bool = True) -> Callable[[_Handler], _Handler]:
+    """Register a handler for these overloads of aten. It gets the overload and its arguments."""
 
     def register(handler: _Handler) -> _Handler:
         for overload in overloads:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from lightning_sp24 import backends, masks
+from lightning_sp24.internals import pytorch
 from lightning_sp24.tensor.subclass import (
     FP8,
     Sparse24Tensor,
@@ -19,7 +19,6 @@ from lightning_sp24.tensor.subclass import (
     unpacked,
 )
 
-aten = torch.ops.aten
 _HALF = (torch.bfloat16, torch.float16)
 
 
@@ -33,17 +32,17 @@ def _view(
     differs = torch.is_inference_mode_enabled() != tensor.is_inference()
     with torch.inference_mode(tensor.is_inference()) if differs else contextlib.nullcontext():
         view = Sparse24Tensor(shape, *parts, layout)
-    return return_and_correct_aliasing(func, args, {}, view)
+    return pytorch.with_aliasing(func, args, {}, view)
 
 
 # Autograd detaches or clones a gradient to store it in `.grad`, which is where it must turn dense.
-@implements(aten.detach.default, gradients=False)
-@implements(aten.alias.default)
+@implements("detach", gradients=False)
+@implements("alias")
 def _alias(func: Any, tensor: Sparse24Tensor) -> Tensor:
     return _view(func, (tensor,), tensor.shape)
 
 
-@implements(aten.t.default, aten.transpose.int, aten.permute.default)
+@implements("t", "transpose.int", "permute")
 def _transpose(func: Any, tensor: Sparse24Tensor, *axes: Any) -> Tensor:
     # A meta tensor checks the axes with torch's own messages, and shows whether they were swapped.
     flip = func(torch.empty((2,) * tensor.dim(), device="meta"), *axes).is_contiguous() is False
@@ -52,7 +51,7 @@ def _transpose(func: Any, tensor: Sparse24Tensor, *axes: Any) -> Tensor:
     return _view(func, (tensor, *axes), tensor.shape[::-1] if flip else tensor.shape, flip)
 
 
-@implements(aten.view.default, aten._unsafe_view.default)
+@implements("view", "_unsafe_view")
 def _reshape(func: Any, tensor: Sparse24Tensor, size: list[int]) -> Tensor:
     known = math.prod(n for n in size if not (isinstance(n, int) and n == -1))
     shape = [tensor.numel() // max(known, 1) if isinstance(n, int) and n == -1 else n for n in size]
@@ -67,12 +66,12 @@ def _reshape(func: Any, tensor: Sparse24Tensor, size: list[int]) -> Tensor:
     return _view(func, (tensor, size), shape)
 
 
-@implements(aten.clone.default, gradients=False)
+@implements("clone", gradients=False)
 def _clone(func: Any, tensor: Sparse24Tensor, *, memory_format: Any = None) -> Tensor:
-    return _copy(aten._to_copy.default, tensor, memory_format=memory_format)
+    return _copy(func, tensor, memory_format=memory_format)
 
 
-@implements(aten._to_copy.default, gradients=False)
+@implements("_to_copy", gradients=False)
 def _copy(
     func: Any,
     tensor: Sparse24Tensor,
@@ -119,8 +118,8 @@ def _stored_as_it_appears(tensor: Any) -> Tensor:
     return Sparse24Tensor(tensor.shape, *parts, tensor.format._replace(transposed=False))
 
 
-@implements(aten.ones_like.default, aten.zeros_like.default, aten.empty_like.default)
-@implements(aten.randn_like.default, aten.new_empty_strided.default, aten.new_zeros.default)
+@implements("ones_like", "zeros_like", "empty_like")
+@implements("randn_like", "new_empty_strided", "new_zeros")
 def _ordinary_tensor_like(func: Any, tensor: Sparse24Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Autograd makes gradients with these, and they need no values."""
     template = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from lightning_sp24 import distributed, masks
 from lightning_sp24.core.gemms import Gemms
 from lightning_sp24.errors import listing, warn
+from lightning_sp24.internals import pytorch
 from lightning_sp24.training import outcome
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.feature import Batch, Feature
@@ -82,10 +83,8 @@ class Masking(Feature):
         passes = self._batches, sum([weight.usage.calls for weight in self._weights.values()])
         done = self._decayed[1] if self._decayed[0] == passes else set()
         self._decayed, due = (passes, done | set(owned)), owned - done
-        # A fused optimizer unscales fp16 gradients itself, inside its step.
-        grad_scale = getattr(optimizer, "grad_scale", None)
         for group in self.groups:
-            group.add_masked_decay(due, scale * decay, grad_scale)
+            group.add_masked_decay(due, scale * decay, pytorch.grad_scale(optimizer))
 
     def merge(self, owned: Set[int] | None = None) -> None:
         """Gives the trained parameters their pruned values, or those of them that are `owned`."""

@@ -7,23 +7,23 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_sp24.distributed.zero import is_engine
+from lightning_sp24.internals.deepspeed import is_engine
+from lightning_sp24.internals.pytorch import COMPILED_CALL, COMPILED_MODULE, FABRIC_MODULE
 from lightning_sp24.ops import is_in_backward
-
-# Where `Module.compile` puts its own call. Unlike a hook it is not copied, and is outside a graph.
-_SLOT = "_compiled_call_impl"
 
 
 class ModelCall:
-    """Takes the place of a module's call. It is not heard inside a compiled function."""
+    """Takes the place of a module's call, as `Module.compile` does. Unlike a hook it is not copied,
+    and stays outside that graph. It is not heard inside a compiled function.
+    """
 
     def __init__(
         self, module: nn.Module, before: Callable[[], None], after: Callable[[Any], None]
     ) -> None:
         self._module, self._before, self._after = module, before, after
-        self._compiled = vars(module).get(_SLOT)
+        self._compiled = vars(module).get(COMPILED_CALL)
         self._listens = True
-        vars(module)[_SLOT] = self
+        vars(module)[COMPILED_CALL] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self._compiled or self._module._call_impl
@@ -35,8 +35,8 @@ class ModelCall:
 
     def remove(self) -> None:
         self._listens = False
-        if vars(self._module).get(_SLOT) is self:
-            vars(self._module)[_SLOT] = self._compiled
+        if vars(self._module).get(COMPILED_CALL) is self:
+            vars(self._module)[COMPILED_CALL] = self._compiled
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # for the wrappers that do copy it
@@ -54,7 +54,7 @@ def entry_points(model: nn.Module) -> Iterator[nn.Module]:
 def unwrapped(model: nn.Module) -> nn.Module:
     """The user's own module, from which the names of layers start."""
     names = ["module"] if is_engine(model) or isinstance(model, DistributedDataParallel) else []
-    for name in (*names, "_original_module", "_orig_mod"):  # Fabric's, and torch.compile's
+    for name in (*names, FABRIC_MODULE, COMPILED_MODULE):
         if (inner := model._modules.get(name, vars(model).get(name))) is not None:
             return unwrapped(inner)
     return model

@@ -17,6 +17,7 @@ from torch.optim.optimizer import (
 )
 
 from lightning_sp24.distributed import zero
+from lightning_sp24.internals import deepspeed
 from lightning_sp24.patches import Patch
 from lightning_sp24.training.masking import Masking
 from lightning_sp24.training.support import parameter_ids
@@ -112,12 +113,12 @@ class ZeroHooks(OptimizerHooks):
 
     def __init__(self, run: Listener, engine: Any, weights: Mapping[str, WeightState]) -> None:
         super().__init__(run)
-        self._zero, self._optimized = engine.optimizer, zero.optimized_ids(engine)
+        self._zero, self._optimized = engine.optimizer, deepspeed.optimized_ids(engine)
         self._by_master: dict[int, set[int]] = defaultdict(set)
         for store in (weight.store for weight in weights.values()):
             if isinstance(store, zero.ZeroStore):
                 self._by_master[id(store.master)].add(id(store.parameter))
-        for inner in filter(None, zero.inner_optimizers(engine)):
+        for inner in filter(None, deepspeed.inner_optimizers(engine)):
             self._handles.append(inner.register_step_pre_hook(self._before_partition))
         self._handles.append(Patch(self._zero, "step", self._step))
 

@@ -12,10 +12,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_sp24.core.gemms import MVUE
-from lightning_sp24.distributed import ddp, zero
+from lightning_sp24.distributed import ddp
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import warn
 from lightning_sp24.gradient_mode import GradientMode
+from lightning_sp24.internals import deepspeed
 from lightning_sp24.training import outcome, support
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.distillation import distiller
@@ -104,7 +105,7 @@ class Run:
 
         if any(phase.gradient == GradientMode.SPARSE for phase in phases):
             ddp.reduce_kept_halves(setup.wrapper, weights.values())
-        engine = zero.find_engine(setup.wrapper)
+        engine = deepspeed.find_engine(setup.wrapper)
         self.hooks = OptimizerHooks(self) if engine is None else ZeroHooks(self, engine, weights)
         _UNFINISHED.add(self)
 

@@ -1,6 +1,7 @@
 """Deciding what a run will do to a model. All that can be refused is, before anything changes."""
 
 import copy
+import math
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -18,8 +19,8 @@ from lightning_sp24.conversion.report import Report
 from lightning_sp24.conversion.selection import Decision
 from lightning_sp24.core.config import LayerConfig
 from lightning_sp24.core.gemms import Gemms
-from lightning_sp24.distributed import zero
 from lightning_sp24.errors import listing, warn
+from lightning_sp24.internals import deepspeed, sharding, styles
 from lightning_sp24.nn.linear import SparseLayer, make_dense
 from lightning_sp24.rules import rule_for_pattern
 from lightning_sp24.training import phase_gemms, pretrained, stacks, support
@@ -28,7 +29,6 @@ from lightning_sp24.training.keep import FixedMask, find_fixed_masks, refuse_unk
 from lightning_sp24.training.options import Options
 from lightning_sp24.training.recipes import ASSUMED_STEPS, RECIPES, Recipe
 from lightning_sp24.training.schedule import Phase, has_masks
-from lightning_sp24.weights import styles
 from lightning_sp24.weights.layer_state import LayerState
 from lightning_sp24.weights.state import WeightState
 from lightning_sp24.weights.store import WeightStore
@@ -145,8 +145,8 @@ class Setup:
     def roles(self, optimizers: Iterable[Optimizer]) -> tuple[set[str], set[str]]:
         """The layers that no optimizer trains and so stay dense, and those that are 2:4 anyway."""
         owned = set[int]().union(*map(support.parameter_ids, optimizers))
-        if (engine := zero.find_engine(self.wrapper)) is not None:
-            owned = zero.optimized_ids(engine)
+        if (engine := deepspeed.find_engine(self.wrapper)) is not None:
+            owned = deepspeed.optimized_ids(engine)
         exempt = {it.name for it in self.decisions if it.target == "activation"} | self.fixed.keys()
         chosen = [it for it in self.decisions if it.target == "weight" and it.name not in exempt]
         idle = [
@@ -185,7 +185,12 @@ class Setup:
             layer.sp24.repacks, layer.sp24.is_split = store.is_gathered, store.is_split
         for layer in self.stores:
             styles.follow_class(layer)
-        parameters = report.model_parameters + distributed.entries_on_other_ranks(self.wrapper)
+        shapes = sharding.whole_shapes(self.wrapper)
+        parameters = report.model_parameters + sum(
+            math.prod(shapes[id(part)]) - part.numel()
+            for part in self.wrapper.parameters()
+            if id(part) in shapes
+        )
         is_backward_only = not (self.fixed or self.masks_weights)
         report = replace(report, model_parameters=parameters, _is_backward_only=is_backward_only)
         return report, weights

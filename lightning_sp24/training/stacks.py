@@ -8,8 +8,9 @@ from lightning_sp24 import backends, distributed
 from lightning_sp24.conversion.experts import named_layers
 from lightning_sp24.conversion.selection import Decision
 from lightning_sp24.conversion.structure import clean_name
-from lightning_sp24.distributed import fsdp1, fsdp2, tensor_parallel, zero
+from lightning_sp24.distributed import tensor_parallel
 from lightning_sp24.errors import listing
+from lightning_sp24.internals import deepspeed, huggingface, sharding
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.keep import is_24
 from lightning_sp24.training.options import Options
@@ -22,7 +23,7 @@ _SPLIT = "split over ranks"
 def why_all_stay_dense(
     options: Options, model: nn.Module, wrapper: nn.Module, saved: SavedRun | None
 ) -> str:
-    """Nothing, if they need not. A collective."""
+    """Why no stack of experts can be converted, or "" if they can. It is a collective."""
     stacks = {clean_name(name): it for name, it in named_layers(model) if isinstance(it, Stack)}
     if not stacks:
         return ""
@@ -31,7 +32,7 @@ def why_all_stay_dense(
             return "the checkpoint's run left them dense"
     elif options.recipe == "speedup" and (why := _why_no_gain(options, stacks.values())):
         return f"{why}, so 'speedup' would gain nothing from them"
-    if zero.find_engine(wrapper) is not None or any(map(fsdp1.is_fsdp1, wrapper.modules())):
+    if deepspeed.find_engine(wrapper) is not None or any(map(sharding.is_fsdp1, wrapper.modules())):
         return "DeepSpeed and FSDP1 cannot train them in 2:4, as DDP and FSDP2 can"
     if tensor_parallel.split_layers(wrapper, stacks.values()) or any(
         map(_is_cut_otherwise, stacks.values())
@@ -60,7 +61,7 @@ def _why_no_gain(options: Options, stacks: Iterable[Stack]) -> str | None:
 
 
 def _is_cut_otherwise(stack: Stack) -> bool:
-    """Than by FSDP2, into whole experts."""
-    if fsdp2.is_dtensor(weight := stack.weight):
+    """Whether the stack is sharded in any way but FSDP2's, which leaves each expert whole."""
+    if sharding.is_dtensor(weight := stack.weight):
         return any(getattr(it, "dim", 0) for it in weight.placements)  # type: ignore[attr-defined]
-    return bool(vars(stack.parent).get("_is_expert_parallel"))
+    return huggingface.is_expert_parallel(stack.parent)

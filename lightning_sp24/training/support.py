@@ -9,11 +9,11 @@ from torch.optim import Optimizer
 
 from lightning_sp24.conversion.selection import Decision
 from lightning_sp24.conversion.structure import adapted_layer
-from lightning_sp24.distributed import tensor_parallel, zero
-from lightning_sp24.distributed.fsdp1 import is_fsdp1
-from lightning_sp24.distributed.fsdp2 import is_dtensor
+from lightning_sp24.distributed import tensor_parallel
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import listing
+from lightning_sp24.internals import deepspeed, huggingface, sharding
+from lightning_sp24.internals.sharding import is_dtensor, is_fsdp1
 from lightning_sp24.weights.store import WeightStore
 
 _USE_FSDP2 = (
@@ -59,12 +59,11 @@ def check_model(wrapper: nn.Module) -> None:
     for module in wrapper.modules():
         if isinstance(module, nn.DataParallel):
             raise Unsupported.DATA_PARALLEL.error()
-        if zero.is_engine(module) and (feature := zero.unsupported_feature(module)):
+        if deepspeed.is_engine(module) and (feature := deepspeed.unsupported_feature(module)):
             raise Unsupported.DEEPSPEED.error(f" {feature}")
-        attributes = vars(module)
         if is_fsdp1(module) and not module._use_orig_params:
             raise Unsupported.FLAT_FSDP1.error()
-        if "_hf_hook" in attributes or len(set(attributes.get("hf_device_map", {}).values())) > 1:
+        if huggingface.is_dispatched(module):
             raise Unsupported.DEVICE_MAP.error()
 
 
@@ -96,7 +95,7 @@ def check_ranks(ranks: Ranks, decisions: list[Decision]) -> None:
 def check_stores(stores: Iterable[WeightStore]) -> None:
     """An engine that the run knows nothing of would update the weights unseen."""
     for weight in (it.parameter for it in stores if not it.is_sharded):
-        if is_dtensor(weight) or zero.is_managed(weight) or hasattr(weight, "_fsdp_flattened"):
+        if is_dtensor(weight) or deepspeed.is_managed(weight) or sharding.is_flattened(weight):
             raise RuntimeError(
                 "The model is sharded by an engine that lightning_sp24 was not given. Start the "
                 "session after sharding, with the model that `prepare`, `setup` or `initialize` "
@@ -110,7 +109,7 @@ def parameter_ids(optimizer: Optimizer) -> set[int]:
 
 def optimizers_of(wrapper: nn.Module, given: Iterable[Optimizer]) -> list[Optimizer]:
     """Those that train the model. ZeRO's is heard of through its engine."""
-    if zero.find_engine(wrapper) is not None:
+    if deepspeed.find_engine(wrapper) is not None:
         return []
     check_model(wrapper)
     own = set(map(id, wrapper.parameters()))

@@ -12,9 +12,9 @@ from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from lightning_sp24 import masks, ops
+from lightning_sp24.internals.pytorch import tree_map_only
 from lightning_sp24.weights.state import WeightState
 
 Weights = Sequence[WeightState]

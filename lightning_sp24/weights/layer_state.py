@@ -11,6 +11,7 @@ from lightning_sp24.core.config import LayerConfig
 from lightning_sp24.core.gemms import MVUE, Gemm, Gemms
 from lightning_sp24.core.operands import Cast
 from lightning_sp24.gradient_mode import GradientMode
+from lightning_sp24.internals import pytorch
 from lightning_sp24.ops.usage import Usage
 
 _PICKLE_VERSION = 1
@@ -127,5 +128,5 @@ def _unpickle(
 
 
 def _terms(source: Tensor, how: object) -> tuple[object, ...]:
-    stream = source.is_cuda and torch._C._cuda_getCurrentRawStream(source.get_device())
+    stream = source.is_cuda and pytorch.current_stream(source.get_device())
     return how, stream, source.data_ptr(), source.is_inference() or source._version

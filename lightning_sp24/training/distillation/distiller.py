@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_sp24 import distributed
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import listing
+from lightning_sp24.internals import sharding
 from lightning_sp24.training.checkpoint.format import START_AFRESH, CheckpointError, SavedRun
 from lightning_sp24.training.distillation import calls, losses, teacher
 from lightning_sp24.training.feature import Batch, Feature
@@ -47,9 +48,7 @@ def check(setup: Setup, saved: SavedRun | None) -> None:
             "distill=True keeps the model from before pruning, but this one is 2:4 already. Pass "
             "the dense model as `distill`."
         )
-    elif distributed.whole_shapes(setup.wrapper) or any(
-        it.is_split for it in setup.stores.values()
-    ):
+    elif sharding.whole_shapes(setup.wrapper) or any(it.is_split for it in setup.stores.values()):
         raise RuntimeError(
             "distill=True cannot copy a model under FSDP1, ZeRO 3 or tensor parallelism. Load the "
             "dense model a second time, and pass that as `distill`."

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_sp24.conversion.structure import clean_name, uncompiled
 from lightning_sp24.core.gemms import DENSE
-from lightning_sp24.distributed.fsdp2 import is_dtensor
+from lightning_sp24.internals.sharding import is_dtensor
 from lightning_sp24.nn.experts import SparseExperts
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.ops.usage import Usage

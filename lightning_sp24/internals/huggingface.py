@@ -1,4 +1,4 @@
-"""The state of transformers' models that a state dict does not tell."""
+"""What transformers and accelerate keep on a model, and a state dict does not tell."""
 
 import copy
 from collections import ChainMap
@@ -60,3 +60,13 @@ def divisors(model: nn.Module) -> dict[Slot, int]:
         for index, block in enumerate(rwkv.blocks)
         for layer in (block.attention.output, block.feed_forward.value)
     }
+
+
+def is_expert_parallel(experts: nn.Module) -> bool:
+    return bool(vars(experts).get("_is_expert_parallel"))
+
+
+def is_dispatched(module: nn.Module) -> bool:
+    """Whether a `device_map` has spread the module over devices, or offloaded it."""
+    attributes = vars(module)
+    return "_hf_hook" in attributes or len(set(attributes.get("hf_device_map", {}).values())) > 1

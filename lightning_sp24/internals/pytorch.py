@@ -1,0 +1,52 @@
+"""torch's private functions and attributes. A function that has gone raises when it is called."""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+
+def _private(name: str, default: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    def missing(*_: object) -> NoReturn:
+        raise RuntimeError(
+            f"lightning_sp24 needs {name}, which torch {torch.__version__} lacks. Upgrade "
+            "lightning_sp24, or install a torch that its documentation lists."
+        )
+
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        return default or missing
+
+
+# The public forms of these three cost microseconds, so compiled code calls them too.
+current_device = _private("torch._C._cuda_getDevice")
+current_stream = _private("torch._C._cuda_getCurrentRawStream")
+empty_strided = _private("torch._C._dynamo.guards._empty_strided_cuda")
+reserved_sms = _private("torch._C._get_sm_carveout_experimental", lambda: None)
+
+dispatch_modes = _private("torch._C._len_torch_dispatch_stack")
+graph_task = _private("torch._C._current_graph_task_id")
+is_under_functorch = _private("torch._C._are_functorch_transforms_active")
+is_jit_tracing = _private("torch._C._is_tracing")
+get_jit_trace = _private("torch._C._get_tracing_state")
+set_jit_trace = _private("torch._C._set_tracing_state")
+is_fake = _private("torch._subclasses.fake_tensor.is_fake")
+with_aliasing = _private("torch.utils._python_dispatch.return_and_correct_aliasing")
+tree_leaves = _private("torch.utils._pytree.tree_leaves")
+tree_map_only = _private("torch.utils._pytree.tree_map_only")
+
+COMPILED_CALL = "_compiled_call_impl"
+"""Where `Module.compile` puts the call that replaces the module's own."""
+COMPILED_MODULE = "_orig_mod"
+WRAPPED_MODULES = {COMPILED_MODULE, "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+"""The children under which compilation, FSDP1 and activation checkpointing hold a module."""
+FABRIC_MODULE = "_original_module"
+CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+"""Of a module. Those of all modules are in `torch.nn.modules.module`, behind "_global"."""
+
+
+def grad_scale(optimizer: torch.optim.Optimizer) -> torch.Tensor | None:
+    """What a GradScaler leaves for a fused optimizer to divide by, inside its step."""
+    return getattr(optimizer, "grad_scale", None)
