@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from benchmarks.models import blocks
 from lightning_sp24.conversion.structure import is_linear
-from lightning_sp24.pruning.batches import Batch
-from lightning_sp24.pruning.replay import Replay
-from lightning_sp24.pruning.runner import Runner
+from lightning_sp24.pruning.oneshot.batches import Batch
+from lightning_sp24.pruning.oneshot.replay import Replay
+from lightning_sp24.pruning.oneshot.runner import Runner
 from lightning_sp24.weights.store import oriented
 
 Method = Callable[[Tensor, Tensor], Tensor]

@@ -24,8 +24,9 @@ from benchmarks.sampling import sample
 from benchmarks.table import Table
 from lightning_sp24 import data_files
 from lightning_sp24.cli import _pretrained
-from lightning_sp24.pruning import budget, sampling
-from lightning_sp24.pruning.oneshot import prune, usable_device
+from lightning_sp24.pruning import budget
+from lightning_sp24.pruning.oneshot import sampling
+from lightning_sp24.pruning.oneshot.prune import prune, usable_device
 
 LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32}
 BLOCKS_OF_7B = 32

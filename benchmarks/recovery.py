@@ -13,7 +13,7 @@ from transformers.activations import NewGELUActivation
 
 from benchmarks.models import blocks
 from lightning_sp24 import Sparse24Session
-from lightning_sp24.pruning.sampling import vary_starts
+from lightning_sp24.pruning.oneshot.sampling import vary_starts
 
 POINTS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
 """The fractions of the run at which it is scored. The learning rate is 0 only at the last."""

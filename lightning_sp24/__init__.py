@@ -10,7 +10,7 @@ from lightning_sp24.conversion.packed_file import load_packed, save_packed
 from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.nn.linear import Sparse24ActivationLinear, Sparse24Linear
-from lightning_sp24.pruning.oneshot import prune
+from lightning_sp24.pruning.oneshot.prune import prune
 from lightning_sp24.tensor import Sparse24Tensor, sparsify24, sparsify24_like, sparsify24_ste
 from lightning_sp24.training.schedule import Phase
 from lightning_sp24.training.session import Sparse24Session

@@ -19,6 +19,8 @@ _MOVED = {
     "weights.sparse_weight": "_released",
     "nn.products": "_released",
     "nn.state": "_released",
+    "pruning.observer": "pruning.in_run.observer",
+    "pruning.saved": "pruning.in_run.saved",
     "training.history": "training.metrics.history",
     "training.padding": "pruning.padding",
     "training.state_dicts": "nn.state_dict",

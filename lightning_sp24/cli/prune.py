@@ -16,8 +16,10 @@ from safetensors import SafetensorError
 from lightning_sp24 import data_files
 from lightning_sp24.cli import _pretrained
 from lightning_sp24.conversion.packed_file import save_packed
-from lightning_sp24.pruning import budget, oneshot, sampling
-from lightning_sp24.pruning.choice import select_layers
+from lightning_sp24.pruning import budget
+from lightning_sp24.pruning.oneshot import sampling
+from lightning_sp24.pruning.oneshot.choice import select_layers
+from lightning_sp24.pruning.oneshot.prune import default_tokens, prune, usable_device
 from lightning_sp24.rules import rule_for_pattern
 
 PACKED_NAME = "model.sp24.safetensors"
@@ -41,14 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _check_sizes(args.tokens, args.sequence_length)
     out = _check_folder(args.out)
-    device = oneshot.usable_device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = usable_device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if importlib.util.find_spec("transformers") is None:
         raise ValueError("This command needs transformers: pip install transformers.")
     texts = None if args.data is None else data_files.read_texts(args.data, args.column)
     model, tokenizer = _pretrained.load(args.model, in_16_bits=args.packed)
     chosen = select_layers(model, args.layers, args.exclude, rule_for_pattern(args.pattern)).layers
 
-    tokens = args.tokens or oneshot.default_tokens(chosen, device)
+    tokens = args.tokens or default_tokens(chosen, device)
     if texts is None:
         rows = sampling.sample_text(model, tokens, args.sequence_length, device)
     elif tokenizer is None:
@@ -56,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         length = sampling.sequence_length(model, tokens, args.sequence_length)
         rows = _pretrained.encode(texts, tokenizer, tokens, length)
-    report = oneshot.prune(
+    report = prune(
         model,
         sampling.as_batches(rows),
         layers=args.layers,
@@ -86,7 +88,7 @@ def _check_folder(folder: Path) -> Path:
     if out == Path.cwd() or out.is_mount():
         raise FileExistsError(f"{folder} is in use, and cannot be replaced. Name a folder in it.")
     try:
-        tempfile.TemporaryDirectory(dir=next(it for it in out.parents if it.exists())).cleanup()
+        tempfile.TemporaryDirectory(dir=next(filter(Path.exists, out.parents))).cleanup()
     except OSError as error:
         raise OSError(
             f"{folder} cannot be written: {error.strerror}. Name another --out."

@@ -4,7 +4,7 @@ CALIBRATION_STEPS = 8
 CALIBRATION_STEPS_TO_REFIT = 32
 """Refitting an MLP wants more tokens than a Gram matrix does."""
 CALIBRATION_TOKENS = 131_072
-"""For each layer and rank. It bounds what calibration adds to steps with a large batch."""
+"""The most that a layer counts on one rank, which bounds the cost with large batches."""
 REFIT_STEPS = 400
 
 
@@ -17,7 +17,7 @@ def calibration_steps(total_steps: int | None, refits: bool) -> int:
 
 
 def refit_steps(total_steps: int | None) -> int:
-    """No more than the run has, so that a short run is not spent on them."""
+    """A refit takes no more steps than the run has, so that it cannot dominate a short run."""
     return REFIT_STEPS if total_steps is None else min(total_steps, REFIT_STEPS)
 
 
@@ -28,10 +28,8 @@ MOST_BATCHES = 1024
 """Reading stops at whichever comes first, so the batches may be endless."""
 GRADIENT_TOKENS = 16_384
 GRADIENT_BATCHES = 64
-EXPERT_OUTPUT_BLOCK = 64
-"""Of the Gram matrix of an expert's output gradients. Wide ones would outgrow the model."""
 MOST_INPUTS = 32_768
-"""Of a layer. Its Gram matrix takes 4 GiB then, and solving several times that."""
+"""A layer with that many has a Gram matrix of 4 GiB, and solving takes several times that."""
 SAMPLE_LENGTH = 1024
 _FEWEST_TOKENS, _USUAL_TOKENS = 4096, 262_144
 

@@ -12,7 +12,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_sp24.conversion.experts import named_layers
-from lightning_sp24.pruning.observer import Observer
 
 _OWN_MASKS = ("attention_mask", "src_key_padding_mask", "tgt_key_padding_mask")
 _MEMORY_MASKS = ("encoder_attention_mask", "memory_key_padding_mask")
@@ -21,22 +20,33 @@ _READS_MEMORY = re.compile(
 )
 
 
+class Marks:
+    real_tokens: Tensor | None = None
+    """Which tokens of a layer's next call are not padding, if that is known."""
+
+    def real_among(self, chosen: Tensor, batch_tokens: int) -> Tensor | None:
+        """Which of the tokens that were `chosen` for an expert are not padding."""
+        if self.real_tokens is None or self.real_tokens.numel() != batch_tokens:
+            return None
+        return self.real_tokens.flatten().to(chosen.device)[chosen]
+
+
 class Padding:
-    def __init__(self, model: nn.Module, observers: Mapping[nn.Module, Observer]) -> None:
+    def __init__(self, model: nn.Module, observers: Mapping[nn.Module, Marks]) -> None:
         self.labels: Tensor | None = None
         self._observers = list(observers.values())
         self._handles = [
             stack.register_forward_pre_hook(_Reader(self, stack, observers), with_kwargs=True)
-            for stack in dict.fromkeys(_stacks(model))
+            for stack in dict.fromkeys((model, *_stacks(model)))
         ]
 
     def forget(self) -> None:
-        """A new batch begins. Until then the masks stay, so that recomputation sees the same."""
+        """Drops the masks as a new batch begins. Until then, recomputation has to see them."""
         self.labels = None
         for observer in self._observers:
             observer.real_tokens = None
 
-    def remove(self) -> None:
+    def close(self) -> None:
         self.forget()
         for handle in self._handles:
             handle.remove()
@@ -46,7 +56,7 @@ class _Reader:
     """A pre-hook that hands its module's masks to the layers inside. An inner one overrules it."""
 
     def __init__(
-        self, padding: Padding, stack: nn.Module, observers: Mapping[nn.Module, Observer]
+        self, padding: Padding, stack: nn.Module, observers: Mapping[nn.Module, Marks]
     ) -> None:
         self._padding = padding
         self._names = _parameter_names(stack)
@@ -55,9 +65,8 @@ class _Reader:
             for name, layer in named_layers(stack)
             if layer in observers
         ]
-        self._is_sequence_first = any(
-            isinstance(it, nn.MultiheadAttention) and not it.batch_first for it in stack.modules()
-        )
+        attention = (part for part in stack.modules() if isinstance(part, nn.MultiheadAttention))
+        self._is_sequence_first = not all(part.batch_first for part in attention)
 
     def __call__(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self._observers:
@@ -75,8 +84,9 @@ class _Reader:
 
     def _read(self, given: Mapping[str, Any], names: tuple[str, ...]) -> Tensor | None:
         for name in names:
-            if _is_matrix(given.get(name)):
-                mask = given[name]
+            # A SentenceTransformer, for one, takes its whole batch as a single argument.
+            nested = [x for value in given.values() if _is_matrix(x := member(value, name))]
+            if _is_matrix(mask := given.get(name, nested[0] if len(nested) == 1 else None)):
                 if name.endswith("key_padding_mask"):
                     return (mask == 0).t() if self._is_sequence_first else mask == 0
                 # A float mask holds ones and zeros, or zeros and a large negative number.
@@ -93,12 +103,24 @@ def _stacks(module: nn.Module, in_block: bool = False) -> Iterator[nn.Module]:
     Blocks are left out: they get it expanded, and under activation checkpointing a compiled one
     may not have side effects.
     """
-    is_transformers_model = hasattr(type(module), "main_input_name")
-    if is_transformers_model or (not in_block and set(_OWN_MASKS) & set(_parameter_names(module))):
+    takes_mask = not {*_OWN_MASKS}.isdisjoint(_parameter_names(module))
+    # What holds a transformers model may call its `forward` directly, which runs no hook.
+    if _is_model(module) or (
+        not in_block and (takes_mask or any(map(_is_model, module.modules())))
+    ):
         yield module
-    in_block |= is_transformers_model or isinstance(module, nn.ModuleList)
+    in_block |= _is_model(module) or isinstance(module, nn.ModuleList)
     for child in module.children():
         yield from _stacks(child, in_block)
+
+
+def _is_model(module: nn.Module) -> bool:
+    return hasattr(type(module), "main_input_name")
+
+
+def member(nest: object, name: str) -> Any:
+    """A mapping's entry or an object's attribute, or None."""
+    return nest.get(name) if isinstance(nest, Mapping) else getattr(nest, name, None)
 
 
 def _parameter_names(module: nn.Module) -> list[str]:

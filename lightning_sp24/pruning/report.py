@@ -4,14 +4,15 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tqdm import tqdm
+
 from lightning_sp24 import tables
 from lightning_sp24.errors import listing, warn
-from lightning_sp24.pruning.progress import duration
 
 
 @dataclass(frozen=True, repr=False)
 class PruningReport:
-    """Print it for a table."""
+    """Which layers were pruned, and what that cost. It prints as a table."""
 
     pruned: tuple[str, ...]
     skipped: dict[str, str]
@@ -35,13 +36,15 @@ class PruningReport:
     def __repr__(self) -> str:
         statuses = dict.fromkeys(self.pruned, "pruned")
         statuses |= dict.fromkeys(self.refitted, "pruned and refitted")
-        statuses |= {name: f"pruned; not refitted: {it}" for name, it in self.not_refitted.items()}
+        statuses |= {
+            name: f"pruned; not refitted: {why}" for name, why in self.not_refitted.items()
+        }
         statuses |= {name: f"skipped: {reason}" for name, reason in self.skipped.items()}
-        groups = Counter((tables.without_indices(name), it) for name, it in statuses.items())
-        rows = [(name or "(model)", str(count), it) for (name, it), count in groups.items()]
+        groups = Counter((tables.without_indices(name), text) for name, text in statuses.items())
+        rows = [(name or "(model)", str(count), text) for (name, text), count in groups.items()]
         return (
             f"lightning_sp24: pruned {len(self.pruned)} of {len(statuses)} linear layers to 2:4 "
-            f"on {self.calibration_batches} batches, in {duration(self.seconds)}\n"
+            f"on {self.calibration_batches} batches, in {tqdm.format_interval(self.seconds)}\n"
             f"{tables.as_text([('layer', 'count', 'status'), *rows])}\n{describe_scores(self)}"
         )
 

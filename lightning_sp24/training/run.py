@@ -22,8 +22,8 @@ from lightning_sp24.distributed import ddp, tensor_parallel, zero
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.gradient_mode import GradientMode
-from lightning_sp24.pruning.calibration import Calibration
-from lightning_sp24.pruning.saved import SavedCalibration
+from lightning_sp24.pruning.in_run.calibration import Calibration
+from lightning_sp24.pruning.in_run.saved import SavedCalibration
 from lightning_sp24.training import outcome, support
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.distillation import distiller

@@ -18,7 +18,7 @@ from lightning_sp24 import (
     convert,
     restore,
 )
-from lightning_sp24.pruning import calibration
+from lightning_sp24.pruning.in_run import calibration
 from lightning_sp24.training import stacks as stack_rules
 from tests import models, oracle
 from tests.backends.test_kernels import needs_hopper

@@ -14,8 +14,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_sp24 import Phase, Sparse24Callback, Sparse24TrainerCallback, Sparse24Warning
-from lightning_sp24.pruning import calibration
 from lightning_sp24.pruning.budget import CALIBRATION_STEPS
+from lightning_sp24.pruning.in_run import calibration
 from tests import models, oracle
 from tests.callbacks import runs
 from tests.callbacks.runs import HuggingFaceRun, logits, small_llama

@@ -7,7 +7,8 @@ import torch
 import transformers
 
 from lightning_sp24 import Phase, Sparse24Callback, Sparse24Warning
-from lightning_sp24.pruning import calibration, mlp_samples, mlp_solver
+from lightning_sp24.pruning.in_run import calibration
+from lightning_sp24.pruning.solve import mlp_samples, mlp_solver
 from tests import models, oracle
 from tests.callbacks import runs
 from tests.callbacks.runs import HuggingFaceRun, small_llama
@@ -96,12 +97,11 @@ def test_damaged_samples_are_refused(make_run, tmp_path):
 def test_the_sample_is_the_real_training_tokens(trainer, compiled, monkeypatch, tmp_path):
     samples, model, examples = [], narrow_llama(), padded_examples()
 
-    def note(problem, pruned, rows, steps):
+    def note(mlp, layers, biases, rows, steps):
         samples.append(rows)
-        return pruned
 
-    monkeypatch.setattr(mlp_samples, "refit", note)
-    monkeypatch.setattr(mlp_samples, "_TOKENS_PER_FEATURE", 1)
+    monkeypatch.setattr(mlp_solver, "refit", note)
+    monkeypatch.setattr(mlp_solver, "_TOKENS_PER_INPUT", 1)
     if compiled:
         torch.compiler.reset()
         model.model.layers[0].mlp.compile(backend="aot_eager", fullgraph=True)
@@ -115,10 +115,10 @@ def test_a_fit_that_does_not_help_is_dropped(monkeypatch, tmp_path):
     def weights():
         return runs.weights(HuggingFaceRun(narrow_llama(), tmp_path, 8, **OPTIONS).fit().model)
 
-    def ruined(problem, start, *_):
+    def ruined(start, *_):
         return {name: weight * factor for name, weight in start.items()}
 
-    monkeypatch.setattr(mlp_solver, "_regress_last", ruined)
+    monkeypatch.setattr(mlp_solver, "_regress_last", lambda last, *_: last.sparse * factor)
     monkeypatch.setattr(mlp_solver, "_descend", ruined)
     factor = 1.0
     expected = weights()
@@ -134,7 +134,7 @@ def test_a_run_that_is_interrupted_while_pruning_prunes_again(monkeypatch, tmp_p
         return models.llama(intermediate_size=20)
 
     run = runs.LightningRun(two_layers(), tmp_path, 8, **OPTIONS)
-    monkeypatch.setattr(mlp_samples, "refit", interrupt)
+    monkeypatch.setattr(mlp_solver, "refit", interrupt)
     with pytest.raises(SystemExit):
         run.fit()
     monkeypatch.undo()
@@ -171,7 +171,7 @@ def test_too_little_memory_leaves_the_layers_pruned_and_warns(monkeypatch, tmp_p
     def exhaust(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(mlp_samples, "refit", exhaust)
+    monkeypatch.setattr(mlp_solver, "refit", exhaust)
     with pytest.warns(Sparse24Warning, match="could not refit .*OutOfMemory"):
         assert is_pruned(HuggingFaceRun(narrow_llama(), tmp_path, 8, **OPTIONS).fit().model)
     monkeypatch.setattr(calibration, "_memory_budget", lambda device: 0)

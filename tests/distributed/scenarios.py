@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 
 from lightning_sp24 import Phase, Sparse24Callback, Sparse24TrainerCallback
 from lightning_sp24.backends import noise
-from lightning_sp24.pruning import mlp_samples
+from lightning_sp24.pruning.solve import mlp_solver
 from tests import models
 from tests.callbacks.runs import small_llama
 from tests.distributed import launch
@@ -279,17 +279,17 @@ REFITTING = ("ddp", "fsdp2", "fsdp1", "fsdp1 root")
 
 def refitting(engine, device):
     """The final weights, and on the rank that refits, what it was given and what it found."""
-    noted, refit = {}, mlp_samples.refit
+    noted, refit = {}, mlp_solver.refit
 
-    def note(problem, pruned, rows, steps):
-        found = refit(problem, pruned, rows, steps)
-        assert found is not pruned
-        tensors = [*problem.dense.values(), *problem.biases.values(), rows.sort(0).values]
+    def note(mlp, layers, biases, rows, steps):
+        found = refit(mlp, layers, biases, rows, steps)
+        assert found is not None
+        tensors = [*(it.dense for it in layers.values()), *biases.values(), rows.sort(0).values]
         noted["given"] = [it.cpu() for it in tensors]
         noted["found"] = {name: weight.cpu() for name, weight in found.items()}
         return found
 
-    with mock.patch.object(mlp_samples, "refit", note):
+    with mock.patch.object(mlp_solver, "refit", note):
         return fit_lightning(engine, "refit", device) | noted
 
 

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from lightning_sp24 import ops
-from lightning_sp24.pruning import layer_solver
+from lightning_sp24.pruning.solve import layer_solver
 from tests.distributed import loop
 
 

@@ -1,6 +1,7 @@
 import pytest
 
-from lightning_sp24.pruning import budget, layer_solver
+from lightning_sp24.pruning import budget
+from lightning_sp24.pruning.solve import layer_solver
 
 
 @pytest.fixture

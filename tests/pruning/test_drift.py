@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from lightning_sp24 import prune
-from lightning_sp24.pruning import job, layer_solver, mlp_samples
-from lightning_sp24.pruning.replay import Replay
+from lightning_sp24.pruning.oneshot import job
+from lightning_sp24.pruning.oneshot.replay import Replay
+from lightning_sp24.pruning.solve import layer_solver, mlp_solver
 from tests import models
 from tests.pruning.test_oneshot import quick, token_batches
 from tests.pruning.test_replay import GEMMA, family, ids
@@ -38,7 +39,7 @@ def test_the_solvers_are_given_the_regression_on_the_dense_models_values(device,
     dense, batches = nn.Sequential(Residual(), Residual()), torch.randn(4, 100, 8)
     model, given, samples, solve = copy.deepcopy(dense), [], [], layer_solver.prune
     monkeypatch.setattr(layer_solver, "prune", lambda w, *a: given.append(w.cpu()) or solve(w, *a))
-    monkeypatch.setattr(mlp_samples, "refit", lambda _, it, rows, __: samples.append(rows) or it)
+    monkeypatch.setattr(mlp_solver, "refit", lambda *arguments: samples.append(arguments[3]))
     monkeypatch.setattr(layer_solver, "gemm_dtype", lambda _: torch.float32)
     prune(model, [*batches], device=device)
 

@@ -14,7 +14,7 @@ from transformers.integrations.moe import use_experts_implementation as register
 from benchmarks import baselines
 from lightning_sp24 import Sparse24Warning, cli, load_packed, pack_for_inference, prune, save_packed
 from lightning_sp24.conversion import unstacking
-from lightning_sp24.pruning.pruner import Pruner
+from lightning_sp24.pruning.solve.pruner import Pruner
 from tests import oracle
 from tests.conversion.test_packed_file import index_of
 from tests.mixtures import TRANSPOSED, are_24, families, mixture, pruned_by_magnitude, stacks
@@ -60,9 +60,9 @@ def test_each_expert_is_calibrated_on_its_own_tokens_without_padding(monkeypatch
     with model.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, x: calls.append(x)):
         model(ids[0], real)
 
-    def record(self, names):
-        found.update({name: self.grams[it][0] for name, it in self.sources.items()})
-        return solve(self, names)
+    def record(self, names, statistics):
+        found.update({name: statistics.grams[statistics.sources[name]][0] for name in names})
+        solve(self, names, statistics)
 
     monkeypatch.setattr(Pruner, "prune", record)
     prune(model, [{"input_ids": it, "attention_mask": real} for it in ids])
@@ -185,9 +185,9 @@ def test_ungated_experts_of_the_registry_are_understood(has_norm):
 
     experts = Experts(types.SimpleNamespace(_experts_implementation="batched_mm"))
     call = torch.randn(9, 8), torch.randint(3, (9, 2)), torch.rand(9, 2)
-    wanted, (stand_in,) = experts(*call), unstacking.unstack(experts)
-    with stand_in.installed():
-        torch.testing.assert_close(experts(*call), wanted)
+    wanted, (unstacked,) = experts(*call), unstacking.unstack(experts)
+    unstacked.install()
+    torch.testing.assert_close(experts(*call), wanted)
 
 
 @families

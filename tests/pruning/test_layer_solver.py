@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from benchmarks import baselines
 from lightning_sp24 import masks
-from lightning_sp24.pruning import layer_solver
-from lightning_sp24.pruning.layer_solver import Curvature
+from lightning_sp24.pruning.solve import layer_solver
+from lightning_sp24.pruning.solve.layer_solver import Curvature
 from lightning_sp24.rules import Rule
 from tests import oracle
 

@@ -8,7 +8,8 @@ import transformers
 from torch import nn
 
 from lightning_sp24.conversion import structure
-from lightning_sp24.pruning.mlp_search import copy_mlp, find_groups
+from lightning_sp24.distributed.ranks import Ranks
+from lightning_sp24.pruning.solve.mlp_samples import MlpSamples
 from tests import models
 
 SIZES = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 40, "num_hidden_layers": 1}
@@ -16,8 +17,8 @@ SIZES = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 40, "num_hidd
 
 def find(model):
     names = {it: name for name, it in model.named_modules() if structure.is_linear(it)}
-    copies = (copy_mlp(it, names, torch.device("cpu"), torch.float32) for it in find_groups(model))
-    return [it for it in copies if it]
+    samples = MlpSamples(model, names, Ranks(1, None), 1, torch.device("cpu"))
+    return list(dict.fromkeys(samples.mlps.values()))
 
 
 def family(kind, **extra):

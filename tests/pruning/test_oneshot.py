@@ -13,8 +13,10 @@ from torch import nn
 
 from benchmarks import baselines
 from lightning_sp24 import Sparse24Warning, convert, prune
-from lightning_sp24.pruning import budget, mlp_samples, progress, sampling
-from lightning_sp24.pruning.pruner import Pruner
+from lightning_sp24.pruning import budget
+from lightning_sp24.pruning.oneshot import sampling
+from lightning_sp24.pruning.solve import mlp_solver
+from lightning_sp24.pruning.solve.pruner import Pruner
 from tests import models, oracle
 
 quick = pytest.mark.usefixtures("quick_solvers")
@@ -138,13 +140,12 @@ def test_any_chain_of_layers_ends_24_with_the_error_that_is_reported(widths, cou
 @quick
 def test_with_no_batches_a_language_model_samples_its_own(device, monkeypatch, capsys):
     monkeypatch.setattr(budget, "_FEWEST_TOKENS", 64)
-    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
     model = models.llama(intermediate_size=36)
     before = everything(model)
     report = prune(model, device=device)
     assert everything(model) == before
     assert len(report.pruned) == 6 == len(report.refitted) + len(report.not_refitted)
-    assert "50%, about " in capsys.readouterr().err
+    assert f"pruning on {device}" in capsys.readouterr().err
 
 
 def test_samples_follow_the_models_distribution_whatever_its_settings():
@@ -186,7 +187,7 @@ def test_the_report_says_why_an_mlp_is_not_refitted(monkeypatch):
     hooked = models.llama(num_hidden_layers=1)
     hooked.model.layers[0].mlp.act_fn.register_forward_hook(lambda _, __, output: -output)
     assert "hooks" in reasons(hooked)
-    monkeypatch.setattr(mlp_samples, "refit", lambda *_: 1 / 0)
+    monkeypatch.setattr(mlp_solver, "refit", lambda *_: 1 / 0)
     with pytest.warns(Sparse24Warning, match="ZeroDivisionError"):
         assert "failed" in reasons(models.llama(num_hidden_layers=1))
 

@@ -10,12 +10,14 @@ import transformers
 from torch import nn
 
 from lightning_sp24 import prune
-from lightning_sp24.pruning import blocks, layer_solver, whole_model
-from lightning_sp24.pruning.batches import Batch
-from lightning_sp24.pruning.mlp_samples import MlpSamples
-from lightning_sp24.pruning.pruner import Pruner
-from lightning_sp24.pruning.replay import Replay
-from lightning_sp24.pruning.runner import Runner
+from lightning_sp24.pruning.oneshot import blocks, whole_model
+from lightning_sp24.pruning.oneshot.batches import Batch
+from lightning_sp24.pruning.oneshot.replay import Replay
+from lightning_sp24.pruning.oneshot.runner import Runner
+from lightning_sp24.pruning.solve import layer_solver
+from lightning_sp24.pruning.solve.mlp_samples import MlpSamples
+from lightning_sp24.pruning.solve.pruner import Pruner
+from lightning_sp24.pruning.solve.statistics import Statistics
 from tests import models
 from tests.callbacks.test_prune import t5
 
@@ -109,9 +111,10 @@ def test_a_block_sees_the_outputs_of_the_pruned_ones_before_it(case, device, mon
     if case == "a shared attribute":  # which cannot follow a block from device to device
         device = "cpu"
 
-    def record(self, names):
-        found.append({name: self.grams[it][0].cpu() for name, it in self.sources.items()})
-        return solve(self, names)
+    def record(self, names, statistics):
+        sources = {name: statistics.sources[name] for name in statistics.sources.keys() & names}
+        found.append({name: statistics.grams[it][0].cpu() for name, it in sources.items()})
+        solve(self, names, statistics)
 
     monkeypatch.setattr(Pruner, "prune", record)
     monkeypatch.setattr(MlpSamples, "tokens_before_held_out", lambda self, step, tokens: tokens)
@@ -160,11 +163,12 @@ def overwriting():
 def test_output_gradients_are_those_of_the_whole_model(block, device):
     model, (x,) = Net(lambda a, b, c, x: c(b(a(x))).square().sum(), block), rows()
     runner = Runner(model, torch.zeros(1, device=device).device)
-    found = whole_model.output_grams(runner, {model.blocks[0][-3]: "first"}, [Batch((x,), {})])
+    statistics = Statistics.of(model, {"first": model.blocks[0][-3]}, runner.device, 1024)
+    (found,) = whole_model.output_grams(runner, [Batch((x,), {})], statistics).values()
     outputs = []
     model.blocks[0][-3].register_forward_hook(lambda *call: outputs.append(call[2]))
     gradient = torch.autograd.grad(model(x), outputs)[0].flatten(0, 1)
-    assert (found["first"][0] - gradient.T @ gradient).norm() < 1e-5 * found["first"].norm()
+    assert (found[0] - gradient.T @ gradient).norm() < 1e-5 * found.norm()
 
 
 def test_a_shared_container_is_filled_from_another_device():

@@ -3,7 +3,7 @@
 import torch
 
 from lightning_sp24 import ops
-from lightning_sp24.pruning.layer_solver import _multiply
+from lightning_sp24.pruning.solve.layer_solver import _multiply
 
 
 def compensate(dense, inputs, outputs, rule, backend):

@@ -10,7 +10,7 @@ from lightning.pytorch.cli import LightningCLI
 from safetensors.torch import load_file
 
 import lightning_sp24
-from lightning_sp24.pruning import layer_solver
+from lightning_sp24.pruning.solve import layer_solver
 from tests import oracle
 from tests.released import interface, runs, solver
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_sp24.conversion.selection import Decision
 from lightning_sp24.errors import listing
-from lightning_sp24.pruning.saved import SavedCalibration
+from lightning_sp24.pruning.in_run.saved import SavedCalibration
 from lightning_sp24.rules import Rule
 from lightning_sp24.weights.saved import SavedLayer
 from lightning_sp24.weights.store import features

@@ -13,7 +13,7 @@ from lightning_sp24.distributed.fsdp2 import is_dtensor
 from lightning_sp24.nn.experts import SparseExperts
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.ops.usage import Usage
-from lightning_sp24.pruning.mlp_copy import bare_copy
+from lightning_sp24.pruning.isolation import bare_copy
 from lightning_sp24.weights.layer_state import LayerState
 from lightning_sp24.weights.watch import unwatched
 

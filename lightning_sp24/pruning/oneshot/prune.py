@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_sp24.conversion import unstacking
 from lightning_sp24.conversion.selection import Layers, Patterns
 from lightning_sp24.errors import listing, warn
-from lightning_sp24.pruning import budget, sampling, whole_model
-from lightning_sp24.pruning.batches import Batch, read_batches
-from lightning_sp24.pruning.choice import select_layers
-from lightning_sp24.pruning.job import Job
+from lightning_sp24.pruning import budget
+from lightning_sp24.pruning.isolation import Scratch, plain_torch
+from lightning_sp24.pruning.oneshot import sampling, whole_model
+from lightning_sp24.pruning.oneshot.batches import Batch, read_batches
+from lightning_sp24.pruning.oneshot.choice import Choice, select_layers
+from lightning_sp24.pruning.oneshot.job import Job
+from lightning_sp24.pruning.oneshot.runner import Runner
 from lightning_sp24.pruning.report import PruningReport, describe_scores, warn_of_underfed
-from lightning_sp24.pruning.runner import Runner, evaluating, repeatable_blocks
-from lightning_sp24.rules import rule_for_pattern
+from lightning_sp24.rules import Rule, rule_for_pattern
 from lightning_sp24.weights.store import features
 
 _UNSEEN = "the batches gave it no input"
@@ -34,38 +35,64 @@ def prune(
     """Make a trained model's weights 2:4, in place, so that its outputs change least.
 
     The layers stay ordinary ones, with zeros. Nothing is written to the model until every block
-    is done, so an error or an interruption leaves it as it was.
+    is done, so an error leaves it as it was. Ctrl-C leaves it so too, or wholly pruned, and says
+    which.
 
     Args:
-        batches: Each is a tensor, or a tuple or mapping of the model's arguments. The last few
-            are held out. Without any, a causal language model samples its own text.
+        batches: Each is the model's one argument, or a tuple, mapping or dataclass of them all. The
+            last few are held out. Without any, a causal language model samples its own text.
         layers: As for `convert`: "auto" takes the MLPs, experts among them, and "all" attention
             too. Neither takes a router.
         exclude: Glob patterns of layers to leave dense.
         pattern: "rowwise", or "transposable" for a model that is to be trained on.
         device: Where the work is done, one block at a time. By default, where the model is.
     """
-    began, rule = time.perf_counter(), rule_for_pattern(pattern)
-    chosen, skipped, experts = select_layers(model, layers, exclude, rule)
-    device = next(model.parameters()).device if device is None else usable_device(device)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
+    rule, scratch, weights = rule_for_pattern(pattern), Scratch(model), {}
+    try:
+        choice = select_layers(model, layers, exclude, rule)
+        device = next(model.parameters()).device if device is None else usable_device(device)
+        report, weights = _solve(model, batches, choice, rule, device)
+        _write(weights)
+        print(f"lightning_sp24: {describe_scores(report)}", flush=True)
+        return report
+    except KeyboardInterrupt as interrupt:  # which may have cut either of these short
+        scratch.restore()
+        _write(weights)
+        interrupt.add_note(f"The model is {'wholly pruned' if weights else 'as it was'}.")
+        raise
+
+
+def _solve(
+    model: nn.Module,
+    batches: Iterable[Any] | None,
+    choice: Choice,
+    rule: Rule,
+    device: torch.device,
+) -> tuple[PruningReport, dict[nn.Module, Tensor]]:
+    """Finds the pruned weights, and leaves the model as it is."""
+    began, (chosen, skipped, mixtures) = time.perf_counter(), choice
     if batches is None:
         tokens = default_tokens(chosen, device)
         batches = sampling.as_batches(sampling.sample_text(model, tokens, None, device))
-    read = read_batches(batches)
+    read = read_batches(model, batches)
     held_out = budget.held_out_batches(len(read))
     calibration, scored = read[: len(read) - held_out], read[-held_out:]
 
-    with evaluating(model, device), repeatable_blocks(model), unstacking.installed(experts):
+    with Scratch(model), plain_torch(device):
+        for mixture in mixtures:
+            mixture.install()
         runner = Runner(model, device)
         before = _score_dense(runner, scored)
         job = Job(runner, chosen, calibration, rule)
         job.run()
         after = whole_model.score(runner, scored)
     unseen = [name for layer, name in chosen.items() if layer not in runner.staged]
-    if not runner.staged.keys() - job.uncalibrated:
+    if not runner.staged:
         raise ValueError(
-            f"The batches gave no finite, non-zero input to any of {listing(chosen.values(), 3)}. "
-            "Pass batches that reach them, or select other layers."
+            f"The batches gave no finite, non-zero input to any of {listing(unseen, 3)}. Pass "
+            "batches that reach them, or select other layers."
         )
     if not after.is_finite:
         raise ValueError(
@@ -77,28 +104,21 @@ def prune(
             f"The batches gave these layers no finite, non-zero input, so they stay dense: "
             f"{listing(unseen)}. Pass batches that reach them, or `exclude` them."
         )
-    warn_of_underfed(job.underfed, "Pass more batches, or more varied ones.")
-
-    report = PruningReport(
+    underfed = job.statistics.underfed()
+    warn_of_underfed(underfed, "Pass more batches, or more varied ones.")
+    return PruningReport(
         pruned=tuple(name for layer, name in chosen.items() if layer in runner.staged),
         skipped=skipped | dict.fromkeys(unseen, _UNSEEN),
         refitted=tuple(job.refitted),
-        not_refitted={name: it for name, it in job.not_refitted.items() if name not in unseen},
+        not_refitted={name: why for name, why in job.not_refitted.items() if name not in unseen},
         loss_before=before.loss,
         loss_after=after.loss,
-        output_error=before.distance(after) if before.outputs else None,
+        output_error=before.distance(after),
         calibration_batches=len(calibration),
         held_out_batches=held_out,
         seconds=time.perf_counter() - began,
-        underfed_experts=job.underfed,
-    )
-    try:
-        _write(runner.staged)
-    except KeyboardInterrupt:  # too late to leave the model dense
-        _write(runner.staged)
-        raise
-    print(f"lightning_sp24: {describe_scores(report)}", flush=True)
-    return report
+        underfed_experts=underfed,
+    ), runner.staged
 
 
 def usable_device(device: torch.device | str | int) -> torch.device:
@@ -110,18 +130,18 @@ def usable_device(device: torch.device | str | int) -> torch.device:
 
 
 def default_tokens(layers: Iterable[nn.Module], device: torch.device) -> int:
-    return budget.oneshot_tokens(max(features(it)[0] for it in layers), device.type)
+    return budget.oneshot_tokens(max(features(layer)[0] for layer in layers), device.type)
 
 
 def _score_dense(runner: Runner, batches: Sequence[Batch]) -> whole_model.Score:
     try:
         score = whole_model.score(runner, batches)
-    except TypeError as error:
+    except (TypeError, AttributeError) as error:
         raise TypeError(
             f"The model cannot be called with a batch: {error}. A tuple or mapping must hold its "
             "arguments and nothing else, so leave out labels that it does not take."
         ) from error
-    if not score.is_finite or (score.loss is None and not score.outputs):
+    if not score.is_finite:
         raise ValueError(
             "The dense model's loss or output is not finite on the held-out batches, which are "
             "the last. Check them and the weights for NaN, and that some label counts."

@@ -12,26 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
-from lightning_sp24.pruning import blocks
-from lightning_sp24.pruning.batches import Batch, tensors_in
-from lightning_sp24.pruning.blocks import Forward
-from lightning_sp24.pruning.runner import Runner
+from lightning_sp24.pruning.oneshot import blocks
+from lightning_sp24.pruning.oneshot.batches import Batch
+from lightning_sp24.pruning.oneshot.blocks import Forward, map_tensors, tensors_in
+from lightning_sp24.pruning.oneshot.runner import Runner
 
 _TOLERANCE = 1e-3  # some GPU kernels sum in a different order each time
 
 
-class _Reached(BaseException):
-    """Ends a call. Not an `Exception`, which the model's code might catch."""
-
-
 class SeenEnough(BaseException):
-    """Raised inside a visited block, it ends the call for this batch."""
+    """Ends the model's call for one batch. It is no `Exception`, which the model might catch."""
 
 
-class _Strayed(BaseException):
-    """The batch takes another way through the blocks than the traced one."""
+class _Reached(BaseException):
+    """Ends the call with the visited block's output, or with None if it has strayed."""
 
 
 class _Trace(TorchDispatchMode):
@@ -42,7 +37,7 @@ class _Trace(TorchDispatchMode):
         self.order: list[nn.Module] = []
         self.outputs: list[Any] = []
         self.last_readers: list[float] = []
-        """By position. Infinite if code between the blocks reads it, as that always runs."""
+        """For each output, the last block to read it, or infinity if code between blocks does."""
         self._runner, self._reader = runner, math.inf
         self._producers: dict[int, int] = {}
         self._held: list[Any] = []  # or their ids would be used again
@@ -62,7 +57,7 @@ class _Trace(TorchDispatchMode):
         self.last_readers.append(len(self.order))
         self.order.append(block)
         self._held.append(output)
-        self.outputs.append(tree_map_only(Tensor, torch.clone, output))  # it may be written to
+        self.outputs.append(map_tensors(torch.clone, output))  # it may be written to
         self._reader = math.inf
         return output
 
@@ -75,7 +70,7 @@ class _Trace(TorchDispatchMode):
 class Replay:
     """Visit the blocks in `order`, and `advance` past each.
 
-    A batch for which memory cannot stand in runs through the whole model at each visit: one that
+    A batch for which memory cannot answer runs through the whole model at each visit: one that
     takes its own way, and all of them if a block is called twice or has side effects.
     """
 
@@ -87,7 +82,7 @@ class Replay:
         self._outputs: dict[int, list[Any]] = {}
         """For each batch that keeps to the traced way, what its blocks have returned so far."""
         self._reached: dict[int, set[nn.Module]] = {}
-        """For the other batches."""
+        """For each of the other batches, the blocks that it reaches."""
         if len(set(trace.order)) == len(trace.order) and self._can_replay(trace):
             self._outputs = {index: [] for index in range(len(batches))}
 
@@ -101,7 +96,7 @@ class Replay:
             yield
 
     def remembers(self, block: nn.Module) -> bool:
-        """Whether memory has stood in for every batch so far, so that a visit is cheap."""
+        """Whether memory has answered for every batch so far, so that a visit is cheap."""
         return block in self._traced and len(self._outputs) == len(self._batches)
 
     def advance(self, block: nn.Module) -> None:
@@ -116,14 +111,14 @@ class Replay:
             outputs.append(output)
             for earlier, last_reader in enumerate(self._last_readers[: position + 1]):
                 if last_reader == position:
-                    outputs[earlier] = tree_map_only(Tensor, _placeholder, outputs[earlier])
+                    outputs[earlier] = map_tensors(_placeholder, outputs[earlier])
 
     def _visit(self, block: nn.Module, index: int) -> None:
         batch = self._batches[index]
         if index in self._outputs and self._replay(block, batch, self._outputs[index]) is None:
             del self._outputs[index]
         if index not in self._outputs and block in self._reached.get(index, [block]):
-            self._reached[index] = self._run_whole(block, batch)
+            self._reached[index] = self._run_whole(batch)
 
     def _replay(self, target: nn.Module, batch: Batch, outputs: list[Any]) -> Any:
         """What the target returns, or None if the batch does not reach it by the traced way."""
@@ -131,31 +126,27 @@ class Replay:
 
         def answer(block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
             if self._traced[position := next(positions)] is not block:
-                raise _Strayed
+                raise _Reached(None)
             if block is target:
                 raise _Reached(blocks.call_on(runner.device, runner.home, forward, args, kwargs))
             last_reader = self._last_readers[position]
             is_sent_away = runner.device != runner.home and last_reader < math.inf
             if is_sent_away or last_reader < len(outputs):
                 return outputs[position]
-            return tree_map_only(Tensor, torch.clone, outputs[position])  # it may be written to
+            return map_tensors(torch.clone, outputs[position])  # it may be written to
 
         try:
             with blocks.intercepted(runner.blocks, answer):
                 runner.call(batch)
         except _Reached as reached:
             return reached.args[0]
-        except _Strayed:
-            pass
         return None
 
-    def _run_whole(self, target: nn.Module, batch: Batch) -> set[nn.Module]:
+    def _run_whole(self, batch: Batch) -> set[nn.Module]:
         runner, reached = self._runner, set()
 
         def run(block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
             reached.add(block)
-            if block is target:
-                return blocks.call_on(runner.device, runner.home, forward, args, kwargs)
             return runner.run_block(block, forward, *args, **kwargs)
 
         with blocks.intercepted(runner.blocks, run):
@@ -174,7 +165,7 @@ class Replay:
             except Exception:  # the model's own code, which misses a side effect
                 return False
             found, wanted = tensors_in(output), tensors_in(trace.outputs[position])
-            if len(found) != len(wanted) or not all(map(_is_close, found, wanted)):
+            if not 0 < len(found) == len(wanted) or not all(map(_is_close, found, wanted)):
                 return False
         return True
 
@@ -182,12 +173,11 @@ class Replay:
 def _is_close(found: Tensor, wanted: Tensor) -> bool:
     if found.shape != wanted.shape:
         return False
-    found, wanted = (it.float().nan_to_num(0, 0, 0) for it in (found, wanted))
+    found, wanted = (tensor.float().nan_to_num(0, 0, 0) for tensor in (found, wanted))
     return bool((found - wanted).norm() <= _TOLERANCE * wanted.norm())
 
 
 def _placeholder(tensor: Tensor) -> Tensor:
-    """Takes no memory. Were it read after all, the NaN would not go unnoticed."""
-    return (
-        tensor.new_full((), math.nan).expand(tensor.shape) if tensor.is_floating_point() else tensor
-    )
+    """A tensor of the same shape that takes no memory. If it were read, its NaN would show."""
+    is_float = tensor.is_floating_point()
+    return tensor.new_full((), math.nan).expand(tensor.shape) if is_float else tensor

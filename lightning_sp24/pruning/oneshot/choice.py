@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_sp24 import masks
 from lightning_sp24.conversion import coverage, structure, unstacking
@@ -11,13 +11,14 @@ from lightning_sp24.conversion.selection import Layers, Patterns, Selection
 from lightning_sp24.conversion.unstacking import Unstacked
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.pruning import budget
+from lightning_sp24.pruning.isolation import Scratch
 from lightning_sp24.rules import Rule
 from lightning_sp24.weights.store import features, oriented
 
 
 class Choice(NamedTuple):
     layers: dict[nn.Module, str]
-    """Those to prune, with their names."""
+    """The layers to prune, with their names."""
     skipped: dict[str, str]
     """The names of the others, with the reasons."""
     experts: list[Unstacked]
@@ -29,24 +30,27 @@ def select_layers(model: nn.Module, layers: Layers, exclude: Patterns, rule: Rul
     selection = Selection(layers, exclude)
     if "activation" in selection.targets.values():
         raise ValueError("Only weights can be pruned, but `layers` asks for 'activation'.")
-    with unstacking.installed(experts := unstacking.unstack(model)):
+    experts = unstacking.unstack(model)
+    with Scratch(model):
+        for mixture in experts:
+            mixture.install()
         decisions = selection.decide(model, no_stacks="they cannot be run one by one")
         routers = structure.find_routers(model)
-        stacks = [it.name for it in coverage.list_weights(model) if it.is_stack]
+        stacks = [weight.name for weight in coverage.list_weights(model) if weight.is_stack]
     chosen, skipped = {}, {}
-    for it in decisions:
-        if it.target and it.module in routers and not it.is_named:
-            skipped[it.name] = "router"
-        elif reason := it.reason or "already 2:4" * _is_24(it.module, rule):
-            skipped[it.name] = reason
+    for decision in decisions:
+        if decision.target and decision.module in routers and not decision.is_named:
+            skipped[decision.name] = "router"
+        elif reason := decision.reason or "already 2:4" * _is_24(decision.module, rule):
+            skipped[decision.name] = reason
         else:
-            chosen[it.module] = it.name
+            chosen[decision.module] = decision.name
     if not chosen:
-        reasons = (f"{it.name} ({skipped[it.name]})" for it in decisions if it.target)
+        reasons = (f"{one.name} ({skipped[one.name]})" for one in decisions if one.target)
         raise ValueError(
             f"No selected layer is left to prune: {listing(reasons, 3)}. Name others in `layers`."
         )
-    if wide := [name for it, name in chosen.items() if features(it)[0] > budget.MOST_INPUTS]:
+    if wide := [name for layer, name in chosen.items() if features(layer)[0] > budget.MOST_INPUTS]:
         raise ValueError(
             f"A layer may have {budget.MOST_INPUTS:,} inputs at most, as its Gram matrix grows "
             f"with their square. `exclude` these: {listing(wide, 3)}."
@@ -54,21 +58,22 @@ def select_layers(model: nn.Module, layers: Layers, exclude: Patterns, rule: Rul
     if stacks and not selection.targets.keys().isdisjoint(("all", "mlp")):  # "auto" has warned
         warn(f"3-D parameters that are not transformers' experts stay dense: {listing(stacks, 3)}.")
     return Choice(
-        chosen, skipped, [it for it in experts if not chosen.keys().isdisjoint(it.layers)]
+        chosen, skipped, [mixture for mixture in experts if chosen.keys() & mixture.layers]
     )
 
 
 def _check_model(model: nn.Module) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
     if sparse_layers(model):
         raise ValueError("The model is converted. Call restore(model, masked=False) first.")
-    if len(devices := {str(it.device) for it in model.parameters()}) > 1 or "meta" in devices:
+    if (
+        len(devices := {str(weight.device) for weight in model.parameters()}) > 1
+        or "meta" in devices
+    ):
         raise ValueError(
             f"The model's weights are on {listing(sorted(devices))}. Load them all onto one "
             "device. The CPU will do, with device='cuda' for the work."
         )
-    if any(it.is_inference() for it in model.parameters()):
+    if any(map(Tensor.is_inference, model.parameters())):
         raise ValueError("Pruning takes gradients. Load the model outside torch.inference_mode().")
 
 

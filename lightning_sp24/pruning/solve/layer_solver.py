@@ -21,7 +21,6 @@ from lightning_sp24.rules import Rule
 # Damping keeps a feature that the batches rarely used from taking a huge correction.
 INPUT_DAMPING = 0.01
 OUTPUT_DAMPING = 0.5
-_WIDEST_OUTPUT_BLOCK = 1024
 # Under a low penalty the mask keeps changing, and finds better ones. A high one settles it.
 _FIRST_PENALTY, _LAST_PENALTY = 0.1, 0.8
 _ITERATIONS = 40
@@ -33,17 +32,17 @@ def gemm_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if is_fast else torch.float32
 
 
-def gram_shape(features: int, widest: int, of_outputs: bool = False) -> tuple[int, int, int]:
+def gram_shape(features: int, widest: int) -> tuple[int, int, int]:
     """Equal blocks, none wider than `widest`, that split no group of four."""
     if widest == 1:
         return features, 1, 1
-    blocks = -(-features // (min(widest, _WIDEST_OUTPUT_BLOCK) if of_outputs else widest))
+    blocks = -(-features // widest)
     width = 4 * -(-features // (4 * blocks))
     return blocks, width, width
 
 
 def add_to_gram_(gram: Tensor, rows: Tensor) -> None:
-    """`rows` is [tokens, features], in fp32."""
+    """Adds `rows.T @ rows` to a Gram matrix's blocks. `rows` is [tokens, features], in fp32."""
     blocks, width, _ = gram.shape
     if width == 1:
         gram += rows.square().sum(0).view_as(gram)
@@ -76,7 +75,7 @@ class Curvature(NamedTuple):
 
     @classmethod
     def of(cls, gram: Tensor, features: int, damping: float) -> Self | None:
-        """None if nothing usable was seen."""
+        """The curvature of a Gram matrix, or None if that is zero or not finite."""
         raw = gram.diagonal(dim1=1, dim2=2).sqrt()
         unit = raw.sum() / features
         norms = ((raw / unit).square() + damping).sqrt()
@@ -89,14 +88,8 @@ class Curvature(NamedTuple):
         try:
             values, vectors = torch.linalg.eigh(correlations)
         except torch.linalg.LinAlgError:  # many equal eigenvalues can defeat it in fp32
-            values, vectors = (it.float() for it in torch.linalg.eigh(correlations.double()))
+            values, vectors = map(Tensor.float, torch.linalg.eigh(correlations.double()))
         return cls(norms, values.clamp(min=0), vectors.to(gemm_dtype(gram.device)))
-
-    @classmethod
-    def of_whole(cls, gram: Tensor, damping: float) -> Self | None:
-        """From a plain [features, features] matrix."""
-        padding = -len(gram) % 4
-        return cls.of(F.pad(gram, (0, padding, 0, padding)).unsqueeze(0), len(gram), damping)
 
     @classmethod
     def flat(cls, features: int, device: torch.device) -> Self:
@@ -129,7 +122,7 @@ def regress(gram: Tensor, cross: Tensor, damping: float) -> Tensor | None:
 def prune(
     weight: Tensor, inputs: Curvature, outputs: Curvature, rule: Rule, backend: str
 ) -> Tensor:
-    """The 2:4 matrix, in fp32, that best stands in for `weight`."""
+    """The 2:4 matrix, in fp32, that best replaces `weight`."""
     rows, cols = weight.shape
     scale = torch.outer(outputs.norms.flatten(), inputs.norms.flatten())
     dense = scale * F.pad(weight.float(), (0, scale.shape[1] - cols, 0, scale.shape[0] - rows))

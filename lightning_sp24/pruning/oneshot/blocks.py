@@ -1,8 +1,9 @@
 """Dividing a model into blocks, and running one of them on another device than the rest."""
 
 import contextlib
+import copy
 import functools
-from collections import Counter
+from collections import Counter, UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from lightning_sp24.conversion import structure
 
 Forward = Callable[..., Any]
 Staged = Mapping[nn.Module, Tensor]
-"""Weights that stand in for these layers' own."""
+"""Weights to use in place of these layers' own."""
 _GEMMS = (F.linear, torch.addmm, torch.matmul)
 
 
@@ -42,7 +43,7 @@ def _blocks_inside(module: nn.Module) -> Iterator[nn.Module]:
 def _is_stack(module: nn.Module) -> bool:
     if isinstance(module, nn.ModuleList):
         return bool(_layers(module))
-    kinds = Counter(type(it) for it in module.children() if len(_layers(it)) > 1)
+    kinds = Counter(type(child) for child in module.children() if len(_layers(child)) > 1)
     return max(kinds.values(), default=0) > 1
 
 
@@ -52,49 +53,55 @@ def _layers(module: nn.Module) -> list[nn.Module]:
 
 @contextlib.contextmanager
 def placed(block: nn.Module, device: torch.device, staged: Staged) -> Iterator[None]:
-    """Lends the block frozen tensors on `device`. Its parameters and buffers stay as they are."""
-    owned: list[tuple[dict[str, Any], str, Tensor]] = []
-    try:
+    """Gives the block frozen tensors on `device`. Its parameters and buffers stay as they are."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(_move_attributes, block, next(block.parameters()).device)
         for module in block.modules():
-            parents: list[dict[str, Any]] = [module._parameters, module._buffers]
-            for parent in parents:
-                for name, own in parent.items():
+            registries: list[dict[str, Any]] = [module._parameters, module._buffers]
+            for registry in registries:
+                for name, own in registry.items():
                     if own is not None:
-                        owned.append((parent, name, own))
+                        undo.callback(registry.__setitem__, name, own)
                         source = staged.get(module, own) if name == "weight" else own
-                        parent[name] = source.detach().to(device)
+                        registry[name] = source.detach().to(device)
         _move_attributes(block, device)
         yield
-    finally:
-        for parent, name, own in owned:
-            parent[name] = own
-        if owned:
-            _move_attributes(block, owned[0][2].device)
 
 
 def _move_attributes(block: nn.Module, device: torch.device) -> None:
-    """Plain tensors, such as caches, which a call may add or replace."""
+    """Moves the plain tensors, such as caches, which a call may add or replace."""
     for members in map(vars, block.modules()):
-        members |= {name: it.to(device) for name, it in members.items() if isinstance(it, Tensor)}
+        members |= {name: x.to(device) for name, x in members.items() if isinstance(x, Tensor)}
 
 
 @contextlib.contextmanager
 def intercepted(modules: Iterable[nn.Module], handler: Forward) -> Iterator[None]:
     """A call of a module becomes `handler(module, its forward, *args, **kwargs)`."""
-    earlier = {module: vars(module).get("forward") for module in modules}
-    try:
-        for module in earlier:
-            vars(module)["forward"] = functools.partial(handler, module, module.forward)
+    with contextlib.ExitStack() as undo:
+        for module in modules:
+            if "forward" in (members := vars(module)):
+                undo.callback(members.update, forward=members["forward"])
+            undo.callback(members.pop, "forward", None)
+            members["forward"] = functools.partial(handler, module, module.forward)
         yield
-    finally:
-        for module, forward in earlier.items():
-            vars(module).pop("forward", None)
-            if forward is not None:
-                vars(module)["forward"] = forward
 
 
-def moved(nest: Any, device: torch.device) -> Any:
-    return tree_map_only(Tensor, lambda it: it.to(device), nest)
+def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
+    """Maps over a block's arguments or outputs, which may hold a tokenizer's `BatchEncoding`."""
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, UserDict):
+            (leaf := copy.copy(leaf)).update(map_tensors(function, leaf.data))
+        return function(leaf) if isinstance(leaf, Tensor) else leaf
+
+    return tree_map(visit, nest)
+
+
+def tensors_in(nest: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    for leaf in tree_leaves(nest):
+        found += tensors_in(leaf.data) if isinstance(leaf, UserDict) else [leaf]
+    return [leaf for leaf in found if isinstance(leaf, Tensor)]
 
 
 def call_on(
@@ -105,17 +112,16 @@ def call_on(
         forward = functools.partial(_with_fp32_gemms, forward)
     if device == home:
         return forward(*args, **kwargs)
-    lent_args, lent_kwargs = moved((args, kwargs), device)
-    output = forward(*lent_args, **lent_kwargs)
+    sent_args, sent_kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
+    output = forward(*sent_args, **sent_kwargs)
     # Blocks may hand each other values through a container that they share.
-    for own, lent in zip(
-        (*args, *kwargs.values()), (*lent_args, *lent_kwargs.values()), strict=True
-    ):
-        if isinstance(own, dict):
-            own.update(moved(lent, home))
+    pairs = zip((*args, *kwargs.values()), (*sent_args, *sent_kwargs.values()), strict=True)
+    for own, sent in pairs:
+        if isinstance(own, dict | UserDict):
+            own.update(map_tensors(lambda tensor: tensor.to(home), sent))
         elif isinstance(own, list):
-            own[:] = moved(lent, home)
-    return tree_map_only(Tensor, lambda it: _sent_home(it, home), output)
+            own[:] = map_tensors(lambda tensor: tensor.to(home), sent)
+    return map_tensors(functools.partial(_sent_home, home=home), output)
 
 
 def _sent_home(output: Tensor, home: torch.device) -> Tensor:

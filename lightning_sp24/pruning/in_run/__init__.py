@@ -1,0 +1,1 @@
+"""The "prune" recipe: calibrating on the last dense steps of a training run."""

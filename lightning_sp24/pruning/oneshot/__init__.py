@@ -1,0 +1,1 @@
+"""`prune`: calibrating and pruning a model block by block, with no trainer."""

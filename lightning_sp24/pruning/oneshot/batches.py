@@ -1,0 +1,130 @@
+"""A user's batches as calls of the model, and its outputs as a prediction and a loss."""
+
+import copy
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Self, TypeVar
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lightning_sp24.pruning import budget
+from lightning_sp24.pruning.padding import member
+
+_Nest = TypeVar("_Nest")
+
+
+class _CopyingTensors(TorchFunctionMode):
+    def __init__(self, function: Callable[[Tensor], object]) -> None:
+        self._function = function
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_copy = func is Tensor.__deepcopy__
+        return self._function(args[0]) if is_copy else func(*args, **kwargs or {})
+
+
+def deep_map(function: Callable[[Tensor], object], nest: _Nest) -> _Nest:
+    """A deep copy of any object, with `function(tensor)` in place of each tensor in it."""
+    with _CopyingTensors(function):
+        return copy.deepcopy(nest)
+
+
+def deep_tensors(nest: object) -> list[Tensor]:
+    found: list[Tensor] = []
+    deep_map(lambda tensor: found.append(tensor) or tensor, nest)  # type: ignore[func-returns-value]
+    return found
+
+
+class Batch(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def input(self) -> Tensor:
+        """The token ids, or else the first tensor."""
+        named = [member(part, "input_ids") for part in (self.kwargs, *self.args)]
+        return deep_tensors((named, self))[0]
+
+    @property
+    def tokens(self) -> int:
+        """How many token ids the batch has, or else how many rows its input has."""
+        input = self.input
+        return input.shape[:-1].numel() if input.is_floating_point() else input.numel()
+
+
+def read_batches(model: nn.Module, batches: Iterable[Any]) -> list[Batch]:
+    """Copies each batch as it arrives, since a loader may refill it to make the next."""
+    is_iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+    if isinstance(batches, Tensor | Mapping | str) or not is_iterable:
+        raise TypeError(
+            f"`batches` must be an iterable of batches, such as a list or a DataLoader, not a "
+            f"{type(batches).__name__}. Put one batch in a list, or split it: `ids.split(8)`."
+        )
+    read, tokens, signature = [], 0, inspect.signature(model.forward)
+    for index, given in enumerate(itertools.islice(batches, budget.MOST_BATCHES)):
+        try:
+            batch = deep_map(lambda x: x.detach().clone(), _as_call(given, signature))
+        except (TypeError, copy.Error) as error:
+            raise TypeError(f"Batch {index} cannot be copied: {error}. Leave that out.") from error
+        if not deep_tensors(batch) or not batch.input.numel():
+            raise ValueError(
+                f"Batch {index}, a {type(given).__name__}, holds no tensor, or an empty one. A "
+                "batch is a tensor, or a tuple or mapping of the model's arguments. Tokenize text "
+                "with return_tensors='pt'."
+            )
+        read.append(batch)
+        if (tokens := tokens + batch.tokens) >= budget.MOST_TOKENS:
+            break
+    if not read:
+        raise ValueError("`batches` is empty. If it is an iterator, has it been used up?")
+    return read
+
+
+def _as_call(given: Any, signature: inspect.Signature) -> Batch:
+    """A batch's members are the model's arguments, unless only the whole batch fits as one."""
+    whole = spread = Batch((given,), {})
+    if isinstance(given, tuple | list):
+        spread = Batch(tuple(given), {})
+    elif isinstance(given, Mapping) or dataclasses.is_dataclass(given):
+        keys = given if isinstance(given, Mapping) else (f.name for f in dataclasses.fields(given))
+        spread = Batch((), {key: member(given, key) for key in keys if key != "use_cache"})
+    return whole if _fits(whole, signature) and not _fits(spread, signature) else spread
+
+
+def _fits(batch: Batch, signature: inspect.Signature) -> bool:
+    try:
+        return bool(signature.bind(*batch.args, **batch.kwargs))
+    except TypeError:
+        return False
+
+
+class Output(NamedTuple):
+    prediction: Tensor
+    """The logits or the sentence embeddings, or else the first floating-point tensor."""
+    is_logits: bool
+    loss: Tensor | None
+
+    @classmethod
+    def of(cls, output: object, batch: Batch) -> Self:
+        logits, given = member(output, "logits"), {*map(id, deep_tensors(batch))}
+        # Some models return their batch, with their results added.
+        tensors = sorted(deep_tensors(output), key=lambda tensor: id(tensor) in given)
+        candidates = *deep_tensors((logits, member(output, "sentence_embedding"))), *tensors
+        if (prediction := next(filter(Tensor.is_floating_point, candidates), None)) is None:
+            raise ValueError(
+                f"The model returns a {type(output).__name__} with no floating-point tensor in it. "
+                "Pass a module that returns a tensor, or a tuple or mapping with one."
+            )
+        is_named = not isinstance(output, Tensor | tuple | list)
+        losses = deep_tensors(member(output, "loss")) if is_named else tensors
+        loss = next((x for x in losses if x.is_floating_point() and not x.dim()), None)
+        return cls(prediction, prediction is logits and prediction.shape[-1] > 1, loss)
+
+
+def is_causal_lm(model: Any) -> bool:
+    can_generate = getattr(model, "can_generate", None)
+    if not (can_generate and can_generate()) or model.config.is_encoder_decoder:
+        return False
+    return model.main_input_name == "input_ids"

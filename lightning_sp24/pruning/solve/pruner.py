@@ -1,0 +1,123 @@
+"""Solving layers and stacks of experts from their statistics, and then refitting their MLPs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_sp24.distributed.ranks import Ranks
+from lightning_sp24.errors import warn
+from lightning_sp24.pruning.isolation import plain_torch
+from lightning_sp24.pruning.solve import layer_solver, mlp_solver
+from lightning_sp24.pruning.solve.layer_solver import Curvature
+from lightning_sp24.pruning.solve.mlp_copy import Mlp
+from lightning_sp24.pruning.solve.mlp_samples import MlpSamples
+from lightning_sp24.pruning.solve.mlp_solver import PrunedLayer
+from lightning_sp24.pruning.solve.statistics import Statistics
+from lightning_sp24.rules import Rule
+from lightning_sp24.weights.stack import Stack, by_expert
+from lightning_sp24.weights.store import WeightStore
+
+_NO_GAIN = "refitting found nothing better"
+_FAILED = "refitting failed, as a warning has said"
+
+
+class Prunable(NamedTuple):
+    store: WeightStore
+    rule: Rule
+    backend: str
+    adopt: Callable[[Tensor, Tensor], None]
+    """Takes the whole pruned matrix and its inputs' norms. A refit calls it a second time."""
+
+    def solve(self, weight: Tensor, inputs: Curvature, outputs: Curvature) -> Tensor:
+        return layer_solver.prune(weight, inputs, outputs, self.rule, self.backend)
+
+
+class Pruner:
+    """The ranks divide each layer among them, which leaves them nothing to differ on."""
+
+    def __init__(
+        self, layers: Mapping[str, Prunable], samples: MlpSamples, ranks: Ranks, refit_steps: int
+    ) -> None:
+        self._layers, self._samples, self._ranks, self._steps = layers, samples, ranks, refit_steps
+        self._waiting: dict[str, PrunedLayer] = {}
+        self.unseen: list[str] = []
+        """The layers that were left as they are, since they saw no usable input."""
+        self.refitted: list[str] = []
+        self.not_refitted = dict(samples.reasons)
+
+    def prune(self, names: Iterable[str], statistics: Statistics) -> None:
+        """Prunes these layers, and refits each MLP that they complete. A collective."""
+        readers = defaultdict(list)
+        for name in names:
+            readers[statistics.sources.get(name, name)].append(name)
+        for group in readers.values():
+            if isinstance(self._layers[group[0]].store.layer, Stack):
+                self._prune_stack(group[0], statistics)
+            elif inputs := statistics.inputs(group[0]):
+                for name in group:
+                    self._prune_layer(name, inputs, statistics.outputs(name))
+            else:
+                self.unseen += group
+
+    def _prune_stack(self, name: str, statistics: Statistics) -> None:
+        if not statistics.tokens[name].any():
+            self.unseen.append(name)
+            return
+        layer, ranks, device = self._layers[name], self._ranks, statistics.device
+        stack, weight = layer.store.layer, layer.store.read().to(device)
+        pruned = torch.zeros_like(weight, memory_format=torch.contiguous_format)
+        norms = torch.zeros(stack.experts, stack.in_features, dtype=torch.float32, device=device)
+        dense, sparse = (by_expert(x, stack.experts, stack.is_transposed) for x in (weight, pruned))
+        for expert in range(ranks.index, stack.experts, ranks.count):
+            inputs = statistics.inputs(name, expert) or Curvature.flat(stack.in_features, device)
+            outputs = statistics.outputs(name, expert)
+            sparse[expert].copy_(layer.solve(dense[expert], inputs, outputs))
+            norms[expert] = inputs.norms.flatten()[: stack.in_features]
+        ranks.sum_(norms)
+        layer.adopt(ranks.sum_(pruned), norms.flatten() if stack.is_transposed else norms)
+
+    def _prune_layer(self, name: str, inputs: Curvature, outputs: Curvature) -> None:
+        layer, ranks = self._layers[name], self._ranks
+        weight, (blocks, height) = layer.store.read(), outputs.norms.shape
+        first, end = (blocks * index // ranks.count for index in (ranks.index, ranks.index + 1))
+        own = slice(first * height, end * height)
+        pruned = torch.zeros(weight.shape, dtype=weight.dtype, device=layer.store.device)
+        if len(weight[own]):
+            pruned[own] = layer.solve(weight[own], inputs, outputs.blocks(slice(first, end)))
+        dense, norms = weight.to(torch.float32, copy=True), inputs.norms.flatten()[: len(weight.T)]
+        layer.adopt(ranks.sum_(pruned), norms)
+        if mlp := self._samples.mlps.get(name):
+            self._waiting[name] = PrunedLayer(dense, pruned.float(), norms, outputs, layer.solve)
+            if self._waiting.keys() >= mlp.shapes.keys():
+                with plain_torch(layer.store.device):
+                    self._refit(mlp, {name: self._waiting.pop(name) for name in mlp.shapes})
+
+    def _refit(self, mlp: Mlp, layers: Mapping[str, PrunedLayer]) -> None:
+        """Rank 0 fits the MLP, as it has the samples, and the others receive the result."""
+        ranks, pieces = self._ranks, self._samples.rows.pop(mlp.first, [])
+        gathered = {name: self._layers[name].store.whole_bias() for name in layers}
+        biases = {name: bias for name, bias in gathered.items() if bias is not None}
+        reason, better = mlp_solver.FEW_TOKENS, None
+        if mlp_solver.suffice(sum(map(len, pieces)), (cols for _, cols in mlp.shapes.values())):
+            try:
+                device = self._layers[mlp.last].store.device
+                rows = torch.cat([x.to(device, layer_solver.gemm_dtype(device)) for x in pieces])
+                pieces.clear()
+                reason, better = _NO_GAIN, mlp_solver.refit(mlp, layers, biases, rows, self._steps)
+            except Exception as error:  # memory, or the model's own code: neither should end a run
+                reason = _FAILED
+                warn(
+                    f"Pruning could not refit the MLP of {mlp.last}, whose layers stay pruned one "
+                    f"by one. That loses more accuracy. The cause: {error!r}"
+                )
+        if ranks.first(better is None):
+            self.not_refitted |= dict.fromkeys(layers, reason)
+            return
+        self.refitted += layers
+        for name, layer in layers.items():
+            del self.not_refitted[name]
+            own = torch.zeros_like(layer.sparse) if better is None else better[name].contiguous()
+            self._layers[name].adopt(ranks.sum_(own), layer.input_norms)
