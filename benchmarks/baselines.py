@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from benchmarks.models import blocks
 from lightning_sp24.conversion.structure import is_linear
+from lightning_sp24.pruning.isolation import Scratch
 from lightning_sp24.pruning.oneshot.batches import Batch
 from lightning_sp24.pruning.oneshot.replay import Replay
 from lightning_sp24.pruning.oneshot.runner import Runner
@@ -71,14 +72,16 @@ def prune_with(method: Method, model: nn.Module, batches: Sequence[Tensor]) -> N
         grams[layer] = rows.T @ rows + grams.get(layer, 0)
 
     read = batches[:1] if method is magnitude else batches
-    replay = Replay(Runner(model, None), [Batch((it,), {"use_cache": False}) for it in read])
-    for block in blocks(model):
-        with contextlib.ExitStack() as hooks:
-            for layer in filter(is_linear, block.modules()):
-                hooks.enter_context(layer.register_forward_pre_hook(collect))
-            list(replay.visit(block))
-        while grams:
-            owner, gram = grams.popitem()
-            matrix = oriented(owner, owner.weight)
-            matrix.copy_(method(matrix.float(), gram))
-        replay.advance(block)
+    with Scratch(model):
+        replay = Replay(Runner(model, None), [Batch((it,), {}) for it in read])
+        for block in blocks(model):
+            with contextlib.ExitStack() as hooks:
+                for layer in filter(is_linear, block.modules()):
+                    hooks.enter_context(layer.register_forward_pre_hook(collect))
+                for index in range(len(read)):
+                    replay.visit(block, index)
+            while grams:
+                owner, gram = grams.popitem()
+                matrix = oriented(owner, owner.weight)
+                matrix.copy_(method(matrix.float(), gram))
+            replay.advance(block)

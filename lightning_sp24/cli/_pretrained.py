@@ -19,12 +19,13 @@ def load(name: str, in_16_bits: bool) -> tuple[Any, Any]:
     """The model, in the class and dtype that it was saved with, and its tokenizer if it has one."""
     import transformers
 
-    if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or Path(name).exists()):
+    folder = Path(name)
+    if not folder.is_dir() and (name.startswith((".", "/", "~")) or folder.exists()):
         raise FileNotFoundError(f"{name} is not a folder. Give a model folder or a hub name.")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     saved_as = getattr(transformers, (config.architectures or [""])[0], None)
     kind: Any = saved_as or transformers.AutoModelForCausalLM
-    if config.is_encoder_decoder or getattr(kind, "main_input_name", "input_ids") != "input_ids":
+    if getattr(kind, "main_input_name", "input_ids") != "input_ids":
         raise ValueError(
             f"{name} takes more than text alone. Call prune(model, batches) from Python, with "
             "batches of its arguments."
@@ -41,20 +42,14 @@ def load(name: str, in_16_bits: bool) -> tuple[Any, Any]:
             f"{name} lacks weights that a {type(model).__name__} needs: {listing(missing, 3)}. "
             "Load it with the right class in Python, and call prune(model, batches)."
         )
-    return model, _load_tokenizer(name)
-
-
-def _load_tokenizer(name: str) -> Any:
-    import transformers
-
-    folder = Path(name)
-    if folder.is_dir() and not [*folder.glob("tokenizer*"), *folder.glob("vocab*")]:
-        return None
-    return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    patterns = "tokenizer*", "vocab*", "*.model"
+    if folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in patterns):
+        return model, None
+    return model, transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
 def encode(texts: Sequence[str], tokenizer: Any, tokens: int, length: int) -> Tensor:
-    """Sequences from all over the joined texts, of which only that much is tokenized."""
+    """Draws sequences from all over the joined texts, and tokenizes no more than it needs."""
     text, step = "\n".join(texts), _CHARACTERS_PER_TOKEN * length
     starts = list(range(0, len(text), step))
     random.Random(0).shuffle(starts)

@@ -19,7 +19,7 @@ from lightning_sp24.conversion.packed_file import save_packed
 from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.oneshot import sampling
 from lightning_sp24.pruning.oneshot.choice import select_layers
-from lightning_sp24.pruning.oneshot.prune import default_tokens, prune, usable_device
+from lightning_sp24.pruning.oneshot.prune import prune, usable_device
 from lightning_sp24.rules import rule_for_pattern
 
 PACKED_NAME = "model.sp24.safetensors"
@@ -48,9 +48,9 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("This command needs transformers: pip install transformers.")
     texts = None if args.data is None else data_files.read_texts(args.data, args.column)
     model, tokenizer = _pretrained.load(args.model, in_16_bits=args.packed)
-    chosen = select_layers(model, args.layers, args.exclude, rule_for_pattern(args.pattern)).layers
+    choice = select_layers(model, args.layers, args.exclude, rule_for_pattern(args.pattern))
 
-    tokens = args.tokens or default_tokens(chosen, device)
+    tokens = args.tokens or choice.default_tokens(device)
     if texts is None:
         rows = sampling.sample_text(model, tokens, args.sequence_length, device)
     elif tokenizer is None:

@@ -56,16 +56,15 @@ class Scratch:
             config.use_cache = False
         torch.backends.mha.set_fastpath_enabled(False)
 
-    def __exit__(self, *error: object) -> None:
-        self.restore()
-
-    def restore(self) -> None:
+    def restore(self, *error: object) -> None:
         for module, members, is_training in self._own:
             object.__setattr__(module, "__dict__", members)
             module.training = is_training  # which a scripted module keeps elsewhere
         for config in self._caching:
             config.use_cache = True
         torch.backends.mha.set_fastpath_enabled(self._was_fused)
+
+    __exit__ = restore
 
 
 def bare_copy(module: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:

@@ -46,7 +46,7 @@ class Padding:
         for observer in self._observers:
             observer.real_tokens = None
 
-    def close(self) -> None:
+    def remove(self) -> None:
         self.forget()
         for handle in self._handles:
             handle.remove()
@@ -105,9 +105,8 @@ def _stacks(module: nn.Module, in_block: bool = False) -> Iterator[nn.Module]:
     """
     takes_mask = not {*_OWN_MASKS}.isdisjoint(_parameter_names(module))
     # What holds a transformers model may call its `forward` directly, which runs no hook.
-    if _is_model(module) or (
-        not in_block and (takes_mask or any(map(_is_model, module.modules())))
-    ):
+    holds_model = not in_block and any(map(_is_model, module.modules()))
+    if _is_model(module) or holds_model or (takes_mask and not in_block):
         yield module
     in_block |= _is_model(module) or isinstance(module, nn.ModuleList)
     for child in module.children():

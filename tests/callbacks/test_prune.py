@@ -142,6 +142,17 @@ def test_very_short_runs_end_24(make_run, tmp_path):
         assert is_pruned(make_run(small_llama(), tmp_path, 1, recipe="prune").fit().model)
 
 
+def test_a_layer_that_is_never_called_is_said_to_stay_dense(tmp_path):
+    model = small_llama()
+    model.spare = models.mlp().requires_grad_(False)
+    with pytest.warns(Sparse24Warning) as caught:
+        HuggingFaceRun(model, tmp_path, 4, recipe="prune", layers=["*.mlp", "spare"]).fit()
+    messages = " ".join(str(warning.message) for warning in caught)
+    assert "spare.0, spare.2. Each stays dense" in messages
+    assert "magnitude" not in messages
+    assert model.spare[0].weight.all()
+
+
 def test_a_run_of_unknown_length_prunes_after_calibrating():
     module, callback = models.LanguageModule(small_llama()), Sparse24Callback(recipe="prune")
     trainer = models.lightning_trainer([callback], max_steps=-1, max_epochs=1)

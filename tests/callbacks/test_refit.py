@@ -115,11 +115,13 @@ def test_a_fit_that_does_not_help_is_dropped(monkeypatch, tmp_path):
     def weights():
         return runs.weights(HuggingFaceRun(narrow_llama(), tmp_path, 8, **OPTIONS).fit().model)
 
-    def ruined(start, *_):
-        return {name: weight * factor for name, weight in start.items()}
+    def ruined(descent):
+        return {name: weight * factor for name, weight in fitted(descent).items()}
 
     monkeypatch.setattr(mlp_solver, "_regress_last", lambda last, *_: last.sparse * factor)
-    monkeypatch.setattr(mlp_solver, "_descend", ruined)
+    fitted = mlp_solver._Descent.weights
+    monkeypatch.setattr(mlp_solver._Descent, "weights", ruined)
+    monkeypatch.setattr(mlp_solver._Descent, "step", lambda *_: None)
     factor = 1.0
     expected = weights()
     for factor in (-1.0, torch.nan):  # noqa: B007

@@ -10,6 +10,7 @@ import transformers
 from lightning_sp24 import cli, load_packed
 from lightning_sp24.cli import _pretrained
 from tests import models, oracle
+from tests.callbacks.test_prune import t5
 from tests.examples import samples
 from tests.pruning.conftest import quick_solvers  # noqa: F401
 
@@ -85,6 +86,17 @@ def test_an_encoder_needs_data_and_gets_its_special_tokens(tmp_path, capsys):
     assert rows[:, [0, -1]].tolist() == 16 * [[tokenizer.cls_token_id, tokenizer.sep_token_id]]
 
 
+def test_an_encoder_and_a_decoder_are_pruned_on_text(source, tmp_path):
+    tokenizer, folder = transformers.AutoTokenizer.from_pretrained(source), tmp_path / "t5"
+    (model := t5()).resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    for part in (model, tokenizer):
+        part.save_pretrained(folder)
+    (data := tmp_path / "data.txt").write_text("\n".join(TEXTS))
+    assert run(folder, tmp_path / "out", "--data", data) == 0
+    pruned = transformers.T5ForConditionalGeneration.from_pretrained(tmp_path / "out").state_dict()
+    assert [oracle.rows_are_24(x) for name, x in pruned.items() if "Dense" in name] == [True] * 4
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -119,7 +131,7 @@ def test_bad_models_are_refused(tmp_path, capsys):
     assert "lacks weights" in refusal(folder)
     (folder / "model.safetensors").write_bytes(b"damaged")
     assert "cannot be loaded" in refusal(folder)
-    transformers.T5Config().save_pretrained(folder)
+    transformers.WhisperConfig(architectures=["WhisperModel"]).save_pretrained(folder)
     assert "more than text alone" in refusal(folder)
 
 

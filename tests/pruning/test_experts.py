@@ -3,6 +3,7 @@
 import copy
 import inspect
 import types
+import warnings
 
 import pytest
 import torch
@@ -12,9 +13,19 @@ from torch import nn
 from transformers.integrations.moe import use_experts_implementation as registered
 
 from benchmarks import baselines
-from lightning_sp24 import Sparse24Warning, cli, load_packed, pack_for_inference, prune, save_packed
+from lightning_sp24 import (
+    Sparse24Session,
+    Sparse24Warning,
+    cli,
+    load_packed,
+    pack_for_inference,
+    prune,
+    save_packed,
+)
 from lightning_sp24.conversion import unstacking
+from lightning_sp24.pruning.solve import mlp_solver
 from lightning_sp24.pruning.solve.pruner import Pruner
+from lightning_sp24.pruning.solve.statistics import Statistics
 from tests import oracle
 from tests.conversion.test_packed_file import index_of
 from tests.mixtures import TRANSPOSED, are_24, families, mixture, pruned_by_magnitude, stacks
@@ -134,6 +145,55 @@ def test_a_list_of_mlps_ends_24_and_its_router_stays(layers, depth):
         prune(model, [*torch.randn(3, 200, 8)], layers=layers)
     assert all(oracle.rows_are_24(it.weight) for mlp in model[0].experts for it in mlp[::2])
     assert model[0].gate.weight.equal(router)
+
+
+@quick
+def test_a_mixture_that_the_batches_never_reach_stays_dense():
+    model = Listed()
+    model.spare = Listed()
+    before = copy.deepcopy(model.spare.state_dict())
+    with pytest.warns(Sparse24Warning, match="stay dense: spare.experts.0"):
+        report = prune(model, [*torch.randn(3, 200, 8)])
+    assert report.underfed_experts == {"experts.2": 0}
+    oracle.assert_same(model.spare.state_dict(), before)
+
+
+@quick
+def test_experts_that_get_the_same_first_token_keep_their_own_statistics():
+    first, second = (nn.Linear(8, 8) for _ in range(2))
+    model = nn.ModuleDict({"experts": nn.ModuleList((first, second))})
+    statistics = Statistics.of(model, {"a": first, "b": second}, torch.device("cpu"), 8)
+    shared, own = torch.randn(1, 8), torch.randn(5, 8)
+    for name, rows in [("a", shared), ("b", shared), ("b", own)]:
+        statistics.add(name, rows)
+    torch.testing.assert_close(statistics.grams["b"][0], shared.T @ shared + own.T @ own)
+
+
+@quick
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_a_run_solves_an_expert_as_prune_does(family, monkeypatch):
+    """From the same tokens and gradients: those of the loss, which is all that the model gives."""
+
+    class Loss(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = mixture(family)
+
+        def forward(self, ids):
+            return self.model(ids, labels=ids).loss
+
+    monkeypatch.setattr(mlp_solver, "refit", lambda *_: None)
+    at_once, ids = Loss(), torch.randint(64, (2, 16))
+    in_run = copy.deepcopy(at_once)
+    optimizer = torch.optim.SGD(in_run.parameters(), lr=0.0)
+    with warnings.catch_warnings(action="ignore"):
+        assert prune(at_once, [ids]).underfed_experts
+        with Sparse24Session(in_run, optimizer, recipe="prune", total_steps=2):
+            for _ in range(2):
+                in_run(ids).backward()
+                optimizer.step()
+    assert are_24(in_run.model) == [True, True]
+    torch.testing.assert_close(stacks(in_run.model), stacks(at_once.model), rtol=0, atol=1e-3)
 
 
 def test_a_selection_of_routers_alone_says_so():

@@ -74,15 +74,15 @@ class Custom(nn.Module):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda m, x: x + m.down(m.up(x).relu()),
-        lambda m, x: m.down(m.up(2 * x).relu()),
+        lambda m, x: m.down(m.up(x).relu() * x[..., :1]),
+        lambda m, x: m.down(h := m.up(x).relu()) + h[..., :16],
+        lambda m, x: m.down((h := m.up(x)) - h.mean(1, keepdim=True)),
         lambda m, x: m.down(m.up(x).cumsum(1)),
         lambda m, x: m.down(m.up(x) * m.up(x)),
         lambda m, x: m.down(m.up(x).detach()),
-        lambda m, x: (m.down(m.up(x)), None),
         lambda m, x: m.down(m.up(x.flatten(1, 2).mT.unflatten(2, (4, 4)))),
     ],
-    ids=["residual", "scaled", "mixes tokens", "twice", "no gradient", "tuple", "images"],
+    ids=["reads its input", "leaks", "pools", "mixes tokens", "twice", "no gradient", "images"],
 )
 def test_a_module_that_does_something_else_is_left_out(function):
     assert find(Custom(lambda m, x: m.down(m.up(x).relu())))
@@ -157,26 +157,60 @@ def assert_copies(model, run):
         ("bart", {"encoder_ffn_dim": 40, "decoder_layers": 0}),
     ],
 )
-def test_an_mlp_that_is_no_module_of_its_own_is_rejoined(kind, extra):
+def test_an_mlp_that_is_no_module_of_its_own_is_copied(kind, extra):
     model = family(kind, **extra)
     assert_copies(model, lambda: model(torch.randint(4, 64, (2, 5))))
 
 
-def test_torchs_encoder_layer_is_rejoined():
+def test_torchs_encoder_layer_is_copied():
     layer = nn.TransformerEncoderLayer(16, 2, 40, batch_first=True)
     assert_copies(layer, lambda: layer(torch.randn(2, 5, 16)))
 
 
-def test_a_split_mlp_with_a_further_step_is_left_out():
+def test_a_split_mlp_takes_the_further_steps_of_its_parent():
     class Doubling(type(family("bert").encoder.layer[0])):
         def feed_forward_chunk(self, x):
             return self.output(2 * self.intermediate(x), x)
 
-    doubling, hooked = family("bert"), family("bert")
-    doubling.encoder.layer[0].__class__ = Doubling
-    hooked.encoder.layer[0].intermediate.register_forward_hook(lambda _, __, output: -output)
-    assert not find(doubling)
-    assert not find(hooked)
+    model = family("bert")
+    model.encoder.layer[0].__class__ = Doubling
+    assert_copies(model, lambda: model(torch.randint(64, (2, 5))))
+
+
+def test_a_split_mlp_is_left_out_for_a_hook_of_its_own_but_not_for_attentions():
+    layer = (model := family("bert")).encoder.layer[0]
+    layer.attention.register_forward_hook(lambda *_: None)
+    assert find(model)
+    layer.intermediate.register_forward_hook(lambda _, __, output: -output)
+    assert not find(model)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: x + m.down(m.up(m.norm(x)).relu_()),
+        lambda m, x: (m.down(m.up(2 * x).view(*x.shape[:2], 2, 20).softmax(2).flatten(2)), None),
+    ],
+    ids=["a norm and a residual", "reshapes"],
+)
+def test_what_comes_before_and_after_the_layers_does_not_matter(function):
+    module = Custom(function)
+    module.norm = nn.LayerNorm(16)
+    assert_copies(module, lambda: module(torch.randn(2, 5, 16)))
+
+
+def test_first_layers_that_read_different_inputs_are_left_out():
+    class Gated(nn.Module):
+        def __init__(self, change):
+            super().__init__()
+            self.gate, self.up, self.down = nn.Linear(16, 40), nn.Linear(16, 40), nn.Linear(40, 16)
+            self.change = change
+
+        def forward(self, x):
+            return self.down(self.gate(x) * self.up(self.change(x)))
+
+    assert find(Gated(torch.clone))
+    assert not find(Gated(lambda x: x.flip(-1)))
 
 
 def test_a_method_that_is_patched_in_as_liger_does_is_copied():

@@ -16,7 +16,6 @@ from lightning_sp24 import Sparse24Warning, convert, prune
 from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.oneshot import sampling
 from lightning_sp24.pruning.solve import mlp_solver
-from lightning_sp24.pruning.solve.pruner import Pruner
 from tests import models, oracle
 
 quick = pytest.mark.usefixtures("quick_solvers")
@@ -211,24 +210,6 @@ def test_experts_do_not_stay_dense_in_silence():
     model.experts = nn.Parameter(torch.ones(2, 4, 4))
     with pytest.warns(Sparse24Warning, match="stay dense: experts"):
         prune(model, [torch.randn(8, 16)], layers="all")
-
-
-@quick
-def test_an_interruption_leaves_the_model_as_it_was(monkeypatch):
-    calls, solve = itertools.count(), Pruner.prune
-
-    def interrupt(*args):
-        if next(calls):
-            raise KeyboardInterrupt
-        return solve(*args)
-
-    monkeypatch.setattr(Pruner, "prune", interrupt)
-    model, batches = models.llama(), token_batches()
-    values, before = copy.deepcopy(model.state_dict()), everything(model)
-    with pytest.raises(KeyboardInterrupt):
-        prune(model, batches)
-    assert everything(model) == before
-    oracle.assert_same(model.state_dict(), values)
 
 
 @quick

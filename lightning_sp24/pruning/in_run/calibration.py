@@ -84,7 +84,7 @@ class Calibration:
             self._samples.stop()  # a refit needs whole Gram matrices of its own
 
     def after_update(self) -> None:
-        """Stops counting, as what calls the layers between now and the batch's end is no training."""
+        """Stops counting, as what calls the layers from now to the batch's end is no training."""
         self._tokens_left = dict.fromkeys(self._tokens_left, 0)
 
     def end_batch(self, ends_step: bool) -> None:
@@ -106,25 +106,22 @@ class Calibration:
         }
         statistics.sum_over(self._ranks)
         pruner = Pruner(trained, self._samples, self._ranks, self._refit_steps)
-        pruner.prune(trained, statistics)
+        idle = statistics.idle()
+        pruner.prune([name for name in trained if name not in idle], statistics)
         self.stop()
+        pruned, reasons = pruner.pruned, pruner.reasons | dict.fromkeys(self._stacks, _NOT_IN_A_RUN)
         if self._ranks.index == 0:
             print(
-                f"lightning_sp24: pruned {len(trained) - len(pruner.unseen)} layers by calibration "
-                f"in {time.perf_counter() - began:.1f} s, and refitted {len(pruner.refitted)} of "
-                "them as whole MLPs.",
+                f"lightning_sp24: pruned {len(pruned)} layers by calibration in "
+                f"{time.perf_counter() - began:.1f} s, and refitted "
+                f"{[*reasons.values()].count('')} of them as whole MLPs.",
                 flush=True,
             )
-            reasons = pruner.not_refitted | dict.fromkeys(self._stacks, _NOT_IN_A_RUN)
-            pruned = [name for name in trained if name in reasons and name not in pruner.unseen]
-            for reason in dict.fromkeys(map(reasons.get, pruned)):
-                names = [name for name in pruned if reasons[name] == reason]
+            for reason in filter(None, dict.fromkeys(map(reasons.get, pruned))):
+                names = [name for name in pruned if reasons.get(name) == reason]
                 print(f"Not refitted, because {reason}: {listing(names, 3)}.", flush=True)
-        underfed = statistics.underfed()
-        warn_of_underfed(underfed, "Use larger batches, or prune() on more data first.")
-        unseen = [
-            n for n in pruner.unseen if underfed.keys().isdisjoint(statistics.experts.get(n, ()))
-        ]
+        warn_of_underfed(statistics.underfed(), "Use larger batches, or call prune() first.")
+        unseen = sorted(trained.keys() - pruned)
         if unseen and not self._steps:
             warn(
                 "The run is too short for a step of calibration, so the layers that it calls are "
@@ -141,7 +138,7 @@ class Calibration:
         self._is_collecting = False
         self._statistics.forget(self._weights)
         self._samples.stop()
-        self._padding.close()
+        self._padding.remove()
         for weight in self._weights.values():
             weight.observer = None
 

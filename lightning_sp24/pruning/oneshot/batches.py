@@ -63,6 +63,7 @@ def read_batches(model: nn.Module, batches: Iterable[Any]) -> list[Batch]:
             f"{type(batches).__name__}. Put one batch in a list, or split it: `ids.split(8)`."
         )
     read, tokens, signature = [], 0, inspect.signature(model.forward)
+    is_seq2seq = writes_text(model, has_encoder=True)
     for index, given in enumerate(itertools.islice(batches, budget.MOST_BATCHES)):
         try:
             batch = deep_map(lambda x: x.detach().clone(), _as_call(given, signature))
@@ -74,7 +75,7 @@ def read_batches(model: nn.Module, batches: Iterable[Any]) -> list[Batch]:
                 "batch is a tensor, or a tuple or mapping of the model's arguments. Tokenize text "
                 "with return_tensors='pt'."
             )
-        read.append(batch)
+        read.append(_with_labels(batch, signature) if is_seq2seq else batch)
         if (tokens := tokens + batch.tokens) >= budget.MOST_TOKENS:
             break
     if not read:
@@ -100,6 +101,15 @@ def _fits(batch: Batch, signature: inspect.Signature) -> bool:
         return False
 
 
+def _with_labels(batch: Batch, signature: inspect.Signature) -> Batch:
+    """Lets a decoder that is given nothing to write repeat the encoder's text."""
+    given = dict(zip(signature.parameters, batch.args, strict=False)) | batch.kwargs
+    if any(name.startswith(("labels", "decoder_input")) for name in given):
+        return batch
+    labels = batch.input.where(given.get("attention_mask", batch.input >= 0) != 0, -100)
+    return Batch(batch.args, batch.kwargs | {"labels": labels})
+
+
 class Output(NamedTuple):
     prediction: Tensor
     """The logits or the sentence embeddings, or else the first floating-point tensor."""
@@ -123,8 +133,8 @@ class Output(NamedTuple):
         return cls(prediction, prediction is logits and prediction.shape[-1] > 1, loss)
 
 
-def is_causal_lm(model: Any) -> bool:
-    can_generate = getattr(model, "can_generate", None)
-    if not (can_generate and can_generate()) or model.config.is_encoder_decoder:
+def writes_text(model: Any, *, has_encoder: bool) -> bool:
+    """Whether this is a model of transformers that generates text, with or without an encoder."""
+    if not (hasattr(model, "can_generate") and model.can_generate()):
         return False
-    return model.main_input_name == "input_ids"
+    return model.main_input_name == "input_ids" and model.config.is_encoder_decoder == has_encoder

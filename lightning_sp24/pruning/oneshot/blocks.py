@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 from lightning_sp24.conversion import structure
 
@@ -99,21 +99,21 @@ def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
 
 def tensors_in(nest: Any) -> list[Tensor]:
     found: list[Tensor] = []
-    for leaf in tree_leaves(nest):
-        found += tensors_in(leaf.data) if isinstance(leaf, UserDict) else [leaf]
-    return [leaf for leaf in found if isinstance(leaf, Tensor)]
+    map_tensors(found.append, nest)
+    return found
 
 
 def call_on(
     device: torch.device, home: torch.device, forward: Forward, args: Any, kwargs: Any
 ) -> Any:
     """Runs a block that is placed on `device`, for a model that lives on `home`."""
-    if device.type == "cpu":
-        forward = functools.partial(_with_fp32_gemms, forward)
+    mode = _Fp32Gemms() if device.type == "cpu" else contextlib.nullcontext()
     if device == home:
-        return forward(*args, **kwargs)
+        with mode:
+            return forward(*args, **kwargs)
     sent_args, sent_kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
-    output = forward(*sent_args, **sent_kwargs)
+    with mode:
+        output = forward(*sent_args, **sent_kwargs)
     # Blocks may hand each other values through a container that they share.
     pairs = zip((*args, *kwargs.values()), (*sent_args, *sent_kwargs.values()), strict=True)
     for own, sent in pairs:
@@ -138,8 +138,3 @@ class _Fp32Gemms(TorchFunctionMode):
         if func in _GEMMS and not kwargs and args[1].dtype in (torch.bfloat16, torch.float16):
             return func(*tree_map_only(Tensor, Tensor.float, args)).to(args[1].dtype)
         return func(*args, **kwargs or {})
-
-
-def _with_fp32_gemms(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    with _Fp32Gemms():
-        return forward(*args, **kwargs)

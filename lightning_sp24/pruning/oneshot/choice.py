@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from lightning_sp24 import masks
@@ -19,10 +20,14 @@ from lightning_sp24.weights.store import features, oriented
 class Choice(NamedTuple):
     layers: dict[nn.Module, str]
     """The layers to prune, with their names."""
+    rule: Rule
     skipped: dict[str, str]
     """The names of the others, with the reasons."""
     experts: list[Unstacked]
     """What has to be installed for the model to hold all of `layers`."""
+
+    def default_tokens(self, device: torch.device) -> int:
+        return budget.oneshot_tokens(max(features(layer)[0] for layer in self.layers), device.type)
 
 
 def select_layers(model: nn.Module, layers: Layers, exclude: Patterns, rule: Rule) -> Choice:
@@ -57,18 +62,15 @@ def select_layers(model: nn.Module, layers: Layers, exclude: Patterns, rule: Rul
         )
     if stacks and not selection.targets.keys().isdisjoint(("all", "mlp")):  # "auto" has warned
         warn(f"3-D parameters that are not transformers' experts stay dense: {listing(stacks, 3)}.")
-    return Choice(
-        chosen, skipped, [mixture for mixture in experts if chosen.keys() & mixture.layers]
-    )
+    needed = [mixture for mixture in experts if chosen.keys() & mixture.layers]
+    return Choice(chosen, rule, skipped, needed)
 
 
 def _check_model(model: nn.Module) -> None:
     if sparse_layers(model):
         raise ValueError("The model is converted. Call restore(model, masked=False) first.")
-    if (
-        len(devices := {str(weight.device) for weight in model.parameters()}) > 1
-        or "meta" in devices
-    ):
+    devices = {str(weight.device) for weight in model.parameters()}
+    if len(devices) > 1 or "meta" in devices:
         raise ValueError(
             f"The model's weights are on {listing(sorted(devices))}. Load them all onto one "
             "device. The CPU will do, with device='cuda' for the work."

@@ -5,23 +5,20 @@ moves its weight so that from the drifted inputs it gives the dense outputs. One
 residual stream also takes on the error that the stream carries.
 """
 
-import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightning_sp24.conversion import structure
 from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.oneshot import blocks
-from lightning_sp24.pruning.oneshot.replay import SeenEnough
-from lightning_sp24.pruning.oneshot.runner import Runner
+from lightning_sp24.pruning.oneshot.replay import Replay, SeenEnough
 from lightning_sp24.pruning.solve import layer_solver
 from lightning_sp24.pruning.solve.mlp_samples import MlpSamples
 from lightning_sp24.pruning.solve.statistics import OUTPUTS, Statistics, real_rows
 
+Layers = Mapping[str, Any]
 _MOST_STAGES = 16  # each takes two passes over the batches
 _TOKENS_TO_COMPARE = 256
 
@@ -32,49 +29,31 @@ class LayerCall(NamedTuple):
     real_tokens: Tensor | None
 
 
-@dataclass
 class Recording:
-    """Copies of what one call of a block computed, as the block may write to its tensors."""
+    """Copies of what a block computes for one batch, as it may write to its tensors."""
 
-    stream: Tensor | None = None
-    """The block's first floating-point argument."""
-    output: Tensor | None = None
-    calls: dict[str, LayerCall] = field(default_factory=dict)
-    has_repeats: bool = False
+    def __init__(
+        self, replay: Replay, block: nn.Module, batch: int, layers: Layers, until: str = ""
+    ) -> None:
+        """Records these layers, and ends the block's call after the one named `until`."""
+        self.stream: Tensor | None = None
+        """The block's first floating-point argument."""
+        self.output: Tensor | None = None
+        self.calls: dict[str, LayerCall] = {}
+        self.has_repeats, self._until = False, until
+        with replay.runner.watching(layers, self._see), blocks.intercepted([block], self._run):
+            replay.visit(block, batch)
 
-
-class Recorder:
-    def __init__(self, runner: Runner, block: nn.Module, names: Mapping[nn.Module, str]) -> None:
-        """Records calls of a block. Its layers that have no name go by a number."""
-        self._runner, self._block, self._recording = runner, block, Recording()
-        layers = enumerate(filter(structure.is_linear, block.modules()))
-        self._layers = {names.get(layer, f"#{index}"): layer for index, layer in layers}
-
-    @contextlib.contextmanager
-    def listening(self, wanted: Collection[str] = (), until: str = "") -> Iterator[None]:
-        """Listens to these layers, or to all. A call of the block ends after the layer `until`."""
-
-        def see(name: str, input: Tensor, output: Tensor, real_tokens: Tensor | None) -> Tensor:
-            self._recording.has_repeats |= name in self._recording.calls
-            self._recording.calls[name] = LayerCall(input.clone(), output.clone(), real_tokens)
-            if name == until:
-                raise SeenEnough
-            return output
-
-        layers = {name: self._layers[name] for name in wanted or self._layers}
-        with self._runner.watching(layers, see), blocks.intercepted([self._block], self._run):
-            yield
-
-    def record(self, visits: Iterator[None]) -> Recording:
-        """Records the next batch's call of the block."""
-        next(visits)
-        recording, self._recording = self._recording, Recording()
-        return recording
+    def _see(self, name: str, input: Tensor, output: Tensor, real_tokens: Tensor | None) -> Tensor:
+        self.has_repeats |= name in self.calls
+        self.calls[name] = LayerCall(input.clone(), output.clone(), real_tokens)
+        if name == self._until:
+            raise SeenEnough
+        return output
 
     def _run(self, block: nn.Module, forward: blocks.Forward, /, *args: Any, **kwargs: Any) -> Any:
-        self._recording.stream = _copy_of_first((args, kwargs))
-        output = forward(*args, **kwargs)
-        self._recording.output = _copy_of_first(output)
+        self.stream = _copy_of_first((args, kwargs))
+        self.output = _copy_of_first(output := forward(*args, **kwargs))
         return output
 
 

@@ -17,8 +17,7 @@ from lightning_sp24.pruning.oneshot.choice import Choice, select_layers
 from lightning_sp24.pruning.oneshot.job import Job
 from lightning_sp24.pruning.oneshot.runner import Runner
 from lightning_sp24.pruning.report import PruningReport, describe_scores, warn_of_underfed
-from lightning_sp24.rules import Rule, rule_for_pattern
-from lightning_sp24.weights.store import features
+from lightning_sp24.rules import rule_for_pattern
 
 _UNSEEN = "the batches gave it no input"
 
@@ -49,11 +48,11 @@ def prune(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
-    rule, scratch, weights = rule_for_pattern(pattern), Scratch(model), {}
+    scratch, weights = Scratch(model), dict[nn.Module, Tensor]()
     try:
-        choice = select_layers(model, layers, exclude, rule)
+        choice = select_layers(model, layers, exclude, rule_for_pattern(pattern))
         device = next(model.parameters()).device if device is None else usable_device(device)
-        report, weights = _solve(model, batches, choice, rule, device)
+        report, weights = _solve(model, batches, choice, device)
         _write(weights)
         print(f"lightning_sp24: {describe_scores(report)}", flush=True)
         return report
@@ -65,17 +64,13 @@ def prune(
 
 
 def _solve(
-    model: nn.Module,
-    batches: Iterable[Any] | None,
-    choice: Choice,
-    rule: Rule,
-    device: torch.device,
+    model: nn.Module, batches: Iterable[Any] | None, choice: Choice, device: torch.device
 ) -> tuple[PruningReport, dict[nn.Module, Tensor]]:
     """Finds the pruned weights, and leaves the model as it is."""
-    began, (chosen, skipped, mixtures) = time.perf_counter(), choice
+    began, (chosen, rule, skipped, mixtures) = time.perf_counter(), choice
     if batches is None:
-        tokens = default_tokens(chosen, device)
-        batches = sampling.as_batches(sampling.sample_text(model, tokens, None, device))
+        text = sampling.sample_text(model, choice.default_tokens(device), None, device)
+        batches = sampling.as_batches(text)
     read = read_batches(model, batches)
     held_out = budget.held_out_batches(len(read))
     calibration, scored = read[: len(read) - held_out], read[-held_out:]
@@ -84,17 +79,17 @@ def _solve(
         for mixture in mixtures:
             mixture.install()
         runner = Runner(model, device)
-        before = _score_dense(runner, scored)
+        before = _score_dense(runner, scored).double()
         job = Job(runner, chosen, calibration, rule)
         job.run()
-        after = whole_model.score(runner, scored)
+        after = whole_model.score(runner, scored).double()
     unseen = [name for layer, name in chosen.items() if layer not in runner.staged]
     if not runner.staged:
         raise ValueError(
             f"The batches gave no finite, non-zero input to any of {listing(unseen, 3)}. Pass "
             "batches that reach them, or select other layers."
         )
-    if not after.is_finite:
+    if not after.isfinite().all():
         raise ValueError(
             "The pruned model's output is not finite, so the model is left as it was. If it is in "
             "fp16, it may have overflowed: try bf16."
@@ -104,16 +99,18 @@ def _solve(
             f"The batches gave these layers no finite, non-zero input, so they stay dense: "
             f"{listing(unseen)}. Pass batches that reach them, or `exclude` them."
         )
-    underfed = job.statistics.underfed()
-    warn_of_underfed(underfed, "Pass more batches, or more varied ones.")
+    warn_of_underfed(
+        underfed := job.statistics.underfed(), "Pass more batches, or more varied ones."
+    )
+    reasons = {name: reason for name, reason in job.reasons.items() if name not in unseen}
     return PruningReport(
         pruned=tuple(name for layer, name in chosen.items() if layer in runner.staged),
         skipped=skipped | dict.fromkeys(unseen, _UNSEEN),
-        refitted=tuple(job.refitted),
-        not_refitted={name: why for name, why in job.not_refitted.items() if name not in unseen},
-        loss_before=before.loss,
-        loss_after=after.loss,
-        output_error=before.distance(after),
+        refitted=tuple(name for name, reason in reasons.items() if not reason),
+        not_refitted={name: reason for name, reason in reasons.items() if reason},
+        loss_before=None if before.dim() else float(before),
+        loss_after=None if after.dim() else float(after),
+        output_error=float(after.dist(before) / before.norm()) if before.dim() else None,
         calibration_batches=len(calibration),
         held_out_batches=held_out,
         seconds=time.perf_counter() - began,
@@ -129,11 +126,7 @@ def usable_device(device: torch.device | str | int) -> torch.device:
         raise ValueError(f"The device {device!r} cannot be used: {cause}") from None
 
 
-def default_tokens(layers: Iterable[nn.Module], device: torch.device) -> int:
-    return budget.oneshot_tokens(max(features(layer)[0] for layer in layers), device.type)
-
-
-def _score_dense(runner: Runner, batches: Sequence[Batch]) -> whole_model.Score:
+def _score_dense(runner: Runner, batches: Sequence[Batch]) -> Tensor:
     try:
         score = whole_model.score(runner, batches)
     except (TypeError, AttributeError) as error:
@@ -141,7 +134,7 @@ def _score_dense(runner: Runner, batches: Sequence[Batch]) -> whole_model.Score:
             f"The model cannot be called with a batch: {error}. A tuple or mapping must hold its "
             "arguments and nothing else, so leave out labels that it does not take."
         ) from error
-    if not score.is_finite:
+    if not score.isfinite().all():
         raise ValueError(
             "The dense model's loss or output is not finite on the held-out batches, which are "
             "the last. Check them and the weights for NaN, and that some label counts."
@@ -149,7 +142,6 @@ def _score_dense(runner: Runner, batches: Sequence[Batch]) -> whole_model.Score:
     return score
 
 
-@torch.no_grad()
 def _write(staged: Mapping[Any, Tensor]) -> None:
     for layer, weight in staged.items():
-        layer.weight.copy_(weight)
+        layer.weight.detach().copy_(weight)

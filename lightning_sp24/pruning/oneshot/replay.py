@@ -5,8 +5,9 @@ its blocks are right for any architecture. The earlier blocks answer from memory
 """
 
 import contextlib
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -41,8 +42,8 @@ class _Trace(TorchDispatchMode):
         self._runner, self._reader = runner, math.inf
         self._producers: dict[int, int] = {}
         self._held: list[Any] = []  # or their ids would be used again
-        with blocks.intercepted(runner.blocks, self._run), self:
-            runner.call(batch)
+        with self:
+            runner.call(batch, self._run)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._note_reads((args, kwargs))
@@ -75,25 +76,28 @@ class Replay:
     """
 
     def __init__(self, runner: Runner, batches: Sequence[Batch]) -> None:
-        self._runner, self._batches = runner, batches
+        self.runner, self._batches = runner, batches
         trace = _Trace(runner, batches[0])
         self._traced, self._last_readers = trace.order, trace.last_readers
         self.order = list(dict.fromkeys((*trace.order, *runner.blocks)))
-        self._outputs: dict[int, list[Any]] = {}
-        """For each batch that keeps to the traced way, what its blocks have returned so far."""
         self._reached: dict[int, set[nn.Module]] = {}
-        """For each of the other batches, the blocks that it reaches."""
-        if len(set(trace.order)) == len(trace.order) and self._can_replay(trace):
-            self._outputs = {index: [] for index in range(len(batches))}
+        """For each batch that has strayed from the traced way, the blocks that it reaches."""
+        can_replay = len(set(trace.order)) == len(trace.order) and self._can_replay(trace)
+        self._outputs: dict[int, list[Any]] = {i: [] for i in range(len(batches)) if can_replay}
+        """For each of the other batches, what its blocks have returned so far."""
 
-    def visit(self, block: nn.Module) -> Iterator[None]:
-        """Calls the block, which is placed, with each batch that reaches it. Yields after each."""
-        if block not in self._traced:
-            self._outputs = {}
-        for index in range(len(self._batches)):
-            with contextlib.suppress(SeenEnough):
-                self._visit(block, index)
-            yield
+    def visit(self, block: nn.Module, index: int) -> None:
+        """Calls the block, which is placed, with the batch of that index if that reaches it."""
+
+        def run(called: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+            reached.add(called)
+            return self.runner.run_block(called, forward, *args, **kwargs)
+
+        reached: set[nn.Module] = set()
+        with contextlib.suppress(SeenEnough):
+            if self._replay(block, index) is None and block in self._reached.get(index, [block]):
+                self.runner.call(self._batches[index], run)
+                self._reached[index] = reached
 
     def remembers(self, block: nn.Module) -> bool:
         """Whether memory has answered for every batch so far, so that a visit is cheap."""
@@ -101,70 +105,47 @@ class Replay:
 
     def advance(self, block: nn.Module) -> None:
         """Remembers what the block, which is placed, returns now, and forgets what it has used."""
-        if block not in self._traced:
-            self._outputs = {}
         for index, outputs in list(self._outputs.items()):
-            if (output := self._replay(block, self._batches[index], outputs)) is None:
-                del self._outputs[index]
-                continue
-            position = len(outputs)
-            outputs.append(output)
-            for earlier, last_reader in enumerate(self._last_readers[: position + 1]):
-                if last_reader == position:
+            outputs.append(self._replay(block, index))
+            for earlier, last_reader in enumerate(self._last_readers[: len(outputs)]):
+                if last_reader == len(outputs) - 1:
                     outputs[earlier] = map_tensors(_placeholder, outputs[earlier])
 
-    def _visit(self, block: nn.Module, index: int) -> None:
-        batch = self._batches[index]
-        if index in self._outputs and self._replay(block, batch, self._outputs[index]) is None:
-            del self._outputs[index]
-        if index not in self._outputs and block in self._reached.get(index, [block]):
-            self._reached[index] = self._run_whole(batch)
-
-    def _replay(self, target: nn.Module, batch: Batch, outputs: list[Any]) -> Any:
-        """What the target returns, or None if the batch does not reach it by the traced way."""
-        runner, positions = self._runner, iter(range(len(outputs) + 1))
+    def _replay(self, target: nn.Module, index: int) -> Any:
+        """What the target returns. If the batch strays on the way, None, and it is forgotten."""
+        runner, positions = self.runner, itertools.count()
 
         def answer(block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
             if self._traced[position := next(positions)] is not block:
                 raise _Reached(None)
             if block is target:
                 raise _Reached(blocks.call_on(runner.device, runner.home, forward, args, kwargs))
-            last_reader = self._last_readers[position]
+            outputs, last_reader = self._outputs[index], self._last_readers[position]
             is_sent_away = runner.device != runner.home and last_reader < math.inf
             if is_sent_away or last_reader < len(outputs):
                 return outputs[position]
             return map_tensors(torch.clone, outputs[position])  # it may be written to
 
         try:
-            with blocks.intercepted(runner.blocks, answer):
-                runner.call(batch)
+            if index in self._outputs and target in self._traced:
+                runner.call(self._batches[index], answer)
         except _Reached as reached:
-            return reached.args[0]
+            if reached.args[0] is not None:
+                return reached.args[0]
+        self._outputs.pop(index, None)
         return None
-
-    def _run_whole(self, batch: Batch) -> set[nn.Module]:
-        runner, reached = self._runner, set()
-
-        def run(block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-            reached.add(block)
-            return runner.run_block(block, forward, *args, **kwargs)
-
-        with blocks.intercepted(runner.blocks, run):
-            runner.call(batch)
-        return reached
 
     def _can_replay(self, trace: _Trace) -> bool:
         """Whether each block returns what it did when those before it really ran."""
-        runner = self._runner
-        with runner.streaming():  # so that whatever blocks leave behind is another batch's
-            runner.call(self._batches[-1])
+        self.runner.call(self._batches[-1])  # so that what blocks leave behind is another batch's
         for position, block in reversed(list(enumerate(trace.order))):
+            self._outputs = {0: trace.outputs[:position]}
             try:
-                with blocks.placed(block, runner.device, {}):
-                    output = self._replay(block, self._batches[0], trace.outputs[:position])
+                with blocks.placed(block, self.runner.device, {}):
+                    found = tensors_in(self._replay(block, 0))
             except Exception:  # the model's own code, which misses a side effect
                 return False
-            found, wanted = tensors_in(output), tensors_in(trace.outputs[position])
+            wanted = tensors_in(trace.outputs[position])
             if not 0 < len(found) == len(wanted) or not all(map(_is_close, found, wanted)):
                 return False
         return True

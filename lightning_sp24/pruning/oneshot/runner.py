@@ -1,14 +1,14 @@
 """Running a whole model with one block at a time on the working device."""
 
-import contextlib
-import copy
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lightning_sp24.conversion.structure import is_linear
 from lightning_sp24.conversion.unstacking import Expert
 from lightning_sp24.pruning.isolation import seeded
 from lightning_sp24.pruning.oneshot import blocks
@@ -16,9 +16,12 @@ from lightning_sp24.pruning.oneshot.batches import Batch, Output, deep_map
 from lightning_sp24.pruning.oneshot.blocks import Forward
 from lightning_sp24.pruning.padding import Marks, Padding
 
+See = Callable[[str, Tensor, Tensor, Tensor | None], Tensor]
+"""Takes a layer's name, input and output, and which tokens are real. It gives the output to use."""
+
 
 class Runner:
-    """Calls a model. What lies between its blocks, such as embeddings, runs where it lives."""
+    """Calls a model inside a `Scratch`. What lies between the blocks runs where the model lives."""
 
     def __init__(self, model: nn.Module, device: torch.device | None) -> None:
         self.model, self.home = model, next(model.parameters()).device
@@ -26,63 +29,45 @@ class Runner:
         self.blocks = blocks.find_blocks(model)
         self.staged: dict[nn.Module, Tensor] = {}
         """The pruned weights so far, in CPU memory. The model runs as if it had them."""
-        self._padding: Padding | None = None
+        self._marks = {layer: Marks() for layer in filter(is_linear, model.modules())}
+        self._padding = Padding(model, self._marks)
+        experts = (module for module in model.modules() if isinstance(module, Expert))
+        self._expert_of = {layer: expert for expert in experts for layer in expert.children()}
 
-    def call(self, batch: Batch) -> Output:
-        """Calls the model, whose blocks must be intercepted. Every call draws the same noise."""
-        if self._padding is not None:
-            self._padding.forget()
+    def call(self, batch: Batch, run_block: Forward | None = None) -> Output:
+        """Calls the model, with `run_block` in place of each block, and always the same noise."""
+        self._padding.forget()
         # A copy, as the model may write to it, and autograd refuses inference tensors.
         batch = deep_map(lambda tensor: tensor.to(self.home, copy=True), batch)
-        with seeded(0, self.home, self.device):
+        intercepted = blocks.intercepted(self.blocks, run_block or self.run_block)
+        with intercepted, seeded(0, self.home, self.device):
             return Output.of(self.model(*batch.args, **batch.kwargs), batch)
 
-    def streaming(self) -> contextlib.AbstractContextManager[None]:
-        return blocks.intercepted(self.blocks, self.run_block)
-
     def run_block(self, block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        def run(args: Any, kwargs: Any) -> Any:
+        def run() -> Any:
+            own_args, own_kwargs = first.pop() if first else blocks.map_tensors(_own, kept)
             with blocks.placed(block, self.device, self.staged):
-                return blocks.call_on(self.device, self.home, forward, args, kwargs)
+                return blocks.call_on(self.device, self.home, forward, own_args, own_kwargs)
 
+        first = [(args, kwargs)]
         if not torch.is_grad_enabled():
-            return run(args, kwargs)
+            return run()
         # Backward brings the block back, so the graph holds nothing of it in the meantime. It has
         # to find the inputs as they were, and the block or its caller may write to them.
-        first, kept = [(args, kwargs)], _copies(args, kwargs)
-        return checkpoint(
-            lambda: run(*first.pop() if first else _copies(*kept)), use_reentrant=False
-        )
+        kept = blocks.map_tensors(_own, (args, kwargs))
+        return checkpoint(run, use_reentrant=False)
 
-    @contextlib.contextmanager
-    def watching(
-        self, layers: Mapping[str, nn.Module], see: Callable[[str, Tensor, Tensor, Any], Tensor]
-    ) -> Iterator[None]:
-        """Makes `see(name, input, output, real tokens)` give each layer's output."""
+    def watching(self, layers: Mapping[str, nn.Module], see: See) -> AbstractContextManager[None]:
         names = {layer: name for name, layer in layers.items()}
-        marks = {layer: Marks() for layer in names}
-        experts = (module for module in self.model.modules() if isinstance(module, Expert))
-        expert_of = {layer: expert for expert in experts for layer in expert.children()}
 
         def watch(layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
             output, (input, *_) = forward(*args, **kwargs), (*args, *kwargs.values())
-            own = marks[layer]
-            real = (
-                own.real_among(*expert_of[layer].chosen) if layer in expert_of else own.real_tokens
-            )
-            return see(names[layer], input, output, real)
+            marks, expert = self._marks[layer], self._expert_of.get(layer)
+            real_tokens = marks.real_among(*expert.chosen) if expert else marks.real_tokens
+            return see(names[layer], input, output, real_tokens)
 
-        self._padding = Padding(self.model, marks)
-        with blocks.intercepted(names, watch), contextlib.closing(self._padding):
-            yield
+        return blocks.intercepted(names, watch)
 
 
-def _copies(args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
-    """Copies the hidden states among a block's arguments, and the containers that it may fill."""
-
-    def own(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.clone() if value.is_floating_point() else value
-        return copy.copy(value) if isinstance(value, MutableMapping | list) else value
-
-    return [*map(own, args)], {name: own(value) for name, value in kwargs.items()}
+def _own(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.is_floating_point() else tensor

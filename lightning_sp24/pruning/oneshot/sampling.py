@@ -1,7 +1,6 @@
 """Text that a language model writes itself, which is close to what it was trained on."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,22 +9,19 @@ from tqdm import tqdm
 from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.isolation import Scratch, plain_torch, seeded
 from lightning_sp24.pruning.oneshot import blocks
-from lightning_sp24.pruning.oneshot.batches import is_causal_lm
+from lightning_sp24.pruning.oneshot.batches import writes_text
 
 _FEWEST_SEQUENCES = 16
 _TOKENS_PER_BATCH = 2048
 _CACHE_BYTES = 6 << 30
 _MOST_AT_ONCE = 256
-# In place of the model's own settings: sample its whole distribution, and past a text's end.
-_PLAIN_SAMPLING = {"do_sample": True, "top_k": 0, "use_cache": True}
 
 
 def sequence_length(model: Any, tokens: int, wanted: int | None) -> int:
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or tokens
     # RoBERTa and its like start their positions after the padding token's.
-    if any(
-        getattr(m, "padding_idx", None) and "position" in name for name, m in model.named_modules()
-    ):
+    tables = (module for name, module in model.named_modules() if "position" in name)
+    if any(getattr(table, "padding_idx", None) for table in tables):
         limit -= 2
     if wanted is None:
         return min(budget.SAMPLE_LENGTH, limit, tokens // _FEWEST_SEQUENCES)
@@ -42,7 +38,7 @@ def as_batches(sequences: Tensor) -> tuple[Tensor, ...]:
 
 def sample_text(model: Any, tokens: int, length: int | None, device: torch.device) -> Tensor:
     """Samples token ids, [sequences, length], with the whole model on `device`."""
-    if not is_causal_lm(model):
+    if not writes_text(model, has_encoder=False):
         raise ValueError(
             f"{type(model).__name__} cannot sample its own text, as only a causal language model "
             "of transformers can. Give it data to calibrate on."
@@ -51,14 +47,23 @@ def sample_text(model: Any, tokens: int, length: int | None, device: torch.devic
     sequences, start = -(-tokens // length), _start_token(model)
     at_once = min(_sequences_at_once(model, length, device), sequences)
     prompts, rounds = torch.full((sequences, 1), start, device=device).split(at_once), []
-    bar = tqdm(desc=f"sampling {sequences} x {length} tokens", total=len(prompts) * length)
-    with Scratch(model), plain_torch(device), blocks.placed(model, device, {}), bar:
-        model.generation_config = type(model.generation_config)(**_PLAIN_SAMPLING)
-        options = {"max_new_tokens": length - 1, "streamer": _Streamer(bar.update, device)}
-        with seeded(0, device):
-            for ids in prompts:
-                mask = torch.ones_like(ids)
-                rounds.append(model.generate(input_ids=ids, attention_mask=mask, **options).cpu())
+
+    def after_token(*call: object) -> None:
+        bar.update()
+        # The cache outgrows its blocks at every token, and torch would hoard them all.
+        if device.type == "cuda" and _idle_bytes(device) > _CACHE_BYTES:
+            torch.cuda.empty_cache()
+
+    bar = tqdm(desc=f"sampling {sequences} x {length} tokens", total=len(prompts) * (length - 1))
+    placed = blocks.placed(model, device, {})
+    with Scratch(model), plain_torch(device), placed, seeded(0, device), bar:
+        model.get_input_embeddings().register_forward_hook(after_token)
+        # The model's own settings might cut its distribution short, or stop at a text's end.
+        model.generation_config = type(model.generation_config)()
+        options = {"do_sample": True, "top_k": 0, "use_cache": True, "max_new_tokens": length - 1}
+        for ids in prompts:
+            mask = torch.ones_like(ids)
+            rounds.append(model.generate(input_ids=ids, attention_mask=mask, **options).cpu())
     return vary_starts(torch.cat(rounds))
 
 
@@ -69,22 +74,6 @@ def vary_starts(sequences: Tensor) -> Tensor:
     shifts = torch.randint(length, (count, 1), generator=seed, device="cpu").to(sequences.device)
     shifts[1::2] = 0
     return sequences.gather(1, (torch.arange(length, device=shifts.device) + shifts) % length)
-
-
-class _Streamer(NamedTuple):
-    """What `generate` calls after each token."""
-
-    advance: Callable[[], object]
-    device: torch.device
-
-    def put(self, tokens: Tensor) -> None:
-        self.advance()
-        # The cache outgrows its blocks at every token, and torch would hoard them all.
-        if self.device.type == "cuda" and _idle_bytes(self.device) > _CACHE_BYTES:
-            torch.cuda.empty_cache()
-
-    def end(self) -> None:
-        """There is nothing to flush."""
 
 
 def _idle_bytes(device: torch.device) -> int:

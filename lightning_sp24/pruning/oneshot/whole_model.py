@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,44 +11,27 @@ from tqdm import tqdm
 
 from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.isolation import seeded
-from lightning_sp24.pruning.oneshot.batches import Batch, Output, is_causal_lm
+from lightning_sp24.pruning.oneshot.batches import Batch, Output, writes_text
 from lightning_sp24.pruning.oneshot.runner import Runner
 from lightning_sp24.pruning.solve import layer_solver
 from lightning_sp24.pruning.solve.statistics import OUTPUTS, Statistics, real_rows
 
 
-class Score(NamedTuple):
-    loss: float | None
-    outputs: Tensor | None
-    """Where there is no loss, all predictions in a row, in CPU memory."""
-
-    @property
-    def is_finite(self) -> bool:
-        if self.outputs is not None:
-            return bool(self.outputs.isfinite().all())
-        return self.loss is not None and math.isfinite(self.loss)
-
-    def distance(self, other: "Score") -> float | None:
-        """The norm of the difference between two scores' outputs, over that of this one's."""
-        if self.outputs is None or other.outputs is None:
-            return None
-        return float((other.outputs.double() - self.outputs).norm() / self.outputs.double().norm())
-
-
-def score(runner: Runner, held_out: Sequence[Batch]) -> Score:
+def score(runner: Runner, held_out: Sequence[Batch]) -> Tensor:
+    """The mean loss as a scalar or, if there is none, all predictions in a row, in CPU memory."""
     losses, outputs = [], []
-    with runner.streaming():
-        for batch in held_out:
-            prediction, _, loss = runner.call(batch)
-            if loss is None and is_causal_lm(runner.model):
-                loss = _next_token_loss(batch, prediction.to(runner.device))
-            if loss is None:
-                outputs.append(prediction.to("cpu", copy=True).flatten())  # it may be a buffer
-            elif not (loss.isnan() and prediction.isfinite().all()):  # every label is ignored
-                losses.append((float(loss), batch.tokens))
+    for batch in held_out:
+        prediction, _, loss = runner.call(batch)
+        if loss is None and writes_text(runner.model, has_encoder=False):
+            loss = _next_token_loss(batch, prediction.to(runner.device))
+        if loss is None:
+            outputs.append(prediction.to("cpu", copy=True).flatten())  # it may be a buffer
+        elif not (loss.isnan() and prediction.isfinite().all()):  # every label is ignored
+            losses.append((float(loss), batch.tokens))
     if not losses:
-        return Score(None, torch.cat(outputs) if outputs else None)
-    return Score(sum(loss * n for loss, n in losses) / sum(n for _, n in losses), None)
+        return torch.cat(outputs or [torch.tensor([math.nan])])
+    mean = sum(loss * count for loss, count in losses) / sum(count for _, count in losses)
+    return torch.tensor(mean, dtype=torch.float64, device="cpu")
 
 
 def _next_token_loss(batch: Batch, logits: Tensor) -> Tensor | None:
@@ -95,7 +77,7 @@ def output_grams(
             output.register_hook(functools.partial(collect, name + OUTPUTS, real_tokens))
         return output
 
-    with runner.watching(statistics.layers, see), runner.streaming():
+    with runner.watching(statistics.layers, see):
         for index, batch in enumerate(tqdm(chosen, "weighing the layers' outputs", unit="batch")):
             with torch.enable_grad():
                 output = runner.call(batch)

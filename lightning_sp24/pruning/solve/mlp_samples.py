@@ -21,9 +21,7 @@ SAMPLE_DTYPE = torch.bfloat16
 _SAMPLE_BYTES = 4 << 30
 
 _PARTLY_SELECTED = "only part of the MLP is being pruned"
-_UNCOPIED = (
-    "the MLP has hooks, adapters, other weights or a wrapped forward, or does more than an MLP"
-)
+_UNCOPIED = "the MLP has hooks, adapters, inner weights or a wrapped forward, or is no plain MLP"
 _UNPRUNED = "not all of the MLP was calibrated with whole Gram matrices"
 
 
@@ -60,9 +58,7 @@ class MlpSamples:
                     mlp = Mlp(parent, {names[layer]: layer for layer in layers}, filler)
                     usable[mlp.first] = mlp
         agreed = set.intersection(*ranks.gather(set(usable)))
-        self.mlps = {
-            name: mlp for first, mlp in usable.items() for name in mlp.shapes if first in agreed
-        }
+        self.mlps = {name: usable[first] for first in agreed for name in usable[first].shapes}
         """The MLP of each layer that is to be refitted."""
         self.reasons = {name: reasons[layer] for layer, name in names.items() if layer in reasons}
         """For each layer of an MLP, what to report unless its refit is tried."""

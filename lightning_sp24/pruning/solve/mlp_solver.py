@@ -4,8 +4,9 @@ Pruned alone, each layer is fitted to its own dense output. Here the last layer 
 the errors of those before it, and they learn which of their errors the activation lets through.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,10 +22,10 @@ PARTS = 16  # one part of the sample is held out, and no batch is larger than a 
 # Of a weight's root mean square. A wider MLP takes less, as more updates add up in each output.
 _LEARNING_RATE, _UP_TO_WIDTH = 0.1, 128
 _WARM_UP_STEPS = 10
+_ADAM: Any = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-12, "weight_decay": 0.0, "fused": True}
+_adam = functools.partial(adam, max_exp_avg_sqs=[], amsgrad=False, maximize=False, **_ADAM)
 _TOKENS_PER_INPUT = 4  # with fewer, the last layer's regression would mostly fit noise
 FEW_TOKENS = "calibration saw too few tokens"
-_Gradient = Callable[[Weights, int], tuple[Tensor, Tensor]]
-"""Gives the output for a step's batch, and the gradient of the cost with respect to it."""
 
 
 class PrunedLayer(NamedTuple):
@@ -62,26 +63,28 @@ def refit(
         errors = outputs_of(weights, held_out).float() - wanted
         return ((errors @ metric) * errors).sum().nan_to_num(torch.inf).item()
 
-    def gradient(weights: Weights, step: int) -> tuple[Tensor, Tensor]:
-        _, output = mlp(rows[draws[step]], weights, biases)
-        return output, (output.detach() - targets[draws[step]]) @ rounded_metric
-
     part, width, last = max(len(sample) // PARTS, 1), mlp.width, layers[mlp.last]
     metric, is_regressed = last.outputs.matrix(width), sample.shape[1] > width
     dense = {name: layer.dense for name, layer in layers.items()}
     outputs = sample[:, width:] if is_regressed else outputs_of(dense, sample)
     rows, held_out = sample[:-part, :width], sample[-part:, :width]
-    targets, wanted, rounded_metric = outputs[:-part], outputs[-part:], metric.to(rows.dtype)
+    targets, wanted = outputs[:-part], outputs[-part:]
 
-    best: Weights
     best = pruned = {name: layer.sparse for name, layer in layers.items()}
     if not is_regressed:
         weight = _regress_last(last, batches(pruned | {mlp.last: last.dense}, rows), targets)
         best = min(best, pruned | {mlp.last: weight}, key=cost)
+
+    descent, rate = _Descent(best, layers), _LEARNING_RATE * min(_UP_TO_WIDTH / width, 1)
     generator, size = torch.Generator(rows.device).manual_seed(0), (steps, min(part, _BATCH))
     draws = torch.randint(len(rows), size, generator=generator, device=rows.device)
-    norms = {name: layer.input_norms for name, layer in layers.items()}
-    best = min(best, _descend(best, norms, gradient, steps, width), key=cost)
+    rounded_metric = metric.to(rows.dtype)
+    for step, drawn in enumerate(draws):
+        with torch.enable_grad():
+            _, output = mlp(rows[drawn], descent.weights(), biases)
+        factor = min((step + 1) / _WARM_UP_STEPS, 1 - step / steps)
+        descent.step(output, (output - targets[drawn]) @ rounded_metric, rate * factor)
+    best = min(best, descent.weights(), key=cost)
     return None if best is pruned else best
 
 
@@ -102,42 +105,25 @@ def _regress_last(
     return last.solve(last.dense + change, inputs, last.outputs)
 
 
-def _descend(
-    start: Weights, input_norms: Weights, gradient: _Gradient, steps: int, width: int
-) -> Weights:
-    """Adam on the kept values. As a function, since an optimizer would call the run's hooks."""
-    # In these units every layer and every input takes the same learning rate.
-    units, values = {}, []
-    for name, weight in start.items():
-        norms = input_norms[name]
-        unit = (weight * norms).square().mean().sqrt().clamp(min=1e-30) / norms
-        units[name] = unit * (weight != 0)
-        values.append((weight / unit).contiguous().requires_grad_())
-    means, squares = ([*map(torch.zeros_like, values)] for _ in range(2))
-    counts = [value.new_zeros(()) for value in values]
+class _Descent:
+    """Adam on the kept values. It is no `Optimizer`, as that would call the run's hooks."""
 
-    def weights() -> Weights:
-        return {name: value * units[name] for name, value in zip(units, values, strict=True)}
+    def __init__(self, start: Weights, layers: Mapping[str, PrunedLayer]) -> None:
+        # In these units every layer and every input takes the same learning rate.
+        self._units, self._values = {}, []
+        for name, weight in start.items():
+            norms = layers[name].input_norms
+            unit = (weight * norms).square().mean().sqrt().clamp(min=1e-30) / norms
+            self._units[name] = unit * (weight != 0)
+            self._values.append((weight / unit).contiguous().requires_grad_())
+        self._moments = [[*map(torch.zeros_like, self._values)] for _ in range(2)]
+        self._counts = [value.new_zeros(()) for value in self._values]
 
-    rate = _LEARNING_RATE * min(_UP_TO_WIDTH / width, 1)
-    for step in range(steps):
-        with torch.enable_grad():
-            output, output_gradient = gradient(weights(), step)
-        gradients = torch.autograd.grad(output, values, output_gradient)
-        adam(
-            values,
-            [*map(Tensor.contiguous, gradients)],  # the fused kernel ignores strides
-            means,
-            squares,
-            [],
-            counts,
-            fused=True,
-            lr=rate * min((step + 1) / _WARM_UP_STEPS, 1 - step / steps),
-            beta1=0.9,
-            beta2=0.99,
-            eps=1e-12,
-            weight_decay=0.0,
-            amsgrad=False,
-            maximize=False,
-        )
-    return weights()
+    def weights(self) -> dict[str, Tensor]:
+        pairs = zip(self._units.items(), self._values, strict=True)
+        return {name: value * unit for (name, unit), value in pairs}
+
+    def step(self, output: Tensor, output_gradient: Tensor, rate: float) -> None:
+        gradients = torch.autograd.grad(output, self._values, output_gradient)
+        contiguous = [*map(Tensor.contiguous, gradients)]  # the fused kernel ignores strides
+        _adam(self._values, contiguous, *self._moments, state_steps=self._counts, lr=rate)

@@ -43,13 +43,12 @@ class Pruner:
     ) -> None:
         self._layers, self._samples, self._ranks, self._steps = layers, samples, ranks, refit_steps
         self._waiting: dict[str, PrunedLayer] = {}
-        self.unseen: list[str] = []
-        """The layers that were left as they are, since they saw no usable input."""
-        self.refitted: list[str] = []
-        self.not_refitted = dict(samples.reasons)
+        self.pruned: list[str] = []
+        self.reasons = dict(samples.reasons)
+        """For each layer of an MLP, why it is not refitted. It is empty for one that is."""
 
     def prune(self, names: Iterable[str], statistics: Statistics) -> None:
-        """Prunes these layers, and refits each MLP that they complete. A collective."""
+        """Prunes those layers that saw a usable input, and refits their MLPs. A collective."""
         readers = defaultdict(list)
         for name in names:
             readers[statistics.sources.get(name, name)].append(name)
@@ -60,20 +59,18 @@ class Pruner:
                 for name in group:
                     self._prune_layer(name, inputs, statistics.outputs(name))
             else:
-                self.unseen += group
+                continue
+            self.pruned += group
 
     def _prune_stack(self, name: str, statistics: Statistics) -> None:
-        if not statistics.tokens[name].any():
-            self.unseen.append(name)
-            return
         layer, ranks, device = self._layers[name], self._ranks, statistics.device
         stack, weight = layer.store.layer, layer.store.read().to(device)
         pruned = torch.zeros_like(weight, memory_format=torch.contiguous_format)
         norms = torch.zeros(stack.experts, stack.in_features, dtype=torch.float32, device=device)
         dense, sparse = (by_expert(x, stack.experts, stack.is_transposed) for x in (weight, pruned))
         for expert in range(ranks.index, stack.experts, ranks.count):
-            inputs = statistics.inputs(name, expert) or Curvature.flat(stack.in_features, device)
-            outputs = statistics.outputs(name, expert)
+            inputs, outputs = statistics.inputs(name, expert), statistics.outputs(name, expert)
+            assert inputs is not None
             sparse[expert].copy_(layer.solve(dense[expert], inputs, outputs))
             norms[expert] = inputs.norms.flatten()[: stack.in_features]
         ranks.sum_(norms)
@@ -106,18 +103,15 @@ class Pruner:
                 device = self._layers[mlp.last].store.device
                 rows = torch.cat([x.to(device, layer_solver.gemm_dtype(device)) for x in pieces])
                 pieces.clear()
-                reason, better = _NO_GAIN, mlp_solver.refit(mlp, layers, biases, rows, self._steps)
+                better = mlp_solver.refit(mlp, layers, biases, rows, self._steps)
+                reason = "" if better else _NO_GAIN
             except Exception as error:  # memory, or the model's own code: neither should end a run
                 reason = _FAILED
                 warn(
                     f"Pruning could not refit the MLP of {mlp.last}, whose layers stay pruned one "
                     f"by one. That loses more accuracy. The cause: {error!r}"
                 )
-        if ranks.first(better is None):
-            self.not_refitted |= dict.fromkeys(layers, reason)
-            return
-        self.refitted += layers
-        for name, layer in layers.items():
-            del self.not_refitted[name]
-            own = torch.zeros_like(layer.sparse) if better is None else better[name].contiguous()
+        self.reasons |= dict.fromkeys(layers, reason := ranks.first(reason))
+        for name, layer in () if reason else layers.items():
+            own = better[name].contiguous() if better else torch.zeros_like(layer.sparse)
             self._layers[name].adopt(ranks.sum_(own), layer.input_norms)

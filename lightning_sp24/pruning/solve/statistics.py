@@ -105,29 +105,40 @@ class Statistics:
             self.grams.pop(name + OUTPUTS, None)
 
     def inputs(self, name: str, expert: int = 0) -> Curvature | None:
-        """The curvature of a layer's inputs, or None if it saw no finite, non-zero one."""
-        damping = layer_solver.INPUT_DAMPING
-        if name in self.tokens:  # fewer tokens than inputs leave directions unseen
-            shortfall = self.width(name) / max(int(self.tokens[name][expert]), 1) - 1
-            damping += _SHORTFALL_DAMPING * max(shortfall, 0)
-        return self._curvature(self.sources.get(name, name), expert, damping)
+        """The curvature of a layer's inputs, or None if it saw no finite, non-zero one.
+
+        A mixture has to be 2:4 throughout, so an expert without tokens gets a flat curvature.
+        """
+        source, damping = self.sources.get(name, name), layer_solver.INPUT_DAMPING
+        if name not in self.experts:
+            return self._curvature(source, 0, damping)
+        # Fewer tokens than inputs leave directions unseen, in which a weight must not move far.
+        shortfall = self.width(name) / max(int(self.tokens[name][expert]), 1) - 1
+        found = self._curvature(source, expert, damping + _SHORTFALL_DAMPING * max(shortfall, 0))
+        return found or Curvature.flat(self.width(name), self.device)
 
     def outputs(self, name: str, expert: int = 0) -> Curvature:
         """The curvature of a layer's outputs. It is flat if no gradient has reached them."""
         found = self._curvature(name + OUTPUTS, expert, layer_solver.OUTPUT_DAMPING)
-        is_flat = found is None or found.vectors is None
-        return Curvature.flat(self.width(name + OUTPUTS), self.device) if is_flat else found
+        if found is None or found.vectors is None:
+            return Curvature.flat(self.width(name + OUTPUTS), self.device)
+        return found
+
+    def idle(self) -> set[str]:
+        """The layers of those mixtures in which no expert has seen a token. They stay dense."""
+        mixtures = {name: experts[0].rpartition(".")[0] for name, experts in self.experts.items()}
+        running = {mixtures[name] for name, counts in self.tokens.items() if counts.any()}
+        return {name for name, mixture in mixtures.items() if mixture not in running}
 
     def underfed(self) -> dict[str, int]:
-        """The experts with fewer tokens than inputs, and their counts, in mixtures that ran."""
-        underfed, running = {}, set()
-        for name, experts in self.experts.items():
-            for expert, count in zip(experts, self.tokens[name].tolist(), strict=True):
-                if count:
-                    running.add(expert.rpartition(".")[0])
-                if count < self.width(name):
-                    underfed[expert] = count
-        return {name: n for name, n in underfed.items() if name.rpartition(".")[0] in running}
+        """The other mixtures' experts that saw fewer tokens than they have inputs, with counts."""
+        idle = self.idle()
+        return {
+            expert: count
+            for name, experts in self.experts.items()
+            for expert, count in zip(experts, self.tokens[name].tolist(), strict=True)
+            if count < self.width(name) and name not in idle
+        }
 
     def _curvature(self, name: str, expert: int, damping: float) -> Curvature | None:
         if name not in self.grams:
@@ -147,11 +158,11 @@ class Statistics:
         self._newest = name, energies
         return name
 
+    @torch.inference_mode(False)
     def _gram(self, name: str) -> Tensor:
         if name not in self.grams:
-            with torch.inference_mode(False):
-                shape = self.shape(name)
-                self.grams[name] = torch.zeros(shape, dtype=torch.float32, device=self.device)
+            shape = self.shape(name)
+            self.grams[name] = torch.zeros(shape, dtype=torch.float32, device=self.device)
         return self.grams[name]
 
 
