@@ -18,9 +18,7 @@ from lightning_sp24.cli import _pretrained
 from lightning_sp24.conversion.packed_file import save_packed
 from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.oneshot import sampling
-from lightning_sp24.pruning.oneshot.choice import select_layers
-from lightning_sp24.pruning.oneshot.prune import prune, usable_device
-from lightning_sp24.rules import rule_for_pattern
+from lightning_sp24.pruning.oneshot.prune import prune, select_layers, usable_device
 
 PACKED_NAME = "model.sp24.safetensors"
 
@@ -48,7 +46,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("This command needs transformers: pip install transformers.")
     texts = None if args.data is None else data_files.read_texts(args.data, args.column)
     model, tokenizer = _pretrained.load(args.model, in_16_bits=args.packed)
-    choice = select_layers(model, args.layers, args.exclude, rule_for_pattern(args.pattern))
+    options = {"layers": args.layers, "exclude": args.exclude, "pattern": args.pattern}
+    choice = select_layers(model, **options)
 
     tokens = args.tokens or choice.default_tokens(device)
     if texts is None:
@@ -58,14 +57,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         length = sampling.sequence_length(model, tokens, args.sequence_length)
         rows = _pretrained.encode(texts, tokenizer, tokens, length)
-    report = prune(
-        model,
-        sampling.as_batches(rows),
-        layers=args.layers,
-        exclude=args.exclude,
-        pattern=args.pattern,
-        device=device,
-    )
+    report = prune(model, sampling.as_batches(rows), device=device, **options)
     print(f"\n{report}\n")
     _save(model, tokenizer, out, args.packed)
     print(f"The model is in {args.out}.")

@@ -85,7 +85,7 @@ class _Reader:
     def _read(self, given: Mapping[str, Any], names: tuple[str, ...]) -> Tensor | None:
         for name in names:
             # A SentenceTransformer, for one, takes its whole batch as a single argument.
-            nested = [x for value in given.values() if _is_matrix(x := member(value, name))]
+            nested = [*filter(_is_matrix, (member(value, name) for value in given.values()))]
             if _is_matrix(mask := given.get(name, nested[0] if len(nested) == 1 else None)):
                 if name.endswith("key_padding_mask"):
                     return (mask == 0).t() if self._is_sequence_first else mask == 0

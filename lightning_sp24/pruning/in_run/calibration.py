@@ -180,8 +180,8 @@ class Calibration:
         if (wanted := self._tokens_left.get(name, self._tokens_per_step)) <= 0:
             return
         if (layer := name.removesuffix(OUTPUTS)) in self._stacks and marks is not None:
-            counts = marks[marks >= 0].bincount(minlength=len(self._statistics.experts[layer]))
-            parts = [real_rows(x, None, wanted) for x in seen[marks >= 0].split(counts.tolist())]
+            sizes = marks[marks >= 0].bincount(minlength=len(self._statistics.experts[layer]))
+            parts = [real_rows(own, None, wanted) for own in seen[marks >= 0].split(sizes.tolist())]
         else:
             parts = [real_rows(seen, marks, wanted)]
         for expert, rows in enumerate(parts):

@@ -66,7 +66,7 @@ def read_batches(model: nn.Module, batches: Iterable[Any]) -> list[Batch]:
     is_seq2seq = writes_text(model, has_encoder=True)
     for index, given in enumerate(itertools.islice(batches, budget.MOST_BATCHES)):
         try:
-            batch = deep_map(lambda x: x.detach().clone(), _as_call(given, signature))
+            batch = deep_map(lambda tensor: tensor.detach().clone(), _as_call(given, signature))
         except (TypeError, copy.Error) as error:
             raise TypeError(f"Batch {index} cannot be copied: {error}. Leave that out.") from error
         if not deep_tensors(batch) or not batch.input.numel():
@@ -89,7 +89,7 @@ def _as_call(given: Any, signature: inspect.Signature) -> Batch:
     if isinstance(given, tuple | list):
         spread = Batch(tuple(given), {})
     elif isinstance(given, Mapping) or dataclasses.is_dataclass(given):
-        keys = given if isinstance(given, Mapping) else (f.name for f in dataclasses.fields(given))
+        keys = given if isinstance(given, Mapping) else given.__dataclass_fields__
         spread = Batch((), {key: member(given, key) for key in keys if key != "use_cache"})
     return whole if _fits(whole, signature) and not _fits(spread, signature) else spread
 
@@ -104,9 +104,10 @@ def _fits(batch: Batch, signature: inspect.Signature) -> bool:
 def _with_labels(batch: Batch, signature: inspect.Signature) -> Batch:
     """Lets a decoder that is given nothing to write repeat the encoder's text."""
     given = dict(zip(signature.parameters, batch.args, strict=False)) | batch.kwargs
-    if any(name.startswith(("labels", "decoder_input")) for name in given):
+    targets = map(given.get, ("labels", "decoder_input_ids", "decoder_inputs_embeds"))
+    if (ids := given.get("input_ids")) is None or any(target is not None for target in targets):
         return batch
-    labels = batch.input.where(given.get("attention_mask", batch.input >= 0) != 0, -100)
+    labels = ids if (mask := given.get("attention_mask")) is None else ids.where(mask != 0, -100)
     return Batch(batch.args, batch.kwargs | {"labels": labels})
 
 
@@ -127,9 +128,9 @@ class Output(NamedTuple):
                 f"The model returns a {type(output).__name__} with no floating-point tensor in it. "
                 "Pass a module that returns a tensor, or a tuple or mapping with one."
             )
-        is_named = not isinstance(output, Tensor | tuple | list)
-        losses = deep_tensors(member(output, "loss")) if is_named else tensors
-        loss = next((x for x in losses if x.is_floating_point() and not x.dim()), None)
+        losses = output if isinstance(output, Tensor | tuple | list) else member(output, "loss")
+        scalars = (tensor for tensor in deep_tensors(losses) if not tensor.dim())
+        loss = next(filter(Tensor.is_floating_point, scalars), None)
         return cls(prediction, prediction is logits and prediction.shape[-1] > 1, loss)
 
 

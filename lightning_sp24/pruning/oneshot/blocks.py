@@ -71,7 +71,7 @@ def placed(block: nn.Module, device: torch.device, staged: Staged) -> Iterator[N
 def _move_attributes(block: nn.Module, device: torch.device) -> None:
     """Moves the plain tensors, such as caches, which a call may add or replace."""
     for members in map(vars, block.modules()):
-        members |= {name: x.to(device) for name, x in members.items() if isinstance(x, Tensor)}
+        members |= {name: own.to(device) for name, own in members.items() if torch.is_tensor(own)}
 
 
 @contextlib.contextmanager

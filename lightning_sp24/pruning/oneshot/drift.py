@@ -16,7 +16,8 @@ from lightning_sp24.pruning.oneshot import blocks
 from lightning_sp24.pruning.oneshot.replay import Replay, SeenEnough
 from lightning_sp24.pruning.solve import layer_solver
 from lightning_sp24.pruning.solve.mlp_samples import MlpSamples
-from lightning_sp24.pruning.solve.statistics import OUTPUTS, Statistics, real_rows
+from lightning_sp24.pruning.solve.statistics import Statistics, real_rows
+from lightning_sp24.weights.store import features
 
 Layers = Mapping[str, Any]
 _MOST_STAGES = 16  # each takes two passes over the batches
@@ -58,7 +59,7 @@ class Recording:
 
 
 def _copy_of_first(nest: Any) -> Tensor | None:
-    return next((x.clone() for x in blocks.tensors_in(nest) if x.is_floating_point()), None)
+    return next(map(torch.clone, filter(Tensor.is_floating_point, blocks.tensors_in(nest))), None)
 
 
 class Stages(NamedTuple):
@@ -90,13 +91,13 @@ def _find_writers(recording: Recording) -> list[str]:
     stream, output = recording.stream, recording.output
     if stream is None or output is None or stream.shape != output.shape or not output.dim():
         return []
-    size = output.numel(), output.shape[-1]
-    outputs = {name: call.output for name, call in recording.calls.items()}
-    alike = {name: x for name, x in outputs.items() if (x.numel(), x.shape[-1]) == size}
-    heads = [x.reshape(-1, size[1])[:_TOKENS_TO_COMPARE] for x in (output, stream, *alike.values())]
-    rows = torch.stack([head.cpu().double() for head in heads])
+    width, written = output.shape[-1], {name: call.output for name, call in recording.calls.items()}
+    alike = [name for name, part in written.items() if part.numel() == output.numel()]
+    alike = [name for name in alike if written[name].shape[-1] == width]
+    terms = output, stream, *(written[name] for name in alike)
+    heads = [term.reshape(-1, width)[:_TOKENS_TO_COMPARE].cpu().double() for term in terms]
     # Token by token, as a few can be hundreds of times larger than the rest.
-    rows = (rows / rows[0].norm(dim=1, keepdim=True)).nan_to_num(0, 0, 0).flatten(1)
+    rows = (torch.stack(heads) / heads[0].norm(dim=1, keepdim=True)).nan_to_num(0, 0, 0).flatten(1)
     added, parts = rows[0] - rows[1], rows[2:]
     is_writer = torch.linalg.pinv(parts.T) @ added > 0.5
     rounding = (2 * torch.finfo(output.dtype).eps + 1e-4) * rows[0].norm()
@@ -115,7 +116,7 @@ class Drift:
         # Two that were solved side by side would both make up for the stream's error.
         self._writers = writers if len(names) == 1 else ()
         zeros = torch.zeros((), dtype=torch.float32, device=statistics.device).new_zeros
-        self._cross = {n: zeros(statistics.width(n), statistics.width(n + OUTPUTS)) for n in names}
+        self._cross = {name: zeros(features(statistics.layers[name])) for name in names}
         """For each layer, the product of its inputs and of what its outputs lack."""
         self._tokens = {name: zeros(()) for name in names}
         mlp = samples.mlps.get(self.last)

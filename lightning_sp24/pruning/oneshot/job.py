@@ -71,7 +71,7 @@ class Job:
         samples = MlpSamples(block, names, ranks, len(self._batches), device)
         pruner = Pruner(prunable, samples, ranks, budget.oneshot_refit_steps(device.type))
         numbered = enumerate(filter(structure.is_linear, block.modules()))
-        layers = {names.get(layer, f"#{index}"): layer for index, layer in numbered}
+        layers: Layers = {names.get(layer, f"#{index}"): layer for index, layer in numbered}
         dense = {layer: layer.weight for layer in names}
         stages = self._find_stages(block, layers)
         for group in stages.groups if stages else [list(prunable)]:

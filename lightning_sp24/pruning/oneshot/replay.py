@@ -82,8 +82,8 @@ class Replay:
         self.order = list(dict.fromkeys((*trace.order, *runner.blocks)))
         self._reached: dict[int, set[nn.Module]] = {}
         """For each batch that has strayed from the traced way, the blocks that it reaches."""
-        can_replay = len(set(trace.order)) == len(trace.order) and self._can_replay(trace)
-        self._outputs: dict[int, list[Any]] = {i: [] for i in range(len(batches)) if can_replay}
+        remembered = range(len(batches)) if self._can_replay(trace) else ()
+        self._outputs: dict[int, list[Any]] = {index: [] for index in remembered}
         """For each of the other batches, what its blocks have returned so far."""
 
     def visit(self, block: nn.Module, index: int) -> None:
@@ -137,6 +137,8 @@ class Replay:
 
     def _can_replay(self, trace: _Trace) -> bool:
         """Whether each block returns what it did when those before it really ran."""
+        if len(set(trace.order)) < len(trace.order):
+            return False
         self.runner.call(self._batches[-1])  # so that what blocks leave behind is another batch's
         for position, block in reversed(list(enumerate(trace.order))):
             self._outputs = {0: trace.outputs[:position]}

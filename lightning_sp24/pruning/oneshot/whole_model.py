@@ -44,7 +44,7 @@ def _next_token_loss(batch: Batch, logits: Tensor) -> Tensor | None:
         labels = labels.where(real[:, 1:] & real[:, :-1], -100)
     # By sequence, as the logits of a whole batch can be too large for fp32.
     pairs = zip(logits, labels, strict=True)
-    sums = [F.cross_entropy(x[:-1].float(), y, reduction="sum") for x, y in pairs]
+    sums = [F.cross_entropy(rows[:-1].float(), ids, reduction="sum") for rows, ids in pairs]
     return torch.stack(sums).sum() / (labels != -100).sum()
 
 

@@ -57,7 +57,7 @@ class Mlp:
         self.shapes = {name: features(layer)[::-1] for name, layer in layers.items()}
         (self.first, shape), *_, (final, _) = self.shapes.items()
         self.last = next((name for name in layers if self.shapes[name] != shape), final)
-        self.width, self._filler = shape[1], filler
+        self.width, self.filler = shape[1], filler
 
         replaced = {part: _Projection(part, filler) for part in filter(is_linear, parent.modules())}
         self._projections = list(replaced.values())
@@ -70,8 +70,8 @@ class Mlp:
 
         _, *others = inspect.signature(self._parent.forward).parameters.values()
         self._is_alone = len(replaced) == len(layers)
-        required = [p for p in others if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
-        self._masks = [None] * len(required)
+        positional = (argument for argument in others if argument.kind < argument.VAR_POSITIONAL)
+        self._masks = [None for argument in positional if argument.default is argument.empty]
         if (others and self._is_alone) or not self._is_separable():
             raise ValueError("The MLP reads more than its input, or writes more than its output.")
         self._last.ends_call = True
@@ -94,8 +94,8 @@ class Mlp:
             self._openers[name].output = output
         tokens = len(outputs[self.first]) if self._is_alone else 1
         self._last.output = self._last.bias.repeat(tokens, 1)
-        token = torch.linspace(1, 2, self.width, device=self._filler.device) * self._filler
-        return self._parent(token.to(self._filler).repeat(1, tokens, 1), *self._masks)
+        token = torch.linspace(1, 2, self.width, device=self.filler.device) * self.filler
+        return self._parent(token.to(self.filler).repeat(1, tokens, 1), *self._masks)
 
     def _take_hidden(self) -> Tensor:
         hidden = self._last.inputs[0].flatten(0, -2)
@@ -108,16 +108,17 @@ class Mlp:
         """Whether a token's hidden values follow from its own outputs of the first layers alone,
         and those reach the parent's output through the last layer alone.
         """
-        like = self._filler.new_empty
-        noise = {name: like(8, self.shapes[name][0]).normal_() for name in self._openers}
+        draw = self.filler.new_empty((8, self.shapes[self.first][0])).normal_
+        noise = {name: draw().clone().requires_grad_() for name in self._openers}
+        layers = *self._openers.values(), self._last
 
         def run(filler: float, tokens: list[int]) -> tuple[Tensor, list[Tensor]]:
-            self._filler.fill_(filler)
-            output = self._call_parent({n: x.requires_grad_()[tokens] for n, x in noise.items()})
-            (first,), *others, (_,) = (p.inputs for p in (*self._openers.values(), self._last))
+            self.filler.fill_(filler)
+            output = self._call_parent({name: rows[tokens] for name, rows in noise.items()})
+            (first,), *others, (_,) = (layer.inputs for layer in layers)
             if not all(first.equal(input) for (input,) in others):
                 raise ValueError("The MLP's first layers read different inputs.")
-            return self._take_hidden(), [x for x in tree_leaves(output) if isinstance(x, Tensor)]
+            return self._take_hidden(), [*filter(torch.is_tensor, tree_leaves(output))]
 
         everyone, chosen = [*range(8)], [5, 2] * 4
         (refilled, _), (hidden, outputs) = run(-0.75, everyone), run(0.5, everyone)
@@ -134,10 +135,11 @@ class Mlp:
 def _filled_tensors(module: nn.Module, filler: Tensor) -> dict[str, Tensor | None]:
     """A module's own buffers, and `filler` in place of its parameters, which may be sharded."""
     shape = module.normalized_shape if isinstance(module, nn.LayerNorm) else None
-    parameters, buffers = module._parameters.items(), module._buffers.items()
-    return {name: p if p is None else filler.expand(shape or p.shape) for name, p in parameters} | {
-        name: b if b is None else b.to(filler.device, copy=True) for name, b in buffers
-    }
+    tensors: dict[str, Tensor | None] = dict.fromkeys(module._parameters | module._buffers)
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        tensors[name] = filler.expand(shape or parameter.shape)
+    buffers = module.named_buffers(recurse=False, remove_duplicate=False)
+    return tensors | {name: buffer.to(filler.device, copy=True) for name, buffer in buffers}
 
 
 def can_copy(parent: nn.Module, layers: Sequence[nn.Module]) -> bool:

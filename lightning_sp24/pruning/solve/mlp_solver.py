@@ -4,7 +4,6 @@ Pruned alone, each layer is fitted to its own dense output. Here the last layer 
 the errors of those before it, and they learn which of their errors the activation lets through.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ PARTS = 16  # one part of the sample is held out, and no batch is larger than a 
 _LEARNING_RATE, _UP_TO_WIDTH = 0.1, 128
 _WARM_UP_STEPS = 10
 _ADAM: Any = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-12, "weight_decay": 0.0, "fused": True}
-_adam = functools.partial(adam, max_exp_avg_sqs=[], amsgrad=False, maximize=False, **_ADAM)
+_ADAM |= {"amsgrad": False, "maximize": False}
 _TOKENS_PER_INPUT = 4  # with fewer, the last layer's regression would mostly fit noise
 FEW_TOKENS = "calibration saw too few tokens"
 
@@ -116,7 +115,7 @@ class _Descent:
             unit = (weight * norms).square().mean().sqrt().clamp(min=1e-30) / norms
             self._units[name] = unit * (weight != 0)
             self._values.append((weight / unit).contiguous().requires_grad_())
-        self._moments = [[*map(torch.zeros_like, self._values)] for _ in range(2)]
+        self._means, self._squares = ([*map(torch.zeros_like, self._values)] for _ in range(2))
         self._counts = [value.new_zeros(()) for value in self._values]
 
     def weights(self) -> dict[str, Tensor]:
@@ -125,5 +124,5 @@ class _Descent:
 
     def step(self, output: Tensor, output_gradient: Tensor, rate: float) -> None:
         gradients = torch.autograd.grad(output, self._values, output_gradient)
-        contiguous = [*map(Tensor.contiguous, gradients)]  # the fused kernel ignores strides
-        _adam(self._values, contiguous, *self._moments, state_steps=self._counts, lr=rate)
+        dense = [*map(Tensor.contiguous, gradients)]  # the fused kernel ignores strides
+        adam(self._values, dense, self._means, self._squares, [], self._counts, lr=rate, **_ADAM)

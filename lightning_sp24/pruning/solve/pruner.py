@@ -67,7 +67,8 @@ class Pruner:
         stack, weight = layer.store.layer, layer.store.read().to(device)
         pruned = torch.zeros_like(weight, memory_format=torch.contiguous_format)
         norms = torch.zeros(stack.experts, stack.in_features, dtype=torch.float32, device=device)
-        dense, sparse = (by_expert(x, stack.experts, stack.is_transposed) for x in (weight, pruned))
+        layout = stack.experts, stack.is_transposed
+        dense, sparse = by_expert(weight, *layout), by_expert(pruned, *layout)
         for expert in range(ranks.index, stack.experts, ranks.count):
             inputs, outputs = statistics.inputs(name, expert), statistics.outputs(name, expert)
             assert inputs is not None
@@ -100,8 +101,7 @@ class Pruner:
         reason, better = mlp_solver.FEW_TOKENS, None
         if mlp_solver.suffice(sum(map(len, pieces)), (cols for _, cols in mlp.shapes.values())):
             try:
-                device = self._layers[mlp.last].store.device
-                rows = torch.cat([x.to(device, layer_solver.gemm_dtype(device)) for x in pieces])
+                rows = torch.cat([piece.to(mlp.filler) for piece in pieces])
                 pieces.clear()
                 better = mlp_solver.refit(mlp, layers, biases, rows, self._steps)
                 reason = "" if better else _NO_GAIN

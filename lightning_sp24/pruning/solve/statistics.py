@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +25,7 @@ _SHORTFALL_DAMPING = 0.1
 class Statistics:
     """The Gram matrices of layers' inputs and output gradients, and each expert's token count."""
 
-    layers: Mapping[str, nn.Module]
+    layers: Mapping[str, Any]
     experts: Mapping[str, list[str]]
     """For each layer that sees only routed tokens, its expert's name. A stack has several."""
     device: torch.device
