@@ -122,8 +122,9 @@ def test_a_fit_that_does_not_help_is_dropped(monkeypatch, tmp_path):
     fitted = mlp_solver._Descent.weights
     monkeypatch.setattr(mlp_solver._Descent, "weights", ruined)
     monkeypatch.setattr(mlp_solver._Descent, "step", lambda *_: None)
-    factor = 1.0
-    expected = weights()
+    with monkeypatch.context() as patch:
+        patch.setattr(mlp_solver, "refit", lambda *_: None)
+        expected = weights()
     for factor in (-1.0, torch.nan):  # noqa: B007
         oracle.assert_same(weights(), expected)
 

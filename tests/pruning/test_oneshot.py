@@ -5,11 +5,13 @@ import itertools
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 from benchmarks import baselines
 from lightning_sp24 import Sparse24Warning, convert, prune
@@ -258,6 +260,17 @@ def test_models_that_cannot_be_pruned_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             prune(model, [ROWS], layers="*")
+
+
+def test_a_model_that_is_sharded_in_part_is_refused():
+    model = models.llama(num_hidden_layers=1)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        fully_shard(model.model.layers[0].mlp, mesh=dist.init_device_mesh("cpu", (1,)))
+        with pytest.raises(ValueError, match="is sharded"):
+            prune(model, token_batches(), layers="all")
+    finally:
+        dist.destroy_process_group()
 
 
 @pytest.mark.gpu

@@ -64,9 +64,9 @@ class _Observed(torch.autograd.Function):
 @torch.library.custom_op(
     "lightning_sp24::observe", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
-def _observe(seen: Tensor, marks: Tensor | None, token: Tensor, is_gradient: bool) -> Tensor:
+def _observe(seen: Tensor, real_tokens: Tensor | None, token: Tensor, is_gradient: bool) -> Tensor:
     if (observer := _BY_TOKEN.get(int(token))) is not None:
-        observer.see(seen, marks, is_gradient)
+        observer.see(seen, real_tokens, is_gradient)
     return seen.new_zeros(())
 
 

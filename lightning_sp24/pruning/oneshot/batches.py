@@ -18,17 +18,17 @@ _Nest = TypeVar("_Nest")
 
 class _CopyingTensors(TorchFunctionMode):
     def __init__(self, function: Callable[[Tensor], object]) -> None:
-        self._function = function
+        self._function, self.memo = function, dict[int, Any]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_copy = func is Tensor.__deepcopy__
+        is_copy = func is Tensor.__deepcopy__ and args[1] is self.memo
         return self._function(args[0]) if is_copy else func(*args, **kwargs or {})
 
 
 def deep_map(function: Callable[[Tensor], object], nest: _Nest) -> _Nest:
     """A deep copy of any object, with `function(tensor)` in place of each tensor in it."""
-    with _CopyingTensors(function):
-        return copy.deepcopy(nest)
+    with _CopyingTensors(function) as mode:
+        return copy.deepcopy(nest, mode.memo)
 
 
 def deep_tensors(nest: object) -> list[Tensor]:

@@ -11,6 +11,7 @@ from lightning_sp24 import masks
 from lightning_sp24.conversion import coverage, structure, unstacking
 from lightning_sp24.conversion.convert import sparse_layers
 from lightning_sp24.conversion.selection import Layers, Patterns, Selection
+from lightning_sp24.distributed.fsdp2 import is_dtensor
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.isolation import Scratch, plain_torch
@@ -21,8 +22,6 @@ from lightning_sp24.pruning.oneshot.runner import Runner
 from lightning_sp24.pruning.report import PruningReport, describe_scores, warn_of_underfed
 from lightning_sp24.rules import Rule, rule_for_pattern
 from lightning_sp24.weights.store import features, oriented
-
-_UNSEEN = "the batches gave it no input"
 
 
 class Choice(NamedTuple):
@@ -80,7 +79,19 @@ def prune(
 
 
 def select_layers(model: nn.Module, layers: Layers, exclude: Patterns, pattern: str) -> Choice:
-    _check_model(model)
+    if sparse_layers(model):
+        raise ValueError("The model is converted. Call restore(model, masked=False) first.")
+    if any(map(is_dtensor, model.parameters())):
+        raise ValueError("The model is sharded. Prune it whole, or train it with recipe='prune'.")
+    devices = {str(weight.device) for weight in model.parameters()}
+    if len(devices) > 1 or "meta" in devices:
+        raise ValueError(
+            f"The model's weights are on {listing(sorted(devices))}. Load them all onto one "
+            "device. The CPU will do, with device='cuda' for the work."
+        )
+    if any(map(Tensor.is_inference, model.parameters())):
+        raise ValueError("Pruning takes gradients. Load the model outside torch.inference_mode().")
+
     rule, selection = rule_for_pattern(pattern), Selection(layers, exclude)
     if "activation" in selection.targets.values():
         raise ValueError("Only weights can be pruned, but `layers` asks for 'activation'.")
@@ -113,19 +124,6 @@ def select_layers(model: nn.Module, layers: Layers, exclude: Patterns, pattern: 
         warn(f"3-D parameters that are not transformers' experts stay dense: {listing(stacks, 3)}.")
     needed = [mixture for mixture in experts if chosen.keys() & mixture.layers]
     return Choice(chosen, rule, skipped, needed)
-
-
-def _check_model(model: nn.Module) -> None:
-    if sparse_layers(model):
-        raise ValueError("The model is converted. Call restore(model, masked=False) first.")
-    devices = {str(weight.device) for weight in model.parameters()}
-    if len(devices) > 1 or "meta" in devices:
-        raise ValueError(
-            f"The model's weights are on {listing(sorted(devices))}. Load them all onto one "
-            "device. The CPU will do, with device='cuda' for the work."
-        )
-    if any(map(Tensor.is_inference, model.parameters())):
-        raise ValueError("Pruning takes gradients. Load the model outside torch.inference_mode().")
 
 
 def _is_24(layer: Any, rule: Rule) -> bool:
@@ -177,7 +175,7 @@ def _solve(
     reasons = {name: reason for name, reason in job.reasons.items() if name not in unseen}
     return PruningReport(
         pruned=tuple(name for layer, name in chosen.items() if layer in runner.staged),
-        skipped=skipped | dict.fromkeys(unseen, _UNSEEN),
+        skipped=skipped | dict.fromkeys(unseen, "the batches gave it no input"),
         refitted=tuple(name for name, reason in reasons.items() if not reason),
         not_refitted={name: reason for name, reason in reasons.items() if reason},
         loss_before=None if before.dim() else float(before),

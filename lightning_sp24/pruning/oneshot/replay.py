@@ -154,10 +154,8 @@ class Replay:
 
 
 def _is_close(found: Tensor, wanted: Tensor) -> bool:
-    if found.shape != wanted.shape:
-        return False
     found, wanted = (tensor.float().nan_to_num(0, 0, 0) for tensor in (found, wanted))
-    return bool((found - wanted).norm() <= _TOLERANCE * wanted.norm())
+    return found.shape == wanted.shape and bool(found.dist(wanted) <= _TOLERANCE * wanted.norm())
 
 
 def _placeholder(tensor: Tensor) -> Tensor:

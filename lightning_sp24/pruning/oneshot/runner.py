@@ -45,7 +45,7 @@ class Runner:
 
     def run_block(self, block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         def run() -> Any:
-            own_args, own_kwargs = first.pop() if first else blocks.map_tensors(_own, kept)
+            own_args, own_kwargs = first.pop() if first else blocks.map_tensors(torch.clone, kept)
             with blocks.placed(block, self.device, self.staged):
                 return blocks.call_on(self.device, self.home, forward, own_args, own_kwargs)
 
@@ -54,7 +54,7 @@ class Runner:
             return run()
         # Backward brings the block back, so the graph holds nothing of it in the meantime. It has
         # to find the inputs as they were, and the block or its caller may write to them.
-        kept = blocks.map_tensors(_own, (args, kwargs))
+        kept = blocks.map_tensors(torch.clone, (args, kwargs))
         return checkpoint(run, use_reentrant=False)
 
     def watching(self, layers: Mapping[str, nn.Module], see: See) -> AbstractContextManager[None]:
@@ -67,7 +67,3 @@ class Runner:
             return see(names[layer], input, output, real_tokens)
 
         return blocks.intercepted(names, watch)
-
-
-def _own(tensor: Tensor) -> Tensor:
-    return tensor.clone() if tensor.is_floating_point() else tensor

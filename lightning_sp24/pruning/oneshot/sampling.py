@@ -81,7 +81,7 @@ def _idle_bytes(device: torch.device) -> int:
 
 
 def _start_token(model: Any) -> int:
-    """With no token for a text's beginning, the end of the one before it serves."""
+    """The token that begins a text or, if there is none, the one that ends the text before."""
     vocabulary = model.get_input_embeddings().weight.shape[0]
     for name in ("bos_token_id", "eos_token_id"):
         for config in (model.generation_config, model.config.get_text_config()):

@@ -90,7 +90,7 @@ def output_grams(
 
 
 def _probing_gradient(output: Output, real_tokens: Tensor | None) -> tuple[Tensor, Tensor]:
-    """An output and a gradient for it, whose square says how much an error there costs.
+    """Gives an output and a gradient for it, whose square says how much an error there costs.
 
     For logits, labels are drawn from the model's own prediction, so the batches need none.
     """
