@@ -59,8 +59,8 @@ def describe_scores(report: PruningReport) -> str:
 def warn_of_underfed(tokens: Mapping[str, int], remedy: str) -> None:
     if tokens:
         counts = (f"{name} ({count} tokens)" for name, count in tokens.items())
+        worst = ", and one that saw none is pruned by magnitude" * (0 in tokens.values())
         warn(
             f"{len(tokens)} experts saw fewer tokens than they have inputs, so they lose more "
-            f"accuracy, and one that saw none is pruned by magnitude: {listing(counts, 3)}. "
-            + remedy
+            f"accuracy{worst}: {listing(counts, 3)}. {remedy}"
         )

@@ -71,7 +71,7 @@ def test_an_expert_that_is_first_reached_in_evaluation_is_masked_there():
 def test_calibration_names_the_expert_that_it_never_saw():
     session, optimizer = start(model := Mixture(), recipe="prune")
     with (
-        pytest.warns(Sparse24Warning, match=r"by magnitude.*: experts\.2\.0, experts\.2\.2\."),
+        pytest.warns(Sparse24Warning, match=r"by magnitude: .*experts\.2 \(0 tokens\)"),
         session,
     ):
         loops.train(model, [optimizer], range(STEPS))
