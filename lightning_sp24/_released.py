@@ -26,6 +26,8 @@ _MOVED = {
     "nn.products": "_released",
     "nn.state": "_released",
     "nn.state_dict": "_released",
+    "pruning.observer": "pruning.in_run.observer",
+    "pruning.saved": "pruning.in_run.saved",
     "training.history": "training.metrics.history",
     "training.padding": "pruning.padding",
     "training.state_dicts": "_released",

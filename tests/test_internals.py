@@ -100,9 +100,8 @@ def test_wrappers_hold_a_module_under_the_names_that_we_drop():
     wrapped = nn.Sequential(torch.compile(checkpoint_wrapper(model), backend="eager"))
     assert clean_name([*dict(wrapped.named_modules())][-1]) == "0.0"
     assert fsdp1.FSDP_WRAPPED_MODULE in pytorch.WRAPPED_MODULES
-    assert (
-        unwrapped(Fabric(accelerator="cpu").setup(torch.compile(model, backend="eager"))) is model
-    )
+    compiled = torch.compile(model, backend="eager")
+    assert unwrapped(Fabric(accelerator="cpu").setup(compiled)) is model
 
 
 def test_a_scaler_leaves_its_scale_to_a_fused_optimizer():
@@ -118,13 +117,15 @@ def test_shards_and_flat_slices_are_recognised():
     strided = placement_types._StridedShard(0, split_factor=2)
     assert [sharding.blocks(placement) for placement in (Shard(0), strided)] == [1, 2]
     assert list(map(sharding.is_shard, (Shard(0), strided, Replicate()))) == [True, True, False]
-    assert not sharding.is_flattened(parameter := nn.Parameter(torch.ones(2)))
+    parameter = nn.Parameter(torch.ones(2))
+    assert not sharding.is_flattened(parameter)
     fsdp1._set_fsdp_flattened(parameter)
     assert sharding.is_flattened(parameter)
 
 
 def test_an_offloaded_module_is_recognised():
-    assert not huggingface.is_dispatched(layer := nn.Linear(2, 2))
+    layer = nn.Linear(2, 2)
+    assert not huggingface.is_dispatched(layer)
     assert huggingface.is_dispatched(accelerate.cpu_offload(layer, "cpu"))
 
 

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from lightning_sp24 import data_files
+from lightning_sp24 import atomic, data_files
 from lightning_sp24.cli import _pretrained
-from lightning_sp24.pruning import budget, oneshot, sampling
-from lightning_sp24.pruning.choice import select_layers
-from lightning_sp24.rules import rule_for_pattern
+from lightning_sp24.pruning import budget
+from lightning_sp24.pruning.oneshot import sampling
+from lightning_sp24.pruning.oneshot.prune import prune, select_layers, usable_device
 from lightning_sp24.serving.packed_file import save_packed
 
 PACKED_NAME = "model.sp24.safetensors"
@@ -41,14 +41,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _check_sizes(args.tokens, args.sequence_length)
     out = _check_folder(args.out)
-    device = oneshot.usable_device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = usable_device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if importlib.util.find_spec("transformers") is None:
         raise ValueError("This command needs transformers: pip install transformers.")
     texts = None if args.data is None else data_files.read_texts(args.data, args.column)
     model, tokenizer = _pretrained.load(args.model, in_16_bits=args.packed)
-    chosen = select_layers(model, args.layers, args.exclude, rule_for_pattern(args.pattern)).layers
+    options = {"layers": args.layers, "exclude": args.exclude, "pattern": args.pattern}
+    choice = select_layers(model, **options)
 
-    tokens = args.tokens or oneshot.default_tokens(chosen, device)
+    tokens = args.tokens or choice.default_tokens(device)
     if texts is None:
         rows = sampling.sample_text(model, tokens, args.sequence_length, device)
     elif tokenizer is None:
@@ -56,14 +57,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         length = sampling.sequence_length(model, tokens, args.sequence_length)
         rows = _pretrained.encode(texts, tokenizer, tokens, length)
-    report = oneshot.prune(
-        model,
-        sampling.as_batches(rows),
-        layers=args.layers,
-        exclude=args.exclude,
-        pattern=args.pattern,
-        device=device,
-    )
+    report = prune(model, sampling.as_batches(rows), device=device, **options)
     print(f"\n{report}\n")
     _save(model, tokenizer, out, args.packed)
     print(f"The model is in {args.out}.")
@@ -86,7 +80,7 @@ def _check_folder(folder: Path) -> Path:
     if out == Path.cwd() or out.is_mount():
         raise FileExistsError(f"{folder} is in use, and cannot be replaced. Name a folder in it.")
     try:
-        tempfile.TemporaryDirectory(dir=next(it for it in out.parents if it.exists())).cleanup()
+        tempfile.TemporaryDirectory(dir=next(filter(Path.exists, out.parents))).cleanup()
     except OSError as error:
         raise OSError(
             f"{folder} cannot be written: {error.strerror}. Name another --out."
@@ -96,8 +90,8 @@ def _check_folder(folder: Path) -> Path:
 
 def _save(model: Any, tokenizer: Any, out: Path, is_packed: bool) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as scratch:
-        (folder := Path(scratch, out.name)).mkdir()
+    with atomic.replacing(out) as folder:
+        folder.mkdir()
         if is_packed:
             save_packed(model, folder / PACKED_NAME)
             model.config.save_pretrained(folder)
@@ -110,4 +104,3 @@ def _save(model: Any, tokenizer: Any, out: Path, is_packed: bool) -> None:
                 raise OSError(f"{out} could not be written: {error}") from error
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-        folder.replace(out)

@@ -35,6 +35,7 @@ set_jit_trace = _private("torch._C._set_tracing_state")
 is_fake = _private("torch._subclasses.fake_tensor.is_fake")
 with_aliasing = _private("torch.utils._python_dispatch.return_and_correct_aliasing")
 tree_leaves = _private("torch.utils._pytree.tree_leaves")
+tree_map = _private("torch.utils._pytree.tree_map")
 tree_map_only = _private("torch.utils._pytree.tree_map_only")
 
 COMPILED_CALL = "_compiled_call_impl"

@@ -13,8 +13,8 @@ from lightning_sp24.conversion.override import Override
 from lightning_sp24.core.gemms import DENSE
 from lightning_sp24.distributed import tensor_parallel
 from lightning_sp24.distributed.ranks import Ranks
-from lightning_sp24.pruning.calibration import Calibration
-from lightning_sp24.pruning.saved import SavedCalibration
+from lightning_sp24.pruning.in_run.calibration import Calibration
+from lightning_sp24.pruning.in_run.saved import SavedCalibration
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.feature import Batch, Feature
 from lightning_sp24.training.setup import Setup

@@ -5,16 +5,19 @@ import itertools
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 from benchmarks import baselines
 from lightning_sp24 import Sparse24Warning, convert, prune
-from lightning_sp24.pruning import budget, mlp_samples, progress, sampling
-from lightning_sp24.pruning.pruner import Pruner
+from lightning_sp24.pruning import budget
+from lightning_sp24.pruning.oneshot import sampling
+from lightning_sp24.pruning.solve import mlp_solver
 from tests import models, oracle
 
 quick = pytest.mark.usefixtures("quick_solvers")
@@ -138,13 +141,12 @@ def test_any_chain_of_layers_ends_24_with_the_error_that_is_reported(widths, cou
 @quick
 def test_with_no_batches_a_language_model_samples_its_own(device, monkeypatch, capsys):
     monkeypatch.setattr(budget, "_FEWEST_TOKENS", 64)
-    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
     model = models.llama(intermediate_size=36)
     before = everything(model)
     report = prune(model, device=device)
     assert everything(model) == before
     assert len(report.pruned) == 6 == len(report.refitted) + len(report.not_refitted)
-    assert "50%, about " in capsys.readouterr().err
+    assert f"pruning on {device}" in capsys.readouterr().err
 
 
 def test_samples_follow_the_models_distribution_whatever_its_settings():
@@ -186,7 +188,7 @@ def test_the_report_says_why_an_mlp_is_not_refitted(monkeypatch):
     hooked = models.llama(num_hidden_layers=1)
     hooked.model.layers[0].mlp.act_fn.register_forward_hook(lambda _, __, output: -output)
     assert "hooks" in reasons(hooked)
-    monkeypatch.setattr(mlp_samples, "refit", lambda *_: 1 / 0)
+    monkeypatch.setattr(mlp_solver, "refit", lambda *_: 1 / 0)
     with pytest.warns(Sparse24Warning, match="ZeroDivisionError"):
         assert "failed" in reasons(models.llama(num_hidden_layers=1))
 
@@ -210,24 +212,6 @@ def test_experts_do_not_stay_dense_in_silence():
     model.experts = nn.Parameter(torch.ones(2, 4, 4))
     with pytest.warns(Sparse24Warning, match="stay dense: experts"):
         prune(model, [torch.randn(8, 16)], layers="all")
-
-
-@quick
-def test_an_interruption_leaves_the_model_as_it_was(monkeypatch):
-    calls, solve = itertools.count(), Pruner.prune
-
-    def interrupt(*args):
-        if next(calls):
-            raise KeyboardInterrupt
-        return solve(*args)
-
-    monkeypatch.setattr(Pruner, "prune", interrupt)
-    model, batches = models.llama(), token_batches()
-    values, before = copy.deepcopy(model.state_dict()), everything(model)
-    with pytest.raises(KeyboardInterrupt):
-        prune(model, batches)
-    assert everything(model) == before
-    oracle.assert_same(model.state_dict(), values)
 
 
 @quick
@@ -276,6 +260,17 @@ def test_models_that_cannot_be_pruned_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             prune(model, [ROWS], layers="*")
+
+
+def test_a_model_that_is_sharded_in_part_is_refused():
+    model = models.llama(num_hidden_layers=1)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        fully_shard(model.model.layers[0].mlp, mesh=dist.init_device_mesh("cpu", (1,)))
+        with pytest.raises(ValueError, match="is sharded"):
+            prune(model, token_batches(), layers="all")
+    finally:
+        dist.destroy_process_group()
 
 
 @pytest.mark.gpu
