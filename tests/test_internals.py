@@ -138,6 +138,7 @@ def test_transformers_still_sets_what_we_read():
     source = source_of("transformers", "integrations/*.py", "distributed/*.py")
     assert "._is_expert_parallel = " in source or transformers.__version__.startswith("5.17")
     assert "def tp_forward(" in source
+    assert huggingface.HAS_OUTPUT_HOOKS in source_of("transformers", "utils/output*.py")
     assert transformers.PreTrainedModel._hf_peft_config_loaded is False
     assert callable(transformers.Trainer._save_optimizer_and_scheduler)
 

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+HAS_OUTPUT_HOOKS = "_output_capturing_hooks_installed"
+"""Set on a model once it has the hooks that collect hidden states and attention weights."""
+
 Slot = tuple[nn.Module, str]
 """A module, and the name of one of its tensors."""
 

@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from lightning_sp24.conversion.structure import uncompiled
+from lightning_sp24.internals.huggingface import HAS_OUTPUT_HOOKS
+from lightning_sp24.internals.pytorch import COMPILED_CALL
 
 _REGISTRIES = [name for name, member in vars(nn.Module()).items() if isinstance(member, dict)]
 
