@@ -67,10 +67,6 @@ class Calibrator(Feature):
         elif self._calibration:
             self._calibration.begin_batch(batch.step)
 
-    def after_update(self) -> None:
-        if self._calibration:
-            self._calibration.after_update()
-
     def end_batch(self, ends_step: bool) -> None:
         if self._calibration:
             self._calibration.end_batch(ends_step)

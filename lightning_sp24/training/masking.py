@@ -1,6 +1,6 @@
 """The feature that gives each layer its phase's GEMMs, and keeps its weight masked."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import replace
 
 from torch.optim import Optimizer
@@ -42,6 +42,9 @@ class Masking(Feature):
         self._batches = 0
         self._decayed: tuple[object, set[int]] = None, set()
         self._snapshots: dict[str, Snapshot] = {}
+        self._resumed: dict[str, SavedLayer] = {}
+        """Until the first update, as a loop may load the model after the run's state."""
+        self._strangers: set[str] = set()
 
     def begin_batch(self, batch: Batch) -> None:
         expires = batch.position.mask_step != self._position.mask_step
@@ -68,6 +71,12 @@ class Masking(Feature):
         """The gradients of the `owned` parameters are final, or will be at `add_masked_decay`."""
         if any(weight.sums_before_load is not None for weight in self._weights.values()):
             self.take_writes()
+        if self._strangers:
+            warn(
+                f"These weights have been replaced since their masks were saved, so they get new "
+                f"ones: {listing(sorted(self._strangers))}."
+            )
+        self._resumed, self._strangers = {}, set()
         try:
             self._trained.see_update(owned)
         finally:  # a run that is refused gives back the weights that it has presumed to mask
@@ -106,6 +115,10 @@ class Masking(Feature):
         self._set_training(False)
 
     def take_writes(self, is_last: bool = False) -> None:
+        if loaded := [
+            name for name in self._resumed if self._weights[name].sums_before_load is not None
+        ]:
+            self._load_layers(loaded)
         cut = {weight for group in self.groups for weight in group.take_writes(is_last)}
         lost = [
             name
@@ -133,21 +146,20 @@ class Masking(Feature):
         """The model holds the masked weights that were saved with it."""
         distributed.reshard(self._setup.wrapper)
         self._enter(position)
+        self._resumed = saved.layers
+        self._load_layers(self._weights)
+        self._set_training(False)
+
+    def _load_layers(self, names: Collection[str]) -> None:
         group_of = {weight: group for group in self.groups for weight in group.weights}
-        strangers = [
-            name
-            for name, weight in self._weights.items()
-            if not load_layer(weight, group_of[weight], saved.layers[name])
-        ]
+        self._strangers -= set(names)
+        for name in names:
+            weight = self._weights[name]
+            if not load_layer(weight, group_of[weight], self._resumed[name]):
+                self._strangers.add(name)
         self._trained.loaded()
         for group in self.groups:
             group.update_masking()
-        self._set_training(False)
-        if strangers:
-            warn(
-                f"These weights have been replaced since their masks were saved, so they get new "
-                f"ones: {listing(strangers)}."
-            )
 
     def forget_replaced(self) -> None:
         for weight in self._weights.values():

@@ -30,8 +30,11 @@ class ModelCall:
         if torch.compiler.is_compiling() or not self._listens or is_in_backward():
             return call(*args, **kwargs)
         self._before()
-        self._after(output := call(*args, **kwargs))
-        return output
+        output = None
+        try:
+            return (output := call(*args, **kwargs))
+        finally:
+            self._after(output)
 
     def remove(self) -> None:
         self._listens = False

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import is_positive_int, plain_number, warn
+from lightning_sp24.internals.pytorch import tree_leaves
 from lightning_sp24.training import support
 from lightning_sp24.training.checkpoint import sharing
 from lightning_sp24.training.checkpoint.format import SavedRun
@@ -85,6 +86,7 @@ class Sparse24Session(Driver):
         self._measured_step: int | None = None
         self._calls, self._calls_per_step = 0, 1
         self._is_new, self._is_checked = saved is None, False
+        self._is_paused = self._hears_training = False
         self._stop_listening()
         self._listeners = [counter := StepCounter(optimizers, self._end_step)]
         self._listeners += (
@@ -128,7 +130,7 @@ class Sparse24Session(Driver):
         return replace(kept, steps_taken=self.step).to_dict() if kept else sharing.placeholder()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Call it on every rank: before `start()`, or after the model has been loaded."""
+        """Call it on every rank, before or after the model is loaded."""
         stored = sharing.from_first_rank(state_dict, self._ranks())
         saved = SavedRun.from_dict(stored, self._options)
         steps = saved.step + 1 if saved.steps_taken is None else saved.steps_taken
@@ -165,6 +167,7 @@ class Sparse24Session(Driver):
         if not torch.is_grad_enabled():
             if run.is_in_batch and not self._calls:  # an evaluation before the step
                 run.end_batch(ends_step=False)
+                self._is_paused = True
             return
         if not self._is_checked:
             support.check_stores(it.store for it in run.weights.values())
@@ -175,11 +178,23 @@ class Sparse24Session(Driver):
         self._begin_batch(run)
 
     def _after_call(self, output: Any) -> None:
+        if (run := self._running) and self._is_paused:  # the step's own calls may go unheard
+            self._is_paused = False
+            self._begin_batch(run)
         if self._run is not None and torch.is_grad_enabled():
+            self._await_backward(output)
             self._run.metrics.switches.see(getattr(output, "loss", None), is_share=False)
             loss = output.get("loss") if isinstance(output, MutableMapping) else None
             if self._options.distills and isinstance(loss, Tensor):
                 output["loss"] = self.distilled(loss)
+
+    def _await_backward(self, output: Any) -> None:
+        """A call is training only if backward reaches it. An output that hides its tensors is."""
+        tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+        self._hears_training |= not tensors and output is not None
+        for tensor in () if self._hears_training else tensors:
+            if tensor.grad_fn is not None:
+                tensor.register_hook(lambda _: setattr(self, "_hears_training", True))
 
     def _begin_batch(self, run: Run) -> None:
         if self.step == self._total_steps:  # the model is to end with the masks that it trained
@@ -206,7 +221,7 @@ class Sparse24Session(Driver):
             )
         run.end_batch(ends_step=True)
         self.step += 1
-        self._calls, self._calls_per_step = 0, self._calls
+        self._calls, self._calls_per_step = 0, self._calls * self._hears_training
         if self.step % self._interval == 0:
             self._measured_step = self.step
             self._measure(self.step)

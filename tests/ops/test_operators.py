@@ -79,7 +79,7 @@ def example_calls(backend, device):
         "unpack_blocks",
         (blocks.pack(x.cpu() * oracle.rowwise_mask(x.cpu())).to(device), 70, 44, x.dtype),
     )
-    yield "observe", (x, None, torch.tensor([-1]), False)
+    yield "observe", (x, x, None, torch.tensor([-1]))
     yield from block_calls(backend, device)
     if backend != "cusparselt":
         fp8 = ops.sparsify(x, E4M3, Rule.OPTIMAL, backend).rows

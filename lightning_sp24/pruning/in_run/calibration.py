@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -11,7 +12,6 @@ from torch import Tensor, nn
 
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import listing, warn
-from lightning_sp24.ops import is_in_backward
 from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.in_run.observer import Observer
 from lightning_sp24.pruning.in_run.saved import SavedCalibration
@@ -60,12 +60,16 @@ class Calibration:
         self._steps = 0
         self._is_collecting = False
         self._tokens_left: dict[str, int] = {}
+        self._calls, self._calls_before_resume = Counter[str](), Counter[str]()
+        """How many calls this step has counted, and how many it had when it was interrupted."""
+        self._unreached: dict[str, tuple[Tensor, Tensor | None]] = {}
+        """The last call of each frozen layer, in case no gradient ever reaches that layer."""
 
         # From the start, or a compiled model would be compiled once more when collecting begins.
-        observers = {layer: Observer(functools.partial(self._see, names[layer])) for layer in names}
+        self._observers = {name: Observer(functools.partial(self._see, name)) for name in layers}
         for name, weight in layers.items():
-            weight.observer = observers[modules[name]]
-        self._observers, self._padding = observers.values(), Padding(model, observers)
+            weight.observer = self._observers[name]
+        self._padding = Padding(model, {layer: self._observers[names[layer]] for layer in names})
 
     def expected_end(self, step: int) -> int:
         """The step at which to prune, as seen from the start of `step`."""
@@ -76,22 +80,23 @@ class Calibration:
         self._padding.forget()
         self._statistics.begin_batch()
         self._is_collecting = step >= self._first_sparse_step - self._wanted_steps
-        for observer in self._observers:
+        for name, observer in self._observers.items():
             observer.is_wanted = self._is_collecting
+            observer.is_frozen = not self._weights[name].store.parameter.requires_grad
         if self._is_collecting and not self._statistics.widest:
             self._statistics = replace(self._statistics, widest=self._widest_that_fits())
         if 0 < self._statistics.widest < self._most_inputs:
             self._samples.stop()  # a refit needs whole Gram matrices of its own
 
-    def after_update(self) -> None:
-        """Stops counting, as what calls the layers from now to the batch's end is no training."""
-        self._tokens_left = dict.fromkeys(self._tokens_left, 0)
-
     def end_batch(self, ends_step: bool) -> None:
-        was_collecting, self._is_collecting = self._is_collecting, False
+        for name, (input, marks) in self._unreached.items():
+            if name + OUTPUTS not in self._statistics.sources:
+                device = self._statistics.device
+                self._add(name, input.to(device), None if marks is None else marks.to(device))
+        was_collecting, self._is_collecting, self._unreached = self._is_collecting, False, {}
         if was_collecting and ends_step:
             self._steps += 1
-            self._tokens_left = {}
+            self._tokens_left, self._calls, self._calls_before_resume = {}, Counter(), Counter()
             self._statistics.sum_over(self._ranks)
             self._keep_on_first_rank()
             self._samples.end_step()
@@ -147,8 +152,8 @@ class Calibration:
         stacks = {name: grams.pop(name) for name in list(grams) if grams[name].dim() == 4}
         sources = {name: key for name, key in statistics.sources.items() if name not in stacks}
         widest, tokens = statistics.widest or None, _copies(statistics.tokens, _CPU)
-        samples = self._samples.save()
-        return SavedCalibration(self._steps, widest, sources, grams, samples, stacks, tokens)
+        samples, calls = self._samples.save(), dict(self._calls | self._calls_before_resume)
+        return SavedCalibration(self._steps, widest, sources, grams, samples, stacks, tokens, calls)
 
     def load(self, saved: SavedCalibration) -> None:
         empty, self._steps = self._statistics, saved.steps
@@ -164,16 +169,22 @@ class Calibration:
         )
         self._keep_on_first_rank()
         self._samples.load(saved.samples)
+        self._calls_before_resume = Counter({} if self._ranks.index else saved.calls)
 
     def _keep_on_first_rank(self) -> None:
         if self._ranks.index > 0:
             for sums in (*self._statistics.grams.values(), *self._statistics.tokens.values()):
                 sums.zero_()
 
-    def _see(self, layer: str, seen: Tensor, marks: Tensor | None, is_gradient: bool) -> None:
-        # A call inside the backward pass is activation checkpointing, repeating one that was seen.
-        if self._is_collecting and (is_gradient or not is_in_backward()):
-            self._add(layer + OUTPUTS * is_gradient, seen, marks)
+    def _see(self, layer: str, input: Tensor, grad: Tensor | None, marks: Tensor | None) -> None:
+        if not self._is_collecting:
+            return
+        if grad is not None:
+            self._add(layer, input, marks)
+            self._add(layer + OUTPUTS, grad, marks if layer in self._stacks else None)
+        elif layer + OUTPUTS not in self._statistics.sources:
+            copy = functools.partial(Tensor.to, device=_CPU, copy=True)
+            self._unreached[layer] = copy(input), None if marks is None else copy(marks)
 
     def _add(self, name: str, seen: Tensor, marks: Tensor | None) -> None:
         """Counts what one call has shown. Nothing else in a batch changes the calibration."""
@@ -184,8 +195,10 @@ class Calibration:
             parts = [real_rows(own, None, wanted) for own in seen[marks >= 0].split(sizes.tolist())]
         else:
             parts = [real_rows(seen, marks, wanted)]
-        for expert, rows in enumerate(parts):
-            self._statistics.add(name, rows, expert)
+        self._calls[name] += 1
+        if self._calls[name] > self._calls_before_resume[name]:  # or else the sums have it already
+            for expert, rows in enumerate(parts):
+                self._statistics.add(name, rows, expert)
         self._samples.add(name, parts[0], _CPU)
         self._tokens_left[name] = wanted - sum(map(len, parts)) // len(parts)
 

@@ -25,6 +25,8 @@ class SavedCalibration:
     stack_grams: dict[str, Tensor]
     stack_tokens: dict[str, Tensor]
     """The Gram matrices of stacks, and the number of tokens that each expert has seen."""
+    calls: dict[str, int]
+    """How many calls of an interrupted step the Gram matrices hold. The samples hold none."""
 
     def fits(self, layers: Mapping[str, SavedLayer]) -> bool:
         """Whether every tensor has a dtype and a shape that these layers could have given it."""
@@ -49,6 +51,7 @@ class SavedCalibration:
         return (
             set(self.sources.values()) == self.grams.keys()
             and bool(self.widest or not grams)
+            and all(isinstance(count, int) for count in self.calls.values())
             and all_fit(self.grams, torch.float32, 3)
             and all_fit(self.stack_grams, torch.float32, 4)
             and all_fit(self.stack_tokens, torch.int64, 1)

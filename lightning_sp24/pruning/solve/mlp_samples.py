@@ -95,10 +95,10 @@ class MlpSamples:
         self.mlps, self.rows = {}, {}
 
     def save(self) -> dict[str, Tensor]:
-        # Nothing writes to a sample, so the result can share their memory.
+        """Those of the finished steps. Nothing writes to a sample, so this shares their memory."""
         for pieces in self.rows.values():
             pieces[:] = [torch.cat(pieces)]
-        return {name: whole for name, (whole,) in self.rows.items()}
+        return {name: rows[: len(rows) - self._taken[name]] for name, (rows,) in self.rows.items()}
 
     def load(self, samples: Mapping[str, Tensor]) -> None:
         if self._ranks.index == 0:

@@ -38,6 +38,7 @@ _FIELDS_BY_FORMAT: dict[int, dict[str, dict[str, Any]]] = {
     5: {"run": {"teacher": None, "calibrates": False}},
     6: {"run": {"began_trained": False, "older_recipes": True}},
     7: {"calibration": {"stack_grams": {}, "stack_tokens": {}}},
+    8: {"run": {"steps_taken": None}, "calibration": {"calls": {}}},
 }
 
 
@@ -50,7 +51,7 @@ def to_current(stored: Mapping[str, Any], options: Options) -> dict[str, Any]:
     for since, additions in _FIELDS_BY_FORMAT.items():
         for part, fields in additions.items():
             absent[part] |= fields if stored["format"] < since else {}
-    run: dict[str, Any] = {"steps_taken": None} | absent["run"] | dict(stored)
+    run = absent["run"] | dict(stored)
     if isinstance(run.get("calibration"), Mapping):
         run["calibration"] = absent["calibration"] | dict(run["calibration"])
     if isinstance(run.get("layers"), Mapping):

@@ -1,0 +1,144 @@
+"""Only training reaches the weights, and a session resumes exactly from anywhere in its loop."""
+
+import contextlib
+import copy
+import warnings
+
+import peft
+import pytest
+import torch
+from torch import nn
+
+from lightning_sp24 import Phase, Sparse24Session, Sparse24Warning
+from tests import models, oracle
+from tests.callbacks import runs
+from tests.training.loops import loss_of, network, sgd, train
+
+pytestmark = pytest.mark.filterwarnings("ignore::lightning_sp24.Sparse24Warning")
+
+STEPS = 8
+CALLS = {"the model": lambda model: model, "forward": lambda model: model.forward}
+EVALUATIONS = {
+    "generate": lambda model, ids: model.generate(input_ids=ids, max_new_tokens=2),
+    "no_grad": torch.no_grad()(lambda model, ids: model(ids)),
+    "forward under no_grad": torch.no_grad()(lambda model, ids: model.forward(ids)),
+    "with gradients": lambda model, ids: model(ids, labels=ids),
+}
+
+
+def tokens(seed):
+    return torch.randint(models.VOCABULARY, (4, 16), generator=torch.Generator().manual_seed(seed))
+
+
+def with_lora():
+    return peft.get_peft_model(runs.small_llama(), peft.LoraConfig(target_modules=["q_proj"]))
+
+
+def trained(make, recipe, call, evaluate=None):
+    torch.manual_seed(0)
+    model = make()
+    optimizer = models.adamw(model.parameters())
+    with Sparse24Session(model, optimizer, total_steps=STEPS, recipe=recipe):
+        for step in range(STEPS):
+            if evaluate and step % 3 < 2:
+                evaluate(model, tokens(100 + step))
+            call(model)(ids := tokens(step), labels=ids).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+@pytest.mark.parametrize(
+    ("make", "recipe"),
+    [(runs.small_llama, "sparse"), (runs.small_llama, "prune"), (with_lora, "prune")],
+)
+def test_no_evaluation_changes_the_weights(make, recipe, call):
+    wanted = trained(make, recipe, call)
+    assert any((weight == 0).float().mean() == 0.5 for weight in wanted.values())
+    for evaluate in EVALUATIONS.values():
+        oracle.assert_same(trained(make, recipe, call, evaluate), wanted)
+
+
+def test_a_frozen_layer_that_no_gradient_reaches_is_calibrated(capsys):
+    model = nn.Sequential(network().requires_grad_(False), nn.Linear(16, 16))
+    optimizer = sgd(model[1].parameters())
+    with Sparse24Session(model, optimizer, total_steps=STEPS, recipe="prune", layers="0.*"):
+        train(model, [optimizer], range(STEPS))
+    assert "pruned 2 layers by calibration" in capsys.readouterr().out
+
+
+def test_a_model_may_overwrite_the_input_of_a_frozen_layer():
+    def residual_in_place(model, x):
+        x = model["first"](x)
+        x += model["mlp"](x)
+        return x.square().mean()
+
+    model = nn.ModuleDict({"first": nn.Linear(16, 16), "mlp": network().requires_grad_(False)})
+    optimizer = torch.optim.SGD(model["first"].parameters(), lr=0.01)
+    with Sparse24Session(model, optimizer, total_steps=STEPS, recipe="prune", layers="mlp.*"):
+        train(model, [optimizer], range(STEPS), call=residual_in_place)
+    assert (model["mlp"][0].weight == 0).float().mean() == 0.5
+
+
+def resumable(recipe, state=(), stop=None):
+    """Two micro-batches a step. It stops at the point of that number: each forward and backward
+    pass has one in its middle and one after it.
+    """
+    model, points = runs.small_llama(), iter(range(10**6))
+    optimizer = models.adamw(model.parameters())
+    parts = model, optimizer, Sparse24Session(model, optimizer, total_steps=STEPS, recipe=recipe)
+    for part, saved in zip(parts, state, strict=False):
+        part.load_state_dict(saved)
+
+    def point(*_):
+        if next(points) == stop:
+            raise KeyboardInterrupt
+
+    def inside(module, args, output):
+        output.register_hook(point)
+        point()
+
+    before = [dict(vars(module)["_forward_pre_hooks"]) for module in model.modules()]
+    model.model.layers[0].post_attention_layernorm.register_forward_hook(inside)
+    with contextlib.suppress(KeyboardInterrupt), parts[2] as session:
+        for step in range(session.step, STEPS):
+            for ids in tokens(step).chunk(2):
+                loss = model(ids, labels=ids).loss
+                point()
+                loss.backward()
+                point()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert [module._forward_pre_hooks for module in model.modules()] == before
+    return [part.state_dict() for part in parts]
+
+
+@pytest.mark.parametrize("recipe", ["prune", "sparse"])
+def test_ctrl_c_anywhere_in_a_step_resumes_exactly(recipe):
+    wanted = resumable(recipe)[0]
+    for stop in (*range(8), *range(9, 24, 2)):
+        oracle.assert_same(resumable(recipe, resumable(recipe, stop=stop))[0], wanted)
+
+
+@pytest.mark.parametrize("call", [loss_of, lambda model, x: loss_of(model.forward, x)])
+@pytest.mark.parametrize("order", [1, -1], ids=["model first", "session first"])
+def test_a_running_session_and_its_model_load_in_either_order(order, call):
+    def start():
+        optimizer = sgd((model := network()).parameters())
+        return model, optimizer, Sparse24Session(model, optimizer, schedule=[Phase(1)]).start()
+
+    model, optimizer, session = parts = start()
+    train(model, [optimizer], range(3), call=call)
+    states = copy.deepcopy([part.state_dict() for part in parts])
+    train(model, [optimizer], range(3, 6), call=call)
+    session.finish()
+
+    resumed, optimizer, session = parts = start()
+    with warnings.catch_warnings(action="error", category=Sparse24Warning):
+        warnings.filterwarnings("ignore", ".*no speed-up")
+        for part, state in [*zip(parts, states, strict=True)][::order]:
+            part.load_state_dict(state)
+        train(resumed, [optimizer], range(3, 6), call=call)
+        session.finish()
+    oracle.assert_same(resumed.state_dict(), model.state_dict())
