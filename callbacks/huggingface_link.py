@@ -12,20 +12,18 @@ from typing import Any, Self
 
 import torch
 from safetensors import safe_open
-from torch import Tensor
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 from transformers.trainer_callback import DefaultFlowCallback
 
 from lightning_sp24.conversion.structure import clean_name, uncompiled
 from lightning_sp24.errors import listing
+from lightning_sp24.patches import Patch
 from lightning_sp24.training.checkpoint.format import SavedRun, damaged
 from lightning_sp24.training.options import Options
 
 STATE_FILE = "lightning_sp24.pt"
 _MARK = "lightning_sp24"
 _SAVE_OPTIMIZER = "_save_optimizer_and_scheduler"
-_TRAINING_STEP = "training_step"
-_COMPUTE_LOSS = "compute_loss"
 
 
 class TrainerLink:
@@ -55,7 +53,7 @@ class TrainerLink:
 
     def tensorboard_writers(self) -> list[Any]:
         callbacks = self.trainer.callback_handler.callbacks
-        return [writer for it in callbacks if (writer := getattr(it, "tb_writer", None))]
+        return [writer for logger in callbacks if (writer := getattr(logger, "tb_writer", None))]
 
     def finish_resuming(self) -> None:
         if self._resumed_from is not None:
@@ -106,47 +104,31 @@ class TrainerLink:
     def save_with_optimizer(self, collect: Callable[[], SavedRun | None]) -> None:
         """Call `collect` on every rank whenever the optimizer is saved, and write what it gives."""
         trainer: Any = self.trainer
-        save_optimizer = getattr(trainer, _SAVE_OPTIMIZER)
 
-        def save_both(output_dir: str, *args: Any, **kwargs: Any) -> None:
-            save_optimizer(output_dir, *args, **kwargs)
+        def save_both(
+            save: Callable[..., None], output_dir: str, *args: Any, **kwargs: Any
+        ) -> None:
+            save(output_dir, *args, **kwargs)
             if (saved := collect()) is not None:
                 torch.save(saved.to_dict(), Path(output_dir, STATE_FILE))
                 mark = {"step": trainer.state.global_step, "began": saved.step}
                 trainer.state.stateful_callbacks[_MARK] = mark
 
-        self._stand_in(_SAVE_OPTIMIZER, save_both)
+        Patch(trainer, _SAVE_OPTIMIZER, save_both)
 
     def report_losses(self, see: Callable[[object], None]) -> None:
-        """Each micro-batch's. The logs give only a mean over hundreds of steps."""
-        take_step = self.trainer.training_step
+        """Show `see` each micro-batch's loss. The logs give only a mean over hundreds of steps."""
 
-        def training_step(*args: Any, **kwargs: Any) -> Any:
+        def training_step(take_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             see(loss := take_step(*args, **kwargs))
             return loss
 
-        self._stand_in(_TRAINING_STEP, training_step)
+        Patch(self.trainer, "training_step", training_step)
 
-    def mix_losses(self, mix: Callable[[Tensor, Any, Any], Tensor]) -> None:
-        """`mix` is given each loss, its batch, and the count that it may have been divided by."""
-        compute, arguments = self.trainer.compute_loss, self.trainer.args
-        ranks = arguments.world_size if arguments.average_tokens_across_devices else 1
-
-        def compute_loss(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            batch, items = dict(inputs), kwargs.get("num_items_in_batch")  # it may pop the labels
-            if not isinstance(loss := compute(model, inputs, *args, **kwargs), Tensor):
-                return loss  # with the outputs, for evaluation
-            return mix(loss, batch, None if items is None else items / ranks)
-
-        self._stand_in(_COMPUTE_LOSS, compute_loss)
+    def mix_losses(self, mix: Callable[[Any], Any]) -> None:
+        Patch(self.trainer, "compute_loss", lambda compute, *a, **kw: mix(compute(*a, **kw)))
 
     def let_go(self) -> None:
-        attributes = vars(self.trainer)
-        for name in (_SAVE_OPTIMIZER, _TRAINING_STEP, _COMPUTE_LOSS):
-            is_ours = hasattr(attributes.get(name), _MARK)
-            if is_ours and (users_own := getattr(attributes.pop(name), _MARK)):
-                attributes[name] = users_own
-
-    def _stand_in(self, name: str, method: Callable[..., Any]) -> None:
-        vars(method)[_MARK] = vars(self.trainer).get(name)
-        setattr(self.trainer, name, method)
+        for method in list(vars(self.trainer).values()):
+            if isinstance(method, Patch):
+                method.remove()

@@ -8,11 +8,10 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
 from lightning_sp24.callbacks.base import BaseCallback
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import Sparse24Warning
+from lightning_sp24.patches import Patch
 from lightning_sp24.training import outcome
 from lightning_sp24.training.checkpoint import averaging, sharing
 from lightning_sp24.training.checkpoint.evaluation import restore_sparse_activations
@@ -295,28 +294,20 @@ def _bracket_averagers(trainer: Any, run: Run | None) -> None:
     trainer.callbacks = callbacks
 
 
-class _DistilledStep:
-    """Stands in for the strategy's `training_step`, outside any wrapper and any compiled graph."""
-
-    def __init__(self, strategy: Any, distiller: Distiller) -> None:
-        self._strategy, self._step, self._distiller = strategy, strategy.training_step, distiller
-
-    def __call__(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        recorder, module = self._distiller.recorder, self._strategy.lightning_module
-        recorder.take()
-        result = self._step(batch, *args, **kwargs)
-        if self._strategy.model is not module:  # a wrapper reaches the step by calling the module
-            recorder.drop_last(module)
-        if isinstance(result, Mapping) and isinstance(result.get("loss"), Tensor):
-            return {**result, "loss": self._distiller.mix(result["loss"], batch)}
-        return self._distiller.mix(result, batch) if isinstance(result, Tensor) else result
-
-
 def _mix_losses(strategy: Any, distiller: Distiller | None) -> None:
-    if isinstance(strategy.training_step, _DistilledStep):
-        del strategy.training_step
-    if distiller:
-        strategy.training_step = _DistilledStep(strategy, distiller)
+    """Wrap the strategy's `training_step`, which is outside any wrapper and any compiled graph."""
+    if isinstance(strategy.training_step, Patch):
+        strategy.training_step.remove()
+    if distiller is None:
+        return
+
+    def training_step(take_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result, heard = take_step(*args, **kwargs), distiller.recorder.calls
+        if heard and heard[-1].module is strategy.lightning_module is not strategy.model:
+            heard.pop()  # a wrapper reaches the step by calling the module
+        return distiller.mix(result)
+
+    Patch(strategy, "training_step", training_step)
 
 
 def _refuse_doubles(callbacks: Iterable[object]) -> None:

@@ -107,7 +107,7 @@ class Sparse24Session(Driver):
     def divergence(self) -> Tensor:
         """With `distill`, a loss for data without labels: the model's distance from its teacher.
 
-        It is the mean Kullback-Leibler divergence over the model's calls since the last loss.
+        It is the mean Kullback-Leibler divergence over the tokens of the model's last call.
         """
         if (run := self._running) is None or run.distiller is None:
             raise RuntimeError("`divergence()` needs a running session that was given `distill`.")

@@ -2,8 +2,11 @@
 
 import copy
 import pickle
+import weakref
+from functools import partial
 
 import lightning
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,6 +51,29 @@ def mixtral(seed=0):
     )
 
 
+def bart(seed=0, kind=transformers.BartForCausalLM):
+    """Its loss does not shift the labels, with or without the encoder."""
+    torch.manual_seed(seed)
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    sizes = {f"{side}coder_{name}": size for side in ("en", "de") for name, size in sizes.items()}
+    return kind(
+        transformers.BartConfig(vocab_size=64, d_model=16, dropout=0, init_std=0.3, **sizes)
+    )
+
+
+def git(seed=0):
+    """Its logits begin with five rows for an image."""
+    torch.manual_seed(seed)
+    vision = BERT | {"image_size": 8, "patch_size": 4}
+    return transformers.GitForCausalLM(
+        transformers.GitConfig(vision_config=vision, **BERT, **NO_DROPOUT)
+    )
+
+
+masked_lm = partial(bert, kind=transformers.BertForMaskedLM)
+seq2seq = partial(bart, kind=transformers.BartForConditionalGeneration)
+
+
 def classifier(seed=0):
     torch.manual_seed(seed)
     return nn.Sequential(models.mlp(), nn.BatchNorm1d(16), nn.Linear(16, 3))
@@ -68,20 +94,34 @@ def whole_batch(classifies=False):
     return next(iter(DataLoader(examples(classifies), 8)))
 
 
+def summed_divergence(student, teacher, counted):
+    own, theirs = (
+        F.log_softmax(logits[counted].double() / 2, -1) for logits in (student, teacher.detach())
+    )
+    return 4 * (theirs.exp() * (theirs - own)).sum()
+
+
 def mixture(student, teacher, labels):
-    student, teacher, labels = (it[labels != -100] for it in (student, teacher.detach(), labels))
-    logs = (F.log_softmax(it.double() / 2, -1) for it in (student, teacher))
-    divergence = F.kl_div(*logs, reduction="batchmean", log_target=True)
-    return F.cross_entropy(student, labels) / 3 + 2 / 3 * 4 * divergence
+    counted = labels != -100
+    divergence = summed_divergence(student, teacher, counted) / counted.sum()
+    return F.cross_entropy(student[counted], labels[counted]) / 3 + 2 / 3 * divergence
+
+
+def aligned(model, logits, labels):
+    if model.config.model_type in ("llama", "mixtral", "git"):
+        return logits[:, -labels.shape[1] : -1], labels[:, 1:]
+    return logits, labels
 
 
 def expected_gradients(model, teacher, batch):
     model = copy.deepcopy(model)
-    logits, labels = [it(**batch).logits for it in (model, teacher)], batch["labels"]
-    if isinstance(model, transformers.LlamaForCausalLM):
-        logits, labels = [it[:, :-1] for it in logits], labels[:, 1:]
-    mixture(*logits, labels).backward()
-    return [it.grad for it in model.parameters()]
+    student, labels = aligned(model, model(**batch).logits, batch["labels"])
+    mixture(student, aligned(model, teacher(**batch).logits, batch["labels"])[0], labels).backward()
+    return gradients(model.parameters())
+
+
+def gradients(parameters):
+    return [weight.grad.clone() for weight in parameters if weight.grad is not None]
 
 
 class Noting(torch.optim.SGD):
@@ -93,7 +133,7 @@ class Noting(torch.optim.SGD):
 
     def step(self, closure=None):
         loss = super().step(closure)
-        self.seen.append([it.grad.clone() for it in self.param_groups[0]["params"]])
+        self.seen.append(gradients(self.param_groups[0]["params"]))
         return loss
 
 
@@ -129,9 +169,11 @@ def test_the_divergence_in_chunks_equals_it_whole(dtype, heat, backend, device, 
     torch.testing.assert_close(student.grad, exact.grad.to(dtype))
 
 
-@pytest.mark.parametrize("make", [llama, bert, t5])
+@pytest.mark.parametrize("make", [llama, bert, t5, bart, seq2seq, masked_lm, git])
 def test_a_session_trains_on_the_mixture_and_reports_the_users_loss(make):
     model, teacher, batch = make(), make(1).train(), whole_batch(make is bert)
+    if make is git:
+        batch["pixel_values"] = torch.randn(8, 3, 8, 8)
     expected, before = expected_gradients(model, teacher, batch), runs.weights(teacher)
     seen, loss, session = step_in_session(model, batch, distill=teacher)
     assert_close(seen[0], expected)
@@ -140,7 +182,7 @@ def test_a_session_trains_on_the_mixture_and_reports_the_users_loss(make):
     oracle.assert_same(runs.weights(teacher), before)
     assert teacher.training
     assert all(it.grad is None for it in teacher.parameters())
-    assert not any(it._forward_hooks for it in model.modules())
+    assert not any(part._forward_hooks or part._forward_pre_hooks for part in model.modules())
 
 
 @pytest.mark.parametrize("make", [llama, bert, t5, mixtral])
@@ -172,9 +214,9 @@ class OwnMean(transformers.Trainer):
         return F.cross_entropy(model(**inputs).logits[:, :-1].flatten(0, 1), labels.flatten())
 
 
-def first_gradients_in_huggingface(model, teacher, folder, micro_batches, kind=None):
+def first_gradients_in_huggingface(model, teacher, folder, micro_batches, kind=None, **sizes):
     callback = Sparse24TrainerCallback(schedule=DENSE_AT_FIRST, distill=teacher)
-    sizes = {"gradient_accumulation_steps": micro_batches}
+    sizes["gradient_accumulation_steps"] = micro_batches
     sizes["per_device_train_batch_size"] = 8 // micro_batches
     trainer = models.hf_trainer(model, [callback], folder, "cpu", Noting, max_steps=2, **sizes)
     trainer.train_dataset, optimizer = examples(not model.can_generate()), trainer.optimizer
@@ -196,6 +238,166 @@ def test_the_teachers_term_is_normalised_as_a_subclass_normalises_its_loss(tmp_p
     parts = [expected_gradients(llama(), llama(1), it) for it in DataLoader(examples(), 4)]
     ours = first_gradients_in_huggingface(llama(), llama(1), tmp_path, 2, OwnMean)
     assert_close(ours, list(map(torch.add, *parts)))
+
+
+@pytest.mark.parametrize(("make", "smoothing"), [(llama, 0.1), (mixtral, 0.0)])
+def test_other_terms_of_the_loss_leave_the_teachers_as_it_is(make, smoothing, tmp_path):
+    def confident(seed):
+        model = make(seed)
+        model.lm_head.weight.data *= 6
+        model.router_aux_loss_coef = 10
+        return model
+
+    own, mixed = (
+        first_gradients_in_huggingface(
+            confident(0), teacher, tmp_path, 4, label_smoothing_factor=smoothing
+        )
+        for teacher in (False, confident(1))
+    )
+    model, batch = confident(0), whole_batch()
+    counted = batch["labels"][:, 1:] != -100
+    logits = (network(**batch).logits[:, :-1] for network in (model, confident(1)))
+    (summed_divergence(*logits, counted) / counted.sum()).backward()
+    terms = zip(own, gradients(model.parameters()), strict=True)
+    assert_close(mixed, [users / 3 + 2 / 3 * teachers for users, teachers in terms])
+
+
+OWN_LOSSES = {
+    "classes second": lambda logits, labels: F.cross_entropy(logits.mT, labels),
+    "selected": lambda logits, labels: F.cross_entropy(logits[labels >= 0], labels[labels >= 0]),
+    "gathered": lambda logits, labels: (
+        -(logits.log_softmax(2).gather(2, labels.clamp(min=0)[..., None])[labels >= 0].mean())
+    ),
+    "in chunks": lambda logits, labels: sum(
+        F.cross_entropy(part.mT, own, reduction="sum") / (labels >= 0).sum()
+        for part, own in zip(logits.split(4, 1), labels.split(4, 1), strict=True)
+    ),
+}
+
+
+@pytest.mark.parametrize("own", OWN_LOSSES)
+def test_the_term_counts_and_scales_tokens_as_a_loss_that_the_model_never_sees(own):
+    expected, batch = expected_gradients(llama(), llama(1), whole_batch()), whole_batch()
+    labels = batch.pop("labels")[:, 1:]
+
+    def loss_of(session, output):
+        return session.distilled(OWN_LOSSES[own](output.logits[:, :-1], labels) / 4) * 2
+
+    seen = step_in_session(llama(), batch, loss_of, distill=llama(1))[0]
+    assert_close(seen[0], [gradient / 2 for gradient in expected])
+
+
+def test_padding_does_not_count_behind_virtual_tokens():
+    def prompted(seed):
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+        return peft.get_peft_model(llama(seed), config).requires_grad_()
+
+    expected, model = expected_gradients(prompted(0), prompted(1), whole_batch()), prompted(0)
+    assert_close(step_in_session(model, whole_batch(), distill=prompted(1))[0][0], expected)
+    unlabelled = whole_batch() | {"labels": None}
+    with pytest.raises(ValueError, match="which tokens are padding"):
+        step_in_session(prompted(0), unlabelled, lambda run, _: run.divergence(), distill=llama())
+
+
+@pytest.mark.parametrize("loss", ["model's", "own", "divergence"])
+def test_evaluations_reach_neither_the_term_nor_its_statistic(loss):
+    batch, held_out = whole_batch(), whole_batch()["input_ids"].flip(1)
+    labels = batch["labels"] if loss == "model's" else batch.pop("labels")
+
+    def train(evaluates):
+        def evaluate():
+            if evaluates:
+                model.eval()(held_out)
+                model(held_out, labels=held_out)
+                model.generate(held_out, max_new_tokens=1)
+                model.train()
+
+        optimizer = Noting((model := llama()).parameters())
+        with Sparse24Session(model, optimizer, schedule=[Phase(0)], distill=llama(1)) as session:
+            evaluate()
+            output = model(**batch)
+            if loss == "own":
+                evaluate()
+                output.loss = session.distilled(F.cross_entropy(output.logits.mT, labels))
+            (session.divergence() if loss == "divergence" else output.loss).backward()
+            optimizer.step()
+            evaluate()
+        return optimizer.seen, session.stats["sp24/divergence"]
+
+    torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
+
+
+def test_the_teacher_gets_its_own_copy_of_the_cache():
+    model, batch = llama(), whole_batch()
+    with Sparse24Session(
+        model, Noting(model.parameters()), schedule=DENSE_AT_FIRST, distill=llama()
+    ) as session:
+        cache = model.eval()(batch["input_ids"][:, :6]).past_key_values
+        ids, mask = batch["input_ids"][:, 6:], batch["attention_mask"]
+        model.train()(ids, attention_mask=mask, past_key_values=cache)
+        assert session.divergence().item() == pytest.approx(0, abs=1e-5)
+        assert cache.get_seq_length() == 16
+        model(ids), model(ids)
+        with pytest.raises(RuntimeError, match="exactly one call"):
+            session.divergence()
+
+
+def test_models_that_write_into_their_input_each_get_it_as_it_was():
+    def writing(seed):
+        return nn.Sequential(nn.LeakyReLU(0.5, inplace=True), classifier(seed))
+
+    model, batch = writing(0), next(iter(points()))
+    logits = [network(batch["x"].clone()) for network in (model, writing(1).eval())]
+    mixture(*logits, batch["labels"]).backward()
+    trainer = fit(Classifying(writing(0)), writing(1))
+    assert_close(trainer.optimizers[0].seen[0], gradients(model.parameters()))
+
+
+def test_backward_frees_the_teachers_logits_unless_it_keeps_the_graph():
+    model, teacher, made = llama(), llama(1), []
+    teacher.lm_head.register_forward_hook(lambda *call: made.append(weakref.ref(call[-1])))
+    expected = expected_gradients(model, llama(1), whole_batch())
+    with Sparse24Session(model, Noting(model.parameters()), schedule=[Phase(1)], distill=teacher):
+        (loss := model(**whole_batch()).loss).backward(retain_graph=True)
+        loss.backward()
+        assert made[0]() is None
+    assert_close(gradients(model.parameters()), [2 * gradient for gradient in expected])
+
+
+def test_a_compiled_models_own_loss_is_read_or_refused():
+    def step(make):
+        torch.compiler.reset()
+        model = torch.compile(make(), backend="aot_eager")
+        optimizer = Noting(model.parameters())
+        with Sparse24Session(model, optimizer, schedule=DENSE_AT_FIRST, distill=make(1)):
+            (model(**whole_batch()).loss / 2).backward()
+        return [2 * gradient for gradient in gradients(model.parameters())]
+
+    assert_close(step(masked_lm), expected_gradients(masked_lm(), masked_lm(1), whole_batch()))
+    with pytest.raises(ValueError, match="compile the blocks"):
+        step(bart)
+
+
+def test_a_copy_is_refused_where_it_would_be_another_model():
+    def step(change):
+        change((model := llama()).model.norm)
+        step_in_session(model, whole_batch(), distill=True)
+        return list(model.model.norm._forward_hooks.values())
+
+    def observe(_, __, output):
+        return output
+
+    assert step(lambda norm: norm.register_forward_hook(observe)) == [observe]
+    for change, cause in (
+        (
+            lambda norm: norm.register_forward_hook(lambda *call: 2 * call[-1]),
+            "a hook that changes",
+        ),
+        (lambda norm: setattr(norm, "forward", lambda hidden: hidden), "a wrapped `forward`"),
+        (nn.utils.spectral_norm, "a hook that computes"),
+    ):
+        with pytest.raises(ValueError, match=f"model.norm, which has {cause}"):
+            step(change)
 
 
 class Classifying(lightning.LightningModule):
@@ -319,6 +521,13 @@ def test_outputs_that_are_no_logits_are_refused_before_the_first_update():
     with pytest.raises(ValueError, match=r"needs the logits .* Classifying gave none"):
         fit(module, True)
     assert not module.trainer.optimizers[0].seen
+    with pytest.raises(ValueError, match="cross-entropy over the logits of Llama"):
+        step_in_session(
+            llama(),
+            whole_batch() | {"labels": None},
+            lambda session, output: session.distilled(output.logits.square().mean()),
+            distill=True,
+        )
     batch = whole_batch(classifies=True) | {"labels": torch.rand(8)}
     with pytest.raises(ValueError, match=r"have the shape \(8, 1\)"):
         step_in_session(bert(num_labels=1), batch, distill=True)

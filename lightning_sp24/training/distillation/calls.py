@@ -1,139 +1,121 @@
-"""Hearing the model's calls, and finding its logits and its real tokens in them."""
+"""Recording the student's calls, and reading its logits and its padding from them."""
 
+import copy
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
 from lightning_sp24.ops import is_in_backward
 from lightning_sp24.ops.gemm import autocast_on
 
-IGNORED = -100
-
 
 class Call(NamedTuple):
-    module: nn.Module
+    """Its arguments are copies from before the call, as a model may write into them."""
+
+    module: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     output: Any
     autocast: torch.dtype | None
+    is_training: bool
 
-    def arguments(self) -> dict[str, Any]:
+    def argument(self, name: str) -> Any:
         names = list(inspect.signature(type(self.module).forward).parameters)[1:]
-        return dict(zip(names, self.args, strict=False)) | self.kwargs
-
-
-class Source(NamedTuple):
-    """Where the logits are."""
-
-    module: nn.Module
-    place: int
-
-    def logits(self, call: Call) -> Tensor:
-        return candidates(call.output)[self.place]
+        return dict(zip(names, self.args, strict=False)).get(name, self.kwargs.get(name))
 
 
 class Recorder:
-    """A hook on each module around a layer, down to the stack of blocks, which may be compiled."""
+    """Hooks each module around a layer, down to the stack of blocks, which may be compiled."""
 
-    def __init__(self, model: nn.Module, layer: nn.Module, device: torch.device) -> None:
+    student: nn.Module | None = None
+    """The module that returns the logits. Once it is known, no other is recorded."""
+
+    def __init__(
+        self, model: nn.Module, layer: nn.Module, device: torch.device, undo: ExitStack
+    ) -> None:
         self.calls: list[Call] = []
-        self._device = device
-        self._handles = [
-            it.register_forward_hook(_Hook(self._record), with_kwargs=True)
-            for it in _around(model, layer)
-        ]
+        self._device, self._autocast = device, autocast_on(device)
+        self._inputs: defaultdict[nn.Module, list[Any]] = defaultdict(list)  # calls can nest
+        for module in _around(model, layer):
+            undo.push(module.register_forward_pre_hook(_Hook(self._enter), with_kwargs=True))
+            undo.push(module.register_forward_hook(_Hook(self._leave)))
+            if "loss_type" in vars(module) and is_decoder(module):
+                # In a compiled model, transformers' cross-entropy would be hidden from autograd.
+                undo.callback(setattr, module, "loss_function", module.loss_function)
+                module.loss_function = partial(_uncompiled, module.loss_function)
 
-    def take(self) -> list[Call]:
-        calls, self.calls = self.calls, []
-        return calls
+    def _enter(self, module: nn.Module, *inputs: Any) -> None:
+        # accelerate turns autocast on inside the model's call, where only inner modules see it.
+        self._autocast = autocast_on(self._device)
+        if self.student in (None, module):
+            with _Detaching():
+                self._inputs[module].append(tree_map(_copied, inputs))
 
-    def drop_last(self, module: nn.Module) -> None:
-        if self.calls and self.calls[-1].module is module:
-            self.calls.pop()
-
-    def remove(self) -> None:
-        self.calls = []
-        for handle in self._handles:
-            handle.remove()
-
-    @torch.compiler.disable
-    def _record(self, *call: Any) -> None:
-        if torch.is_grad_enabled() and not is_in_backward():
-            self.calls.append(Call._make((*call, autocast_on(self._device))))
+    def _leave(self, module: nn.Module, _: object, output: Any) -> None:
+        if self._inputs[module]:
+            args, kwargs = self._inputs[module].pop()
+            self.calls.append(Call(module, args, kwargs, output, self._autocast, module.training))
 
 
 class _Hook:
     def __init__(self, record: Callable[..., None] | None) -> None:
         self._record = record
 
+    @torch.compiler.disable
     def __call__(self, *call: Any) -> None:
-        if self._record:
+        if self._record and torch.is_grad_enabled() and not is_in_backward():
             self._record(*call)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hook, (None,)  # a copy of the model is no student
 
 
-def _around(module: nn.Module, layer: nn.Module) -> Iterator[nn.Module]:
+class _Detaching(TorchFunctionMode):
+    """Lets `deepcopy` take tensors that have a history, as those in a cache may."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_copy = func is Tensor.__deepcopy__
+        return args[0].detach().clone() if is_copy else func(*args, **kwargs or {})
+
+
+def _copied(argument: object) -> object:
+    return argument if callable(argument) else copy.deepcopy(argument)
+
+
+@torch.compiler.disable
+def _uncompiled(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _around(module: nn.Module, layer: nn.Module) -> Iterator[Any]:
     if module is not layer:
         yield module
         if not isinstance(module, nn.ModuleList | nn.Sequential):
-            yield from _around(next(it for it in module.children() if layer in it.modules()), layer)
+            inner = next(child for child in module.children() if layer in child.modules())
+            yield from _around(inner, layer)
+
+
+def named_logits(output: Any) -> Any:
+    return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
 
 
 def candidates(output: Any) -> list[Tensor]:
-    named = _named_logits(output)
+    """The tensors in a module's output that may be its logits."""
+    named = named_logits(output)
     values = [named] if named is not None else output if isinstance(output, Sequence) else [output]
-    return [it for it in values if isinstance(it, Tensor) and it.dim() > 1]
+    return [value for value in values if isinstance(value, Tensor) and value.dim() > 1]
 
 
-def find_source(calls: Sequence[Call], loss: Tensor | None) -> Source:
-    """The outermost output that is named as logits, or that the loss treats as logits."""
-    for call in reversed(calls):
-        is_named = _named_logits(call.output) is not None
-        for place, logits in enumerate(candidates(call.output)):
-            if is_named or (loss is not None and _meets_softmax(logits, loss)):
-                _check_classes(call.module, logits)
-                return Source(call.module, place)
-    heard = f"{type(calls[-1].module).__name__} gave none" if calls else "no call was heard"
-    raise ValueError(
-        f"`distill` needs the logits of a language model or a classifier, and {heard}. Call a "
-        "module that returns them under the name 'logits', or as the tensor that goes into the "
-        "cross-entropy. A fused loss, such as Liger's or that of TRL's SFTTrainer, gives none."
-    )
-
-
-def targets(call: Call, logits: Tensor, batch: Any) -> tuple[Tensor, Tensor | None]:
-    """Which rows of the logits count, and their labels if those are known."""
-    given = {**(batch if isinstance(batch, Mapping) else {})}
-    given |= {name: it for name, it in call.arguments().items() if it is not None}
-    shifts = predicts_next_token(call.module)
-
-    def by_row(name: str, past_the_end: int | None = None) -> Tensor | None:
-        """With a value for past the end, each row gets the next token's entry."""
-        value = given.get(name)
-        if not isinstance(value, Tensor) or value.shape != logits.shape[:-1]:
-            return None
-        value = value.to(logits.device)
-        return value if past_the_end is None else F.pad(value[..., 1:], (0, 1), value=past_the_end)
-
-    if (labels := by_row("shift_labels")) is None:
-        labels = by_row("labels", IGNORED if shifts else None)
-    if labels is not None:
-        labels = None if labels.is_floating_point() else labels.long().where(labels >= 0, IGNORED)
-    counted = logits.new_ones(logits.shape[:-1], dtype=torch.bool)
-    mask = "decoder_attention_mask" if _has_encoder(call.module) else "attention_mask"
-    for it in (by_row(mask), by_row(mask, 0) if shifts else None):
-        counted = counted if it is None else counted & (it != 0)
-    return counted if labels is None else counted & (labels != IGNORED), labels
-
-
-def predicts_next_token(module: Any) -> bool:
-    """As transformers' decoders do, which shift their labels themselves."""
+def is_decoder(module: Any) -> bool:
+    """Whether it is one of transformers' models that continue their own input."""
     return hasattr(module, "can_generate") and module.can_generate() and not _has_encoder(module)
 
 
@@ -141,34 +123,21 @@ def _has_encoder(module: Any) -> bool:
     return getattr(getattr(module, "config", None), "is_encoder_decoder", False)
 
 
-def _named_logits(output: Any) -> Any:
-    return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+def real_tokens(call: Call, logits: Tensor) -> Tensor | None:
+    """Which rows of the logits are not padding, or None if the mask does not line up with them."""
+    prefix = "decoder_" if _has_encoder(call.module) else ""
+    mask, rows = call.argument(f"{prefix}attention_mask"), logits.shape[:-1]
+    if isinstance(mask, Tensor) and mask.dim() == len(rows) == 2:
+        if is_decoder(call.module):  # its mask also covers the cache, and tokens without logits
+            kept = call.argument("logits_to_keep")
+            mask = mask[:, kept] if isinstance(kept, Tensor) else mask[:, -rows[1] :]
+        if mask.shape == rows:
+            return mask.to(logits.device) != 0
+        mask = None if mask.all() else mask
+    return logits.new_ones(rows, dtype=torch.bool) if mask is None or len(rows) == 1 else None
 
 
-def _meets_softmax(logits: Tensor, loss: Tensor) -> bool:
-    """Over their last axis, after nothing but casts, views and the like. Features would not."""
-    pending: list[Any] = [loss.grad_fn]
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        if node.name().startswith("LogSoftmaxBackward"):
-            shape, dim = node._input_metadata[0].shape, node._saved_dim
-            classes = shape[dim - 2**64 if dim >= 2**63 else dim]  # torch reports it unsigned
-            only = node
-            while only is not logits.grad_fn and len(inputs := _inputs(only)) == 1:
-                (only,) = inputs
-            if only is logits.grad_fn and classes == logits.shape[-1]:
-                return True
-        pending += (new := set(_inputs(node)) - seen)
-        seen |= new
-    return False
-
-
-def _inputs(node: Any) -> list[Any]:
-    return [it for it, _ in node.next_functions if it is not None]
-
-
-def _check_classes(module: Any, logits: Tensor) -> None:
+def check_classes(module: Any, logits: Tensor) -> None:
     problem = getattr(getattr(module, "config", None), "problem_type", None)
     if type(logits) is not Tensor:
         fault = f"are a {type(logits).__name__}"

@@ -1,16 +1,19 @@
 """One run's distillation: when there is a teacher, and how its term joins the user's loss."""
 
-from collections.abc import Collection
-from typing import Any, NamedTuple, Self
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_sp24 import distributed
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import listing
 from lightning_sp24.training.checkpoint.format import START_AFRESH, CheckpointError, SavedRun
-from lightning_sp24.training.distillation import calls, losses, teacher
+from lightning_sp24.training.distillation import calls, losses, teacher, weighting
 from lightning_sp24.training.feature import Batch, Feature
 from lightning_sp24.training.setup import Setup
 from lightning_sp24.weights.stack import parent_of
@@ -20,49 +23,39 @@ from lightning_sp24.weights.store import WeightStore
 TEACHERS_WEIGHT, TEMPERATURE = 2 / 3, 2.0
 
 
-class _Scored(NamedTuple):
-    call: calls.Call
-    logits: Tensor
-    counted: Tensor
-    labels: Tensor | None
-
-    @classmethod
-    def of(cls, source: calls.Source, call: calls.Call, batch: Any) -> Self:
-        logits = source.logits(call)
-        return cls(call, logits, *calls.targets(call, logits, batch))
-
-
 def check(setup: Setup, saved: SavedRun | None) -> None:
     """Refuse what cannot work, before the model is changed."""
-    distill, chosen = setup.options.distill, [it for it in setup.decisions if it.target]
+    distill, chosen = setup.options.distill, [layer for layer in setup.decisions if layer.target]
     if isinstance(distill, nn.Module):
         own = set(distill.modules())
-        if selected := [it.name for it in chosen if parent_of(it.module) in own]:
+        if selected := [layer.name for layer in chosen if parent_of(layer.module) in own]:
             raise ValueError(
                 f"These layers of the teacher are selected for pruning: {listing(selected)}. Leave "
                 "them out with `exclude`, or pass distill=True to learn from a copy of the model."
             )
-    elif all(it.name in setup.fixed for it in chosen):
+    elif all(layer.name in setup.fixed for layer in chosen):
         raise ValueError(
             "distill=True keeps the model from before pruning, but this one is 2:4 already. Pass "
             "the dense model as `distill`."
         )
     elif distributed.whole_shapes(setup.wrapper) or any(
-        it.is_split for it in setup.stores.values()
+        store.is_split for store in setup.stores.values()
     ):
         raise RuntimeError(
             "distill=True cannot copy a model under FSDP1, ZeRO 3 or tensor parallelism. Load the "
             "dense model a second time, and pass that as `distill`."
         )
     elif saved is not None and saved.teacher is not None:
-        shapes = {name: it.shape for name, it in teacher.named_tensors(setup.model).items()}
-        if shapes != {name: it.shape for name, it in saved.teacher.items()}:
+        shapes = {name: value.shape for name, value in teacher.named_tensors(setup.model).items()}
+        if shapes != {name: value.shape for name, value in saved.teacher.items()}:
             raise CheckpointError(f"This checkpoint's teacher is another model. {START_AFRESH}")
     elif saved is not None and not saved.awaits_sparsity:
         raise CheckpointError(
             "This checkpoint was pruned without distill=True, so it holds no teacher. Pass the "
             "dense model as `distill`."
         )
+    if distill is True:
+        teacher.refuse_wrappers(setup.model)
 
 
 class Distiller(Feature):
@@ -75,11 +68,15 @@ class Distiller(Feature):
         self._is_given = isinstance(distill, nn.Module)
         self._teacher = distill.to(self._device) if isinstance(distill, nn.Module) else None
         self._snapshot: teacher.Snapshot | None = None
-        self.recorder = calls.Recorder(self._model, parent_of(store.layer), self._device)
-        self._source: calls.Source | None = None
-        self._latest: Tensor | None = None
+        self._undo = ExitStack()
+        layer = parent_of(store.layer)
+        self.recorder = calls.Recorder(self._model, layer, self._device, self._undo)
+        if not self._is_given:
+            teacher.watch_hooks(setup.model, self._undo)
+        self._latest = torch.zeros(2)
+        """The sum of the divergences, and their number, in the last pass that backward reached."""
         self.has_reached_backward = False
-        """Whether a loss from here has, in this run."""
+        """Whether backward has reached any loss that passed through here."""
 
     def begin_batch(self, batch: Batch) -> None:
         is_due = batch.position.phase.enabled or batch.ends_calibration
@@ -88,49 +85,72 @@ class Distiller(Feature):
             self._snapshot = teacher.take_snapshot(self._model, self._device)
 
     def end_batch(self, ends_step: bool) -> None:
-        self.recorder.take()
+        self.recorder.calls.clear()
 
-    def mix(self, loss: Tensor, batch: Any = None, items: Any = None) -> Tensor:
+    def mix(self, loss: Any) -> Any:
         """The same value as `loss`, with the gradient of its mixture with the teacher's term.
 
-        `loss` comes from the model's calls since the last time. It is a mean over their tokens, or
-        else a sum over them divided by `items`. A `batch` may have labels that the model never saw.
+        It may be whatever a trainer's step returns: a tensor, or a mapping with a "loss".
         """
-        heard = self.recorder.take()
-        if not loss.requires_grad:
+        if isinstance(loss, Mapping) and "loss" in loss:
+            return {**loss, "loss": self.mix(loss["loss"])}
+        if not (isinstance(loss, Tensor) and loss.requires_grad):
             return loss
-        source = self._source = self._source or calls.find_source(heard, loss)
-        own = [it for it in heard if it.module is source.module]
-        if own and self._has_teacher():
-            scored = [_Scored.of(source, it, batch) for it in own]
-            total, count = self._compare(scored, _autocast_of(heard), TEMPERATURE)
-            count = _divisor(loss.detach(), count, scored, items)
-            mixed = (1 - TEACHERS_WEIGHT) * loss + TEACHERS_WEIGHT * total / count
-            loss = loss.detach() + (mixed - mixed.detach()).to(loss.dtype)
-        return self._watched(loss) if own else loss
+        recorder, used = self.recorder, list[calls.Call]()
+        for call in reversed(recorder.calls):  # so the outermost module comes first
+            for logits in calls.candidates(call.output):
+                if recorder.student not in (None, call.module):
+                    break
+                readers = weighting.find_readers(loss, call, logits)
+                if readers or (readers == [] and logits is calls.named_logits(call.output)):
+                    loss = self._teach(loss, call, logits, readers)
+                    used.append(call)
+                    break
+        if recorder.student is None:
+            raise _without_logits(recorder.calls)
+        # Another loss may yet come from the others. If none does, they were evaluations.
+        others = (call for call in recorder.calls if all(call is not own for own in used))
+        recorder.calls = [call for call in others if call.module is recorder.student]
+        if used and self._has_teacher():
+            loss = loss.detach() + (loss - loss.detach()) * (1 - TEACHERS_WEIGHT)
+        return self._watched(loss) if used else loss
 
     def alone(self) -> Tensor:
-        """The teacher's term as the whole loss, over the model's calls since the last time."""
-        heard = self.recorder.take()
+        """The teacher's term as the whole loss of the model's last call."""
         if not self._has_teacher():
             raise RuntimeError(
                 "distill=True has no teacher until the model is pruned, so a dense step needs a "
                 "loss of your own. Pass the dense model as `distill`."
             )
-        source = self._source = self._source or calls.find_source(heard, None)
-        scored = [_Scored.of(source, it, None) for it in heard if it.module is source.module]
-        if not scored:
+        heard, self.recorder.calls = self.recorder.calls, []
+        named = [call for call in heard if calls.named_logits(call.output) is not None]
+        if heard and not named:
+            raise _without_logits(heard)
+        modes = [(call.module, call.is_training) for call in named]
+        if not modes or modes.count(modes[-1]) > 1:
             raise RuntimeError(
-                "`divergence()` needs a call of the model before it, with gradients on. Give that "
-                "call no labels, or its own loss takes the teacher's term."
+                "`divergence()` needs exactly one call of the model before it, with gradients on. "
+                "Give that call no labels, or its own loss takes the teacher's term, and evaluate "
+                "under torch.no_grad()."
             )
-        total, count = self._compare(scored, _autocast_of(heard), temperature=1)
-        return self._watched(total / count.clamp(min=1))
+        call, logits = named[-1], calls.named_logits(named[-1].output)
+        calls.check_classes(call.module, logits)
+        self.recorder.student = call.module
+        if (counted := calls.real_tokens(call, logits)) is None:
+            raise ValueError(
+                "`divergence()` cannot tell which tokens are padding, as the attention mask does "
+                f"not line up with logits of the shape {tuple(logits.shape)}. Give the model "
+                "batches without padding, or labels and train on its loss."
+            )
+        if calls.is_decoder(call.module) and call.argument("attention_mask") is not None:
+            counted = counted & F.pad(counted[:, 1:], (0, 1))  # the next token is real too
+        total = losses.divergence(logits, self._predict(call, logits), counted, 1, self._backend)
+        latest = torch.stack([total.detach(), counted.sum()])
+        total.register_hook(lambda _: setattr(self, "_latest", latest))
+        return self._watched(total / counted.sum().clamp(min=1))
 
     def statistics(self) -> dict[str, float]:
-        total, count = self._ranks.sum(
-            [0.0, 0.0] if self._latest is None else self._latest.tolist()
-        )
+        total, count = self._ranks.sum(self._latest.tolist())
         return {"sp24/divergence": total / max(count, 1)}
 
     def save(self) -> dict[str, Any]:
@@ -141,7 +161,8 @@ class Distiller(Feature):
             self._teacher, self._snapshot = None, _on(saved.teacher, self._device, copy=True)
 
     def finish(self, remember: bool) -> None:
-        self.recorder.remove()
+        self._undo.close()
+        self.recorder.calls.clear()
         self._snapshot, self._teacher = self.save()["teacher"] if remember else None, None
 
     def _has_teacher(self) -> bool:
@@ -152,46 +173,45 @@ class Distiller(Feature):
             loss.register_hook(lambda _: setattr(self, "has_reached_backward", True))
         return loss
 
-    def _compare(
-        self, scored: list[_Scored], autocast: torch.dtype | None, temperature: float
-    ) -> tuple[Tensor, Tensor]:
-        """The sum of the divergences, and the number of tokens in it."""
-        sums = []
-        for call, logits, counted, _ in scored:
-            theirs = self._teachers_logits(call, logits, autocast)
-            sums.append(losses.divergence(logits, theirs, counted, temperature, self._backend))
-            del theirs
-        total = torch.stack(sums).sum()
-        count = torch.stack([it.counted.sum() for it in scored]).sum()
-        self._latest = torch.stack([total.detach(), count])
-        return total, count
-
-    def _teachers_logits(
-        self, call: calls.Call, students: Tensor, autocast: torch.dtype | None
+    def _teach(
+        self, loss: Tensor, call: calls.Call, logits: Tensor, readers: weighting.Readers
     ) -> Tensor:
+        calls.check_classes(call.module, logits)
+        if not readers:
+            raise ValueError(
+                "`distill` takes the tokens that count from the loss's cross-entropy over the "
+                f"logits of {type(call.module).__name__}, and finds none. Use torch's "
+                "`cross_entropy` or `log_softmax`, and compile the blocks but not the loss."
+            )
+        self.recorder.student = call.module
+        if not self._has_teacher():
+            return loss
+        real = calls.real_tokens(call, logits)
+        is_mean = call.kwargs.get("num_items_in_batch") is None
+        term = partial(self._gradient, logits.detach(), self._predict(call, logits), real, is_mean)
+        return weighting.add_gradient(loss, logits, readers, term)
+
+    def _gradient(
+        self,
+        own: Tensor,
+        theirs: Tensor,
+        real: Tensor | None,
+        is_mean: bool,
+        labelled: Tensor,
+        weight: Tensor,
+    ) -> Tensor:
+        """The teacher's term's gradient, if the user's share gives its `labelled` rows `weight`."""
+        counted = labelled if real is None else labelled & real
+        total, gradient = losses.with_gradient(own, theirs, counted, TEMPERATURE, self._backend)
+        self._latest = torch.stack([total, counted.sum()])
+        per_token = weight / (counted if is_mean else labelled).sum().clamp(min=1)
+        return gradient.mul_(per_token * TEMPERATURE * TEACHERS_WEIGHT / (1 - TEACHERS_WEIGHT))
+
+    def _predict(self, call: calls.Call, students: Tensor) -> Tensor:
         if self._teacher is None:
             assert self._snapshot is not None
             self._teacher = teacher.frozen_copy(call.module, self._model, self._snapshot)
-        kwargs = call.kwargs
-        if calls.predicts_next_token(call.module) and calls.predicts_next_token(self._teacher):
-            # For its own loss it would copy all its logits to fp32.
-            kwargs = {name: it for name, it in kwargs.items() if not name.endswith("labels")}
-            kwargs["use_cache"] = False
-        # FSDP's mixed precision casts the student's weights without autocast.
-        dtype = autocast or (students.dtype if students.itemsize == 2 else None)
-        with (
-            teacher.evaluating(self._teacher),
-            torch.autocast(self._device.type, dtype, enabled=dtype is not None),
-        ):
-            found = calls.candidates(self._teacher(*call.args, **kwargs))
-        for logits in found:
-            if logits.shape == students.shape:
-                return logits
-        gives = listing(str(tuple(it.shape)) for it in found) or "none"
-        raise ValueError(
-            f"The student's logits have the shape {tuple(students.shape)}, and the teacher gives "
-            f"{gives}. Use a teacher with the same vocabulary or classes."
-        )
+        return teacher.predict(self._teacher, call, students)
 
 
 def _on(
@@ -200,20 +220,10 @@ def _on(
     return snapshot and {name: tensor.to(device, copy=copy) for name, tensor in snapshot.items()}
 
 
-def _autocast_of(heard: list[calls.Call]) -> torch.dtype | None:
-    """accelerate turns autocast on inside the model's call, where only inner modules see it."""
-    return next(filter(None, (it.autocast for it in heard)), None)
-
-
-def _divisor(loss: Tensor, count: Tensor, scored: list[_Scored], items: Any) -> Tensor:
-    """What the user's loss is divided by: its `count` of tokens, or a whole step's `items`."""
-    entropies = []
-    for call, logits, _, labels in scored:
-        items = call.kwargs.get("num_items_in_batch") if items is None else items
-        if items is not None and labels is not None:
-            entropies.append(losses.cross_entropy(logits, labels))
-    if entropies:
-        # Models and subclassed Trainers differ in whether they use `items`. The loss tells.
-        used = torch.stack(entropies).sum() / loss.reshape(())
-        count = torch.where((used / items).log().abs() < (used / count).log().abs(), items, count)
-    return count.clamp(min=1e-6)
+def _without_logits(heard: list[calls.Call]) -> ValueError:
+    found = f"{type(heard[-1].module).__name__} gave none" if heard else "no call was heard"
+    return ValueError(
+        f"`distill` needs the logits of a language model or a classifier, and {found}. Call a "
+        "module that returns them under the name 'logits', or as the tensor that goes into the "
+        "cross-entropy. A fused loss, such as Liger's or that of TRL's SFTTrainer, gives none."
+    )

@@ -1,6 +1,5 @@
-"""Sums over tokens, a few at a time, so that no logits are ever held whole in fp32."""
+"""The divergence from the teacher, computed so that no logits are ever held whole in fp32."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,48 +16,42 @@ CHUNK_ENTRIES = 1 << 24
 def divergence(
     student: Tensor, teacher: Tensor, counted: Tensor, temperature: float, backend: str
 ) -> Tensor:
-    """Of the student from the teacher (Kullback-Leibler), over the `counted` rows.
+    """The student's Kullback-Leibler divergence from the teacher, summed over `counted` rows.
 
     It is scaled by the squared temperature, so that its gradient is as large as a cross-entropy's.
     """
-    rows = student.flatten(0, -2), teacher.flatten(0, -2), counted.flatten()
-    return _Divergence.apply(*(it.to(student.device) for it in rows), temperature, backend)
+    total, gradient = with_gradient(student, teacher, counted, temperature, backend)
+    return _Precomputed.apply(student, total, gradient, temperature)
 
 
 @torch.no_grad()
-def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    chunks = _chunks(logits.flatten(0, -2), labels.flatten())
-    return torch.stack([F.cross_entropy(x.float(), y, reduction="sum") for x, y in chunks]).sum()
+def with_gradient(
+    student: Tensor, teacher: Tensor, counted: Tensor, temperature: float, backend: str
+) -> tuple[Tensor, Tensor]:
+    """The `divergence`, and its gradient over the temperature, in the student's shape."""
+    compute = kernels.divergence if _suits_kernel(student, teacher, backend) else _in_chunks
+    rows = student.flatten(0, -2), teacher.to(student.device).flatten(0, -2), counted.flatten()
+    by_row, gradient = compute(*rows, temperature)
+    return by_row.sum() * temperature**2, gradient.reshape_as(student)
 
 
-class _Divergence(torch.autograd.Function):
-    """Forward has both distributions at hand, so it keeps the gradient in place of them."""
-
+class _Precomputed(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        student: Tensor,
-        teacher: Tensor,
-        counted: Tensor,
-        temperature: float,
-        backend: str,
-    ) -> Tensor:
-        compute = kernels.divergence if _suits_kernel(student, teacher, backend) else _in_chunks
-        by_row, gradient = compute(student, teacher, counted, temperature)
+    def forward(ctx: Any, _: Tensor, total: Tensor, gradient: Tensor, factor: float) -> Tensor:
         ctx.save_for_backward(gradient)
-        ctx.temperature = temperature
-        return by_row.sum() * temperature**2
+        ctx.factor = factor
+        return total.clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None, None]:
-        return ctx.saved_tensors[0] * (upstream * ctx.temperature), None, None, None, None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.saved_tensors[0] * (upstream * ctx.factor), None, None, None
 
 
 def _suits_kernel(student: Tensor, teacher: Tensor, backend: str) -> bool:
     return student.numel() > 0 and all(
-        type(it) is Tensor and backends.for_masks(backend, it.device, it.dtype) == "native"
-        for it in (student, teacher)
+        type(side) is Tensor and backends.for_masks(backend, student.device, side.dtype) == "native"
+        for side in (student, teacher)
     )
 
 
@@ -67,7 +60,9 @@ def _in_chunks(
 ) -> tuple[Tensor, Tensor]:
     """What `kernels.divergence` computes."""
     sums, gradient = [], torch.empty_like(student)
-    for own, theirs, counts, out in _chunks(student, teacher, counted[:, None], gradient):
+    rows = max(CHUNK_ENTRIES // student.shape[1], 1)
+    chunks = (whole.split(rows) for whole in (student, teacher, counted[:, None], gradient))
+    for own, theirs, counts, out in zip(*chunks, strict=True):
         # In place, as passes over the vocabulary are much of a small model's step.
         log_own, log_theirs = (
             F.log_softmax(x if temperature == 1 else x / temperature, 1, dtype=torch.float32)
@@ -81,8 +76,3 @@ def _in_chunks(
         sums.append(torch.where(counts, by_row + 0 * out[:, :1], 0))
         out.masked_fill_(~counts, 0)
     return torch.cat(sums).flatten(), gradient
-
-
-def _chunks(matrix: Tensor, *by_row: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    rows = max(CHUNK_ENTRIES // matrix.shape[1], 1)
-    return zip(*(it.split(rows) for it in (matrix, *by_row)), strict=True)

@@ -1,39 +1,49 @@
-"""The teacher: the user's own, or the model as it was before pruning, in 16 bits a weight."""
+"""The teacher: the user's own, or the model as value was before pruning, in 16 bits a weight."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from lightning_sp24.conversion.structure import clean_name, uncompiled
 from lightning_sp24.core.gemms import DENSE
 from lightning_sp24.distributed.fsdp2 import is_dtensor
+from lightning_sp24.errors import listing
 from lightning_sp24.nn.experts import SparseExperts
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.ops.usage import Usage
 from lightning_sp24.pruning.mlp_copy import bare_copy
+from lightning_sp24.training.distillation import calls
 from lightning_sp24.weights.layer_state import LayerState
 
 Snapshot = dict[str, Tensor]
 """A model's parameters and persistent buffers, whole, by name."""
+# Their hooks and wrappers shard, cast or speed up a model, and leave its predictions alone.
+_NEUTRAL = re.compile(
+    r"(lightning_sp24|torch\.(distributed|_dynamo|amp)|(pytorch_)?lightning(_fabric)?"
+    r"|transformers|accelerate|deepspeed|peft|trl|liger_kernel)\."
+)
 
 
 def take_snapshot(model: nn.Module, device: torch.device) -> Snapshot:
-    """A collective if the model is sharded. It gathers one weight at a time."""
-    return {name: _compact(it, device) for name, it in named_tensors(model).items()}
+    """Copy the model's tensors one at a time. If it is sharded, every rank has to call this."""
+    return {name: _compact(value, device) for name, value in named_tensors(model).items()}
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     buffers = (
-        (f"{prefix}.{name}".lstrip("."), it)
+        (f"{prefix}.{name}".lstrip("."), value)
         for prefix, module in model.named_modules()
-        for name, it in module.named_buffers(recurse=False)
+        for name, value in module.named_buffers(recurse=False)
         if name not in module._non_persistent_buffers_set
     )
-    return {clean_name(name): it for name, it in chain(model.named_parameters(), buffers)}
+    return {clean_name(name): value for name, value in chain(model.named_parameters(), buffers)}
 
 
 def _compact(tensor: Tensor, device: torch.device) -> Tensor:
@@ -60,20 +70,22 @@ class _Widening(dict[str, Any]):
 
 
 def frozen_copy(network: nn.Module, model: nn.Module, snapshot: Mapping[str, Tensor]) -> nn.Module:
-    """Of a `network` inside the `model`, with no hooks, sharding or compilation."""
-    values = {id(it): snapshot[name] for name, it in named_tensors(model).items()}
+    """Rebuild a `network` of the `model` from the snapshot: unhooked, unsharded, uncompiled."""
+    values = {id(value): snapshot[name] for name, value in named_tensors(model).items()}
 
     def fill(bare: nn.Module, module: nn.Module) -> None:
         bare._parameters = parameters = _Widening()
-        for name, it in module._parameters.items():
+        for name, value in module._parameters.items():
             parameters[name] = None
-            if it is not None:
-                parameters.stored[name] = stored = values[id(it)]
-                parameters[name] = stored.new_empty((), dtype=it.dtype).expand(stored.shape)
-        bare._buffers = {name: values.get(id(it), it) for name, it in module._buffers.items()}
+            if value is not None:
+                parameters.stored[name] = stored = values[id(value)]
+                parameters[name] = stored.new_empty((), dtype=value.dtype).expand(stored.shape)
+        bare._buffers = {
+            name: values.get(id(value), value) for name, value in module._buffers.items()
+        }
         # What other tools, and the fused MLPs, have put in a method's place would call the student.
-        for name, it in vars(module).items():
-            if callable(getattr(type(module), name, None)) and vars(bare).get(name) is it:
+        for name, value in vars(module).items():
+            if callable(getattr(type(module), name, None)) and vars(bare).get(name) is value:
                 vars(bare).pop(name, None)
         if isinstance(bare, SparseLayer):
             state = bare.sp24
@@ -90,14 +102,74 @@ def frozen_copy(network: nn.Module, model: nn.Module, snapshot: Mapping[str, Ten
     return copy
 
 
-@contextlib.contextmanager
-def evaluating(teacher: nn.Module) -> Iterator[None]:
-    training = [it for it in teacher.modules() if it.training]
-    try:
-        for module in training:
+def predict(teacher: nn.Module, call: calls.Call, students: Tensor) -> Tensor:
+    """The teacher's logits, in evaluation mode, for the call that gave the `students` logits."""
+    kwargs = call.kwargs
+    if calls.is_decoder(call.module) and calls.is_decoder(teacher):
+        kwargs = kwargs | {"use_cache": False}
+        # For a loss it would copy its logits to fp32. But labels can shape a composite's logits.
+        if not call.module.config.sub_configs:
+            kwargs = {name: value for name, value in kwargs.items() if not name.endswith("labels")}
+    # FSDP's mixed precision casts the student's weights without autocast.
+    dtype = call.autocast or (students.dtype if students.itemsize == 2 else None)
+    autocast = torch.autocast(students.device.type, dtype, enabled=dtype is not None)
+    with ExitStack() as undo, torch.no_grad(), autocast:
+        for module in filter(lambda module: module.training, teacher.modules()):
+            undo.callback(setattr, module, "training", True)
             module.training = False
-        with torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True
+        found = calls.candidates(teacher(*call.args, **kwargs))
+    for logits in found:
+        if logits.shape == students.shape:
+            return logits
+    gives = listing(str(tuple(logits.shape)) for logits in found) or "none"
+    raise ValueError(
+        f"The student's logits have the shape {tuple(students.shape)}, and the teacher gives "
+        f"{gives}. Use a teacher with the same vocabulary or classes."
+    )
+
+
+def refuse_wrappers(model: nn.Module) -> None:
+    """Refuse what a copy could neither leave out nor run, as it is bound to the student."""
+    for name, module in model.named_modules():
+        forward = vars(module).get("forward")
+        if forward and getattr(forward, "__self__", None) is not module and _is_foreign(forward):
+            raise _uncopyable(name, "a wrapped `forward`")
+        for hook in module._forward_pre_hooks.values():
+            if type(hook).__module__.startswith("torch.nn.utils."):  # weight_norm and its like
+                raise _uncopyable(name, "a hook that computes its weight")
+
+
+def watch_hooks(model: nn.Module, undo: ExitStack) -> None:
+    """A copy runs without hooks, so have any hook raise that replaces an input or an output."""
+    for name, module in model.named_modules():
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key, hook in hooks.items():
+                if _is_foreign(hook):
+                    hooks[key] = partial(_observing, name, hook)
+                    undo.callback(_put_back, hooks, key, hook)
+
+
+def _observing(name: str, hook: Callable[..., object], *call: object) -> None:
+    if (result := hook(*call)) is None:
+        return
+    returned, *given = (list(map(id, tree_leaves(part))) for part in (result, call[-1], call[1:]))
+    if returned not in given:
+        raise _uncopyable(name, "a hook that changes what it computes")
+
+
+def _put_back(hooks: dict[int, Any], key: int, hook: object) -> None:
+    if key in hooks:
+        hooks[key] = hook
+
+
+def _is_foreign(function: Any) -> bool:
+    function = getattr(function, "func", function)
+    scope = getattr(function, "__globals__", {})  # `functools.wraps` would falsify `__module__`
+    return not _NEUTRAL.match(scope.get("__name__", type(function).__module__))
+
+
+def _uncopyable(name: str, what: str) -> ValueError:
+    return ValueError(
+        f"distill=True cannot copy {name or 'the model'}, which has {what}. Build the dense model "
+        "a second time, and pass that as `distill`."
+    )

@@ -1,0 +1,114 @@
+"""Which tokens the user's loss counts, and how heavily, as its own backward pass shows.
+
+For any cross-entropy, the gradient of a token's log-probabilities sums to minus that token's
+weight in the loss. So shifted or smoothed labels, divisors and loss scales need no code here.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_sp24.training.distillation import calls
+
+Edge = tuple[Any, int]
+"""A node of autograd's graph, and the place of a tensor among its forward outputs."""
+Reader = Callable[[tuple[Tensor, ...]], tuple[Tensor, Tensor]]
+"""From the gradients that reach a node: the rows of the logits that count, and their weight."""
+Readers = list[tuple[Edge, Reader]]
+
+
+def find_readers(loss: Tensor, call: calls.Call, logits: Tensor) -> Readers | None:
+    """One for each cross-entropy that `loss` takes of `logits`. None if it does not use them."""
+    goal, rows = (logits.grad_fn, logits.output_nr), logits.shape[:-1]
+    pending, edges = [(loss.grad_fn, loss.output_nr)], dict[Edge, None]()
+    while pending and logits.grad_fn:
+        node, _ = edge = pending.pop()
+        # A node that is older than the logits cannot depend on them.
+        if node and edge not in edges and node._sequence_nr() >= logits.grad_fn._sequence_nr():
+            edges[edge] = None
+            pending += node.next_functions
+    if all(node is not logits.grad_fn for node, _ in edges):
+        return None
+    labels, readers = call.argument("labels"), Readers()
+    # Apart from its decoders, transformers' models take a mean over their labels as they are.
+    is_plain_mean = hasattr(call.module, "loss_type") and not calls.is_decoder(call.module)
+    is_plain_mean &= getattr(labels, "shape", None) == rows
+    for edge in edges:
+        node, shape = edge[0], _shape(edge)
+        if "CtcLoss" in node.name():  # its tokens are not the rows of the logits
+            return []
+        if node.name().startswith("LogSoftmaxBackward"):
+            dim = node._saved_dim - 2**64 * (node._saved_dim >= 2**63)  # torch gives it unsigned
+            paths = _paths(edge, goal) if shape[dim] == logits.shape[-1] else ()
+            readers += ((edge, partial(_read_softmax, dim, path[1:])) for path in paths)
+        elif node is logits.grad_fn and not shape and is_plain_mean:
+            # One compiled graph holds the head and the loss, so only the labels can be seen.
+            readers.append((edge, partial(_read_mean, edge[1], labels.to(logits.device) >= 0)))
+    return readers
+
+
+def _shape(edge: Edge) -> list[int]:
+    return edge[0]._input_metadata[edge[1]].shape
+
+
+def _paths(edge: Edge, goal: Edge) -> Iterator[list[tuple[Edge, int]]]:
+    """The ways to `goal` through casts, views and slices. Behind a layer would be features."""
+    node, _ = edge
+    inputs = [(index, below) for index, below in enumerate(node.next_functions) if below[0]]
+    if edge == goal:
+        yield []
+    elif node._sequence_nr() > goal[0]._sequence_nr() and (
+        len(inputs) == 1 or node.name().startswith(("CatBackward", "_DDPSink"))
+    ):
+        for index, below in inputs:
+            if callable(node) or _shape(below) == _shape(edge):
+                yield from ([(edge, index), *path] for path in _paths(below, goal))
+
+
+def _read_softmax(
+    dim: int, path: list[tuple[Edge, int]], gradients: tuple[Tensor, ...]
+) -> tuple[Tensor, Tensor]:
+    weights = gradients[0].sum(dim, keepdim=True, dtype=torch.float32).abs()
+    marks = (weights != 0).to(gradients[0].dtype).expand_as(gradients[0])
+    for (node, place), index in path:  # each node's own backward takes the rows to where they were
+        if callable(node):  # those written in Python, such as DDP's, only pass them on
+            moved = node(*(marks if n == place else None for n in range(len(node._input_metadata))))
+            marks = moved if isinstance(moved, Tensor) else moved[index]
+    counted = marks.any(-1)
+    return counted, weights.sum() * counted.sum() / weights.count_nonzero().clamp(min=1)
+
+
+def _read_mean(place: int, counted: Tensor, gradients: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+    return counted, gradients[place].float()
+
+
+def add_gradient(
+    loss: Tensor, logits: Tensor, readers: Readers, term: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    """The loss, whose backward now adds `term(counted rows, their weight)` at the logits."""
+    found, place, terms = list[tuple[Tensor, Tensor]](), logits.output_nr, [term]
+
+    def read(source: int, reader: Reader, gradients: tuple[Any, ...]) -> None:
+        if gradients[source] is not None:
+            found.append(reader(gradients))
+
+    @torch.no_grad()
+    def add(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not found:
+            return gradients
+        counted, weights = (torch.stack(parts) for parts in zip(*found, strict=True))
+        found.clear()
+        # The term holds both models' logits, which must not live as long as the user's loss.
+        is_kept = torch._C._autograd._get_current_graph_task_keep_graph()
+        gradient = (terms[0] if is_kept else terms.pop())(counted.any(0), weights.sum())
+        return *gradients[:place], gradient.add_(gradients[place]), *gradients[place + 1 :]
+
+    for (node, source), reader in readers:
+        node.register_prehook(partial(read, source, reader))
+    assert logits.grad_fn is not None
+    logits.grad_fn.register_prehook(add)
+    # Beside a loss in one compiled graph the logits get no gradient, and a hook cannot make one.
+    return loss + logits[..., :0].sum().to(loss.dtype) if node is logits.grad_fn else loss
