@@ -21,11 +21,13 @@ Readers = list[tuple[Edge, Reader]]
 
 
 def find_readers(loss: Tensor, call: calls.Call, logits: Tensor) -> Readers | None:
-    """One for each cross-entropy that `loss` takes of `logits`. None if it does not use them."""
+    """Find each cross-entropy that `loss` takes of `logits`, or None if it does not use them."""
     goal, rows = (logits.grad_fn, logits.output_nr), logits.shape[:-1]
-    pending, edges = [(loss.grad_fn, loss.output_nr)], dict[Edge, None]()
+    pending: list[Edge] = [(loss.grad_fn, loss.output_nr)]
+    edges = dict[Edge, None]()
     while pending and logits.grad_fn:
-        node, _ = edge = pending.pop()
+        edge = pending.pop()
+        node = edge[0]
         # A node that is older than the logits cannot depend on them.
         if node and edge not in edges and node._sequence_nr() >= logits.grad_fn._sequence_nr():
             edges[edge] = None
