@@ -17,7 +17,7 @@ class BaseCallback(Driver):
         )
 
     def _send_plot(self, tensorboard_writers: Iterable[Any], step: int) -> None:
-        if self._history and importlib.util.find_spec("matplotlib"):
+        if self._traces and importlib.util.find_spec("matplotlib"):
             for writer in tensorboard_writers:
                 # Closing would import pyplot, which never knew of this figure.
                 writer.add_figure("sp24/history", self.plot(), step, close=False)

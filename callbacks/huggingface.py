@@ -1,6 +1,5 @@
 """The callback for the HuggingFace Trainer."""
 
-import warnings
 from typing import Any
 
 try:
@@ -13,7 +12,7 @@ except ModuleNotFoundError as error:
 from lightning_sp24.callbacks.base import BaseCallback
 from lightning_sp24.callbacks.huggingface_link import TrainerLink
 from lightning_sp24.distributed.fsdp1 import is_fsdp1
-from lightning_sp24.errors import Sparse24Warning, warn
+from lightning_sp24.errors import warn
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.run import Run
 from lightning_sp24.training.support import Unsupported
@@ -133,12 +132,10 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
         if link is None and self._options.distills:
             raise RuntimeError("`distill` cannot reach the Trainer's loss. Start with its train().")
         if link is None:
-            warnings.warn(
+            warn(
                 "lightning_sp24 cannot reach the Trainer. Checkpoints will hold the masked model, "
                 "but resuming will not be exact, and statistics will be in `callback.stats` and "
-                "`trainer.state.log_history` only.",
-                Sparse24Warning,
-                stacklevel=2,
+                "`trainer.state.log_history` only."
             )
             return None
         callbacks = link.trainer.callback_handler.callbacks
@@ -158,7 +155,7 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
 
     def _see_loss(self, loss: object) -> None:
         if run := self._running:
-            run.metrics.switches.see(loss, is_share=True)
+            run.metrics.pace.see_loss(loss, is_share=True)
 
     def _measure_once(self, state: TrainerState) -> None:
         if self._running and state.global_step != self._measured_step:
@@ -173,12 +170,10 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
         if adapters_only and any(
             it.mask is not None and it.is_constant and not it.is_fixed for it in layers
         ):
-            warnings.warn(
+            warn(
                 "This checkpoint holds adapters only, and they were trained on a base model that "
                 "the callback masks. Loaded onto the original base they compute something else: "
-                "save the base model too, or the result of lightning_sp24.merge_lora().",
-                Sparse24Warning,
-                stacklevel=2,
+                "save the base model too, or the result of lightning_sp24.merge_lora()."
             )
         return run.save(keep=args.should_save, with_frozen=not adapters_only)
 

@@ -4,7 +4,6 @@ import importlib
 import importlib.util
 import math
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from lightning_sp24.callbacks.base import BaseCallback
 from lightning_sp24.distributed.ranks import Ranks
-from lightning_sp24.errors import Sparse24Warning
+from lightning_sp24.errors import warn
 from lightning_sp24.training import outcome
 from lightning_sp24.training.checkpoint import averaging, sharing
 from lightning_sp24.training.checkpoint.evaluation import restore_sparse_activations
@@ -136,7 +135,7 @@ class Sparse24Callback(BaseCallback, Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if run := self._running:
             if isinstance(outputs := _[1] if len(_) > 1 else None, Mapping):
-                run.metrics.switches.see(outputs.get("loss"), is_share=True)
+                run.metrics.pace.see_loss(outputs.get("loss"), is_share=True)
             run.end_batch(self._ends_step)
         if self._log_is_due(trainer, self._steps_done(trainer)):
             self._log(trainer)
@@ -215,19 +214,16 @@ class Sparse24Callback(BaseCallback, Callback):
             run.load(saved)
         if trainer.state.fn != "fit":
             if saved.awaits_sparsity:
-                message = "This checkpoint was written before sparsity started, and is not 2:4."
-                warnings.warn(message, Sparse24Warning, stacklevel=2)
+                warn("This checkpoint was written before sparsity started, and is not 2:4.")
             restore_sparse_activations(pl_module, saved, self._options.converter)
         elif "averaging_state" in checkpoint:
             averaging.unmask_average(pl_module, checkpoint["state_dict"], saved)
 
     def _warn_of_dense_bests(self, trainer: Trainer) -> None:
         for path, _ in _best_checkpoints(trainer).intersection(self._dense_bests or ()):
-            warnings.warn(
+            warn(
                 f"The best checkpoint, {path}, was written before sparsity started, and is not "
-                "2:4. Save the 2:4 model that is in memory with `trainer.save_checkpoint()`.",
-                Sparse24Warning,
-                stacklevel=2,
+                "2:4. Save the 2:4 model that is in memory with `trainer.save_checkpoint()`."
             )
 
     def _saved_run(self) -> SavedRun | None:

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections import namedtuple
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -27,6 +28,7 @@ _MOVED = {
     "nn.state": "_released",
     "nn.state_dict": "_released",
     "training.history": "training.metrics.history",
+    "training.metrics.switches": "_released",
     "training.padding": "pruning.padding",
     "training.state_dicts": "_released",
     "usage": "ops.usage",
@@ -82,6 +84,7 @@ def _mask_entry(*_: object) -> None:
     """A state dict's hook, which is dropped as its layer is unpickled."""
 
 
+Switch = namedtuple("Switch", "step before after")  # the losses in a summary
 vars(recipes)["_growing_decay"] = None  # in the recipe that a callback held, and no longer reads
 for _old, _new in _MOVED.items():
     sys.modules[f"lightning_sp24.{_old}"] = importlib.import_module(f"lightning_sp24.{_new}")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Set
 from typing import NamedTuple
 
+import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -25,11 +26,11 @@ _TABLES = (nn.Embedding, nn.EmbeddingBag)
 class Weight(NamedTuple):
     name: str
     module: nn.Module
-    size: int
+    shape: torch.Size
     is_stack: bool
     """Whether it holds several matrices, as the experts of an MoE do."""
     is_slice: bool
-    """Whether `size` counts only this rank's part, as the whole is unknown."""
+    """Whether `shape` is only of this rank's part, as the whole is unknown."""
 
 
 def doubts(
@@ -48,14 +49,14 @@ def doubts(
         if weight.module not in accounted and not isinstance(weight.module, _TABLES)
     ]
     least = _LEAST_FOR_FALLBACK if fallback else _LEAST_FOR_MLPS
-    is_sliver = _size(intended) < least * (_size(intended) + sum(weight.size for weight in left))
+    is_sliver = _size(intended) < least * (_size(intended) + sum(own.shape.numel() for own in left))
     experts = [weight for weight in left if weight.is_stack and _is_experts(weight)]
     mixing = fallback & structure.find_attention_layers(model)
     attention = [weight for weight in weights if weight.module in mixing]
     if not (is_sliver or experts or attention):
         return ""
 
-    fraction = _size(selected) / max(sum(weight.size for weight in weights), 1)
+    fraction = _size(selected) / max(sum(weight.shape.numel() for weight in weights), 1)
     bound = "at most " * any(weight.is_slice for weight in weights)
     text = f"layers='auto' covers {bound}{fraction:.1%} of the model's parameters."
     if fallback:
@@ -64,7 +65,7 @@ def doubts(
     if experts:
         text += f" The experts lie in 3-D parameters, which are not covered: {_grouped(experts)}."
     elif is_sliver:
-        largest = sorted(left, key=lambda weight: -weight.size)
+        largest = sorted(left, key=lambda weight: -weight.shape.numel())
         text += f" The largest that stay dense are {_grouped(largest)}."
     return f"{text} Choose with `layers` ('mlp', 'all' or globs), which also ends this warning."
 
@@ -103,7 +104,7 @@ def list_weights(model: nn.Module) -> Iterator[Weight]:
                 # The outermost unit lies above the model, so only the class is left to go by.
                 is_stack, is_slice = "Experts" in type(module).__name__, True
             layer = stacks.get(id(parameter), module)
-            yield Weight(structure.clean_name(name), layer, math.prod(shape), is_stack, is_slice)
+            yield Weight(structure.clean_name(name), layer, torch.Size(shape), is_stack, is_slice)
 
 
 def _is_experts(weight: Weight) -> bool:

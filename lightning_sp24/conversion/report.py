@@ -1,7 +1,6 @@
-"""The table of a model's linear layers: which are sparse, which are not, and why."""
+"""The table of a model's linear layers: which are selected, why others are not, and what ran."""
 
 import html
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -10,9 +9,10 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from lightning_sp24 import tables
-from lightning_sp24.conversion import experts, structure
+from lightning_sp24.conversion import coverage, structure
 from lightning_sp24.core.config import Target
 from lightning_sp24.ops.usage import FUSED, Usage
+from lightning_sp24.weights.stack import Stack
 
 
 @dataclass(frozen=True)
@@ -76,11 +76,10 @@ class Report:
     layers: tuple[LayerReport, ...]
     model_parameters: int
     other_weights: tuple[OtherWeight, ...] = ()
-    _is_backward_only: bool = False
 
     @classmethod
     def of(cls, model: nn.Module, layers: Iterable[LayerReport]) -> Self:
-        parameters = sum(p.numel() for p in model.parameters() if not is_lazy(p))
+        parameters = sum(weight.numel() for weight in model.parameters() if not is_lazy(weight))
         return cls(tuple(layers), parameters, tuple(_find_other_weights(model)))
 
     @property
@@ -95,7 +94,8 @@ class Report:
     def coverage(self) -> float:
         """The converted layers' weights as a fraction of all the model's parameters."""
         covered = sum(
-            it.in_features * it.out_features * max(it.experts, 1) for it in self.converted
+            layer.in_features * layer.out_features * max(layer.experts, 1)
+            for layer in self.converted
         )
         return covered / max(self.model_parameters, 1)
 
@@ -110,66 +110,48 @@ class Report:
         return f"<p>{html.escape(self._summary())}</p>{''.join(parts)}"
 
     def _summary(self) -> str:
-        state = "have a 2:4 backward pass" if self._is_backward_only else "are 2:4"
+        """It claims no sparsity, which a phase or `set_sparsity` may have switched off."""
         return (
-            f"lightning_sp24: {len(self.converted)} of {len(self.layers)} linear layers {state}, "
-            f"holding {self.coverage:.1%} of the parameters"
+            f"lightning_sp24: {len(self.converted)} of {len(self.layers)} linear layers are "
+            f"selected for 2:4, holding {self.coverage:.1%} of the parameters"
         )
 
     def _tables(self) -> Iterator[tables.Rows]:
-        """Entries that differ only in their index share a row."""
-        yield [("layer", "count", "in -> out", "status", "backend", "calls"), *self._layer_rows()]
-        if rows := list(self._fusion_rows()):
-            yield [("MLP layer", "count", "not fused, because"), *rows]
-        if self.other_weights:
-            yield [("not covered", "count", "shape", "held by", "fraction"), *self._other_rows()]
+        header = "layer", "count", "in -> out", "status", "backend", "sparse calls"
+        yield [header, *tables.grouped(self.layers, _layer_cells, _calls)]
+        if unfused := [(own.name, own.fusion) for own in self if own.fusion not in ("", FUSED)]:
+            yield [("MLP layer", "count", "not fused, because"), *tables.grouped(unfused, tuple)]
+        if rows := tables.grouped(self.other_weights, _weight_cells, self._fraction):
+            yield [("not covered", "count", "shape", "held by", "fraction"), *rows]
 
-    def _layer_rows(self) -> Iterator[tuple[str, ...]]:
-        groups: dict[tuple[str, ...], list[LayerReport]] = defaultdict(list)
-        for layer in self.layers:
-            sparse = "backward" if self._is_backward_only else layer.target
-            status = f"2:4 {sparse}" if layer.converted else f"skipped: {layer.reason}"
-            if layer._usage is not None and not layer.converted:
-                status = "dense FP8"
-            shape = f"{layer.in_features} -> {layer.out_features}"
-            shape = f"{layer.experts} x {shape}" if layer.experts else shape
-            shape = "-" if shape == "0 -> 0" else shape
-            pattern = tables.without_indices(layer.name)
-            groups[pattern, shape, status, layer.backend or "-"].append(layer)
-        for (pattern, shape, status, backend), group in groups.items():
-            name = pattern if len(group) > 1 else group[0].name or "(model)"
-            calls = str(sum(layer.calls for layer in group)) if group[0].converted else "-"
-            yield name, str(len(group)), shape, status, backend, calls
+    def _fraction(self, weights: list[OtherWeight]) -> list[str]:
+        parameters = sum(weight.parameters for weight in weights)
+        return [f"{parameters / max(self.model_parameters, 1):.1%}"]
 
-    def _fusion_rows(self) -> Iterator[tuple[str, ...]]:
-        unfused = (it for it in self.layers if it.fusion not in ("", FUSED))
-        counts = Counter((tables.without_indices(it.name), it.fusion) for it in unfused)
-        for (pattern, reason), count in counts.items():
-            yield pattern, str(count), reason
 
-    def _other_rows(self) -> Iterator[tuple[str, ...]]:
-        groups: dict[tuple[str, ...], list[OtherWeight]] = defaultdict(list)
-        for weight in self.other_weights:
-            shape = " x ".join(map(str, weight.shape))
-            groups[tables.without_indices(weight.name), shape, weight.owner].append(weight)
-        for (pattern, shape, owner), group in groups.items():
-            name = pattern if len(group) > 1 else group[0].name
-            fraction = sum(weight.parameters for weight in group) / max(self.model_parameters, 1)
-            yield name, str(len(group)), shape, owner, f"{fraction:.1%}"
+def _layer_cells(layer: LayerReport) -> tuple[str, ...]:
+    shape = f"{layer.in_features} -> {layer.out_features}" if layer.out_features else "-"
+    if layer.converted:
+        status = f"selected: {layer.target}" + (", has run dense FP8" if layer.dense_fp8 else "")
+    else:
+        status = f"skipped: {layer.reason}" if layer._usage is None else "dense FP8"
+    count = f"{layer.experts} x " if layer.experts else ""
+    return layer.name, count + shape, status, layer.backend or "-"
+
+
+def _calls(layers: list[LayerReport]) -> list[str]:
+    return [str(sum(layer.calls for layer in layers)) if layers[0].converted else "-"]
+
+
+def _weight_cells(weight: OtherWeight) -> tuple[str, ...]:
+    return weight.name, " x ".join(map(str, weight.shape)), weight.owner
 
 
 def _find_other_weights(model: nn.Module) -> Iterator[OtherWeight]:
-    in_linear = {
-        part for layer in model.modules() if structure.is_linear(layer) for part in layer.modules()
-    }
-    seen = {id(stack.weight) for it in model.modules() for stack in experts.stacks_of(it)}
-    for prefix, module in model.named_modules():
-        if module in in_linear:
-            continue
-        for name, weight in module.named_parameters(prefix, recurse=False):
-            # Biases, scales and class tokens are vectors, whatever their number of axes.
-            is_matrix = not is_lazy(weight) and sum(size > 1 for size in weight.shape) > 1
-            if is_matrix and id(weight) not in seen:
-                seen.add(id(weight))
-                owner, shape = type(module).__name__, tuple(weight.shape)
-                yield OtherWeight(structure.clean_name(name), owner, shape, weight.numel())
+    linear = filter(structure.is_linear, model.modules())
+    covered = {part for layer in linear for part in layer.modules()}
+    for name, module, shape, *_ in coverage.list_weights(model):
+        # Biases, scales and class tokens are vectors, whatever their number of axes.
+        is_matrix = sum(size > 1 for size in shape) > 1
+        if is_matrix and module not in covered and not isinstance(module, Stack):
+            yield OtherWeight(name, type(module).__name__, tuple(shape), shape.numel())

@@ -1,7 +1,6 @@
 """Packing a model's 2:4 weights for inference."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -46,8 +45,7 @@ class PackingReport:
     def __repr__(self) -> str:
         statuses = dict.fromkeys(self.packed, "packed")
         statuses |= {name: f"skipped: {reason}" for name, reason in self.skipped.items()}
-        groups = Counter((tables.without_indices(name), statuses[name]) for name in statuses)
-        rows = [(name or "(model)", str(count), status) for (name, status), count in groups.items()]
+        rows = tables.grouped(statuses.items(), tuple)
         fraction = self.packed_bytes / max(self.dense_bytes, 1)
         return (
             f"lightning_sp24: {len(self.packed)} of {len(statuses)} linear layers are packed, into "

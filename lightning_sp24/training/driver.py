@@ -11,7 +11,8 @@ from lightning_sp24.conversion.selection import Layers, Patterns
 from lightning_sp24.core.config import Fp8
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.metrics.history import History
-from lightning_sp24.training.metrics.plot import plot_history
+from lightning_sp24.training.metrics.pace import Trace
+from lightning_sp24.training.metrics.plot import plot_run
 from lightning_sp24.training.metrics.summary import Summary
 from lightning_sp24.training.options import Options
 from lightning_sp24.training.run import Run
@@ -27,6 +28,7 @@ class Driver:
     layer_stats: dict[str, dict[str, float]]
     """The same, for each layer that runs sparse."""
     _run: Run | None = None
+    _summary: Summary | None = None
 
     def __init__(
         self,
@@ -75,7 +77,6 @@ class Driver:
         for_layers = layers, exclude, pattern, weight_grad, fp8, backend
         self._options = Options(recipe, schedule, *for_layers, log_every_n_steps, distill)
         self._report: Report | None = None
-        self._summary: Summary | None = None
         self._history = History()
         self.stats = {}
         self.layer_stats = {}
@@ -87,11 +88,11 @@ class Driver:
         return self._report
 
     def plot(self) -> "Figure":
-        """The phases, flip rate and kept energy over the run and by layer. Needs matplotlib."""
-        return plot_history(self._history)
+        """Loss and step time by phase, and the masks' statistics by layer. Needs matplotlib."""
+        return plot_run(self._traces, self._history.records)
 
     def summary(self) -> Summary:
-        """What the run has got: each phase's step time, the speed-up, and whether it is 2:4."""
+        """What the run has got: each phase's step time, the time saved, and whether it is 2:4."""
         if run := self._running:
             return run.summary()
         if self._summary is None:
@@ -125,7 +126,7 @@ class Driver:
             self._history = History()
         if is_main_process:
             choice = _choice(run, self._options, resumes=saved is not None)
-            print(run.report, *choice, *_remarks(run), sep="\n", flush=True)
+            print(run.report, *choice, *_remarks(run, total_steps), sep="\n", flush=True)
         return run
 
     def _finish(self, run: Run, remember: bool) -> None:
@@ -138,6 +139,10 @@ class Driver:
     def _running(self) -> Run | None:
         run = self._run
         return run if run is not None and run.is_running else None
+
+    @property
+    def _traces(self) -> tuple[Trace, ...]:
+        return self.summary()._traces if self._running or self._summary else ()
 
     def _measure(self, step: int) -> dict[str, float]:
         if run := self._running:
@@ -158,7 +163,21 @@ def _choice(run: Run, options: Options, resumes: bool) -> Iterator[str]:
         yield f"The recipe is {recipe.name!r}, {reason}. Pass `recipe` to choose another."
 
 
-def _remarks(run: Run) -> Iterator[str]:
+def _plan(run: Run, total_steps: int | None) -> Iterator[str]:
+    """The phases that lie ahead. Calibration may hold back the first sparse one."""
+    names, step, phase = run.metrics.phase_names, run.step + 1, -1
+    for start in run.timeline.starts:
+        if start >= run.timeline.first_sparse_step:
+            start = max(start, run.dense_until or 0)
+        if total_steps is not None and start >= total_steps:
+            break
+        if start > step:
+            yield f"{names[phase]} until step {start}"
+        step, phase = max(step, start), phase + 1
+    yield f"{names[phase]} to the end"
+
+
+def _remarks(run: Run, total_steps: int | None) -> Iterator[str]:
     layers = run.weights.values()
     if fixed := [layer for layer in layers if layer.is_fixed]:
         rowwise = sum(not layer.config.rule.transposable for layer in fixed)
@@ -166,8 +185,7 @@ def _remarks(run: Run) -> Iterator[str]:
             f"{len(fixed)} layers are already 2:4 ({rowwise} of them along rows only), and get the "
             "'keep' recipe: their masks are read from their zeros and never change."
         )
-    if (step := run.dense_until) is not None:
-        yield f"Training is dense until step {step}."
+    yield f"The plan: {', then '.join(_plan(run, total_steps))}."
     if any(layer.is_constant for layer in layers):
         yield (
             "PEFT's own merge gives weights that are not 2:4. lightning_sp24.merge_lora() keeps "

@@ -81,13 +81,13 @@ def warn_of_surprises(
             f"These weights should be 2:4, and are not: {listing(faulty)}. They may hold NaN or "
             "infinity, so check whether the run diverged."
         )
-    running = {name: it for name, it in weights.items() if it.phase_gemms.forward.sparse}
-    if unused := [name for name, it in running.items() if not it.is_used]:
+    running = {name: own for name, own in weights.items() if own.phase_gemms.forward.sparse}
+    if unused := [name for name, weight in running.items() if not weight.is_used]:
         warn(
             f"These layers were never trained, or never called, so they stay dense: "
             f"{listing(unused)}."
         )
-    if any(it.is_constant and not it.is_fixed for it in masked.values()):
+    if any(weight.is_constant and not weight.is_fixed for weight in masked.values()):
         warn(
             "The run has pruned the base model under the adapters. Saved alone and loaded onto the "
             "original base, they compute something else: save the base model too, or the result "

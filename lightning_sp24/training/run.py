@@ -84,8 +84,8 @@ class Run:
         self._calibrator = Calibrator(
             setup, weights, ranks, timeline.first_sparse_step, total_steps
         )
-        has_baseline = options.distill is not True and not setup.fixed
-        self.metrics = Metrics(weights, timeline, self._calibrator, has_baseline)
+        has_baseline = options.distill is not True
+        self.metrics = Metrics(weights, gemms, timeline, self._calibrator, has_baseline)
         self.masking = Masking(setup, weights, gemms, timeline, self._trained)
         self._fusion = Fusion(model, weights.values(), self._calibrator)
         # The teacher is copied before calibration prunes, and that comes before any mask.
@@ -169,7 +169,7 @@ class Run:
 
     def summary(self) -> Summary:
         is_sparse = outcome.is_sparse(self.weights) if self.is_running else self._ended_sparse
-        return self.metrics.summary(is_sparse)
+        return self.metrics.summary(is_sparse, self.position.index)
 
     def save(self, *, keep: bool = True, with_frozen: bool = True) -> SavedRun | None:
         """What continues this run from its masked weights. It changes nothing.

@@ -176,7 +176,7 @@ class Sparse24Session(Driver):
 
     def _after_call(self, output: Any) -> None:
         if self._run is not None and torch.is_grad_enabled():
-            self._run.metrics.switches.see(getattr(output, "loss", None), is_share=False)
+            self._run.metrics.pace.see_loss(getattr(output, "loss", None), is_share=False)
             loss = output.get("loss") if isinstance(output, MutableMapping) else None
             if self._options.distills and isinstance(loss, Tensor):
                 output["loss"] = self.distilled(loss)

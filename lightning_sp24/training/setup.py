@@ -186,9 +186,7 @@ class Setup:
         for layer in self.stores:
             styles.follow_class(layer)
         parameters = report.model_parameters + distributed.entries_on_other_ranks(self.wrapper)
-        is_backward_only = not (self.fixed or self.masks_weights)
-        report = replace(report, model_parameters=parameters, _is_backward_only=is_backward_only)
-        return report, weights
+        return replace(report, model_parameters=parameters), weights
 
     def hand_back(self, weight: WeightState, masked: bool) -> None:
         """A run that failed unnoticed is still here when the user calls `restore` or `convert`."""

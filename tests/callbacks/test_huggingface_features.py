@@ -198,4 +198,5 @@ def test_the_plot_reaches_tensorboard(tmp_path):
     _, callback = train(tmp_path, logging_strategy="epoch", max_steps=20, report_to="tensorboard")
     (events,) = tmp_path.rglob("events.out.*")
     assert EventAccumulator(str(events)).Reload().Tags()["images"] == ["sp24/history"]
-    assert list(callback.plot().axes[0].lines[0].get_xdata()) == [16, 20]
+    (energy,) = (axes for axes in callback.plot().axes if "Kept energy" in axes.get_title())
+    assert list(energy.lines[0].get_xdata()) == [16, 20]

@@ -187,9 +187,10 @@ def test_the_plot_reaches_tensorboard(has_matplotlib, tmp_path, monkeypatch):
     images = EventAccumulator(str(events)).Reload().Tags()["images"]
     assert images == ["sp24/history"] * has_matplotlib
     if has_matplotlib:
-        steps, energies = callback.plot().axes[0].lines[0].get_data()
+        (energy,) = (axes for axes in callback.plot().axes if "Kept energy" in axes.get_title())
+        steps, energies = energy.lines[0].get_data()
         assert list(steps) == [2, 4, 6]
-        assert energies[-1] == callback.stats["sp24/kept_energy"]
+        assert energies[-1] == 100 * callback.stats["sp24/kept_energy"]
 
 
 def live_tensor_bytes():
@@ -211,6 +212,6 @@ def test_memory_stays_flat_over_a_long_run_and_over_many_fits(device):
     for steps in (1000, *range(1010, 1101, 10)):
         trainer.fit_loop.epoch_loop.max_steps = steps
         trainer.fit(module)
-    assert held[1] <= held[0]
+    assert held[1] <= held[0] + 4 * 128  # the plot's losses, of which there are no more
     assert held[3] <= held[2]
-    assert len(callback._history) < 300
+    assert len(callback._history.records) < 300

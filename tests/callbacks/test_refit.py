@@ -77,7 +77,7 @@ def test_format_2_resumes_without_samples(make_run, tmp_path, capsys):
     whole.edit_state(whole.checkpoint(2), downgrade)
     resumed = make_run(narrow_llama(), tmp_path / "b", 8, **OPTIONS).fit(whole.checkpoint(2))
     assert is_pruned(resumed.model)
-    assert "pruned 3 layers by calibration" in capsys.readouterr().out.split("dense until")[-1]
+    assert "pruned 3 layers by calibration" in capsys.readouterr().out.split("The plan")[-1]
 
 
 def test_damaged_samples_are_refused(make_run, tmp_path):

@@ -175,7 +175,7 @@ def test_the_report_groups_layers_and_stays_current():
     report = convert(model)
     model(TOKENS)
     rows = [" ".join(line.split()) for line in str(report).splitlines()]
-    assert "model.layers.*.mlp.up_proj 2 32 -> 80 2:4 weight reference 2" in rows
+    assert "model.layers.*.mlp.up_proj 2 32 -> 80 selected: weight reference 2" in rows
     assert "lm_head 1 32 -> 64 skipped: head - -" in rows
     assert report.coverage == 6 * 32 * 80 / model.num_parameters()
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 from torch import nn
 
-from lightning_sp24 import convert
+from lightning_sp24 import convert, set_sparsity
 from tests import models
 from tests.conversion.test_families import DECODER, encoder
 from tests.mixtures import without_layout
@@ -22,7 +22,8 @@ def mixtral():
 
 def test_a_stack_of_experts_has_a_row_and_counts_as_covered():
     report = convert(model := mixtral())
-    assert "model.layers.*.mlp.experts.gate_up_proj 2 4 x 32 -> 160 2:4 weight - 0" in rows(report)
+    row = "model.layers.*.mlp.experts.gate_up_proj 2 4 x 32 -> 160 selected: weight - 0"
+    assert row in rows(report)
     assert report.coverage == 2 * 4 * 3 * 80 * 32 / model.num_parameters()
 
 
@@ -51,6 +52,15 @@ def test_every_matrix_is_accounted_for_once(make):
     listed = sum(it.in_features * it.out_features * max(it.experts, 1) for it in report)
     listed += sum(weight.parameters for weight in report.other_weights)
     assert listed == sum(p.numel() for p in model.parameters() if p.dim() > 1)
+
+
+def test_layers_that_are_switched_off_are_not_said_to_be_24():
+    report = convert(model := models.llama(intermediate_size=64), fp8="all")
+    set_sparsity(model, False)
+    model(torch.zeros(1, 16, dtype=torch.long))
+    assert "are 2:4" not in str(report)
+    row = "model.layers.*.mlp.up_proj 2 32 -> 64 selected: weight, has run dense FP8 - 0"
+    assert row in rows(report)
 
 
 def test_a_lazy_layer_is_skipped():

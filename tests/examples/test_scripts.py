@@ -18,7 +18,7 @@ from tests.examples import samples
 SCRIPTS = pytest.mark.parametrize(
     "script", [finetune_huggingface, finetune_lightning], ids=["huggingface", "lightning"]
 )
-RAN_SPARSE = r"2:4 weight.* (native|reference|dense) +[1-9]"
+RAN_SPARSE = r"selected: weight.* (native|reference|dense) +[1-9]"
 SHORT = ["--steps=10", "--batch-size=8", "--sequence-length=32", "--learning-rate=3e-3"]
 
 

@@ -102,3 +102,5 @@ def test_a_callback_pickled_after_its_run_keeps_its_results(release):
         (layer,) = callback.report().converted
         assert layer.name.endswith("mlp.0")
         assert callback.plot().axes
+        if release == NEWEST:
+            assert str(callback.summary().step_seconds) in repr(callback.summary())

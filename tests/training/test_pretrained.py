@@ -124,7 +124,7 @@ def test_speedup_leaves_trained_weights_whole_and_a_checkpoint_keeps_that(
     whole = make_run(trained, tmp_path / "whole", 4, recipe="speedup").fit()
     printed = capsys.readouterr().out
     assert "prunes nothing, because the weights look trained" in printed
-    assert "3 of 8 linear layers have a 2:4 backward pass" in printed
+    assert "dense forward with 2:4 backward to the end" in printed
     assert "2:4 weight" not in printed
     assert all(it.calls for it in whole.callback.report().converted)
     assert all(it["mask"] is None for it in whole.state(whole.checkpoint(1))["layers"].values())

@@ -1,16 +1,17 @@
-"""The feature that measures a run: its pace, its statistics, and the loss at each switch."""
+"""The feature that measures a run: its step times, its losses and its statistics."""
 
 from collections.abc import Mapping, Sequence
 
+from lightning_sp24.core.gemms import Gemms
 from lightning_sp24.distributed.ranks import Ranks
+from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.feature import Batch, Feature
 from lightning_sp24.training.features import Calibrator
 from lightning_sp24.training.metrics import statistics
 from lightning_sp24.training.metrics.flip_watch import FlipWatch
 from lightning_sp24.training.metrics.pace import Kind, Pace
-from lightning_sp24.training.metrics.summary import Summary
-from lightning_sp24.training.metrics.switches import WINDOW, Switches
-from lightning_sp24.training.schedule import Position, Timeline
+from lightning_sp24.training.metrics.summary import Summary, summarise
+from lightning_sp24.training.schedule import Phase, Position, Timeline
 from lightning_sp24.weights.group import WeightGroup
 from lightning_sp24.weights.state import WeightState
 
@@ -19,27 +20,36 @@ class Metrics(Feature):
     def __init__(
         self,
         weights: Mapping[str, WeightState],
+        gemms: Mapping[str, Sequence[Gemms]],
         timeline: Timeline,
         calibrator: Calibrator,
         has_baseline: bool,
     ) -> None:
-        """Without a baseline, the run's dense steps do other work than its sparse ones."""
-        self._weights, self._timeline, self._calibrator = weights, timeline, calibrator
-        self._has_baseline = has_baseline
-        self._pace = Pace(next(iter(weights.values())).store.device)
-        self._flips, self.switches = FlipWatch(), Switches()
+        """`gemms` has each layer's in each phase, and last, at index -1, before the first.
+
+        Without a baseline, the run's dense steps do other work than its sparse ones.
+        """
+        self._weights, self._calibrator, self._has_baseline = weights, calibrator, has_baseline
+        self._gemms = list(zip(*gemms.values(), strict=True))
+        self.phase_names = _phase_names(timeline.phases, self._gemms)
+        self._device = next(iter(weights.values())).store.device
+        self.pace, self._flips = Pace(self._device), FlipWatch()
 
     def begin_batch(self, batch: Batch) -> None:
         if batch.begins_step:
             index, calibrates = batch.position.index, self._calibrator.is_collecting
             kind: Kind = "dense" if self._has_baseline and not calibrates else "other"
-            self._pace.begin(index, "sparse" if batch.position.phase.enabled else kind)
-            is_near = any(0 < start - batch.step <= WINDOW for start in self._timeline.starts)
-            self.switches.begin_step(batch.step, index, is_near or calibrates)
+            if any(layer.is_sparse for layer in self._gemms[index]):
+                kind = "sparse"
+            name = self.phase_names[index] + (", calibrating" if calibrates else "")
+            self.pace.begin(batch.step, index, name, kind)
 
     def end_batch(self, ends_step: bool) -> None:
         if ends_step:
-            self._pace.end()
+            self.pace.end()
+
+    def load(self, saved: SavedRun) -> None:
+        self.pace = Pace(self._device)  # a learning-rate finder has undone its steps
 
     def measure(
         self, position: Position, groups: Sequence[WeightGroup], parameters: int, ranks: Ranks
@@ -54,7 +64,31 @@ class Metrics(Feature):
         where = {"sp24/enabled": float(is_enabled), "sp24/phase": float(position.index)}
         return statistics.Statistics(where | overall, by_layer)
 
-    def summary(self, is_sparse: bool) -> Summary:
-        seconds, phases = self._pace.step_seconds(), enumerate(self._timeline.phases)
-        sparse = frozenset(index for index, phase in phases if phase.enabled)
-        return Summary(seconds, self._pace.speedup(), is_sparse, sparse, self.switches.read())
+    def summary(self, is_sparse: bool, phase: int) -> Summary:
+        has_arrived = phase == len(self._gemms) - 2
+        is_dense = has_arrived and not any(layer.masks_weight for layer in self._gemms[phase])
+        return summarise(self.pace, is_sparse, is_dense_by_plan=is_dense)
+
+
+def _phase_names(phases: Sequence[Phase], gemms: Sequence[Sequence[Gemms]]) -> list[str]:
+    """What the plan, the summary and the plot call each phase, and last the steps before them."""
+    *names, first = map(_computation, gemms)
+    for index, phase in enumerate(phases):
+        if phase.mask_interval is None and names[index].startswith("2:4 weights"):
+            names[index] += " under fixed masks"
+    numbered = (
+        f"{name} (phase {index})" if names.count(name) > 1 else name
+        for index, name in enumerate(names)
+    )
+    return [*numbered, f"{first} warm-up" if first.startswith("dense") else f"warm-up with {first}"]
+
+
+def _computation(layers: Sequence[Gemms]) -> str:
+    pruned = [layer.forward.sparse for layer in layers if layer.forward.sparse]
+    if not pruned:
+        dense = "dense FP8" if any(layer.forward.fp8 for layer in layers) else "dense"
+        is_sparse = any(layer.is_sparse for layer in layers)
+        return f"{dense} forward with 2:4 backward" if is_sparse else dense
+    operands = {"weight": "weights", "input": "activations"}
+    name = "2:4 " + " and ".join(word for role, word in operands.items() if role in pruned)
+    return name + f" in {len(pruned)} of {len(layers)} layers" * (len(pruned) < len(layers))

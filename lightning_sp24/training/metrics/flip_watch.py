@@ -1,9 +1,8 @@
 """Noticing, from the logged flip rates alone, that the mask is not settling."""
 
 import math
-import warnings
 
-from lightning_sp24.errors import Sparse24Warning
+from lightning_sp24.errors import warn
 
 HIGH_FLIP_RATE = 0.05
 """For a refresh at every step. Weights wander, so it grows with the root of the interval."""
@@ -34,11 +33,9 @@ class FlipWatch:
             self._high_since = refresh_step, rate
         elif refresh_step - self._high_since[0] >= PATIENCE_STEPS:
             self._has_warned = True
-            warnings.warn(
+            warn(
                 f"The mask is not settling: {rate:.1%} of its entries changed at step "
                 f"{refresh_step}, and that has not fallen since step {self._high_since[0]}. This "
                 "costs accuracy. Lower the learning rate, or give a `schedule` with a higher "
-                "`masked_decay` or with a last phase that freezes the mask (`mask_interval=None`).",
-                Sparse24Warning,
-                stacklevel=3,
+                "`masked_decay` or with a last phase that freezes the mask (`mask_interval=None`)."
             )

@@ -1,14 +1,15 @@
-"""What a run got."""
+"""What a run got: the model, each phase's step time and loss, and the time that 2:4 saved."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lightning_sp24.training.metrics.switches import Switch
+from lightning_sp24 import tables
+from lightning_sp24.training.metrics.pace import Pace, Stretch, Trace
 
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """Print it for a few lines. Times and losses are this process's, since it started."""
+    """Print it for a table. Times and losses are this process's, since it started."""
 
     step_seconds: Mapping[int, float]
     """The median step of each phase, by its index in the schedule; -1 is before the first."""
@@ -16,19 +17,56 @@ class Summary:
     """Of the sparse steps over this run's own dense ones, if it had both."""
     is_sparse: bool
     """Whether the weights that the run converted and trained are now 2:4."""
-    _sparse_phases: frozenset[int]
-    _switches: tuple[Switch, ...]
+    _text: str = ""
+    """One that an older release pickled has none, and shows its fields instead."""
+    _traces: tuple[Trace, ...] = ()
 
     def __repr__(self) -> str:
-        return "\n  ".join(self._lines())
+        return f"lightning_sp24: {self._text or vars(self)}"
 
-    def _lines(self) -> Iterator[str]:
-        yield f"lightning_sp24: the model is {'' if self.is_sparse else 'not '}2:4."
-        for phase, seconds in self.step_seconds.items():
-            name = "Before phase 0" if phase < 0 else f"Phase {phase}"
-            kind = "sparse" if phase in self._sparse_phases else "dense"
-            yield f"{name} ({kind}): {1000 * seconds:.1f} ms a step"
-        if self.speedup is not None:
-            yield f"Sparse steps ran at {self.speedup:.2f}x the speed of this run's dense ones."
-        for step, before, after in self._switches:
-            yield f"Loss at the switch at step {step}: {before:.4g} before, {after:.4g} after"
+
+def summarise(pace: Pace, is_sparse: bool, is_dense_by_plan: bool) -> Summary:
+    """Waits for the GPU, and puts the run's results into words."""
+    pace.collect(wait=True)
+    timed = [stretch for stretch in pace.stretches if stretch.timed_steps]
+    dense = pace.median("dense") if pace.warm_steps("dense") and pace.warm_steps("sparse") else None
+    state = "2:4" if is_sparse else "dense, as planned" if is_dense_by_plan else "not 2:4"
+    header = "phase", "steps", "median step", "speed", "loss at start", "at end"
+    table = tables.as_text([header, *(_row(stretch, dense) for stretch in timed)])
+    return Summary(
+        # Calibration comes last in its phase, which is given the time of its plain steps.
+        dict(sorted({stretch.phase: stretch.median() for stretch in reversed(timed)}.items())),
+        dense and dense / pace.median("sparse"),
+        is_sparse,
+        f"the selected weights are {state}.\n{table}\n{_saving(pace, dense)}",
+        tuple(stretch.trace() for stretch in timed),
+    )
+
+
+def _row(stretch: Stretch, dense: float | None) -> tuple[str, ...]:
+    steps, median = f"{stretch.start} to {stretch.stop}", stretch.median()
+    losses = [f"{loss:.4g}" for loss in stretch.losses_at_ends()] or ["-", "-"]
+    speed = f"{dense / median:.2f}x" if dense else "-"
+    return stretch.name, steps, f"{1000 * median:.1f} ms", speed, *losses
+
+
+def _saving(pace: Pace, dense: float | None) -> str:
+    if not pace.warm_steps("sparse"):
+        return "Time saved: unknown, as too few steps have run with 2:4."
+    if dense is None and pace.warm_steps("other"):
+        return "Time saved: unknown, as the dense steps also calibrated, or had no teacher to run."
+    if dense is None:
+        return "Time saved: unknown, as this process ran too few dense steps to compare with."
+    sparse = [stretch for stretch in pace.stretches if stretch.kind == "sparse"]
+    steps = sum(stretch.timed_steps for stretch in sparse)
+    taken, if_dense = sum(stretch.seconds for stretch in sparse), steps * dense
+    return (
+        f"Time {'saved' if taken <= if_dense else 'lost'}: {_duration(abs(if_dense - taken))}. The "
+        f"{steps} steps with 2:4 took {_duration(taken)}, start-up included.\nAt the median of "
+        f"{pace.warm_steps('dense')} of this run's dense steps, they would take "
+        f"{_duration(if_dense)}."
+    )
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds < 120 else f"{seconds / 60:,.1f} min"
