@@ -1,13 +1,11 @@
-"""Listing the tensors of a checkpoint without reading their values or running its code."""
+"""Reading the tensors of a checkpoint one at a time, without running its code."""
 
-import functools
 import json
 import pickle
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -30,27 +28,20 @@ _BYTES_PER_OPENING = 1 << 28
 _DEEPEST, _MOST_VISITS = 100, 1000  # a pickle's dictionaries can share and contain each other
 
 
-class StoredTensor(NamedTuple):
-    shape: tuple[int, ...]
-    load: Callable[[], Tensor]
-
-
-def list_tensors(path: Path) -> dict[str, StoredTensor]:
-    """The model's tensors in a file or a model folder, by name, in their stored order."""
+def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+    """The model's tensors in a file or a model folder, each with its name."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Give a local file or model folder.")
-    files = _weight_files(path) if path.is_dir() else _shards(path)
-    tensors: dict[str, StoredTensor] = {}
-    reader = _Reader()
-    for file in files:
-        is_safetensors = file.suffix == ".safetensors"
-        found = _list_safetensors(file, reader) if is_safetensors else _list_torch(file)
-        if repeated := found.keys() & tensors.keys():
-            raise ValueError(f"{path} holds {min(repeated)} in several files. Name one file.")
-        tensors |= found
-    if not tensors:
+    names: set[str] = set()
+    for file in _weight_files(path) if path.is_dir() else _shards(path):
+        read = _read_safetensors if file.suffix == ".safetensors" else _read_torch
+        for name, tensor in read(file):
+            if name in names:
+                raise ValueError(f"{path} holds {name} more than once. Name one file.")
+            names.add(name)
+            yield name, tensor
+    if not names:
         raise ValueError(f"{path} holds no state dict. Save `model.state_dict()`, not the model.")
-    return tensors
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -81,57 +72,38 @@ def _shards(file: Path) -> list[Path]:
     return shards
 
 
-class _Reader:
-    """Keeps a safetensors file open, as opening parses the entries of all its tensors."""
-
-    def __init__(self) -> None:
-        self._file: Path | None = None
-        self._opened: Any = None
-        self._bytes_read = 0
-
-    def load(self, file: Path, name: str) -> Tensor:
-        # Only letting go of it releases the pages that were read.
-        if file != self._file or self._bytes_read > _BYTES_PER_OPENING:
-            self._file, self._opened, self._bytes_read = file, safe_open(file, "pt"), 0
-        tensor = self._opened.get_tensor(name)
-        self._bytes_read += tensor.nbytes
-        return tensor
-
-
-def _list_safetensors(file: Path, reader: _Reader) -> dict[str, StoredTensor]:
+def _read_safetensors(file: Path) -> Iterator[tuple[str, Tensor]]:
     try:
-        with safe_open(file, "pt") as stored:
-            if packed_format.METADATA_KEY in (stored.metadata() or {}):
-                return _list_packed(file)
-            shapes = {name: stored.get_slice(name).get_shape() for name in stored.offset_keys()}
+        opened, bytes_read = safe_open(file, "pt"), 0
+        if packed_format.METADATA_KEY in (opened.metadata() or {}):
+            packed = packed_format.Reader(file)
+            yield from ((key, packed.read(key)) for key in packed.shapes.keys() - packed.derived)
+            return
+        for name in opened.offset_keys():
+            # Only letting go of it releases the pages that were read, but opening parses it all.
+            if bytes_read > _BYTES_PER_OPENING:
+                opened, bytes_read = safe_open(file, "pt"), 0
+            yield name, (tensor := opened.get_tensor(name))
+            bytes_read += tensor.nbytes
     except SafetensorError as error:
         raise ValueError(f"{file} is damaged, or is not safetensors: {error}") from error
-    return {
-        name: StoredTensor(tuple(shape), functools.partial(reader.load, file, name))
-        for name, shape in shapes.items()
-    }
 
 
-def _list_packed(file: Path) -> dict[str, StoredTensor]:
-    reader = packed_format.Reader(file)
-    return {
-        name: StoredTensor(shape, functools.partial(reader.read, name))
-        for name, shape in reader.shapes.items()
-        if name not in reader.derived
-    }
-
-
-def _list_torch(file: Path) -> dict[str, StoredTensor]:
+def _read_torch(file: Path) -> Iterator[tuple[str, Tensor]]:
     if not zipfile.is_zipfile(file):
         raise ValueError(
             f"{file} is damaged, is not a checkpoint, or has the format from before torch 1.6, "
             f"which cannot be read safely. {_SAVE_AGAIN}"
         )
     try:
-        content = _load_without_code(file)
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+        if any(name.startswith("torch.distributed.") for name in named):
+            raise ValueError(f"{file} holds sharded tensors. Save and inspect a full state dict.")
+        with torch.serialization.safe_globals([(_Ignored, name) for name in named]):
+            content = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
         if isinstance(content, Mapping) and isinstance(content.get("state_dict"), Mapping):
             content = content["state_dict"]
-        return dict(_nested_tensors(content, (), Counter()))
+        yield from _nested_tensors(content, (), Counter())
     except pickle.UnpicklingError as error:
         message = f"{file} cannot be read without running code from it. {_SAVE_AGAIN}"
         raise ValueError(message) from error
@@ -141,10 +113,10 @@ def _list_torch(file: Path) -> dict[str, StoredTensor]:
 
 def _nested_tensors(
     value: object, keys: tuple[str, ...], visits: Counter[int]
-) -> Iterator[tuple[str, StoredTensor]]:
+) -> Iterator[tuple[str, Tensor]]:
     """The tensors in nested dictionaries by their dotted paths, without an optimizer's state."""
     if isinstance(value, Tensor):
-        yield ".".join(keys) or "(tensor)", StoredTensor(tuple(value.shape), value.detach)
+        yield ".".join(keys) or "(tensor)", value.detach()
     elif isinstance(value, Mapping) and "param_groups" not in value:
         visits[id(value)] += 1
         if len(keys) > _DEEPEST or visits[id(value)] > _MOST_VISITS:
@@ -159,14 +131,4 @@ class _Ignored:
     def __init__(self, *args: object) -> None:
         pass
 
-    def __setstate__(self, state: object) -> None:
-        pass
-
-
-def _load_without_code(file: Path) -> object:
-    named = torch.serialization.get_unsafe_globals_in_checkpoint(file)
-    if any(name.startswith("torch.distributed.") for name in named):
-        raise ValueError(f"{file} holds sharded tensors. Save a full state dict, and inspect that.")
-    replacements: list[Any] = [(_Ignored, name) for name in named]
-    with torch.serialization.safe_globals(replacements):
-        return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    __setstate__ = __init__

@@ -5,58 +5,100 @@ The weights are not downloaded: only the model's configuration is read.
 
 import argparse
 import copy
-import importlib
+import importlib.util
 import statistics
 import time
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lightning_sp24 import Sparse24Warning, backends, convert, tables
 from lightning_sp24.backends.native import is_hopper
-from lightning_sp24.cli import _forecast as forecast
-from lightning_sp24.cli._forecast import Cost, Experts, Setting, Shape, Shapes, Work
 from lightning_sp24.conversion.convert import sparse_layers
-from lightning_sp24.conversion.experts import named_layers
+from lightning_sp24.conversion.experts import named_layers, stacks_of
 from lightning_sp24.conversion.later_blocks import select_later_blocks
 from lightning_sp24.conversion.selection import Decision, Selection
 from lightning_sp24.errors import warn
 from lightning_sp24.timing import device_times
-from lightning_sp24.weights.stack import LAST_PROJECTION, Stack, gets_sorted_tokens
+from lightning_sp24.training.driver import Driver
+from lightning_sp24.training.schedule import Timeline
+from lightning_sp24.weights.stack import Stack, gets_sorted_tokens, parent_of
 from lightning_sp24.weights.store import features
 
+Setting = tuple[Mapping[str, Any], float | None]
+"""The callback's options, and their token efficiency from `benchmarks.equal_loss`."""
+SETTINGS: Sequence[Setting] = (
+    ({"fp8": "all"}, 0.95),  # with no recipe, the layers stay dense
+    ({"recipe": "speedup", "fp8": "all"}, 0.95),
+    ({"recipe": "speedup"}, 0.95),
+    ({"recipe": "sparse", "fp8": "all"}, 0.81),
+    ({"recipe": "sparse"}, None),
+)
+_RUN_STEPS = 3000
+_CPU_TIME_OVER_LINEAR = 2.5
+"""An eager step's, over its dense linear layers'. BERT has 1.7 and Llama 2.4, without a trainer."""
 _CPU_CALLS, _CPU_ROUNDS = 5, 15
 
 
+@dataclass(frozen=True)
+class Shape:
+    """The linear layers, or the modules of experts, whose parameters have these sizes."""
+
+    sizes: tuple[torch.Size, ...]
+    module: nn.Module = field(compare=False)
+    """One of them, on the meta device."""
+
+
+Shapes = Mapping[str, Counter[Shape]]
+"""The layers that "auto" and "all" select, and the "later blocks" of "speedup"."""
+
+
+class Work(NamedTuple):
+    """What one layer does. The last three are the fields of a `Phase`."""
+
+    shape: Shape
+    fp8: bool
+    enabled: bool = False
+    gemms: str | None = None
+    gradient: str = "ste"
+
+
+class Cost(NamedTuple):
+    """Milliseconds, forward and backward."""
+
+    gpu: float
+    cpu: float
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a transformers model: a hub name or a local folder")
-    parser.add_argument(
-        "--tokens", type=int, required=True, help="tokens in one micro-batch on one GPU"
-    )
-    parser.add_argument(
-        "--step-ms", type=float, help="a dense micro-batch's time, to estimate the whole speed-up"
-    )
+    add = parser.add_argument
+    add("model", help="a transformers model: a hub name or a local folder")
+    add("--tokens", type=int, required=True, help="tokens in one micro-batch on one GPU")
+    add("--step-ms", type=float, help="a dense micro-batch's time, to estimate the whole speed-up")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.tokens < 1:
-        raise SystemExit("--tokens must be positive: it is batch size times sequence length.")
+        raise ValueError("--tokens must be positive: it is batch size times sequence length.")
     model = _skeleton(args.model)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if obstacle := backends.device_obstacle(device):
-        raise SystemExit(f"There is no speed-up to measure here: {obstacle}.")
-    shapes = layer_shapes(model, _why_experts_are_left_out(model, device))
+        raise ValueError(f"There is no speed-up to measure here: {obstacle}.")
+    active = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 0
+    shapes = layer_shapes(model, _why_experts_are_left_out(model, device, active))
 
-    settings = [it for it in forecast.SETTINGS if is_hopper(device) or "fp8" not in it.options]
-    every_phase = (layers for it in settings for layers, _ in forecast.phases(it.options, shapes))
+    settings = [each for each in SETTINGS if is_hopper(device) or "fp8" not in each[0]]
+    options = [{}, *(options for options, _ in settings)]
+    works = {work for each in options for layers, _ in _phases(each, shapes) for work in layers}
     try:
-        costs = _measure(set(forecast.dense_layers(shapes)).union(*every_phase), args.tokens)
+        costs = _measure(works, args.tokens, active)
     except torch.OutOfMemoryError:
-        raise SystemExit("One layer does not fit on this GPU with so many --tokens.") from None
+        raise ValueError("One layer does not fit on this GPU with so many --tokens.") from None
     print(f"On the {torch.cuda.get_device_name()}, with {args.tokens} tokens:\n")
     print(describe(settings, shapes, costs.__getitem__, args.step_ms))
     return 0
@@ -68,154 +110,143 @@ def describe(
     cost_of: Callable[[Work], Cost],
     step_ms: float | None,
 ) -> str:
-    dense = forecast.total(forecast.dense_layers(shapes), cost_of)
+    def costs(options: Mapping[str, Any]) -> Iterator[tuple[Cost, float]]:
+        for layers, share in _phases(options, shapes):
+            yield _weighted_sum((cost_of(work), count) for work, count in layers.items()), share
+
+    dense = _weighted_sum(costs({}))
     if step_ms is not None and not step_ms > dense.gpu:
-        raise SystemExit(
-            f"--step-ms is less than the {dense.gpu:.1f} ms of the linear layers alone."
-        )
+        raise ValueError(f"--step-ms is less than the {dense.gpu:.1f} ms of the linear layers.")
     rows = [["linear layers, heads apart", "GPU ms", "CPU ms", "speed", "step", "at equal loss"]]
-    rows.append(["dense", *(f"{it:.1f}" for it in dense), "", "", ""])
-    for options, token_efficiency in settings:
-        run = [
-            (forecast.total(it, cost_of), share) for it, share in forecast.phases(options, shapes)
-        ]
-        mean = Cost(*(sum(share * it[side] for it, share in run) for side in (0, 1)))
-        name = ", ".join(f'{key}="{value}"' for key, value in options.items())
-        row = [name if options.keys() - {"fp8"} else "dense FP8", *(f"{it:.1f}" for it in mean)]
-        row.append(f"{max(dense) / max(mean):.2f}x")
+    for options, token_efficiency in (({}, 1.0), *settings):
+        mean, whole, at_equal_loss = _weighted_sum(costs(options)), "-", "-"
         if step_ms is not None:
-            speed = step_ms / sum(
-                share * max(forecast.step(it, dense, step_ms)) for it, share in run
-            )
-            row += f"{speed:.2f}x", f"{token_efficiency * speed:.2f}x" if token_efficiency else "-"
-        rows.append(row)
-    rows = [row[: len(rows[-1])] for row in rows]
-    cpu = forecast.CPU_TIME_OVER_LINEAR * dense.cpu
-    return tables.as_text(rows) + "\n" + _explanation(cpu, step_ms is not None)
-
-
-def _explanation(cpu_ms: float, has_step: bool) -> str:
-    last = (
-        "The last column counts a small Llama's token efficiency, which your model may not share."
-        if has_step
-        else "Pass --step-ms for the speed of the whole step, and the speed at equal loss."
-    )
+            steps = (share * _step_ms(cost, dense, step_ms) for cost, share in costs(options))
+            whole = f"{(speed := step_ms / sum(steps)):.2f}x"
+            at_equal_loss = f"{token_efficiency * speed:.2f}x" if token_efficiency else "-"
+        name = ", ".join(f'{key}="{value}"' for key, value in options.items()) or "dense"
+        times = f"{mean.gpu:.1f}", f"{mean.cpu:.1f}", f"{max(dense) / max(mean):.2f}x"
+        rows.append(["dense FP8" if [*options] == ["fp8"] else name, *times, whole, at_equal_loss])
     return (
-        "\nThese are means over a run from scratch, forward and backward under bf16 autocast.\n"
-        f"An eager step of about {cpu_ms:.0f} ms or less is CPU-bound, and gains nothing.\n"
-        f"Fused MLPs and torch.compile make FP8 cheaper than shown.\n{last}"
+        f"{tables.as_text(rows)}\n\n"
+        "These are means over a run from scratch, forward and backward under bf16 autocast.\n"
+        f"An eager step of about {_CPU_TIME_OVER_LINEAR * dense.cpu:.0f} ms or less is CPU-bound, "
+        "and gains nothing.\nFused MLPs and torch.compile make FP8 cheaper than shown.\n"
+        "The last two columns need --step-ms. The last counts a small Llama's token efficiency, "
+        "which your model may not share."
     )
 
 
 def layer_shapes(model: nn.Module, no_stacks: str = "") -> Shapes:
-    """How many layers of each shape "auto", "all" and "speedup" would convert. `no_stacks` is a
-    reason to leave stacked experts out.
-    """
+    """The model's layers, counted by shape. `no_stacks` is a reason to leave experts out."""
 
     def count(decisions: list[Decision]) -> Counter[Shape]:
-        chosen = [it.module for it in decisions if it.target]
-        parents = dict.fromkeys(it.parent for it in chosen if isinstance(it, Stack))
-        layers = (
-            (*features(it), it.bias is not None) for it in chosen if not isinstance(it, Stack)
-        )
-        return Counter([*layers, *(_describe_experts(it, model) for it in parents)])
+        modules = dict.fromkeys(parent_of(own.module) for own in decisions if own.target)
+        return Counter(Shape(tuple(p.shape for p in own.parameters()), own) for own in modules)
 
-    auto, every = (Selection(it, None).decide(model, no_stacks=no_stacks) for it in ("auto", "all"))
-    if left := [it for it in auto if isinstance(it.module, Stack) and not it.target]:
-        warn(
-            f"The estimate is for a run that leaves the stacked experts dense ({left[0].reason}), "
-            "as exclude='*.experts' does."
-        )
+    auto, every = (Selection(key, None).decide(model, False, no_stacks) for key in ("auto", "all"))
+    if left := [own.reason for own in auto if isinstance(own.module, Stack) and not own.target]:
+        warn(f"The estimate leaves stacked experts dense ({left[0]}), as exclude='*.experts' does.")
     later = select_later_blocks(model, auto)
     return {"auto": count(auto), "all": count(every), "later blocks": count(later)}
 
 
-def _active_experts(model: Any) -> int:
-    return getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 0
+def _phases(options: Mapping[str, Any], shapes: Shapes) -> Iterator[tuple[Counter[Work], float]]:
+    """Each phase's layers, with its fraction of a run from scratch."""
+    checked, fp8 = Driver(**options)._options, "fp8" in options
+    every = shapes["all"] | shapes["auto"]
+    if checked.is_default:
+        yield Counter({Work(shape, fp8): count for shape, count in every.items()}), 1
+        return
+    recipe = checked.recipe_for(are_trained=False)
+    selected = shapes["later blocks" if checked.takes_later_blocks(recipe) else "auto"]
+    timeline = Timeline.resolve(checked.phases(recipe, _RUN_STEPS), _RUN_STEPS)
+    for phase, share in timeline.shares(_RUN_STEPS):
+        assert not isinstance(phase.gemms, Mapping)
+        layers = Counter({Work(shape, fp8): count for shape, count in (every - selected).items()})
+        for shape, count in selected.items():
+            layers[Work(shape, fp8, phase.enabled, phase.gemms, phase.gradient)] += count
+        yield layers, share
 
 
-def _describe_experts(parent: nn.Module, model: nn.Module) -> Experts:
-    shapes = tuple(tuple(it.shape) for it in parent.parameters())
-    return Experts(shapes, _active_experts(model), parent)
+def _weighted_sum(terms: Iterable[tuple[Cost, float]]) -> Cost:
+    scaled = ((weight * cost.gpu, weight * cost.cpu) for cost, weight in terms)
+    return Cost(*map(sum, zip(*scaled, strict=True)))
 
 
-def _why_experts_are_left_out(model: nn.Module, device: torch.device) -> str:
-    for stack in (it for _, it in named_layers(model) if isinstance(it, Stack)):
+def _step_ms(layers: Cost, dense: Cost, dense_step_ms: float) -> float:
+    """A step with these linear layers in place of the `dense` ones, on its slower processor."""
+    dense_cpu = min(_CPU_TIME_OVER_LINEAR * dense.cpu, dense_step_ms)
+    return max(dense_step_ms - dense.gpu + layers.gpu, dense_cpu - dense.cpu + layers.cpu)
+
+
+def _why_experts_are_left_out(model: nn.Module, device: torch.device, active: int) -> str:
+    for stack in (layer for _, layer in named_layers(model) if isinstance(layer, Stack)):
         sides = stack.out_features, stack.in_features
         if obstacle := backends.grouped_obstacle("auto", device, sides):
             return obstacle
-        if not _active_experts(model):
-            return "the configuration has no num_experts_per_tok"
-    return ""
+    return "" if active else "the configuration has no num_experts_per_tok"
 
 
-def _skeleton(name: str) -> nn.Module:
-    try:
-        transformers = importlib.import_module("transformers")
-    except ModuleNotFoundError:
-        raise SystemExit("`estimate` needs transformers: run `pip install transformers`.") from None
+def _skeleton(name: str) -> Any:
+    if importlib.util.find_spec("transformers") is None:
+        raise ValueError("This command needs transformers: pip install transformers.")
+    import transformers
+
     try:
         config = transformers.AutoConfig.from_pretrained(name)
     except (OSError, ValueError) as error:
-        raise SystemExit(f"Cannot read a model's configuration from {name!r}: {error}") from None
+        raise ValueError(f"Cannot read a model's configuration from {name!r}: {error}") from None
     with torch.device("meta"):
         return transformers.AutoModel.from_config(config)
 
 
-def _measure(works: Iterable[Work], tokens: int) -> dict[Work, Cost]:
-    by_shape, costs = defaultdict(list), {}
-    for work in works:
-        by_shape[work.shape].append(work)
+def _measure(works: set[Work], tokens: int, active: int) -> dict[Work, Cost]:
+    costs = {}
     with warnings.catch_warnings(action="ignore", category=Sparse24Warning):
-        for shape, alike in by_shape.items():
-            layer, inputs, upstream = _trial(shape, tokens, torch.device("cuda"))
-            calls = {it: _forward_and_backward(it, layer, inputs, upstream) for it in alike}
-            rounds = [{it: _cpu_seconds(calls[it]) for it in alike} for _ in range(_CPU_ROUNDS)]
+        for shape in {work.shape for work in works}:
+            trial = _trial(shape.module, tokens, active, torch.device("cuda"))
+            calls = {own: _forward_and_backward(own, *trial) for own in works if own.shape == shape}
+            rounds = [{own: _cpu_seconds(calls[own]) for own in calls} for _ in range(_CPU_ROUNDS)]
             for work, gpu in device_times(calls, seconds=0.1).items():
-                costs[work] = Cost(1e3 * gpu, 1e3 * statistics.median(it[work] for it in rounds))
+                cpu = statistics.median(seconds[work] for seconds in rounds)
+                costs[work] = Cost(1e3 * gpu, 1e3 * cpu)
     return costs
 
 
 def _trial(
-    shape: Shape, tokens: int, device: torch.device
+    module: Any, tokens: int, active: int, device: torch.device
 ) -> tuple[nn.Module, list[Tensor], Tensor]:
-    """A dense layer, its arguments, and a gradient for its output."""
+    """A dense layer, its arguments, and a gradient for its output. A token has `active` experts."""
 
     def noise(*sizes: int) -> Tensor:
-        return torch.randn(sizes, device=device, dtype=torch.bfloat16)
+        return torch.randn(sizes, device=device, dtype=torch.bfloat16, requires_grad=True)
 
-    if not isinstance(shape, Experts):
-        inputs = [noise(tokens, shape[0]).requires_grad_()]
-        return nn.Linear(*shape, device=device), inputs, noise(tokens, shape[1])
+    if not (stacks := stacks_of(module)):
+        inputs, outputs = features(module)
+        linear = nn.Linear(inputs, outputs, module.bias is not None, device=device)
+        return linear, [noise(tokens, inputs)], noise(tokens, outputs).detach()
     # transformers' grouped GEMM takes bf16 weights only.
-    parent: Any = copy.deepcopy(shape.module).bfloat16().to_empty(device=device)
-    for parameter in parent.parameters():
+    experts = copy.deepcopy(module).bfloat16().to_empty(device=device)
+    for parameter in experts.parameters():
         nn.init.normal_(parameter, std=0.02)
-    width = Stack(parent, LAST_PROJECTION).out_features
-    if gets_sorted_tokens(parent):
-        inputs = [noise(parent.num_experts * tokens, width).requires_grad_()]
+    if gets_sorted_tokens(experts):
+        arguments = [noise(experts.num_experts * tokens, stacks[0].in_features)]
     else:
-        scores, indices = torch.rand(tokens, parent.num_experts, device=device).topk(shape.active)
-        inputs = [
-            noise(tokens, width).requires_grad_(),
-            indices,
-            scores.bfloat16().requires_grad_(),
-        ]
-    return parent, inputs, noise(*inputs[0].shape)
+        _, chosen = torch.rand(tokens, experts.num_experts, device=device).topk(active)
+        arguments = [noise(tokens, stacks[0].in_features), chosen, noise(tokens, active)]
+    return experts, arguments, torch.randn_like(arguments[0])
 
 
 def _forward_and_backward(
     work: Work, dense: nn.Module, inputs: list[Tensor], upstream: Tensor
 ) -> Callable[..., object]:
-    layer = copy.deepcopy(dense, {id(it): it for it in dense.parameters()})
-    if work.fp8 or work.phase != forecast.DENSE:
+    layer = copy.deepcopy(dense, {id(parameter): parameter for parameter in dense.parameters()})
+    if work.fp8 or work.enabled:
         convert(layer, fp8="all" if work.fp8 else False)
-        for converted in sparse_layers(layer).values():
-            phase: Any = work.phase
-            converted.sp24.gemms = converted.sp24.config.gemms(
-                phase.enabled, phase.gemms, phase.gradient
-            )
-    leaves = [it for it in (*inputs, *layer.parameters()) if it.requires_grad]
+        for state in (converted.sp24 for converted in sparse_layers(layer).values()):
+            state.gemms = state.config.gemms(work.enabled, work.gemms, work.gradient)
+    leaves = [tensor for tensor in (*inputs, *layer.parameters()) if tensor.requires_grad]
 
     def call(times: int = 1) -> object:
         with torch.autocast(upstream.device.type, torch.bfloat16, cache_enabled=False):
@@ -226,10 +257,10 @@ def _forward_and_backward(
 
 
 def _cpu_seconds(call: Callable[[int], object]) -> float:
-    """Of one more layer, as a model starts its backward pass only once. No launch has to wait."""
+    """The CPU time of one more layer, as a model starts its backward pass only once."""
 
     def launching(times: int) -> float:
-        torch.cuda.synchronize()
+        torch.cuda.synchronize()  # so that no launch has to wait
         start = time.perf_counter()
         call(times)
         return time.perf_counter() - start

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    rows = [*_versions(), ("CUDA library", _library_status())]
+    rows = list(_installation())
     devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     all_passed = True
     for device in devices or [torch.device("cpu")]:
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     return 0 if all_passed else 1
 
 
-def _versions() -> Iterator[tuple[str, str]]:
+def _installation() -> Iterator[tuple[str, str]]:
     yield "lightning_sp24", __version__
     yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     yield "torch", torch.__version__
@@ -51,13 +51,10 @@ def _versions() -> Iterator[tuple[str, str]]:
             yield name, importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:
             yield name, "not installed"
-
-
-def _library_status() -> str:
     try:
-        return library.load()._name
+        yield "CUDA library", library.load()._name
     except library.LibraryError as error:
-        return str(error)
+        yield "CUDA library", str(error)
 
 
 def _describe(device: torch.device) -> str:
@@ -78,7 +75,7 @@ def _self_check(device: torch.device, backend: str) -> tuple[str, float]:
     actual = y, *torch.autograd.grad(y, (x, layer.weight), grad_y)
 
     on_cpu = Sparse24Linear(inputs, outputs, dtype=torch.float32, backend="reference")
-    on_cpu.load_state_dict(layer.state_dict())
+    on_cpu.load_state_dict(dict(layer.named_parameters()))
     on_cpu.prune_()
     exact_x = x.detach().float().cpu().requires_grad_()
     exact_y = F.linear(exact_x, on_cpu.weight, on_cpu.bias)

@@ -13,6 +13,7 @@ def test_help_lists_the_commands(capsys):
     assert "_weights" not in text
 
 
+@pytest.mark.filterwarnings("error:The state dict")
 def test_info_passes_its_self_check(capsys):
     assert cli.main(["info"]) == 0
     text = " ".join(capsys.readouterr().out.split())

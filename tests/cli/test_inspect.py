@@ -181,14 +181,14 @@ def test_a_header_is_not_parsed_for_every_tensor(tmp_path, patterns, openings):
         tensors = {f"{index}.weight": torch.ones(4, 4) for index in range(shard, 200, 2)}
         save_file(tensors, tmp_path / f"{shard}.safetensors")
     assert list(patterns(tmp_path)) == [f"{index}.weight" for index in range(200)]
-    assert len(openings) == 4
+    assert len(openings) == 2
 
 
 def test_a_large_file_is_let_go_of_as_it_is_read(tmp_path, patterns, openings, monkeypatch):
     monkeypatch.setattr(_weights, "_BYTES_PER_OPENING", 10 * 64 - 1)
     save_file({str(index): torch.ones(4, 4) for index in range(50)}, tmp_path / "w.safetensors")
     assert len(patterns(tmp_path)) == 50
-    assert len(openings) == 1 + 5
+    assert len(openings) == 5
 
 
 @pytest.mark.parametrize("depth", [1000, 100_000])
