@@ -155,7 +155,7 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
 
     def _see_loss(self, loss: object) -> None:
         if run := self._running:
-            run.metrics.switches.see(loss, is_share=True)
+            run.metrics.pace.see_loss(loss, is_share=True)
 
     def _measure_once(self, state: TrainerState) -> None:
         if self._running and state.global_step != self._measured_step:

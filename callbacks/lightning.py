@@ -134,7 +134,7 @@ class Sparse24Callback(BaseCallback, Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if run := self._running:
             if isinstance(outputs := _[1] if len(_) > 1 else None, Mapping):
-                run.metrics.switches.see(outputs.get("loss"), is_share=True)
+                run.metrics.pace.see_loss(outputs.get("loss"), is_share=True)
             run.end_batch(self._ends_step)
         if self._log_is_due(trainer, self._steps_done(trainer)):
             self._log(trainer)
@@ -213,8 +213,7 @@ class Sparse24Callback(BaseCallback, Callback):
             run.load(saved)
         if trainer.state.fn != "fit":
             if saved.awaits_sparsity:
-                message = "This checkpoint was written before sparsity started, and is not 2:4."
-                warn(message)
+                warn("This checkpoint was written before sparsity started, and is not 2:4.")
             restore_sparse_activations(pl_module, saved, self._options.converter)
         elif "averaging_state" in checkpoint:
             averaging.unmask_average(pl_module, checkpoint["state_dict"], saved)

@@ -28,6 +28,7 @@ reserved_sms = _private("torch._C._get_sm_carveout_experimental", lambda: None)
 
 dispatch_modes = _private("torch._C._len_torch_dispatch_stack")
 graph_task = _private("torch._C._current_graph_task_id")
+keeps_graph = _private("torch._C._autograd._get_current_graph_task_keep_graph")
 is_under_functorch = _private("torch._C._are_functorch_transforms_active")
 is_jit_tracing = _private("torch._C._is_tracing")
 get_jit_trace = _private("torch._C._get_tracing_state")

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
 
+from lightning_sp24.internals.pytorch import tree_map
 from lightning_sp24.ops import is_in_backward
 from lightning_sp24.ops.gemm import autocast_on
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from lightning_sp24.conversion.structure import clean_name, uncompiled
 from lightning_sp24.core.gemms import DENSE
-from lightning_sp24.internals.sharding import is_dtensor
 from lightning_sp24.errors import listing
+from lightning_sp24.internals.pytorch import tree_leaves
+from lightning_sp24.internals.sharding import is_dtensor
 from lightning_sp24.nn.experts import SparseExperts
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.ops.usage import Usage

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_sp24.internals import pytorch
 from lightning_sp24.training.distillation import calls
 
 Edge = tuple[Any, int]
@@ -104,7 +105,7 @@ def add_gradient(
         counted, weights = (torch.stack(parts) for parts in zip(*found, strict=True))
         found.clear()
         # The term holds both models' logits, which must not live as long as the user's loss.
-        is_kept = torch._C._autograd._get_current_graph_task_keep_graph()
+        is_kept = pytorch.keeps_graph()
         gradient = (terms[0] if is_kept else terms.pop())(counted.any(0), weights.sum())
         return *gradients[:place], gradient.add_(gradients[place]), *gradients[place + 1 :]
 
