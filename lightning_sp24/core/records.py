@@ -38,7 +38,7 @@ class Inputs(NamedTuple):
     @staticmethod
     def constants(casts: Iterable[Cast], routing: Routing | None) -> Flat:
         """What follows the tensors that can have a gradient. The input's cast comes first."""
-        return (*sum(casts, ()), *(routing or ()))
+        return [tensor for record in (*casts, routing or ()) for tensor in record]
 
     @classmethod
     def unflatten(cls, plan: Plan, flat: Flat) -> Self:

@@ -27,9 +27,6 @@ class Feature:
     def begin_batch(self, batch: Batch) -> None:
         pass
 
-    def after_update(self) -> None:
-        """An optimizer has stepped."""
-
     def end_batch(self, ends_step: bool) -> None:
         """What calls the model from now on is not training it."""
 

@@ -29,8 +29,7 @@ _Call = tuple[tuple[Any, ...], dict[str, Any]]
 class Listener(Protocol):
     model: nn.Module
     masking: Masking
-
-    def after_update(self) -> None: ...
+    has_updated: bool
 
 
 class OptimizerHooks:
@@ -103,7 +102,7 @@ class OptimizerHooks:
 
     def _end_step(self, run: Listener, optimizer: Optimizer) -> None:
         run.masking.split()
-        run.after_update()
+        run.has_updated = True
         if self.on_step:
             self.on_step(optimizer)
 

@@ -148,11 +148,6 @@ class Run:
             weight.before_load()
         self.setup.warn_of_damage(were_loaded_late=True)
 
-    def after_update(self) -> None:
-        self.has_updated = True
-        for feature in self._features:
-            feature.after_update()
-
     def end_batch(self, ends_step: bool) -> None:
         for feature in self._features:
             feature.end_batch(ends_step)

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from accelerate.utils import convert_outputs_to_fp32
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -183,6 +184,16 @@ def test_a_session_trains_on_the_mixture_and_reports_the_users_loss(make):
     assert teacher.training
     assert all(it.grad is None for it in teacher.parameters())
     assert not any(part._forward_hooks or part._forward_pre_hooks for part in model.modules())
+
+
+@pytest.mark.parametrize("make", [llama, bert])
+def test_logits_may_be_cast_after_the_loss_as_accelerate_does(make):
+    model, teacher, batch = make().bfloat16(), make(1).bfloat16(), whole_batch(make is bert)
+    plain = step_in_session(copy.deepcopy(model), batch, distill=teacher)[0][0]
+    model.forward = convert_outputs_to_fp32(model.forward)
+    assert model(**batch).logits.dtype == torch.float32
+    cast = step_in_session(model, batch, distill=teacher)[0][0]
+    torch.testing.assert_close(cast, plain, rtol=0.02, atol=0.01)
 
 
 @pytest.mark.parametrize("make", [llama, bert, t5, mixtral])

@@ -23,17 +23,17 @@ Readers = list[tuple[Edge, Reader]]
 
 def find_readers(loss: Tensor, call: calls.Call, logits: Tensor) -> Readers | None:
     """Find each cross-entropy that `loss` takes of `logits`, or None if it does not use them."""
-    goal, rows = (logits.grad_fn, logits.output_nr), logits.shape[:-1]
+    goal, rows = _source(logits), logits.shape[:-1]
     pending: list[Edge] = [(loss.grad_fn, loss.output_nr)]
     edges = dict[Edge, None]()
-    while pending and logits.grad_fn:
+    while pending and goal[0]:
         edge = pending.pop()
         node = edge[0]
         # A node that is older than the logits cannot depend on them.
-        if node and edge not in edges and node._sequence_nr() >= logits.grad_fn._sequence_nr():
+        if node and edge not in edges and node._sequence_nr() >= goal[0]._sequence_nr():
             edges[edge] = None
             pending += node.next_functions
-    if all(node is not logits.grad_fn for node, _ in edges):
+    if all(node is not goal[0] for node, _ in edges):
         return None
     labels, readers = call.argument("labels"), Readers()
     # Apart from its decoders, transformers' models take a mean over their labels as they are.
@@ -47,10 +47,17 @@ def find_readers(loss: Tensor, call: calls.Call, logits: Tensor) -> Readers | No
             dim = node._saved_dim - 2**64 * (node._saved_dim >= 2**63)  # torch gives it unsigned
             paths = _paths(edge, goal) if shape[dim] == logits.shape[-1] else ()
             readers += ((edge, partial(_read_softmax, dim, path[1:])) for path in paths)
-        elif node is logits.grad_fn and not shape and is_plain_mean:
+        elif node is goal[0] and not shape and is_plain_mean:
             # One compiled graph holds the head and the loss, so only the labels can be seen.
             readers.append((edge, partial(_read_mean, edge[1], labels.to(logits.device) >= 0)))
     return readers
+
+
+def _source(logits: Tensor) -> Edge:
+    """Where they come from. accelerate casts them to fp32 after the model has computed its loss."""
+    node: Any = logits.grad_fn
+    is_cast = node is not None and node.name().startswith("ToCopyBackward")
+    return node.next_functions[0] if is_cast else (node, logits.output_nr)
 
 
 def _shape(edge: Edge) -> list[int]:
@@ -92,7 +99,7 @@ def add_gradient(
     loss: Tensor, logits: Tensor, readers: Readers, term: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensor:
     """The loss, whose backward now adds `term(counted rows, their weight)` at the logits."""
-    found, place, terms = list[tuple[Tensor, Tensor]](), logits.output_nr, [term]
+    found, (head, place), terms = list[tuple[Tensor, Tensor]](), _source(logits), [term]
 
     def read(source: int, reader: Reader, gradients: tuple[Any, ...]) -> None:
         if gradients[source] is not None:
@@ -107,11 +114,11 @@ def add_gradient(
         # The term holds both models' logits, which must not live as long as the user's loss.
         is_kept = pytorch.keeps_graph()
         gradient = (terms[0] if is_kept else terms.pop())(counted.any(0), weights.sum())
-        return *gradients[:place], gradient.add_(gradients[place]), *gradients[place + 1 :]
+        total = gradient.to(gradients[place]).add_(gradients[place])
+        return *gradients[:place], total, *gradients[place + 1 :]
 
     for (node, source), reader in readers:
         node.register_prehook(partial(read, source, reader))
-    assert logits.grad_fn is not None
-    logits.grad_fn.register_prehook(add)
+    head.register_prehook(add)
     # Beside a loss in one compiled graph the logits get no gradient, and a hook cannot make one.
-    return loss + logits[..., :0].sum().to(loss.dtype) if node is logits.grad_fn else loss
+    return loss + logits[..., :0].sum().to(loss.dtype) if node is head else loss
