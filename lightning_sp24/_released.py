@@ -39,7 +39,7 @@ _MOVED = {
 
 
 class LayerConfig(config.LayerConfig):
-    """It had six more fields. The first was `enabled`, and the fourth stood for fp8="all"."""
+    """The older tuple, with six more fields: the first was `enabled`, the fourth fp8="all"."""
 
     enabled: bool
 

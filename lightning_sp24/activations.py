@@ -10,7 +10,7 @@ _aten = torch.ops.aten
 
 
 class Activation(IntEnum):
-    """The values are those of `Sp24Activation`."""
+    """An activation that the kernels have. The values are those of `Sp24Activation`."""
 
     SILU = 0
     GELU = 1
@@ -33,7 +33,7 @@ class Activation(IntEnum):
         return _aten.threshold_backward(grad if self is Activation.RELU else grad * 2 * x, x, 0)
 
     def bounds(self, amax: Tensor) -> tuple[Tensor, Tensor | float]:
-        """On the magnitudes of the value and of the slope, for inputs up to `amax`."""
+        """Bounds on the magnitudes of the value and of the slope, for inputs up to `amax`."""
         if self is Activation.SQUARED_RELU:
             return amax * amax, 2 * amax
         return amax, 1.13

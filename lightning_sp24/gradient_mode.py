@@ -5,14 +5,6 @@ from typing import Self
 
 from lightning_sp24.errors import check_choice
 
-_SPELLINGS = {
-    "ste": "ste",
-    "dense": "dense",
-    "sparse": "sparse",
-    "24dense": "dense",
-    "24sparse": "sparse",
-}
-
 
 class GradientMode(StrEnum):
     """With M the mask and G the gradient that arrives at the sparsified tensor."""
@@ -26,5 +18,5 @@ class GradientMode(StrEnum):
 
     @classmethod
     def parse(cls, value: str) -> Self:
-        check_choice("gradient", value, _SPELLINGS)
-        return cls(_SPELLINGS[value])
+        check_choice("gradient", value, ("ste", "dense", "sparse", "24dense", "24sparse"))
+        return cls(value.removeprefix("24"))  # as xformers spells them

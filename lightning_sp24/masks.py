@@ -29,10 +29,20 @@ def to_tiles(matrix: Tensor, padding: float = 0) -> Tensor:
     return matrix.reshape(height, 4, width, 4).permute(1, 3, 0, 2).reshape(16, height, width)
 
 
-def from_tiles(tiles: Tensor, rows: int, cols: int) -> Tensor:
-    _, height, width = tiles.shape
-    padded = tiles.reshape(4, 4, height, width).permute(2, 0, 3, 1).reshape(4 * height, 4 * width)
-    return padded[:rows, :cols]
+def in_groups(matrix: Tensor) -> Tensor:
+    """Split the last axis into groups of four, the last of them padded with zeros."""
+    return F.pad(matrix, (0, -matrix.shape[-1] % 4)).unflatten(-1, (-1, 4))
+
+
+def two_of_four(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """The two values of each 2:4 group on the last axis, and their ascending positions as bytes.
+
+    A group with fewer than two non-zeros fills up with zeros.
+    """
+    in_0, in_1, in_2, in_3 = (groups != 0).unbind(-1)
+    first, second = (~in_0).byte() + (in_2 & in_3), 1 + (~(in_0 & in_1)).byte() + in_3
+    positions = torch.stack((first, second), -1)
+    return groups.gather(-1, positions.long()), positions
 
 
 def _tile_bits(device: torch.device) -> Tensor:
@@ -43,10 +53,6 @@ def compress_tiles(kept: Tensor) -> Tensor:
     return (kept * _tile_bits(kept.device)).sum(0, dtype=torch.int16).contiguous()
 
 
-def expand_tiles(mask: Tensor) -> Tensor:
-    return (mask & _tile_bits(mask.device)).bool()
-
-
 def compress(kept: Tensor) -> Tensor:
     """The compact form of a boolean matrix."""
     return compress_tiles(to_tiles(kept))
@@ -54,7 +60,9 @@ def compress(kept: Tensor) -> Tensor:
 
 def expand(mask: Tensor, rows: int, cols: int) -> Tensor:
     """The boolean matrix that a compact mask stands for."""
-    return from_tiles(expand_tiles(mask), rows, cols)
+    height, width = mask.shape
+    tiles = (mask & _tile_bits(mask.device)).bool().reshape(4, 4, height, width)
+    return tiles.permute(2, 0, 3, 1).reshape(4 * height, 4 * width)[:rows, :cols]
 
 
 def transpose(mask: Tensor) -> Tensor:
@@ -98,13 +106,15 @@ def rows_fit(mask: Tensor) -> Tensor:
 
 
 def columns_fit(mask: Tensor) -> Tensor:
-    """The same for every column."""
+    """For each tile, whether every column keeps two entries at most."""
     return rows_fit(transpose(mask)).t()
 
 
 def is_24(matrix: Tensor) -> bool:
-    """Whether every four neighbours in a row hold two non-zeros at most."""
-    return pattern_of(compress(matrix != 0)) is not None
+    """Whether every four neighbours in a row hold two non-zeros at most, in a matrix or a stack."""
+    if matrix.dim() > 2:  # one at a time, as a stack of experts can have billions of entries
+        return all(map(is_24, matrix))
+    return bool((in_groups(matrix != 0).sum(-1, dtype=torch.uint8) <= 2).all())
 
 
 def pattern_of(mask: Tensor) -> str | None:
@@ -133,7 +143,7 @@ def with_pruned_values(matrix: Tensor, mask: Tensor, values: Tensor | None) -> T
 
 
 def _pruned_in_bands(matrix: Tensor, mask: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Indexing by a mask takes 8 bytes an entry, and a stack of experts can have billions."""
+    """Bands of rows with their pruned places, as indexing by a mask takes 8 bytes an entry."""
     tiles = max(_BAND_ENTRIES // (4 * max(matrix.shape[1], 1)), 1)
-    for band, own in zip(matrix.split(4 * tiles), mask.split(tiles), strict=True):
-        yield band, ~expand(own.to(matrix.device), *band.shape)
+    for band, band_mask in zip(matrix.split(4 * tiles), mask.split(tiles), strict=True):
+        yield band, ~expand(band_mask.to(matrix.device), *band.shape)

@@ -7,13 +7,12 @@ from typing import TypeVar
 import torch
 
 _Key = TypeVar("_Key", bound=Hashable)
-_CALLS_PER_GRAPH = 4
+_CALLS_PER_GRAPH, _ROUNDS = 4, 2
 
 
 def device_times(
     contenders: Mapping[_Key, Callable[[], object]],
     seconds: float = 0.2,
-    rounds: int = 2,
     meanwhile: contextlib.AbstractContextManager[object] | None = None,
 ) -> dict[_Key, float]:
     """Seconds of GPU time for one call of each. Graph replay leaves CPU time out.
@@ -25,11 +24,11 @@ def device_times(
     graphs = {name: _capture(run, pool) for name, run in contenders.items()}
     times = dict.fromkeys(graphs, 0.0)
     with meanwhile or contextlib.nullcontext():
-        for round_index in range(rounds):
+        for round_index in range(_ROUNDS):
             for name in list(graphs)[:: -1 if round_index % 2 else 1]:
                 replays = max(int(seconds / _replay(graphs[name], 2)), 2)
                 _replay(graphs[name], replays // 4 + 1)
-                times[name] += _replay(graphs[name], replays) / _CALLS_PER_GRAPH / rounds
+                times[name] += _replay(graphs[name], replays) / _CALLS_PER_GRAPH / _ROUNDS
     return times
 
 

@@ -33,11 +33,7 @@ def parse(backend: str) -> str:
 
 @torch.compiler.assume_constant_result
 def for_gemms(
-    requested: str,
-    device: torch.device,
-    source: torch.dtype,
-    compute: torch.dtype,
-    fp8: bool = False,
+    requested: str, device: torch.device, source: torch.dtype, compute: torch.dtype, fp8: bool
 ) -> str:
     """The backend that packs a `source` matrix and multiplies it in `compute`, or in FP8."""
     return _for_gemms(requested, device, source, compute, fp8)

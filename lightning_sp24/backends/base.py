@@ -18,13 +18,12 @@ class Packed(NamedTuple):
     """A pruned matrix in one backend's own storage.
 
     `rows` serves GEMMs that sum along the matrix's rows, and `columns` is the same for its
-    transpose. Either is None if it was not asked for. FP8 values are to be multiplied by `scale`.
+    transpose. Either is None if it was not asked for.
     """
 
     rows: Tensor | None
     columns: Tensor | None
     mask: Tensor
-    scale: Tensor | None = None
 
 
 class Operand(NamedTuple):
@@ -44,27 +43,33 @@ class Scaled(NamedTuple):
     """Both multiply the result, before the bias is added."""
     fast_accum: bool = True
     amax: Tensor | None = None
-    """Is given the largest magnitude of a 16-bit result."""
+    """The kernel writes here the largest magnitude of a 16-bit result."""
 
 
 class Forms(NamedTuple):
-    """Which forms of a matrix `prepare` should write."""
+    """Which forms of a matrix a kernel should write. `Prepared` describes them."""
 
     cast: bool = False
     cast_t: bool = False
     estimate: bool = False
     column_sums: bool = False
+    plain: bool = False
 
 
 class Prepared(NamedTuple):
-    cast: Tensor | None
+    """A matrix in the forms that were asked for."""
+
+    cast: Tensor | None = None
     """The matrix in FP8, with padded lines."""
-    cast_t: Tensor | None
+    cast_t: Tensor | None = None
     """Its transpose, likewise."""
-    estimate: Tensor | None
+    estimate: Tensor | None = None
     """The packed, unbiased 1:2 estimate of its transpose."""
-    column_sums: Tensor | None
+    column_sums: Tensor | None = None
     """In fp32 at least."""
+    plain: Tensor | None = None
+    """The matrix itself. Only a kernel that computes the matrix writes this, and the scale."""
+    scale: Tensor | None = None
 
 
 class WithAmax(NamedTuple):
@@ -75,14 +80,5 @@ class WithAmax(NamedTuple):
     """Its largest magnitude, if and only if what is made of it is to be FP8."""
 
 
-class Result(NamedTuple):
-    """What an MLP's activation gives, in the forms that were asked for."""
-
-    plain: Tensor | None
-    prepared: Prepared
-    scale: Tensor | None
-
-
-class Wanted(NamedTuple):
-    plain: bool = False
-    forms: Forms = Forms()
+def round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple

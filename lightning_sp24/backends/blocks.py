@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_sp24 import masks
+
 _BLOCK = 64
 _VALUE_BYTES = _BLOCK * _BLOCK
 
@@ -13,18 +15,12 @@ _METADATA_ORDER = (0, 4, 1, 3, 5, 2, 6, 7)
 
 
 def pack(matrix: Tensor) -> Tensor:
-    """The matrix must be 2:4 along its rows."""
+    """The storage of a matrix that is 2:4 along its rows."""
     rows, cols = matrix.shape
     padded = F.pad(matrix, (0, -cols % _BLOCK, 0, -rows % _BLOCK))
     height, width = (size // _BLOCK for size in padded.shape)
-    groups = padded.reshape(height, 4, 2, 8, width, 4, 4, 4)
-    in_0, in_1, in_2, in_3 = (groups != 0).unbind(-1)
-    # Two ascending positions that cover the non-zeros. A short group fills up with zeros.
-    first = (~in_0).byte() + (in_2 & in_3)
-    second = 1 + (~(in_0 & in_1)).byte() + in_3
-    positions = torch.stack((first, second), -1)
-
-    values = groups.gather(-1, positions.long()).permute(_VALUE_ORDER).reshape(height, width, -1)
+    values, positions = masks.two_of_four(padded.reshape(height, 4, 2, 8, width, 4, 4, 4))
+    values = values.permute(_VALUE_ORDER).reshape(height, width, -1)
     pairs = positions.permute(_METADATA_ORDER).reshape(height, width, -1, 4)
     metadata = (pairs << _shifts(matrix.device)).sum(-1, dtype=torch.uint8)
     return torch.cat((values.view(torch.uint8), metadata), -1)
@@ -41,7 +37,7 @@ def unpack(storage: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
 
 
 def _shifts(device: torch.device) -> Tensor:
-    """Of the four positions in a byte of metadata."""
+    """The bit offsets of the four positions in a byte of metadata."""
     return torch.arange(0, 8, 2, dtype=torch.uint8, device=device)
 
 

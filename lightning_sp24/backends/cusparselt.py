@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_sp24.backends.base import Packed, Scaled
+from lightning_sp24.backends.base import Packed, Scaled, round_up
 from lightning_sp24.backends.native import NativeBackend
 from lightning_sp24.rules import Rule
 
@@ -88,17 +88,15 @@ class CusparseLtBackend(NativeBackend):
         if count % _DENSE_TILE or depth % _TILE or dense.data_ptr() % 16:
             dense = F.pad(dense, (0, -depth % _TILE, 0, -count % _DENSE_TILE))
         # The library adds a bias along the sparse operand's rows only.
-        fused = (
-            None
-            if bias is None or sparse_first
-            else F.pad(bias.to(dense.dtype), (0, -rows % _TILE))
-        )
+        fused = None
+        if bias is not None and not sparse_first:
+            fused = F.pad(bias.to(dense.dtype), (0, -rows % _TILE))
         rounded_count = max(1 << (count - 1).bit_length(), _DENSE_TILE)
         shape = ShapeClass(
             dense.device,
             dense.dtype,
-            _padded(rows),
-            _padded(depth),
+            round_up(rows, _TILE),
+            round_up(depth, _TILE),
             rounded_count,
             sparse_first,
             fused is not None,
@@ -112,7 +110,7 @@ class CusparseLtBackend(NativeBackend):
 
 
 def algorithm_for(shape: ShapeClass) -> int:
-    """Timing can differ between runs, so it is off wherever determinism was asked for."""
+    """The fastest algorithm, or the first where determinism was asked for, as timings vary."""
     if os.environ.get("LIGHTNING_SP24_TUNE") == "0" or torch.are_deterministic_algorithms_enabled():
         return 0
     if shape not in _TUNED and not torch.cuda.is_current_stream_capturing():
@@ -181,12 +179,8 @@ def _multiply(
     )
 
 
-def _padded(size: int) -> int:
-    return (size + _TILE - 1) // _TILE * _TILE
-
-
 def _compressed_bytes(rows: int, cols: int) -> int:
-    return _padded(rows) // 8 * _padded(cols) * 9
+    return round_up(rows, _TILE) // 8 * round_up(cols, _TILE) * 9
 
 
 def _append_compressed(ours: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:

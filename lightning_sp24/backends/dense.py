@@ -15,7 +15,7 @@ _NATIVE = native.NativeBackend()
 
 
 def _native_in_16_bits(method: str, operand: int) -> Any:
-    """fp32 stays with torch, whose settings say whether a GEMM may use TF32."""
+    """A method that uses our kernels in 16 bits, and in fp32 torch, which may be set to TF32."""
 
     def call(self: ReferenceBackend, *args: Any) -> Any:
         first = args[operand]

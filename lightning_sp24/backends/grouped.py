@@ -12,19 +12,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_sp24.backends import kernels, noise
-from lightning_sp24.backends.base import FP8_FORWARD, Operand, Result, Wanted, WithAmax
+from lightning_sp24.backends.base import FP8_FORWARD, Forms, Operand, Prepared, WithAmax
 from lightning_sp24.backends.kernels import CODES, Operation, address, launch
 from lightning_sp24.backends.native import NativeBackend
 from lightning_sp24.backends.reference import ReferenceBackend, fp8_factor, headroom_for, widen
 
 SIDE_MULTIPLE = 64
-"""Of an expert's matrix, for our kernels: no packed block may hold parts of two."""
+"""Our kernels need an expert's sides to be multiples of this, so that no block spans two."""
 _REFERENCE, _NATIVE = ReferenceBackend(), NativeBackend()
 _STACKED_ROWS, _STACKED_COLUMNS, _SUMS = range(3)
+_PLAIN = Forms(plain=True)
 
 
 def row_multiple(device: torch.device) -> int:
-    """Of each expert's rows. No stage of the kernels' wgrad, or group of four, may span two."""
+    """What each expert's rows are padded to, so that no wgrad stage or group of four spans two."""
     return 128 if device.type == "cuda" else 4
 
 
@@ -40,21 +41,19 @@ class Routing(NamedTuple):
 
 
 class ReferenceGrouped:
-    """It multiplies expert by expert, and so waits for the device."""
+    """Plain torch, which multiplies expert by expert, and so waits for the device."""
 
     def gather(
         self,
         tokens: WithAmax,
         routing: Routing,
         scores: WithAmax | None = None,
-        wanted: Wanted = Wanted(plain=True),  # noqa: B008
+        wanted: Forms = _PLAIN,
         fp8: torch.dtype = FP8_FORWARD,
-    ) -> Result:
+    ) -> Prepared:
         """Each row's token, times its score. The forms are in `fp8` if the tokens have a bound."""
-        rows, bound = (
-            _take(tokens.values, routing.choices // routing.places.shape[1]),
-            tokens.amax,
-        )
+        rows = _take(tokens.values, routing.choices // routing.places.shape[1])
+        bound = tokens.amax
         if scores is not None:
             rows = widen(rows) * _take(scores.values.reshape(-1, 1), routing.choices)
             bound = None if bound is None or scores.amax is None else bound * scores.amax
@@ -70,7 +69,7 @@ class ReferenceGrouped:
         return chosen.sum(1).to(dtype)
 
     def score_gradients(self, rows: Tensor, routing: Routing, grad: Tensor) -> Tensor:
-        """Those of `combine`, in fp32 at least."""
+        """The gradient of the scores that `combine` was given, in fp32 at least."""
         return (widen(_take(rows, routing.places)) * grad.unsqueeze(1)).sum(2)
 
     def by_stack(
@@ -88,8 +87,8 @@ class ReferenceGrouped:
         out = rows.data.new_zeros((len(rows.data), shape[0]), dtype=dtype)
         matrices, scales = _matrices(stack.data, len(ends), shape), _scales(rows, stack)
         for index, span in _spans(ends):
-            own = rows.data[span, : shape[1]]
-            out[span] = _REFERENCE.dense_matmul(own, matrices[index], scales, None, dtype)
+            expert_rows = rows.data[span, : shape[1]]
+            out[span] = _REFERENCE.dense_matmul(expert_rows, matrices[index], scales, None, dtype)
         return WithAmax(out, _REFERENCE.amax(out) if finds_amax else None)
 
     def sums(
@@ -136,15 +135,15 @@ class NativeGrouped(ReferenceGrouped):
         tokens: WithAmax,
         routing: Routing,
         scores: WithAmax | None = None,
-        wanted: Wanted = Wanted(plain=True),  # noqa: B008
+        wanted: Forms = _PLAIN,
         fp8: torch.dtype = FP8_FORWARD,
-    ) -> Result:
+    ) -> Prepared:
         like = _aligned(tokens.values)
         shape, dtype = (len(routing.choices), like.shape[1]), like.dtype
         dtype = dtype if tokens.amax is None else fp8
         result, fields = _NATIVE.empty_result(like, shape, dtype, wanted)
         inputs = map(address, (like, tokens.amax, *(scores or (None, None))))
-        key = noise.key(like.device) if wanted.forms.estimate else None
+        key = noise.key(like.device) if wanted.estimate else None
         factor = kernels.as_word(fp8_factor(fp8, headroom_for(fp8)))
         words = CODES[dtype], *inputs, factor, *map(address, (key, *fields))
         launch(Operation.GATHER, like, *_routed(routing, like), *words)
@@ -228,12 +227,12 @@ def _height(operand: Operand) -> int:
 
 
 def _take(matrix: Tensor, indices: Tensor) -> Tensor:
-    """Row -1 is zero."""
+    """The rows of a matrix at these indices, with zeros for the index -1."""
     return F.pad(matrix, (0, 0, 0, 1))[indices]
 
 
 def _matrices(stack: Tensor, experts: int, shape: tuple[int, int]) -> Tensor:
-    """A view, [experts, *shape], without the padding of FP8 lines."""
+    """A stack viewed as [experts, *shape], without the padding of FP8 lines."""
     outputs, inputs = shape
     if len(stack) == outputs:
         return stack[:, : experts * inputs].unflatten(1, (experts, inputs)).transpose(0, 1)
@@ -245,7 +244,7 @@ def _scales(left: Operand, right: Operand) -> Any:
 
 
 def _spans(ends: Tensor) -> Iterator[tuple[int, slice]]:
-    """Of the experts that have rows."""
+    """The index and the rows of each expert that has any."""
     bounds = [] if ends.is_meta else [0, *ends.tolist()]
     for index, (start, end) in enumerate(itertools.pairwise(bounds)):
         if end > start:

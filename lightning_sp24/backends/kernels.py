@@ -33,7 +33,7 @@ Operation = IntEnum(
 
 
 def launch(operation: Operation, like: Any, *words: int) -> None:
-    """On the device of `like`, and its current stream."""
+    """Launch one kernel on the device of `like`, and on its current stream."""
     if isinstance(like, Tensor):
         code = array("q", (operation, len(words), 0, *words, Operation.END))
         run(code.tobytes(), like.get_device(), ())
@@ -69,7 +69,7 @@ def copy(
 
 
 def fp8_scale(matrix: Tensor, factor: float) -> Tensor:
-    """With a `factor` of 0, the largest magnitude itself."""
+    """A matrix's FP8 scale for an `fp8_factor`, or with a `factor` of 0 its amax."""
     values = matrix.t() if matrix.t().is_contiguous() else matrix.contiguous()
     scale = values.new_empty((), dtype=torch.float32)
     source = values.numel(), CODES[values.dtype], values.data_ptr()
@@ -77,36 +77,11 @@ def fp8_scale(matrix: Tensor, factor: float) -> Tensor:
     return scale
 
 
-def sum_parts(parts: Tensor) -> Tensor:
-    out = parts.new_empty(parts.shape[1:])
-    launch(Operation.SUM, out, parts.shape[0], out.numel(), parts.data_ptr(), out.data_ptr())
-    return out
-
-
-def activate(
-    activation: int,
-    inputs: Sequence[Tensor | None],
-    factors: Sequence[float],
-    outputs: Sequence[Tensor | None],
-    joined: bool,
-) -> None:
-    """`outputs` are the noise key and the fields of the three results."""
-    source: Any = inputs[0]
-    shape = source.shape[0], source.shape[1] // (1 + joined)
-    words = *map(address, inputs), *map(as_word, factors), *map(address, outputs), joined
-    launch(Operation.ACTIVATE, source, *shape, CODES[source.dtype], activation, *words)
-
-
-def add(left: Tensor, right: Tensor, out: Tensor) -> None:
-    dtypes = CODES[left.dtype], CODES[out.dtype]
-    launch(Operation.ADD, out, out.numel(), *dtypes, *map(address, (left, right, out)))
-
-
 def divergence(
     student: Tensor, teacher: Tensor, counted: Tensor, temperature: float
 ) -> tuple[Tensor, Tensor]:
-    """Each row's, and the student's probabilities minus the teacher's."""
-    inputs = [it.contiguous() for it in (student, teacher, counted)]
+    """Each row's KL divergence, and the student's probabilities minus the teacher's."""
+    inputs = [tensor.contiguous() for tensor in (student, teacher, counted)]
     by_row = student.new_empty(len(student), dtype=torch.float32)
     gradient = student.new_empty(student.shape)
     options = CODES[student.dtype], CODES[teacher.dtype], as_word(temperature)
@@ -116,11 +91,7 @@ def divergence(
 
 
 def dense_gemm(
-    left: Tensor,
-    right: Tensor,
-    scales: Sequence[Tensor | None],
-    bias: Tensor | None,
-    out: Tensor,
+    left: Tensor, right: Tensor, scales: Sequence[Tensor | None], bias: Tensor | None, out: Tensor
 ) -> None:
     lines, operands = [aligned_lines(left), aligned_lines(right)], list[int]()
     for (matrix, stride, transposed), scale in zip(lines, scales, strict=True):
@@ -148,15 +119,12 @@ def over_weights(
     grad_scale: Tensor | None = None,
     tallies: Tensor | None = None,
 ) -> None:
-    """An `Sp24Weight` for each. The sequences that the operation does not read are empty."""
-    table = array("q")
-    for matrix, mask, grad, previous, held in zip_longest(
-        values, masks, grads, previous_masks, pruned
-    ):
-        table.extend(
-            (*matrix.shape, *strided(matrix), *((0, 0, 0) if grad is None else strided(grad)))
-        )
-        table.extend((mask.data_ptr(), address(previous), address(held)))
+    """Launch on a table of `Sp24Weight`s. Sequences that the operation does not read are empty."""
+    table, entries = array("q"), zip_longest(values, masks, grads, previous_masks, pruned)
+    for matrix, mask, grad, previous, pruned_values in entries:
+        grad_fields = (0, 0, 0) if grad is None else strided(grad)
+        addresses = mask.data_ptr(), address(previous), address(pruned_values)
+        table.extend((*matrix.shape, *strided(matrix), *grad_fields, *addresses))
     weights = len(values), table.buffer_info()[0], CODES[values[0].dtype]
     options = rule, as_word(decay), address(grad_scale), address(tallies)
     launch(operation, values[0], *weights, *options)
@@ -186,7 +154,7 @@ def aligned_lines(dense: Tensor) -> tuple[Tensor, int, bool]:
 
 
 def _cublas_workspace(like: Any) -> Tensor:
-    """The GEMMs of a recording take turns with one."""
+    """A workspace for cuBLAS. The GEMMs of a recording take turns with the same one."""
     new = like.new_empty((_CUBLAS_WORKSPACE_BYTES,), dtype=torch.uint8)
     return new if isinstance(like, Tensor) else like.recording.reused.setdefault("cublas", new)
 

@@ -21,17 +21,13 @@ class LibraryError(RuntimeError):
     """The CUDA library is missing, is from another version, or needs a newer driver."""
 
 
-def _candidates() -> list[Path]:
-    # After `pip install .`, Python started in the checkout imports the source folder, which has
-    # no library. The installed copy is then further along the import path.
-    folders = [Path(__file__).parents[1], *(Path(entry, "lightning_sp24") for entry in sys.path)]
-    return [folder / FILE_NAME for folder in folders if (folder / FILE_NAME).is_file()]
-
-
 @functools.cache
 def load() -> ctypes.CDLL:
     """The library. Loading it does not start CUDA."""
-    found = _candidates()
+    # After `pip install .`, Python started in the checkout imports the source folder, which has
+    # no library. The installed copy is then further along the import path.
+    folders = [Path(__file__).parents[1], *(Path(entry, "lightning_sp24") for entry in sys.path)]
+    found = [folder / FILE_NAME for folder in folders if (folder / FILE_NAME).is_file()]
     if not found:
         raise LibraryError(f"lightning_sp24 has no CUDA library ({FILE_NAME}). {_HOW_TO_BUILD}")
     path = found[0].resolve()

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_sp24 import masks
 from lightning_sp24.activations import Activation
 from lightning_sp24.backends import kernels, noise
 from lightning_sp24.backends.base import (
@@ -18,13 +17,12 @@ from lightning_sp24.backends.base import (
     Forms,
     Packed,
     Prepared,
-    Result,
     Scaled,
-    Wanted,
     WithAmax,
 )
-from lightning_sp24.backends.kernels import CODES, Operation, address, launch, strided
+from lightning_sp24.backends.kernels import CODES, Operation, address, as_word, launch, strided
 from lightning_sp24.backends.reference import ReferenceBackend, fp8_factor
+from lightning_sp24.masks import compact_shape
 from lightning_sp24.rules import Rule
 
 _BLOCK = 64
@@ -54,17 +52,16 @@ class NativeBackend(ReferenceBackend):
         if matrix.itemsize == dtype.itemsize and matrix.dtype != dtype:
             matrix = matrix.to(torch.float32)  # the kernels do not convert between bf16 and fp16
         mask = sparsify_into(matrix, dtype, keep, by_rows, by_columns, None, scale)
-        return Packed(by_rows, by_columns, mask, scale)
+        return Packed(by_rows, by_columns, mask)
 
     def prepare(
         self, matrix: Tensor, dtype: torch.dtype, scale: Tensor | None, forms: Forms
     ) -> Prepared:
-        prepared, block_sums = self._empty_forms(matrix, matrix.shape, dtype, forms)
+        prepared = self.empty_forms(matrix, matrix.shape, dtype, forms)
         source = *matrix.shape, CODES[matrix.dtype], CODES[dtype], *strided(matrix)
         key = noise.key(matrix.device) if forms.estimate else None
-        launch(
-            Operation.PREPARE, matrix, *source, *map(address, (key, scale, *prepared, block_sums))
-        )
+        fields = key, scale, *_form_fields(prepared, matrix.shape[0])
+        launch(Operation.PREPARE, matrix, *source, *map(address, fields))
         return prepared
 
     def column_sums(self, matrix: Tensor) -> Tensor:
@@ -92,11 +89,11 @@ class NativeBackend(ReferenceBackend):
         activation: Activation,
         source: WithAmax,
         factor: WithAmax | None,
-        hidden: Wanted,
+        hidden: Forms,
         grad: WithAmax | None = None,
-        gradients: Wanted | None = None,
+        gradients: Forms | None = None,
         joined: bool = False,
-    ) -> list[Result]:
+    ) -> list[Prepared]:
         like, is_fp8 = source.values, source.amax is not None
         rows, cols = like.shape
         # The first result that is as wide as `grad` takes its place.
@@ -112,14 +109,17 @@ class NativeBackend(ReferenceBackend):
             results.append(result)
             outputs += fields
         outputs += [None] * (len(outputs) // len(asked) * (3 - len(asked)))
-        key = noise.key(like.device) if gradients and gradients.forms.estimate else None
+        key = noise.key(like.device) if gradients and gradients.estimate else None
+        options = rows, cols // (1 + joined), CODES[like.dtype], activation
         inputs = [part for term in (source, factor, grad) for part in term or (None, None)]
         factors = fp8_factor(FP8_FORWARD, 1), fp8_factor(FP8_BACKWARD, GRADIENT_HEADROOM)
-        kernels.activate(activation, inputs, factors, (key, *outputs), joined)
+        words = *map(address, inputs), *map(as_word, factors), *map(address, (key, *outputs))
+        launch(Operation.ACTIVATE, like, *options, *words, joined)
         return results
 
     def add(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-        kernels.add(left, right, out := left.new_empty(left.shape, dtype=dtype))
+        out, dtypes = left.new_empty(left.shape, dtype=dtype), (CODES[left.dtype], CODES[dtype])
+        launch(Operation.ADD, out, out.numel(), *dtypes, *map(address, (left, right, out)))
         return out
 
     def empty_storage(self, like: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
@@ -130,9 +130,8 @@ class NativeBackend(ReferenceBackend):
 
     def unpack(self, storage: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
         out = storage.new_empty((rows, cols), dtype=dtype)
-        launch(
-            Operation.UNPACK, out, rows, cols, dtype.itemsize, storage.data_ptr(), out.data_ptr()
-        )
+        addresses = storage.data_ptr(), out.data_ptr()
+        launch(Operation.UNPACK, out, rows, cols, dtype.itemsize, *addresses)
         return out
 
     def map_values(
@@ -182,11 +181,12 @@ class NativeBackend(ReferenceBackend):
         added = (0, 0) if bias is None else (bias.data_ptr(), CODES[bias.dtype])
         scaling = (*map(address, fp8.scales), not fp8.fast_accum) if fp8 else (0, 0, False)
         options = *scaling, address(fp8.amax if fp8 else None), splits, self.gemm_kernel
-        launch(
-            Operation.GEMM, out, rows, count, depth, *dtypes, *operands, *result, *added, *options
-        )
+        sizes = rows, count, depth
+        launch(Operation.GEMM, out, *sizes, *dtypes, *operands, *result, *added, *options)
         if splits > 1:
-            return kernels.sum_parts(out.view(splits, height, width))
+            total = out.new_empty((height, width))
+            launch(Operation.SUM, total, splits, total.numel(), out.data_ptr(), total.data_ptr())
+            return total
         if out_stride > width:
             return out.new_empty((height, width)).copy_(out.narrow(1, 0, width))
         return out
@@ -210,28 +210,20 @@ class NativeBackend(ReferenceBackend):
         like: Tensor,
         shape: Sequence[int],
         dtype: torch.dtype,
-        wanted: Wanted,
+        wanted: Forms,
         plain: Tensor | None = None,
-    ) -> tuple[Result, tuple[Tensor | None, ...]]:
-        """With the fields of its `Sp24Result`. The forms are in `dtype`."""
+    ) -> tuple[Prepared, tuple[Tensor | None, ...]]:
+        """Room for a computed matrix's forms in `dtype`, and the fields of its `Sp24Result`."""
         plain = None if not wanted.plain else like.new_empty(shape) if plain is None else plain
-        prepared, block_sums = self._empty_forms(like, shape, dtype, wanted.forms)
         scale = like.new_empty((), dtype=torch.float32) if dtype.itemsize == 1 else None
-        return Result(plain, prepared, scale), (plain, scale, *prepared, block_sums)
+        result = Prepared(*self.empty_forms(like, shape, dtype, wanted)[:4], plain, scale)
+        return result, (plain, scale, *_form_fields(result, shape[0]))
 
-    def _empty_forms(
-        self, like: Tensor, shape: Sequence[int], dtype: torch.dtype, forms: Forms
-    ) -> tuple[Prepared, Tensor | None]:
-        """With the workspace of the column sums."""
-        (rows, cols), new = shape, like.new_empty
-        prepared = Prepared(
-            new((rows, cols + -cols % FP8_LINE), dtype=dtype) if forms.cast else None,
-            new((cols, rows + -rows % FP8_LINE), dtype=dtype) if forms.cast_t else None,
-            self.empty_storage(like, cols, rows, dtype) if forms.estimate else None,
-            new((cols,), dtype=torch.float32) if forms.column_sums else None,
-        )
-        block_sums = new((_blocks(rows), cols), dtype=torch.float32) if forms.column_sums else None
-        return prepared, block_sums
+
+def _form_fields(prepared: Prepared, rows: int) -> tuple[Tensor | None, ...]:
+    """The forms as a kernel takes them, followed by its workspace for the column sums."""
+    sums = prepared.column_sums
+    return *prepared[:4], None if sums is None else sums.new_empty((_blocks(rows), *sums.shape))
 
 
 def sparsify_into(
@@ -244,11 +236,10 @@ def sparsify_into(
     scale: Tensor | None = None,
 ) -> Tensor:
     """Fill whichever outputs are given, and return the mask."""
-    if not isinstance(keep, Rule):
-        mask = keep.contiguous()
+    if isinstance(keep, Rule):
+        rule, mask = int(keep), matrix.new_empty(compact_shape(*matrix.shape), dtype=torch.int16)
     else:
-        mask = matrix.new_empty(masks.compact_shape(*matrix.shape), dtype=torch.int16)
-    rule = keep if isinstance(keep, Rule) else _GIVEN_MASK
+        rule, mask = _GIVEN_MASK, keep.contiguous()
     source = *matrix.shape, CODES[matrix.dtype], CODES[dtype], rule, *strided(matrix)
     launch(Operation.SPARSIFY, matrix, *source, *map(address, (mask, rows, columns, masked, scale)))
     return mask

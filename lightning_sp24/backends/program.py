@@ -30,7 +30,7 @@ class Program(NamedTuple):
     allocations: tuple[_Layout, ...]
     """One for each new result, and one that all temporaries share."""
     pick_results: Callable[[Sequence[Any]], Any]
-    """From the arguments, the allocations and a last None."""
+    """Takes the results from a list of the arguments, the allocations and a last None."""
 
 
 _PROGRAMS: dict[Hashable, Program] = {}
@@ -43,12 +43,13 @@ def replay(function: Callable[..., Any], static: Hashable, *tensors: Any) -> Any
     """
     signature: list[Any] = [function, static]
     buffers = []
-    for it in tensors:
-        if it is None:
+    for tensor in tensors:
+        if tensor is None:
             signature.append(None)
         else:
-            buffers.append(address := it.data_ptr())
-            signature += it.shape, it.stride(), it.dtype, it.get_device(), address % 16
+            buffers.append(address := tensor.data_ptr())
+            device = tensor.get_device()
+            signature += tensor.shape, tensor.stride(), tensor.dtype, device, address % 16
     key = tuple(signature)
     if (program := _PROGRAMS.get(key)) is None:
         if len(_PROGRAMS) >= _MOST_PROGRAMS:
@@ -60,8 +61,8 @@ def replay(function: Callable[..., Any], static: Hashable, *tensors: Any) -> Any
     if device < 0 or device != pytorch.current_device():
         new = functools.partial(_allocate_beside, tensors[0])
     for layout in program.allocations:
-        results.append(it := new(*layout))
-        buffers.append(it.data_ptr())
+        results.append(allocated := new(*layout))
+        buffers.append(allocated.data_ptr())
     kernels.run(program.code, device, buffers)
     results.append(None)
     return program.pick_results(results)
@@ -81,7 +82,7 @@ class _Memory:
 
 
 class _Address(int):
-    """As a number, it is only as well aligned as the address that it stands for."""
+    """An address in a recording. As a number, it is only as well aligned as the real one."""
 
     memory: _Memory
 
@@ -144,10 +145,10 @@ class Buffer:
     def copy_(self, source: "Buffer") -> Self:
         matrix_shape = math.prod(self.shape[:-1]), self.shape[-1]
         matrices: list[Any] = [
-            it._as_strided(matrix_shape, (0, *it._strides))
-            if len(it.shape) == 1
-            else it.view(*matrix_shape)
-            for it in (source, self)
+            buffer._as_strided(matrix_shape, (0, *buffer._strides))
+            if len(buffer.shape) == 1
+            else buffer.view(*matrix_shape)
+            for buffer in (source, self)
         ]
         kernels.copy(*matrices)
         return self
@@ -163,26 +164,27 @@ class Buffer:
 
 
 def _record(function: Callable[..., Any], static: Hashable, tensors: Sequence[Any]) -> Program:
-    given = {place: it for place, it in enumerate(tensors) if it is not None}
-    if len(devices := {it.device for it in given.values()}) > 1:
+    given = {place: tensor for place, tensor in enumerate(tensors) if tensor is not None}
+    if len(devices := {tensor.device for tensor in given.values()}) > 1:
         raise RuntimeError(f"A 2:4 layer got tensors on {' and '.join(map(str, devices))}.")
     recording = _Recording(tensors[0].device)
     arguments: list[Buffer | None] = [None] * len(tensors)
-    for slot, (place, it) in enumerate(given.items()):
-        memory = _Memory(0, it.data_ptr() % 16, slot)
-        arguments[place] = Buffer(recording, memory, it.dtype, it.shape, it.stride())
+    for slot, (place, tensor) in enumerate(given.items()):
+        memory = _Memory(0, tensor.data_ptr() % 16, slot)
+        arguments[place] = Buffer(recording, memory, tensor.dtype, tensor.shape, tensor.stride())
 
-    places = {id(it): place for place, it in enumerate(arguments)} | {id(None): -1}
+    places = {id(buffer): place for place, buffer in enumerate(arguments)} | {id(None): -1}
     allocations: list[_Layout] = []
     results = function(static, *arguments)
-    for it in results:
-        if id(it) not in places:
-            is_whole = it.is_contiguous() and it.numel() * it.itemsize == it.memory.nbytes
+    for result in results:
+        if id(result) not in places:
+            nbytes = result.numel() * result.itemsize
+            is_whole = result.is_contiguous() and nbytes == result.memory.nbytes
             assert is_whole, "a result must be an argument, or all of a new buffer"
-            assert it.memory.slot is None
-            it.memory.slot = len(given) + len(allocations)
-            places[id(it)] = len(tensors) + len(allocations)
-            allocations.append((it.shape, _contiguous_strides(it.shape), it.dtype))
+            assert result.memory.slot is None
+            result.memory.slot = len(given) + len(allocations)
+            places[id(result)] = len(tensors) + len(allocations)
+            allocations.append((result.shape, _contiguous_strides(result.shape), result.dtype))
 
     code, scratch_bytes = array("q"), 0
     for operation, words in recording.launches:
@@ -198,9 +200,8 @@ def _record(function: Callable[..., Any], static: Hashable, tensors: Sequence[An
     code.append(kernels.Operation.END)
     if scratch_bytes:
         allocations.append(((scratch_bytes,), (1,), torch.uint8))
-    return Program(
-        code.tobytes(), tuple(allocations), itemgetter(*[places[id(r)] for r in results])
-    )
+    pick_results = itemgetter(*[places[id(result)] for result in results])
+    return Program(code.tobytes(), tuple(allocations), pick_results)
 
 
 def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -22,10 +22,9 @@ from lightning_sp24.backends.base import (
     Forms,
     Packed,
     Prepared,
-    Result,
     Scaled,
-    Wanted,
     WithAmax,
+    round_up,
 )
 from lightning_sp24.backends.selection import select
 from lightning_sp24.rules import Rule
@@ -51,7 +50,7 @@ class ReferenceBackend:
         if not (rows or columns):
             return Packed(None, None, mask)
         masked = _cast(_prune(matrix, mask), dtype, scale).contiguous()
-        return Packed(masked if rows else None, masked.t() if columns else None, mask, scale)
+        return Packed(masked if rows else None, masked.t() if columns else None, mask)
 
     def prepare(
         self, matrix: Tensor, dtype: torch.dtype, scale: Tensor | None, forms: Forms
@@ -99,11 +98,11 @@ class ReferenceBackend:
         activation: Activation,
         source: WithAmax,
         factor: WithAmax | None,
-        hidden: Wanted,
+        hidden: Forms,
         grad: WithAmax | None = None,
-        gradients: Wanted | None = None,
+        gradients: Forms | None = None,
         joined: bool = False,
-    ) -> list[Result]:
+    ) -> list[Prepared]:
         """`activation(source) * factor`, then, with its `grad`, the gradients of `source` and of
         `factor`. It may overwrite `grad`. The hidden values are plain, or else cast.
 
@@ -116,7 +115,7 @@ class ReferenceBackend:
         def widened(term: WithAmax | None) -> tuple[Any, Any]:
             return (1, 1) if term is None else (widen(term.values), term.amax if is_fp8 else 1)
 
-        def result(values: Tensor, bound: Any, wanted: Any, fp8: torch.dtype) -> Result:
+        def result(values: Tensor, bound: Any, wanted: Any, fp8: torch.dtype) -> Prepared:
             return self.result(WithAmax(values, bound if is_fp8 else None), dtype, wanted, fp8)
 
         (x, x_bound), (y, y_bound), (g, g_bound) = map(widened, (source, factor, grad))
@@ -134,16 +133,16 @@ class ReferenceBackend:
         return [result(value * y, value_bound * y_bound, hidden, FP8_FORWARD), *results[::-1]]
 
     def result(
-        self, wide: WithAmax, dtype: torch.dtype, wanted: Wanted, fp8: torch.dtype
-    ) -> Result:
+        self, wide: WithAmax, dtype: torch.dtype, wanted: Forms, fp8: torch.dtype
+    ) -> Prepared:
         """Computed values in the `wanted` forms: in `fp8` if they have a bound, else in `dtype`."""
         plain = wide.values.to(dtype)
         if wide.amax is None:
-            scale, prepared = None, self.prepare(plain, dtype, None, wanted.forms)
+            scale, prepared = None, self.prepare(plain, dtype, None, wanted)
         else:
             scale = _scale_for(wide.amax, fp8, headroom_for(fp8))
-            prepared = self.prepare(wide.values, fp8, scale, wanted.forms)
-        return Result(plain if wanted.plain else None, prepared, scale)
+            prepared = self.prepare(wide.values, fp8, scale, wanted)
+        return prepared._replace(plain=plain if wanted.plain else None, scale=scale)
 
     def add(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
         return left.to(dtype) + right.to(dtype)
@@ -151,6 +150,18 @@ class ReferenceBackend:
     def empty_storage(self, like: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
         """Uninitialised storage for one orientation, on the device of `like`."""
         return like.new_empty((rows, cols), dtype=dtype)
+
+    def empty_forms(
+        self, like: Tensor, shape: Sequence[int], dtype: torch.dtype, forms: Forms
+    ) -> Prepared:
+        """What `prepare` gives for a matrix of this `shape`, uninitialised."""
+        (rows, cols), new = shape, like.new_empty
+        return Prepared(
+            new((rows, round_up(cols, FP8_LINE)), dtype=dtype) if forms.cast else None,
+            new((cols, round_up(rows, FP8_LINE)), dtype=dtype) if forms.cast_t else None,
+            self.empty_storage(like, cols, rows, dtype) if forms.estimate else None,
+            new((cols,), dtype=torch.float32) if forms.column_sums else None,
+        )
 
     def unpack(self, storage: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
         return storage.clone(memory_format=torch.contiguous_format)
@@ -264,6 +275,6 @@ def _prune(matrix: Tensor, mask: Tensor) -> Tensor:
     # The check would stall a GPU, but on the CPU it saves most of the work.
     if not (matrix.is_cpu and matrix.sum().isfinite()):
         non_finite = masks.compress(~matrix.isfinite())
-        hidden = non_finite.bool() & ~(non_finite & mask).bool()
-        matrix = matrix.masked_fill(masks.expand(mask * hidden, *matrix.shape), torch.nan)
+        all_pruned = non_finite.bool() & ~(non_finite & mask).bool()
+        matrix = matrix.masked_fill(masks.expand(mask * all_pruned, *matrix.shape), torch.nan)
     return matrix.where(kept, 0)

@@ -41,7 +41,7 @@ SETTINGS: Sequence[Setting] = (
 )
 _RUN_STEPS = 3000
 _CPU_TIME_OVER_LINEAR = 2.5
-"""An eager step's, over its dense linear layers'. BERT has 1.7 and Llama 2.4, without a trainer."""
+"""An eager step's CPU time over its dense linear layers'. With no trainer: BERT 1.7, Llama 2.4."""
 _CPU_CALLS, _CPU_ROUNDS = 5, 15
 
 
@@ -69,7 +69,7 @@ class Work(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """Milliseconds, forward and backward."""
+    """The milliseconds that forward and backward take together."""
 
     gpu: float
     cpu: float
@@ -92,9 +92,9 @@ def run(args: argparse.Namespace) -> int:
     active = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 0
     shapes = layer_shapes(model, _why_experts_are_left_out(model, device, active))
 
-    settings = [each for each in SETTINGS if is_hopper(device) or "fp8" not in each[0]]
-    options = [{}, *(options for options, _ in settings)]
-    works = {work for each in options for layers, _ in _phases(each, shapes) for work in layers}
+    settings = [setting for setting in SETTINGS if is_hopper(device) or "fp8" not in setting[0]]
+    runs = [{}, *(options for options, _ in settings)]
+    works = {work for options in runs for layers, _ in _phases(options, shapes) for work in layers}
     try:
         costs = _measure(works, args.tokens, active)
     except torch.OutOfMemoryError:
@@ -141,11 +141,13 @@ def layer_shapes(model: nn.Module, no_stacks: str = "") -> Shapes:
     """The model's layers, counted by shape. `no_stacks` is a reason to leave experts out."""
 
     def count(decisions: list[Decision]) -> Counter[Shape]:
-        modules = dict.fromkeys(parent_of(own.module) for own in decisions if own.target)
-        return Counter(Shape(tuple(p.shape for p in own.parameters()), own) for own in modules)
+        modules = {parent_of(decision.module): None for decision in decisions if decision.target}
+        sizes = [tuple(weight.shape for weight in module.parameters()) for module in modules]
+        return Counter(map(Shape, sizes, modules))
 
     auto, every = (Selection(key, None).decide(model, False, no_stacks) for key in ("auto", "all"))
-    if left := [own.reason for own in auto if isinstance(own.module, Stack) and not own.target]:
+    stacks = [decision for decision in auto if isinstance(decision.module, Stack)]
+    if left := [decision.reason for decision in stacks if not decision.target]:
         warn(f"The estimate leaves stacked experts dense ({left[0]}), as exclude='*.experts' does.")
     later = select_later_blocks(model, auto)
     return {"auto": count(auto), "all": count(every), "later blocks": count(later)}
@@ -206,11 +208,12 @@ def _measure(works: set[Work], tokens: int, active: int) -> dict[Work, Cost]:
     with warnings.catch_warnings(action="ignore", category=Sparse24Warning):
         for shape in {work.shape for work in works}:
             trial = _trial(shape.module, tokens, active, torch.device("cuda"))
-            calls = {own: _forward_and_backward(own, *trial) for own in works if own.shape == shape}
-            rounds = [{own: _cpu_seconds(calls[own]) for own in calls} for _ in range(_CPU_ROUNDS)]
-            for work, gpu in device_times(calls, seconds=0.1).items():
-                cpu = statistics.median(seconds[work] for seconds in rounds)
-                costs[work] = Cost(1e3 * gpu, 1e3 * cpu)
+            alike = [work for work in works if work.shape == shape]
+            calls = {work: _forward_and_backward(work, *trial) for work in alike}
+            rounds = [list(map(_cpu_seconds, calls.values())) for _ in range(_CPU_ROUNDS)]
+            gpu = device_times(calls, seconds=0.1)
+            for work, *cpu in zip(alike, *rounds, strict=True):
+                costs[work] = Cost(1e3 * gpu[work], 1e3 * statistics.median(cpu))
     return costs
 
 

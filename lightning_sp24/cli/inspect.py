@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_sp24 import tables
+from lightning_sp24 import masks, tables
 from lightning_sp24.cli._weights import read_tensors
 
 _ENTRIES_AT_ONCE = 1 << 24
+_SPARSE_PATTERNS = ("transposable", "row-wise")
 
 
 class Finding(NamedTuple):
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         pattern = patterns[name in transposed]
         findings.append(Finding(name, label, pattern, shapes[name].numel(), zeros))
 
-    sparse = [own.entries for own in findings if own.pattern in ("transposable", "row-wise")]
+    sparse = [finding.entries for finding in findings if finding.pattern in _SPARSE_PATTERNS]
     fraction = sum(sparse) / max(sum(shape.numel() for shape in shapes.values()), 1)
     print(
         f"{args.path}: {len(sparse)} of {len(findings)} matrices are 2:4, "
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _examine(tensor: Tensor) -> tuple[list[str], int | None]:
-    """Its pattern if it is stored as [..., out, in] and as [..., in, out], and its zeros."""
+    """A tensor's pattern if it is stored as [..., out, in] and as [..., in, out], and its zeros."""
     # Other integers are indices, or several quantised weights packed into each entry.
     if tensor.is_meta or not (tensor.is_floating_point() or tensor.dtype == torch.int8):
         return 2 * [f"not examined: {'no data' if tensor.is_meta else tensor.dtype}"], None
@@ -76,8 +76,8 @@ def _examine(tensor: Tensor) -> tuple[list[str], int | None]:
     strip_height = 4 * max(1, _ENTRIES_AT_ONCE * height // tensor.numel() // 4)
     for kept in (strip != 0 for strip in tensor.to_dense().split(strip_height, -2)):
         zeros -= int(kept.count_nonzero())
-        rows_fit = rows_fit and _groups_fit(kept)
-        columns_fit = columns_fit and _groups_fit(kept.mT)
+        rows_fit = rows_fit and masks.is_24(kept.flatten(0, -2))
+        columns_fit = columns_fit and masks.is_24(kept.mT.flatten(0, -2))
     if zeros == tensor.numel():
         return 2 * ["all zeros"], zeros
     as_stored = _pattern(rows_fit, columns_fit, height, width)
@@ -89,11 +89,6 @@ def _pattern(inputs_fit: bool, outputs_fit: bool, outputs: int, inputs: int) -> 
     if inputs_fit and inputs > 2:
         return "transposable" if outputs_fit else "row-wise"
     return "column-wise only" if outputs_fit and outputs > 2 else "dense"
-
-
-def _groups_fit(kept: Tensor) -> bool:
-    groups = F.pad(kept, (0, -kept.shape[-1] % 4)).unflatten(-1, (-1, 4))
-    return bool(groups.sum(-1, dtype=torch.uint8).max() <= 2)
 
 
 def _conv1d_weights(shapes: Mapping[str, torch.Size]) -> Iterator[str]:
@@ -126,5 +121,6 @@ def _natural_order(name: str) -> str:
 
 
 def _zeros(group: list[Finding]) -> list[str]:
-    fraction = sum(own.zeros or 0 for own in group) / sum(own.entries for own in group)
-    return ["-" if group[0].zeros is None else f"{fraction:.1%}"]
+    zeros = sum(finding.zeros or 0 for finding in group)
+    entries = sum(finding.entries for finding in group)
+    return ["-" if group[0].zeros is None else f"{zeros / entries:.1%}"]

@@ -73,7 +73,7 @@ def _check_sizes(tokens: int | None, length: int | None) -> None:
 
 
 def _check_folder(folder: Path) -> Path:
-    """Finds out now, and not after the work, whether it can be written."""
+    """Find out now, and not after the work, whether the output folder can be written."""
     out = folder.resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise FileExistsError(f"{folder} exists, and is not an empty folder. Name another --out.")

@@ -9,19 +9,12 @@ from lightning_sp24.tensor.functions import follow_mask, select_and_pack
 
 # Their code names a library because each lacks something, such as a bias or a kernel for Hopper.
 # Ours lack neither, and "auto" also runs where there is no GPU.
-_BACKENDS = {
-    "": "auto",
-    "cutlass": "auto",
-    "cusparselt": "auto",
-    "auto": "auto",
-    "native": "native",
-    "reference": "reference",
-}
+_THEIR_BACKENDS = ("", "cutlass", "cusparselt")
 
 
 def our_backend(backend: str) -> str:
-    check_choice("backend", backend, _BACKENDS)
-    return _BACKENDS[backend]
+    check_choice("backend", backend, (*_THEIR_BACKENDS, "auto", "native", "reference"))
+    return "auto" if backend in _THEIR_BACKENDS else backend
 
 
 def sparsify(

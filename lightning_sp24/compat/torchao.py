@@ -3,7 +3,7 @@
 Weights and activations are both ranked by signed value, and weights are saved unmasked.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from enum import Enum
 from typing import Any, Self
 
@@ -55,6 +55,17 @@ def semi_structured_sparsify_like(
 class _Swappable(SparseLayer):
     """torchao's way to and from a dense layer: both share the parameters, and neither masks."""
 
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self._start(self.sp24.config._replace(rule=Rule.GREEDY_SIGNED))
+
     @classmethod
     def from_dense(cls, linear: nn.Linear) -> Self:
         """A new layer that shares `linear`'s parameters."""
@@ -69,30 +80,9 @@ class _Swappable(SparseLayer):
 class SemiSparseLinear(_Swappable, Sparse24Linear):  # type: ignore[misc]
     """An `nn.Linear` that prunes its weight at every call, greedily by signed value."""
 
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        bias: bool = True,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__(in_features, out_features, bias, device, dtype)
-        self._start(self.sp24.config._replace(rule=Rule.GREEDY_SIGNED))
-
 
 class SemiSparseActivationLinear(_Swappable, Sparse24ActivationLinear):  # type: ignore[misc]
     """An `nn.Linear` that prunes its input in 4x4 tiles, which couples four neighbouring tokens."""
-
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        bias: bool = True,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__(in_features, out_features, bias, device, dtype, algo="")
 
 
 def swap_linear_with_semi_sparse_linear(
@@ -103,7 +93,7 @@ def swap_linear_with_semi_sparse_linear(
     `current` is the name of `model` within the model that those names start from.
     """
     prefix = f"{current}." if current else ""
-    places = {path: place for path, *place in _linear_layers(model, prefix)}
+    places = {prefix + path: path for path in _linear_layers(model)}
     names = [name for name in config if name.startswith(prefix)]
     if unknown := [name for name in names if name not in places]:
         warn(
@@ -112,23 +102,23 @@ def swap_linear_with_semi_sparse_linear(
         )
     swaps, bypassed = [], []
     for name in filter(places.__contains__, names):
-        parent, attribute, layer = places[name]
+        path = places[name]
         if not hasattr(config[name], "from_dense"):
             raise TypeError(
                 f"config[{name!r}] is {config[name]!r}. Give the class SemiSparseLinear or "
                 "SemiSparseActivationLinear."
             )
-        if isinstance(parent, nn.MultiheadAttention):
+        if isinstance(model.get_submodule(path.rpartition(".")[0]), nn.MultiheadAttention):
             bypassed.append(name)
         else:
-            swaps.append((parent, attribute, config[name].from_dense(layer)))
+            swaps.append((path, config[name].from_dense(model.get_submodule(path))))
     if bypassed:
         warn(
             "nn.MultiheadAttention reads these layers' weights and never calls them, so they stay "
             f"dense, as they do under torchao: {listing(bypassed)}."
         )
     for swap in swaps:  # last, so that an error leaves the model as it was
-        setattr(*swap)
+        model.set_submodule(*swap)
 
 
 def swap_semi_sparse_linear_with_linear(model: nn.Module, current: str = "") -> None:
@@ -136,18 +126,14 @@ def swap_semi_sparse_linear_with_linear(model: nn.Module, current: str = "") -> 
 
     `lightning_sp24.restore` keeps the function of a `SemiSparseLinear`.
     """
-    for _, parent, attribute, layer in list(_linear_layers(model, current)):
+    for path, layer in _linear_layers(model).items():
         if isinstance(layer, SemiSparseLinear | SemiSparseActivationLinear):
-            setattr(parent, attribute, layer.to_dense(layer))
+            model.set_submodule(path, layer.to_dense(layer))
 
 
-def _linear_layers(parent: nn.Module, prefix: str) -> Iterator[tuple[str, Any, str, Any]]:
-    """Each one's whole name, its parent, its name there, and itself."""
-    for attribute, child in parent.named_children():
-        if isinstance(child, nn.Linear):
-            yield prefix + attribute, parent, attribute, child
-        else:
-            yield from _linear_layers(child, f"{prefix}{attribute}.")
+def _linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {path: layer for path, layer in modules if path and isinstance(layer, nn.Linear)}
 
 
 def _plain_twin(layer: nn.Linear) -> nn.Linear:

@@ -1,12 +1,14 @@
 """Making a model's layers sparse in place, and dense again."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from lightning_sp24 import masks
-from lightning_sp24.conversion import dense_fp8, fusion, structure, subclasses
+from lightning_sp24.backends.base import FP8_LINE
+from lightning_sp24.conversion import fusion, structure, subclasses
 from lightning_sp24.conversion.merge_guard import guard_merges, unguard_merges
 from lightning_sp24.conversion.report import LayerReport, Report
 from lightning_sp24.conversion.selection import (
@@ -52,18 +54,20 @@ class Converter:
         rule = self.config.rule if target == "weight" else Rule.ROWWISE_ABS
         return self.config._replace(target=target, rule=rule)
 
-    def dense_fp8_layers(self, model: nn.Module, decisions: list[Decision]) -> list[nn.Module]:
-        return dense_fp8.eligible(model, decisions) if self.config.fp8 == "all" else []
+    def dense_fp8_layers(self, decisions: list[Decision]) -> list[nn.Module]:
+        """The layers that stay dense, and that `fp8="all"` runs in FP8."""
+        eligible = filter(_may_run_in_fp8, decisions) if self.config.fp8 == "all" else ()
+        return [decision.module for decision in eligible]
 
     def apply(self, model: nn.Module, decisions: list[Decision]) -> Report:
-        if signed := [it.name for it in decisions if it.target and _ranks_by_sign(it.module)]:
+        if signed := [decision.name for decision in decisions if _ranks_by_sign(decision)]:
             warn(
                 f"These layers rank their weights by signed value, and will now compute something "
                 f"else: {listing(signed)}. To keep their function, call restore(model) first."
             )
         _leave_experts_dense(decisions)
         fusion.unfuse(model)
-        for layer in self.dense_fp8_layers(model, decisions):
+        for layer in self.dense_fp8_layers(decisions):
             _make_sparse(layer, self.config._replace(target=None))
         for decision in decisions:
             if decision.target is not None:
@@ -104,7 +108,8 @@ def convert(
     converter = Converter(layers, exclude, pattern, backend, weight_grad, fp8, gradient)
     decisions = converter.selection.decide(model)
     if converter.config.rule.transposable:
-        warn_of_rowwise([it.name for it in decisions if _is_rowwise(it)], "pattern='rowwise'")
+        rowwise = [decision.name for decision in decisions if _is_rowwise(decision)]
+        warn_of_rowwise(rowwise, "pattern='rowwise'")
     report = converter.apply(model, decisions)
     fusion.fuse(model)
     return report
@@ -150,13 +155,14 @@ def restore(model: nn.Module, masked: bool = True) -> int:
 
 
 def sparse_layers(model: nn.Module) -> dict[str, SparseLayer]:
-    """Stacks of experts among them."""
+    """The converted layers and stacks of experts, by their names."""
     layers: dict[str, SparseLayer] = {}
     for name, module in model.named_modules():
         if isinstance(module, SparseLayer):
             layers[name] = module
         elif isinstance(module, SparseExperts):
-            layers |= {f"{name}.{it.attribute}".lstrip("."): it for it in module.sparse_stacks()}
+            for stack in module.sparse_stacks():
+                layers[f"{name}.{stack.attribute}".lstrip(".")] = stack
     return {structure.clean_name(name): layer for name, layer in layers.items()}
 
 
@@ -168,27 +174,41 @@ def _make_sparse(layer: nn.Module, config: LayerConfig) -> None:
         make_sparse(layer, config._replace(casts_weight=quirks[0], ignores_bias=quirks[1]))
 
 
+def _may_run_in_fp8(decision: Decision) -> bool:
+    """Heads, routers, and whatever is excluded or cannot be converted keep their precision.
+
+    So do stacks that were never selected, as nothing has checked that we can run them.
+    """
+    layer, reason = decision.module, decision.reason
+    is_left = reason == FIRST_BLOCK or (reason == NOT_SELECTED and decision.is_spare)
+    if not is_left or isinstance(layer, SparseLayer):
+        return False
+    return not any(size % FP8_LINE for size in features(layer))
+
+
 def _leave_experts_dense(decisions: list[Decision]) -> None:
-    """Those that are selected and cannot be taken, even if an earlier conversion has."""
-    unasked = EXCLUDED, FIRST_BLOCK, NOT_SELECTED, ""
-    stacks = [it for it in decisions if isinstance(it.module, Stack) and it.reason not in unasked]
-    for reason in dict.fromkeys(it.reason for it in stacks):
-        names = listing((it.name for it in stacks if it.reason == reason), 4)
-        warn(f"These experts stay dense ({reason}): {names}. `exclude` ends this warning.")
-    for it in stacks:
-        if isinstance(it.module, SparseLayer):
-            make_dense(it.module)
+    """Warn of the selected stacks that cannot be taken, and undo any earlier conversion of them."""
+    names = defaultdict(list)
+    for decision in decisions:
+        is_refused = decision.reason not in (EXCLUDED, FIRST_BLOCK, NOT_SELECTED, "")
+        if is_refused and isinstance(decision.module, Stack):
+            names[decision.reason].append(decision.name)
+            if isinstance(decision.module, SparseLayer):
+                make_dense(decision.module)
+    for reason, alike in names.items():
+        listed = listing(alike, 4)
+        warn(f"These experts stay dense ({reason}): {listed}. `exclude` ends this warning.")
 
 
 def _prune_used_layers(model: nn.Module, layers: Mapping[str, SparseLayer]) -> None:
-    """A layer that never ran may have its weight read directly, and pruning it would do harm.
+    """Prune the layers that have run. Another may have its weight read directly, and be harmed.
 
     No calls at all only mean that the model has not been run.
     """
     enabled = {name: layer for name, layer in layers.items() if layer.sp24.gemms.forward.sparse}
     roles = structure.find_expert_roles(model)
-    used = {roles.get(it, it) for it in enabled.values() if it.sp24.usage.calls}
-    unused = [name for name, it in enabled.items() if roles.get(it, it) not in used]
+    used = {roles.get(layer, layer) for layer in enabled.values() if layer.sp24.usage.calls}
+    unused = [name for name, layer in enabled.items() if roles.get(layer, layer) not in used]
     if len(unused) == len(enabled):
         unused = []
     for name in enabled.keys() - unused:
@@ -197,12 +217,10 @@ def _prune_used_layers(model: nn.Module, layers: Mapping[str, SparseLayer]) -> N
         warn(f"These layers were never called, so they stay dense: {listing(unused)}.")
 
 
-def _ranks_by_sign(layer: nn.Module) -> bool:
-    return (
-        isinstance(layer, SparseLayer)
-        and layer.sp24.gemms.masks_weight
-        and layer.sp24.config.rule.signed
-    )
+def _ranks_by_sign(decision: Decision) -> bool:
+    if not (decision.target and isinstance(layer := decision.module, SparseLayer)):
+        return False
+    return layer.sp24.gemms.masks_weight and layer.sp24.config.rule.signed
 
 
 def _is_rowwise(decision: Decision) -> bool:

@@ -50,7 +50,8 @@ def doubts(
         if weight.module not in accounted and not isinstance(weight.module, _TABLES)
     ]
     least = _LEAST_FOR_FALLBACK if fallback else _LEAST_FOR_MLPS
-    is_sliver = _size(intended) < least * (_size(intended) + sum(own.shape.numel() for own in left))
+    whole = _size(intended) + sum(weight.shape.numel() for weight in left)
+    is_sliver = _size(intended) < least * whole
     experts = [weight for weight in left if weight.is_stack and _is_experts(weight)]
     mixing = fallback & structure.find_attention_layers(model)
     attention = [weight for weight in weights if weight.module in mixing]

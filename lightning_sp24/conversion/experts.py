@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_sp24 import masks
 from lightning_sp24.internals import sharding
@@ -50,7 +50,8 @@ def is_sharded(stack: Stack) -> bool:
 
 def sparse_stacks(model: nn.Module) -> dict[str, Stack]:
     """The stacks in which every expert is 2:4, by the names of their parameters."""
-    sparse = {stack for pair in find_stacks(model) for stack in pair if _is_24(stack.matrices)}
+    stacks = [stack for pair in find_stacks(model) for stack in pair if not stack.weight.is_meta]
+    sparse = {stack for stack in stacks if stack.in_features > 2 and masks.is_24(stack.matrices)}
     layers = named_layers(model)
     return {name: layer for name, layer in layers if isinstance(layer, Stack) and layer in sparse}
 
@@ -76,7 +77,3 @@ def _is_stack(weight: Any) -> bool:
     if not (weight.dim() == 3 or sharding.is_flattened(weight)):
         return False
     return weight.is_floating_point() and weight.itemsize > 1  # a byte goes with a scale
-
-
-def _is_24(matrices: Tensor) -> bool:
-    return not matrices.is_meta and matrices.shape[2] > 2 and all(map(masks.is_24, matrices))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_sp24.activations import Activation
 from lightning_sp24.conversion import sharing, structure
 from lightning_sp24.conversion.override import Override
 from lightning_sp24.conversion.tracing import Step, Trace
@@ -27,7 +28,7 @@ _NO_MLP = "its layers are not all converted, or more than a known activation lie
 
 
 class FusedMethod(Override):
-    """The module's own method still gets the calls that the trace does not cover."""
+    """Replays a method's trace. The module's own method gets the calls that it does not cover."""
 
     def __init__(self, module: nn.Module, name: str, trace: Trace) -> None:
         super().__init__(module, name)
@@ -68,19 +69,17 @@ class FusedMethod(Override):
 
 def fuse(model: nn.Module) -> list[Override]:
     """Fuse each MLP in the smallest module that holds it, or record why it cannot be fused."""
-    fused, unexplained = (
-        sharing.share_inputs(model),
-        dict[nn.Module, list[SparseLayer]](),
-    )  # each parent's MLP layers
+    fused = sharing.share_inputs(model)
+    unexplained: dict[nn.Module, list[SparseLayer]] = {}  # each parent's MLP layers
     mlp_layers = structure.find_mlp_layers(model)
     for module in reversed(list(model.modules())):
-        own = [child for child in module.children() if isinstance(child, SparseLayer)]
+        direct = [child for child in module.children() if isinstance(child, SparseLayer)]
         below = [unexplained[child] for child in module.children() if child in unexplained]
-        if not (own or below):
+        if not (direct or below):
             continue
-        layers = [layer for layer in chain(own, *below) if layer in mlp_layers]
+        layers = [layer for layer in chain(direct, *below) if layer in mlp_layers]
         unexplained[module] = layers
-        for layer in own:
+        for layer in direct:
             layer.sp24.usage.fusion = ""
         if type(module) in (nn.ModuleList, nn.ModuleDict):  # its parent calls the layers
             continue
@@ -145,13 +144,14 @@ def _join_mlps(trace: Trace) -> bool:
     return has_joined
 
 
-def _split_mlp(layers: list[Any], *activation: Any) -> FusedMlp | None:
+def _split_mlp(layers: list[Any], activation: Activation, activate: Any) -> FusedMlp | None:
     """The MLP if tensor parallelism splits it. It replaces its layers' hooks, and guards them."""
     if not is_dtensor(layers[0].weight):
         return None
-    from lightning_sp24.nn.split_mlp import SplitMlp  # which imports DTensor, and that is slow
+    from lightning_sp24.nn import split_mlp  # which imports DTensor, and that is slow
 
-    return SplitMlp.of(layers, *activation)
+    ends = split_mlp.styles_at_ends(layers)
+    return None if ends is None else split_mlp.SplitMlp(layers, activation, activate, ends)
 
 
 def _readings(down: Step, layers: Container[Step]) -> Iterator[tuple[list[Step], Step, set[Step]]]:

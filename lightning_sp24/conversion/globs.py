@@ -1,11 +1,8 @@
 """Matching globs against the names of modules."""
 
-import re
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from itertools import accumulate
-
-_REGEX_SYNTAX = re.compile(r"[\\^$|(+]|^\.\*|^re:")
 
 
 def matching(glob: str, names: Collection[str]) -> list[str]:
@@ -16,7 +13,3 @@ def matching(glob: str, names: Collection[str]) -> list[str]:
 def lineage(name: str) -> Iterable[str]:
     """The names of the modules that lead to `name`, and `name` itself."""
     return accumulate(name.split("."), "{}.{}".format)
-
-
-def looks_like_regex(pattern: str) -> bool:
-    return bool(_REGEX_SYNTAX.search(pattern))

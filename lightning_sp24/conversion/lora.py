@@ -38,7 +38,8 @@ def merge_lora(model: nn.Module) -> MergedLora:
     peft_model: Any = model
     wrappers = _mergeable_wrappers(model)
     bases = {name: _adapted_weight(wrapper) for name, wrapper in wrappers.items()}
-    converted = [it for it in sparse_layers(model).values() if it.sp24.config.target == "weight"]
+    layers = sparse_layers(model).values()
+    converted = [layer for layer in layers if layer.sp24.config.target == "weight"]
     masked = {layer for layer in converted if layer.sp24.gemms.masks_weight}
     sparse = {name for name, base in bases.items() if base in masked or _is_24(base)}
     if not sparse:
@@ -90,16 +91,14 @@ def _mergeable_wrappers(model: Any) -> dict[str, Any]:
 def _adapted_weight(wrapper: Any) -> nn.Module:
     """The layer, or the stack of experts, that a wrapper adapts."""
     base, attribute = wrapper.get_base_layer(), getattr(wrapper, "parameter_name", None)
-    return next((it for it in stacks_of(base) if it.attribute == attribute), base)
+    return next((stack for stack in stacks_of(base) if stack.attribute == attribute), base)
 
 
 def _is_24(layer: Any) -> bool:
-    if isinstance(layer, Stack):
-        return all(map(masks.is_24, layer.matrices)) and bool(layer.weight.any())
-    if not structure.is_linear(layer):
+    if not (isinstance(layer, Stack) or structure.is_linear(layer)):
         return False
-    matrix = oriented(layer, layer.weight)
-    return masks.is_24(matrix) and bool(matrix.any())
+    weight = layer.matrices if isinstance(layer, Stack) else oriented(layer, layer.weight)
+    return masks.is_24(weight) and bool(weight.any())
 
 
 def _merge_under_mask(wrapper: Any, base: Any) -> tuple[float, float]:

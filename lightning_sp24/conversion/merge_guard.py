@@ -16,7 +16,7 @@ from lightning_sp24.nn.linear import SparseLayer, make_dense
 
 
 def guard_merges(model: nn.Module) -> None:
-    """Covers the adapters that `model` has, and those that it gets later."""
+    """Guard the merging of the adapters that `model` has, and those that it gets later."""
     _watch_for_wrappers()
     for module in model.modules():
         _guard(module, "base_layer", structure.adapted_layer(module))

@@ -11,7 +11,7 @@ _ATTRIBUTE = "_sp24_override"
 
 
 class Override:
-    """Is called in place of the method. A copy or a pickle of the module runs its own code."""
+    """A callable in place of a module's method. A copy or a pickle runs the module's own code."""
 
     def __init__(self, module: nn.Module, name: str) -> None:
         self._module, self._name = module, name

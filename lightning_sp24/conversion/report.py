@@ -110,7 +110,7 @@ class Report:
         return f"<p>{html.escape(self._summary())}</p>{''.join(parts)}"
 
     def _summary(self) -> str:
-        """It claims no sparsity, which a phase or `set_sparsity` may have switched off."""
+        """The first line. It claims no sparsity, which a phase or `set_sparsity` can switch off."""
         return (
             f"lightning_sp24: {len(self.converted)} of {len(self.layers)} linear layers are "
             f"selected for 2:4, holding {self.coverage:.1%} of the parameters"
@@ -119,7 +119,8 @@ class Report:
     def _tables(self) -> Iterator[tables.Rows]:
         header = "layer", "count", "in -> out", "status", "backend", "sparse calls"
         yield [header, *tables.grouped(self.layers, _layer_cells, _calls)]
-        if unfused := [(own.name, own.fusion) for own in self if own.fusion not in ("", FUSED)]:
+        unfused = [(layer.name, layer.fusion) for layer in self if layer.fusion not in ("", FUSED)]
+        if unfused:
             yield [("MLP layer", "count", "not fused, because"), *tables.grouped(unfused, tuple)]
         if rows := tables.grouped(self.other_weights, _weight_cells, self._fraction):
             yield [("not covered", "count", "shape", "held by", "fraction"), *rows]

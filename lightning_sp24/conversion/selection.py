@@ -1,8 +1,10 @@
 """Deciding which layers of a model become sparse. Nothing here changes the model."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import cast, get_args
 
 from torch import Tensor, nn
@@ -21,6 +23,7 @@ Predicate = Callable[[str, nn.Module], bool]
 Layers = str | Sequence[str] | Mapping[str, str] | Predicate
 Patterns = str | Sequence[str] | None
 
+_REGEX_SYNTAX = re.compile(r"[\\^$|(+]|^\.\*|^re:")
 _KEYWORDS = ("auto", "mlp", "all")
 NOT_SELECTED, FIRST_BLOCK, EXCLUDED = "not selected", "first block", "excluded"
 ROUTER, _HEAD, _UNCALLED = "router", "head", "its weight is read directly"
@@ -107,13 +110,11 @@ class Selection:
             if not reason and layer not in wanted:
                 reason = survey.spared.get(layer, NOT_SELECTED)
             is_named = layer in named and layer not in excluded
-            decisions.append(
-                Decision(name, layer, None if reason else wanted[layer], reason, is_named)
-            )
+            asked = None if reason else wanted[layer]
+            decisions.append(Decision(name, layer, asked, reason, is_named))
         if not any(decision.target for decision in decisions):
-            raise ValueError(
-                _nothing_selected(decisions, wanted) + coverage.stacks_note(model, "*")
-            )
+            note = coverage.stacks_note(model, "*")
+            raise ValueError(_nothing_selected(decisions, wanted) + note)
         if "auto" in self.targets and "all" not in self.targets:
             selected = {decision.module for decision in decisions if decision.target}
             fallback = set() if survey.has_mlp else selected - named
@@ -160,11 +161,7 @@ class _Survey:
         self.spared |= dict.fromkeys(structure.find_heads(model, mlp), _HEAD)
         self.spared |= dict.fromkeys(structure.find_routers(model), ROUTER)
         self.mlp = mlp.difference(self.spared)
-        self.mlp |= {
-            layer
-            for layer in self.names
-            if isinstance(layer, Stack) or not structure.is_linear(layer)
-        }
+        self.mlp.update(filterfalse(structure.is_linear, self.names))  # stacks of experts
         self.excluded = {layer for glob in exclude for layer in self.matching(glob, "exclude")}
 
         self._uses: Counter[int] = Counter()  # of each parameter
@@ -202,7 +199,7 @@ class _Survey:
         known = [name for names in self.names.values() for name in names]
         known += _KEYWORDS if option != "exclude" else ()
         advice = " A pattern is compared with whole names, so start it with '*' for any depth."
-        if globs.looks_like_regex(pattern):
+        if _REGEX_SYNTAX.search(pattern):
             advice = " Patterns are globs, not regular expressions: '*' stands for any text."
         advice += did_you_mean(pattern, known, cutoff=0)
         advice = coverage.stacks_note(self._model, pattern) or advice
@@ -232,10 +229,8 @@ class _Survey:
         if weight is None or is_lazy(weight):
             return "its weight is not a plain parameter"
         is_shard = self._allow_sharded and sharding.is_dtensor(weight)
-        if (
-            not (is_shard or type(weight) in (nn.Parameter, Tensor))
-            or not weight.is_floating_point()
-        ):
+        is_plain = is_shard or type(weight) in (nn.Parameter, Tensor)
+        if not (is_plain and weight.is_floating_point()):
             return f"its weight is a {type(weight).__name__} of {weight.dtype}"
         return _TIED if self._uses[id(weight)] > 1 else ""
 

@@ -81,10 +81,10 @@ def find_mlps(model: nn.Module) -> list[MlpLayers]:
             return []
         # No MLP has another inside it: that would pair a model's input and output projections.
         runs: list[list[nn.Module]] = [[]]
-        own, known = [], len(found)
+        direct, known = [], len(found)
         for child_name, child in module.named_children():
             if is_linear(layer := adapted_layer(child) or child):
-                own.append(layer)
+                direct.append(layer)
                 runs[-1].append(layer)
             else:
                 runs[-1] += visit(child_name, child, module)
@@ -98,8 +98,8 @@ def find_mlps(model: nn.Module) -> list[MlpLayers]:
             has_step = any(next(entry.parameters(), None) is None for entry in module.children())
             mlps *= mlps == runs and bool(has_step or _MLP_CLASS.search(type(parent).__name__))
         found.extend(MlpLayers(module, layers) for layers in mlps)
-        is_one_side = len({features(layer)[0] for layer in own}) == 1
-        return own if is_one_side and not (mlps or is_list) else []
+        is_one_side = len({features(layer)[0] for layer in direct}) == 1
+        return direct if is_one_side and not (mlps or is_list) else []
 
     visit("", model, None)
     unique = {mlp.layers[0]: mlp for mlp in found}  # a module may be used at several places

@@ -79,9 +79,10 @@ def is_plain_linear(layer: nn.Module, cls: type) -> bool:
     """Whether `layer`, as an instance of `cls`, is sure to be no more than a linear map."""
     added = [vars(base) for base in cls.__mro__ if base not in nn.Linear.__mro__]
     overrides = [members[name] for members in added for name in members.keys() & _RESERVED]
+    has_code = any(callable(part) or isinstance(part, classmethod | property) for part in overrides)
     return (
         type(cls) is type  # conversion derives a class from it
-        and not any(callable(own) or isinstance(own, classmethod | property) for own in overrides)
+        and not has_code
         and layer._parameters.keys() == {"weight", "bias"}
         and _output(layer).term in ("xWt", "xWt+b")
     )

@@ -58,12 +58,12 @@ class Unstacked:
         output = torch.zeros_like(rows)
         spans = itertools.pairwise([0, *groups.routing.ends.tolist()])
         for expert, (start, end) in zip(self.experts, spans, strict=True):
-            own = start + (groups.experts[start:end] >= 0).nonzero().flatten()
+            routed = start + (groups.experts[start:end] >= 0).nonzero().flatten()
             if gets_sorted_tokens(self._parent):  # where a row of zeros is not routed
-                own = own[rows[start:end].any(1)]
-            if len(own):
-                expert.chosen = groups.tokens[own], groups.batch_tokens
-                output[own] = expert(rows[own]).to(output.dtype)
+                routed = routed[rows[start:end].any(1)]
+            if len(routed):
+                expert.chosen = groups.tokens[routed], groups.batch_tokens
+                output[routed] = expert(rows[routed]).to(output.dtype)
         return output
 
 

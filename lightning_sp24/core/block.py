@@ -13,7 +13,7 @@ import math
 from torch import Tensor
 
 from lightning_sp24.backends import BACKENDS
-from lightning_sp24.backends.base import FP8_BACKWARD, Result, Wanted, WithAmax
+from lightning_sp24.backends.base import FP8_BACKWARD, Forms, Prepared, WithAmax
 from lightning_sp24.backends.grouped import GROUPED, Routing
 from lightning_sp24.core import linear, operands
 from lightning_sp24.core.linear import Layer
@@ -36,7 +36,7 @@ def forward(plan: Plan, inputs: Inputs) -> Outputs:
         return linear.forward(layer, rows, cast, bias, tokens, routing and routing.ends, finds_amax)
 
     if plan.routes:
-        x = _gather_input(_only_rows(first.input), inputs.x, required(routing))
+        x = _gather_input(first.input._replace(columns=None), inputs.x, required(routing))
         saved_x = Saved(None if first.weight_grad is None else inputs.x)  # to be gathered again
     else:
         x = cast_input(first, inputs.x) if inputs.x_cast.rows is None else inputs.x_cast
@@ -48,7 +48,7 @@ def forward(plan: Plan, inputs: Inputs) -> Outputs:
     del x
     y = inner[0].values
     if plan.activation is not None:
-        (hidden,) = _activate(plan, inner, _only_rows(last.input).wanted)
+        (hidden,) = _activate(plan, inner, last.input._replace(columns=None).wanted)
         y = project(-1, operands.as_cast(hidden)).values
         del hidden
 
@@ -61,7 +61,7 @@ def forward(plan: Plan, inputs: Inputs) -> Outputs:
 
 
 def backward(plan: Plan, grad: Tensor, scale: Tensor | None, saved: ForBackward) -> Gradients:
-    """`scale` is that of `grad` in FP8, if a compiled graph has found it."""
+    """The block's gradients. `scale` is that of `grad` in FP8, if a compiled graph found it."""
     first, last, routing = plan.layers[0], plan.layers[-1], saved.routing
     ends, grad_scores = routing and routing.ends, None
     if plan.routes:
@@ -80,13 +80,12 @@ def backward(plan: Plan, grad: Tensor, scale: Tensor | None, saved: ForBackward)
     grad_x = None
     if plan.input_grad is not None:
         terms = [
-            linear.dgrad(first, own, saved.weights[index], saved.x.mask, ends).values
-            for index, own in enumerate(grads)
+            linear.dgrad(first, grad_y, saved.weights[index], saved.x.mask, ends).values
+            for index, grad_y in enumerate(grads)
         ]
         if plan.routes:
-            grad_x = GROUPED[first.backend].combine(
-                terms.pop(), required(routing), None, plan.input_grad
-            )
+            grouped = GROUPED[first.backend]
+            grad_x = grouped.combine(terms.pop(), required(routing), None, plan.input_grad)
         elif len(terms) == 2:
             grad_x = BACKENDS[first.backend].add(terms[0], terms[1], plan.input_grad)
         else:
@@ -96,15 +95,16 @@ def backward(plan: Plan, grad: Tensor, scale: Tensor | None, saved: ForBackward)
     masks = [weight.mask for weight in saved.weights]
     saved.weights = []
     if plan.routes and first.weight_grad is not None:
-        again = _gather_input(_only_columns(first.input), required(saved.x.data), required(routing))
+        for_wgrad = first.input._replace(rows=None)
+        again = _gather_input(for_wgrad, required(saved.x.data), required(routing))
         saved.x = Saved(again.data, again.scale)
-    for index, own in enumerate(grads):
-        parameters[index] = _parameter_gradients(first, own, saved.x, masks[index], ends)
+    for index, grad_y in enumerate(grads):
+        parameters[index] = _parameter_gradients(first, grad_y, saved.x, masks[index], ends)
     return Gradients(grad_x, grad_scores, parameters)
 
 
 def cast_input(layer: Layer, x: Tensor) -> Cast:
-    """An input that is pruned is ranked before it is rounded."""
+    """Cast a layer's input. One that is pruned is ranked before it is rounded."""
     is_pruned = layer.gemms.forward.sparse == "input"
     return operands.cast(layer.input, x if is_pruned else x.to(layer.dtype))
 
@@ -129,19 +129,19 @@ def _through_activation(
     """The last layer's gradients, and those of the first layers' outputs."""
     first, last = plan.layers[0], plan.layers[-1]
     ends, (data, scale, mask) = saved.routing and saved.routing.ends, saved.weights.pop()
-    hidden, results, grad_hidden = Cast(), list[Result](), None
+    hidden, results, grad_hidden = Cast(), list[Prepared](), None
     if last.input_grad is not None:
         weight, finds_amax = Saved(data, scale), first.gemms.forward.fp8
         grad_hidden = linear.dgrad(last, grad, weight, None, ends, finds_amax)
         del data, weight
     if plan.saves_inner:
-        wanted = _only_columns(last.input).wanted, grad_hidden, first.gradient.wanted
+        wanted = last.input._replace(rows=None).wanted, grad_hidden, first.gradient.wanted
         again, *results = _activate(plan, saved.inner, *wanted)
         hidden, saved.inner = operands.as_cast(again), []
         del wanted, grad_hidden
     parameters = _parameter_gradients(last, grad, Saved(hidden.data, hidden.scale), mask, ends)
     shape = grad.tokens, first.out_features
-    return parameters, [operands.as_gradient(first.gradient, own, *shape) for own in results]
+    return parameters, [operands.as_gradient(first.gradient, forms, *shape) for forms in results]
 
 
 def _parameter_gradients(
@@ -155,10 +155,10 @@ def _parameter_gradients(
 def _activate(
     plan: Plan,
     inner: list[WithAmax],
-    hidden: Wanted,
+    hidden: Forms,
     grad: WithAmax | None = None,
-    gradients: Wanted | None = None,
-) -> list[Result]:
+    gradients: Forms | None = None,
+) -> list[Prepared]:
     first, last = plan.layers[0], plan.layers[-1]
     factor, is_joined = inner[1] if inner[1:] else None, first.out_features != last.in_features
     return BACKENDS[first.backend].activate(
@@ -185,11 +185,3 @@ def _gather_gradient(
 def _with_amax(formats: Formats, matrix: Tensor) -> WithAmax:
     is_fp8 = formats.narrowest.itemsize == 1
     return WithAmax(matrix, BACKENDS[formats.backend].amax(matrix) if is_fp8 else None)
-
-
-def _only_rows(formats: Formats) -> Formats:
-    return formats._replace(columns=None)
-
-
-def _only_columns(formats: Formats) -> Formats:
-    return formats._replace(rows=None)

@@ -23,7 +23,7 @@ class LayerConfig(NamedTuple):
     casts_weight: bool = False
     """Whether the layer is of a subclass that multiplies in its input's dtype."""
     ignores_bias: bool = False
-    """Whether it is of one that has a bias, and does not add it."""
+    """Whether the layer is of a subclass that has a bias, and does not add it."""
 
     @classmethod
     def parse(
@@ -53,7 +53,7 @@ class LayerConfig(NamedTuple):
     def gemms(
         self, enabled: bool = True, named: str | None = None, gradient: str | None = None
     ) -> Gemms:
-        """The arguments are the fields of a `Phase`: `enabled`, `gemms` and `gradient`."""
+        """The layer's GEMMs in a `Phase` that has these `enabled`, `gemms` and `gradient`."""
         if named is None:
             named = "forward+dgrad+wgrad" if self.weight_grad == MVUE else "forward+dgrad"
         sparse = named.split("+") if enabled and self.target else []

@@ -27,7 +27,7 @@ Call = tuple[Sequence[Usage | None], Sequence[Cast], Routing | None, list[Cast]]
 
 
 class _Eager(torch.autograd.Function):
-    """`tensors` are the scores, and each layer's weight and bias."""
+    """A block outside any trace. `tensors` are the scores, and each layer's weight and bias."""
 
     @staticmethod
     def forward(ctx: Any, plan: Plan, call: Call, x: Tensor, *tensors: Tensor | None) -> Any:
@@ -56,8 +56,8 @@ class _Eager(torch.autograd.Function):
 
 
 class _Traced(torch.autograd.Function):
-    """Casts, scales and sums of activations and gradients stay outside the operators, where a
-    compiler can fuse them, and share them between layers that have one input.
+    """A block in a trace. Casts, scales and sums of activations and gradients stay outside the
+    operators, where a compiler can fuse them, and share them between layers that have one input.
     """
 
     @staticmethod
@@ -81,7 +81,7 @@ class _Traced(torch.autograd.Function):
         matrix = grad.reshape(-1, last.out_features)
         if last.gradient.narrowest.itemsize == 1:
             scale = None if plan.routes else ops.fp8_scale(matrix, FP8_BACKWARD, GRADIENT_HEADROOM)
-        elif last.bias_grad is not None and not last.gradient.wanted.forms.estimate:
+        elif last.bias_grad is not None and not last.gradient.wanted.estimate:
             grad_bias = matrix.sum(0, dtype=last.bias_grad)
             plan = plan._replace(layers=(*plan.layers[:-1], last._replace(bias_grad=None)))
         *gradients, summed = operators.traced_backward(plan, grad, scale, ctx.saved_tensors)
@@ -89,7 +89,7 @@ class _Traced(torch.autograd.Function):
 
 
 eager = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
-"""Without `Function.apply`'s Python, which serves only functorch."""
+"""`_Eager.apply` without the Python of `Function.apply`, which serves only functorch."""
 
 
 def traced(plan: Plan, call: Call, x: Tensor, *tensors: Tensor | None) -> Tensor:

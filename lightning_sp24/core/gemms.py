@@ -22,8 +22,8 @@ class Gemm(NamedTuple):
 
 
 class Gemms(NamedTuple):
-    """What forward prunes, by a rule, is part of the model: backward multiplies by the same pruned
-    matrix. What only a backward GEMM prunes changes nothing but that GEMM's result.
+    """A layer's GEMMs. What forward prunes, by a rule, is part of the model: backward multiplies by
+    the same pruned matrix. What only a backward GEMM prunes changes nothing but its own result.
     """
 
     forward: Gemm = Gemm()
@@ -41,7 +41,7 @@ class Gemms(NamedTuple):
 
     @property
     def is_sparse(self) -> bool:
-        """Whether any of the GEMMs is."""
+        """Whether any of the GEMMs has a 2:4 operand."""
         return bool(self.forward.sparse or self.dgrad.sparse or self.wgrad.sparse)
 
     def masks_gradient_of(self, role: Role) -> bool:

@@ -12,15 +12,7 @@ from torch import Tensor
 
 from lightning_sp24 import ops
 from lightning_sp24.backends import BACKENDS
-from lightning_sp24.backends.base import (
-    FP8_BACKWARD,
-    GRADIENT_HEADROOM,
-    Forms,
-    Operand,
-    Prepared,
-    Result,
-    Wanted,
-)
+from lightning_sp24.backends.base import FP8_BACKWARD, GRADIENT_HEADROOM, Forms, Operand, Prepared
 from lightning_sp24.core.gemms import MVUE, Method
 from lightning_sp24.rules import Rule
 
@@ -28,7 +20,7 @@ _Value = TypeVar("_Value")
 
 
 class Format(NamedTuple):
-    """Of one operand. It is packed if a `method` prunes it, and has a scale if it is FP8."""
+    """How one operand is stored: packed if a `method` prunes it, and with a scale if it is FP8."""
 
     dtype: torch.dtype
     method: Method | None = None
@@ -39,7 +31,7 @@ class Formats(NamedTuple):
 
     backend: str
     dtype: torch.dtype
-    """That of the GEMMs' results, and of whatever is not FP8."""
+    """The dtype of the GEMMs' results, and of whatever is not FP8."""
     rows: Format | None
     columns: Format | None
     column_sums: bool = False
@@ -64,16 +56,16 @@ class Formats(NamedTuple):
         return "columns" if is_copy and self.columns == self.rows else "rows"
 
     @property
-    def wanted(self) -> Wanted:
+    def wanted(self) -> Forms:
         """What one pass of a kernel can write. Any other operand is made from the plain values."""
         is_fp8, dense = self.narrowest.itemsize == 1, Format(self.narrowest)
         cast, cast_t = is_fp8 and self.rows == dense, is_fp8 and self.columns == dense
         estimate = self.columns == Format(self.narrowest, MVUE)
         plain = bool((self.rows and not cast) or (self.columns and not (cast_t or estimate)))
-        return Wanted(plain, Forms(cast, cast_t, estimate, self.column_sums))
+        return Forms(cast, cast_t, estimate, self.column_sums, plain)
 
     def matrix(self, stored: Tensor) -> Tensor:
-        """Leading axes, of tokens or of experts, are folded into the rows."""
+        """The stored tensor as a matrix, with its axes of tokens or experts folded into rows."""
         if len(stored.shape) != 2:
             stored = stored.contiguous().view(math.prod(stored.shape[:-1]), stored.shape[-1])
         return stored.t() if self.transposed else stored
@@ -83,7 +75,7 @@ class Saved(NamedTuple):
     """What backward has of the input or of a weight."""
 
     data: Tensor | None = None
-    """As `Formats.saves` says."""
+    """The source, its rows or its columns, as `Formats.saves` says."""
     scale: Tensor | None = None
     mask: Tensor | None = None
     """The compact mask that its gradient gets."""
@@ -108,7 +100,7 @@ class Gradient(NamedTuple):
 
 
 def required(value: _Value | None) -> _Value:
-    """For a value that the plan calls for."""
+    """Return a value that the plan calls for, and that therefore is not None."""
     assert value is not None
     return value
 
@@ -119,7 +111,7 @@ def cast(formats: Formats, source: Tensor) -> Cast:
     if isinstance(rows.method, Rule):
         matrix = formats.matrix(source)
         scale = _scale(formats, matrix)
-        packed, columns, mask, _ = BACKENDS[formats.backend].sparsify(
+        packed, columns, mask = BACKENDS[formats.backend].sparsify(
             matrix, rows.dtype, rows.method, True, saves == "columns", scale
         )
         result = Cast(packed, columns, scale, mask)
@@ -164,37 +156,36 @@ def columns_of(formats: Formats, saved: Saved, shape: tuple[int, int]) -> Operan
 
 
 def prepare_gradient(formats: Formats, grad: Tensor, scale: Tensor | None) -> Gradient:
-    """A compiled graph supplies the `scale`."""
-    backend, matrix, forms = BACKENDS[formats.backend], formats.matrix(grad), formats.wanted.forms
+    """Make the operands of a layer's output gradient. A compiled graph supplies the `scale`."""
+    backend, matrix, forms = BACKENDS[formats.backend], formats.matrix(grad), formats.wanted
     scale = _scale(formats, matrix) if scale is None else scale
     if forms.cast or forms.cast_t or forms.estimate:
         prepared = backend.prepare(matrix, formats.narrowest, scale, forms)
     else:
-        sums = backend.column_sums(matrix) if forms.column_sums else None
-        prepared = Prepared(None, None, None, sums)
-    return as_gradient(formats, Result(matrix, prepared, scale), matrix.shape[0], matrix.shape[1])
+        prepared = Prepared(column_sums=backend.column_sums(matrix) if forms.column_sums else None)
+    return as_gradient(formats, Prepared(*prepared[:4], matrix, scale), *matrix.shape)
 
 
-def as_gradient(formats: Formats, result: Result, tokens: int, features: int) -> Gradient:
-    """From what a kernel has written of `formats.wanted`."""
-    cast, cast_t, estimate, sums = result.prepared
+def as_gradient(formats: Formats, written: Prepared, tokens: int, features: int) -> Gradient:
+    """A gradient's operands, from what a kernel has written of `formats.wanted`."""
+    cast, cast_t, estimate, sums, plain, scale = written
 
-    def operand(use: Format | None, written: Tensor | None, transposes: bool) -> Operand | None:
+    def operand(use: Format | None, form: Tensor | None, transposes: bool) -> Operand | None:
         if use is None:
             return None
-        if written is None:
-            return _make(formats, use, required(result.plain), result.scale, transposes)
-        return _as_operand(formats, use, written, result.scale, features)
+        if form is None:
+            return _make(formats, use, required(plain), scale, transposes)
+        return _as_operand(formats, use, form, scale, features)
 
     columns = operand(formats.columns, cast_t if estimate is None else estimate, True)
     return Gradient(operand(formats.rows, cast, False), columns, sums, tokens)
 
 
-def as_cast(result: Result) -> Cast:
-    """Likewise for a dense input, which a kernel has gathered or computed."""
-    if result.scale is None:
-        return Cast(result.plain, result.plain)
-    return Cast(result.prepared.cast, result.prepared.cast_t, result.scale)
+def as_cast(written: Prepared) -> Cast:
+    """A dense input's operands, from the forms in which a kernel has gathered or computed it."""
+    if written.scale is None:
+        return Cast(written.plain, written.plain)
+    return Cast(written.cast, written.cast_t, written.scale)
 
 
 def _make(
@@ -230,7 +221,7 @@ def _as_operand(
 
 
 def _scale(formats: Formats, matrix: Tensor) -> Tensor | None:
-    """An estimate can be twice as large as the largest entry."""
+    """The FP8 scale, if any, with room for an estimate, which can be twice the amax."""
     if (dtype := formats.narrowest).itemsize > 1:
         return None
     estimates = Format(dtype, MVUE) in (formats.rows, formats.columns)

@@ -21,14 +21,7 @@ from lightning_sp24.core.gemms import Gemm, Gemms
 from lightning_sp24.core.linear import Layer
 from lightning_sp24.core.operands import Cast, Formats, Saved, required
 from lightning_sp24.core.plan import Plan
-from lightning_sp24.core.records import (
-    Flat,
-    ForBackward,
-    Gradients,
-    Inputs,
-    Outputs,
-    Parameters,
-)
+from lightning_sp24.core.records import Flat, ForBackward, Gradients, Inputs, Outputs, Parameters
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.ops.registry import as_results, operator
 from lightning_sp24.ops.usage import Usage
@@ -58,7 +51,7 @@ def run_backward(plan: Plan, grad: Tensor, scale: Tensor | None, saved: Flat) ->
 
 
 def traced_forward(plan: Plan, tokens: Sequence[Tensor | None], inputs: Flat) -> Flat:
-    """`tokens` stand for the layers' usages."""
+    """The forward pass as one operator, in which `tokens` stand for the layers' usages."""
     new = _block_forward(_as_text(plan), list(tokens), list(inputs))
     return _filled_in(_expected_outputs(plan, inputs), inputs, new)
 
@@ -77,7 +70,7 @@ def _backward(plan: Plan, grad: Tensor, scale: Tensor | None, *saved: Tensor | N
 
 
 def _run(function: Callable[..., Flat], plan: Plan, tensors: Sequence[Any]) -> Flat:
-    """The first tensor is the one that holds the tokens."""
+    """Replay a pass if the plan can, or else call it. The first tensor holds the tokens."""
     if plan.replays and tensors[0].numel():
         return program.replay(function, plan, *tensors)
     first, *others = function(plan, *tensors)
@@ -108,7 +101,7 @@ def _block_backward(text: str, grad: Tensor, scale: Tensor | None, saved: Flat) 
 
 
 def _results(plan: Plan, results: Flat, arguments: Flat) -> list[Tensor]:
-    """A replay's results are contiguous and apart, so they need no looking at."""
+    """The new tensors, for an operator to return. A replay's are contiguous and apart already."""
     given = set(map(id, arguments))
     new = [result for result in results if result is not None and id(result) not in given]
     return new if plan.replays else as_results(new)
@@ -144,14 +137,11 @@ def _expected_outputs(plan: Plan, flat: Flat) -> Flat:
     else:
         y = output_of(last)
         saved_x = Saved(*_expected_cast(first.input, x, (rows, x.shape[1]), inputs.x_cast)[1:])
-    weights = [
-        block.saved_weight(
-            layer, _expected_cast(layer.weight, own.weight, layer.weight_shape, cast)
-        )
-        for layer, own, cast in zip(
-            plan.layers, inputs.parameters, inputs.weight_casts, strict=True
-        )
-    ]
+    weights = []
+    for index, layer in enumerate(plan.layers):
+        weight, given = inputs.parameters[index].weight, inputs.weight_casts[index]
+        cast = _expected_cast(layer.weight, weight, layer.weight_shape, given)
+        weights.append(block.saved_weight(layer, cast))
     inner = [
         WithAmax(output_of(layer), _scalar(x) if layer.gemms.forward.fp8 else None)
         for layer in (plan.first_layers if plan.saves_inner else ())
@@ -164,7 +154,7 @@ def _expected_outputs(plan: Plan, flat: Flat) -> Flat:
 def _expected_cast(
     formats: Formats, source: Tensor | None, shape: tuple[int, int], given: Cast
 ) -> Cast:
-    """Without its rows, which stay inside the operator."""
+    """What `operands.cast` gives, without the rows, which stay inside the operator."""
     if given.rows is not None or source is None:
         return given
     (dtype, method), saves = required(formats.rows), formats.saves

@@ -15,6 +15,7 @@ from lightning_sp24.ops.gemm import under_autocast
 
 Facts = tuple[torch.Size, torch.dtype, torch.device, bool]
 """A tensor's shape, dtype and device, and whether it requires a gradient."""
+Placed = tuple[tuple[int, ...], torch.device]
 
 
 class Request(NamedTuple):
@@ -50,7 +51,7 @@ class Plan(NamedTuple):
 
     @property
     def first_layers(self) -> tuple[Layer, ...]:
-        """Those that read the block's input."""
+        """The layers that read the block's input."""
         return self.layers if self.activation is None else self.layers[:-1]
 
     @property
@@ -74,7 +75,7 @@ def make_plan(
     `fields` are those of each layer's `Request`, and only a block that routes has a `scores_learn`.
     This function sees nothing else, so a cached plan cannot meet a call that it does not fit.
     """
-    requests, routes = [Request(*each) for each in fields], scores_learn is not None
+    requests, routes = [Request(*request) for request in fields], scores_learn is not None
     firsts = requests if activation is None else requests[:-1]
     layers = [_plan_layer(request, x, autocast, grad_enabled) for request in firsts]
     first = layers[0]
@@ -87,17 +88,16 @@ def make_plan(
             return None
     if not (first.experts or all(layer.is_ours for layer in layers)):
         return None
-    casts_input = first.gemms.forward.sparse != "input" and (
-        first.gemms.forward.fp8 or x[1] != first.dtype
-    )
+    changes_dtype = first.gemms.forward.fp8 or x[1] != first.dtype
+    keeps_input = shares_input and changes_dtype and first.gemms.forward.sparse != "input"
     return Plan(
         tuple(layers),
         activation,
         routes,
         grad_enabled and bool(scores_learn),
         first.input_grad,
-        shares_input and casts_input,
-        (shares_input and casts_input) + sum([layer.keeps_weight for layer in layers]),
+        keeps_input,
+        keeps_input + sum([layer.keeps_weight for layer in layers]),
         all(map(_can_replay, layers)),
     )
 
@@ -149,7 +149,7 @@ def _plan_layer(
 
 
 def _features(request: Request) -> tuple[int, int]:
-    """Outputs and inputs."""
+    """The numbers of outputs and inputs, of one expert if the weight is a stack."""
     *_, rows, cols = request.weight[0]
     return (int(cols), int(rows)) if request.transposed else (int(rows), int(cols))
 
@@ -166,38 +166,39 @@ def _can_fuse(layers: list[Layer], routes: bool) -> bool:
             return False
     if routes:
         return first.backend != "dense" and first.in_features == down.out_features
-    has_whole_vectors = all(
-        size > 0 and size % 8 == 0 for size in (first.in_features, down.in_features)
-    )
+    sizes = first.in_features, down.in_features
+    has_whole_vectors = all(size > 0 and size % 8 == 0 for size in sizes)
     return has_whole_vectors and first.backend != "cusparselt" and layers[-2] == first
 
 
 def _can_replay(layer: Layer) -> bool:
-    """A replay holds all its temporaries to the end, and those of experts are too large."""
-    is_padded = layer.gemms.forward.fp8 and (
-        layer.in_features % FP8_LINE or layer.out_features % FP8_LINE
-    )
+    """Whether a layer launches only our kernels. Experts' temporaries are too large to replay."""
+    outputs, inputs = layer.out_features, layer.in_features
+    is_padded = layer.gemms.forward.fp8 and (inputs % FP8_LINE or outputs % FP8_LINE)
     is_ours = layer.backend in ("native", "dense") and layer.dtype.itemsize == 2
-    return (
-        is_ours and layer.in_features * layer.out_features > 0 and not (is_padded or layer.experts)
-    )
+    return is_ours and inputs * outputs > 0 and not (is_padded or layer.experts)
 
 
-def _check(request: Request, x: Facts, autocast: torch.dtype | None) -> None:
-    """The kernels take raw pointers, so nothing else would check this."""
-    (shape, x_dtype, x_device, _), (_, dtype, device, _) = x, request.weight
-    (out_features, in_features), bias = _features(request), request.bias
+def check_fit(x: Placed, weight: Placed, bias: Placed | None) -> None:
+    """Raise unless they fit the [out, in] weight. The kernels take raw pointers, and would not."""
+    (shape, x_device), ((out_features, in_features), device) = x, weight
     if len(shape) == 0 or shape[-1] != in_features:
         raise RuntimeError(
             f"A layer with {in_features} input features got an input of shape {tuple(shape)}."
         )
     if x_device != device:
         raise RuntimeError(f"The input is on {x_device}, but the weight is on {device}.")
-    if bias is not None and (bias[0] != (out_features,) or bias[2] != device):
+    if bias is not None and (bias[0] != (out_features,) or bias[1] != device):
         raise RuntimeError(
-            f"A {tuple(bias[0])} bias on {bias[2]} does not fit a {(out_features, in_features)} "
+            f"A {tuple(bias[0])} bias on {bias[1]} does not fit a {(out_features, in_features)} "
             f"weight on {device}."
         )
+
+
+def _check(request: Request, x: Facts, autocast: torch.dtype | None) -> None:
+    (shape, x_dtype, x_device, _), (_, dtype, device, _), bias = x, request.weight, request.bias
+    placed_bias = None if bias is None else (bias[0], bias[2])
+    check_fit((shape, x_device), (_features(request), device), placed_bias)
     others = [x_dtype] if bias is None else [x_dtype, bias[1]]
     if any(under_autocast(other, autocast) != under_autocast(dtype, autocast) for other in others):
         raise RuntimeError(

@@ -18,7 +18,7 @@ def is_needed() -> bool:
 
 
 def is_recording() -> bool:
-    """Whether `torch.jit.trace` or the ONNX exporter is."""
+    """Whether `torch.jit.trace` or the ONNX exporter is recording."""
     if torch.compiler.is_exporting():
         return _exports_to_onnx()
     return not torch.compiler.is_compiling() and pytorch.is_jit_tracing()
@@ -32,7 +32,7 @@ def _exports_to_onnx() -> bool:
 def linear(
     gemms: Gemms, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
 ) -> Tensor:
-    """Forward prunes by a rule, and a recording holds that mask as a constant."""
+    """A layer whose forward GEMM prunes by a rule. A recording holds the mask as a constant."""
     matrix = weight.t() if transposed else weight
     if is_recording():
         return F.linear(x, matrix.where(_constant_mask(gemms, weight, transposed), 0), bias)

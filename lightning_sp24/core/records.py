@@ -26,7 +26,7 @@ class Parameters(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """A `Cast` with rows is used as it is. One without may still bring the gradient's mask."""
+    """What forward takes. A `Cast` with rows is used as it is; one without may bring a mask."""
 
     x: Tensor
     scores: Tensor | None
@@ -51,7 +51,7 @@ class Inputs(NamedTuple):
 
 @dataclass
 class ForBackward:
-    """Backward drops the large ones as soon as they have served."""
+    """What forward saves. Backward drops the large tensors as soon as they have served."""
 
     x: Saved
     weights: list[Saved]
@@ -60,7 +60,7 @@ class ForBackward:
     routing: Routing | None
     scores: Tensor | None
     outputs: Tensor | None
-    """Those of the experts, for the gradient of the scores."""
+    """The outputs of the experts, for the gradient of the scores."""
 
     def flatten(self) -> Flat:
         records: list[Flat] = [self.x, *self.weights, *self.inner]
@@ -90,13 +90,13 @@ class Outputs(NamedTuple):
 
     @staticmethod
     def take_kept(plan: Plan, flat: Flat) -> tuple[Flat, list[Cast]]:
-        """The output and what is saved stay flat, for autograd."""
+        """Split off the kept casts. The output and what is saved stay flat, for autograd."""
         end = len(flat) - 4 * plan.kept_casts
         return flat[:end], [Cast(*flat[start : start + 4]) for start in range(end, len(flat), 4)]
 
 
 class Gradients(NamedTuple):
-    """In the order of the `Inputs`."""
+    """What backward gives, in the order of the `Inputs`."""
 
     x: Tensor | None
     scores: Tensor | None

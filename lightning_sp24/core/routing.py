@@ -15,7 +15,7 @@ from lightning_sp24.backends.grouped import GROUPED, ReferenceGrouped, Routing
 
 
 def sort_choices(chosen: Tensor, experts: int, multiple: int) -> Routing:
-    """`chosen` is [tokens, active]. An index that no expert has stands for none.
+    """Sort `chosen`, [tokens, active], by expert. An index that no expert has stands for none.
 
     Each expert's rows are padded to a `multiple`. There is room for the worst case, so that no
     shape depends on the indices.
@@ -23,12 +23,14 @@ def sort_choices(chosen: Tensor, experts: int, multiple: int) -> Routing:
     count, flat = chosen.numel(), chosen.flatten().int()
     most_padding = min(experts, count) * (multiple - 1)
     rows = max((count + most_padding + multiple - 1) // multiple, 1) * multiple
-    owners, order = flat.where((flat >= 0) & (flat < experts), experts).sort(stable=True)
-    starts = torch.searchsorted(owners, _indices(experts + 1, flat), out_int32=True)
+    expert_of, order = flat.where((flat >= 0) & (flat < experts), experts).sort(stable=True)
+    all_experts = torch.arange(experts + 1, dtype=flat.dtype, device=flat.device)
+    starts = torch.searchsorted(expert_of, all_experts, out_int32=True)
     padded = (starts.diff() + (multiple - 1)) // multiple * multiple
     ends = padded.cumsum(0, dtype=torch.int32)
-    places = _indices(count, flat) + (F.pad(ends, (1, 0)) - starts)[owners]
-    is_real = owners < experts
+    padding_before = (F.pad(ends, (1, 0)) - starts)[expert_of]
+    places = torch.arange(count, dtype=flat.dtype, device=flat.device) + padding_before
+    is_real = expert_of < experts
     choices = flat.new_full((rows,), -1).scatter_(0, places.long(), order.int().where(is_real, -1))
     places = torch.empty_like(flat).scatter_(0, order, places.where(is_real, -1))
     return Routing(ends, choices, places.view(chosen.shape))
@@ -71,24 +73,19 @@ class Combine(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, scores, *indices = ctx.saved_tensors
         grad, routing = grad.to(ctx.dtype).contiguous(), Routing(*indices)
-        grouped, weights = _grouped(ctx.backend, grad), None
-        if scores is not None:
-            weights = WithAmax(scores, None)
+        grouped = _grouped(ctx.backend, grad)
+        weights = None if scores is None else WithAmax(scores, None)
         grad_rows = grouped.gather(WithAmax(grad, None), routing, weights).plain
         grad_scores = None if rows is None else grouped.score_gradients(rows, routing, grad)
         return grad_rows, grad_scores, None, None, None
 
 
 def _grouped(backend: str, matrix: Tensor) -> ReferenceGrouped:
-    """A compiler fuses the reference's operations with their neighbours."""
+    """The backend for an eager matrix that fits it, or the reference, which a compiler fuses."""
     fits_kernels = matrix.itemsize == 2 and matrix.shape[1] % 8 == 0 and ops.is_eager(matrix)
     return GROUPED[backend if fits_kernels else "reference"]
 
 
 def _afresh(result: Tensor) -> Tensor:
-    """Compiled by torch 2.11, a result whose last operation returned its input gets no gradient."""
+    """A new tensor: compiled by torch 2.11, a result that a no-op returned gets no gradient."""
     return result.detach()
-
-
-def _indices(count: int, like: Tensor) -> Tensor:
-    return torch.arange(count, dtype=like.dtype, device=like.device)

@@ -27,7 +27,7 @@ def call(
     routing: Routing | None = None,
     scores: Tensor | None = None,
 ) -> Tensor | None:
-    """`parameters` are each layer's weight and bias. It gives None where `make_plan` does.
+    """Run a block, unless `make_plan` gives None. `parameters` are each layer's weight and bias.
 
     A CPU-bound step pays for every line here, so this builds plain tuples.
     """
@@ -47,15 +47,14 @@ def call(
     if plan is None:
         return None
     if not is_eager:
-        return function.traced(
-            plan, (usages, [_NO_CAST, *casts], routing, []), x, scores, *parameters
-        )
+        constants: function.Call = usages, [_NO_CAST, *casts], routing, []
+        return function.traced(plan, constants, x, scores, *parameters)
 
     x_cast = _NO_CAST
     if shared is not None and plan.keeps_input:
         x_cast = shared.get(x, plan.layers[0].input) or _NO_CAST
     if reuses:
-        _take_packed(plan, states, parameters[::2], casts)
+        _reuse_packed(plan, states, parameters[::2], casts)
     kept: list[Cast] = []
     y = function.eager(plan, (usages, [x_cast, *casts], routing, kept), x, scores, *parameters)
     if kept:
@@ -72,7 +71,7 @@ def plan_for(
     scores: Tensor | None,
     shares_input: bool = False,
 ) -> Plan | None:
-    """Each of the `requests` has the fields of a `Request`."""
+    """The plan of a call, cached if it is eager. Each request has the fields of a `Request`."""
     routes = routing is not None and activation is not None
     scores_learn = (scores is not None and scores.requires_grad) if routes else None
     input = x.shape, x.dtype, (device := x.device), x.requires_grad
@@ -85,10 +84,10 @@ def facts(tensor: Tensor) -> Facts:
     return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
 
 
-def _take_packed(
+def _reuse_packed(
     plan: Plan, states: Sequence[LayerState], weights: Sequence[Tensor], casts: list[Cast]
 ) -> None:
-    """A call inside the backward pass repeats one from forward, and needs that call's weights."""
+    """Give a call that backward repeats the packed weights of its first run, and drop them."""
     is_repeat = ops.is_in_backward()
     for index, state in enumerate(states):
         if state.packed is not None:

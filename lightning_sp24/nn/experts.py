@@ -1,23 +1,21 @@
 """Modules of stacked experts, of which one projection or both are sparse."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from lightning_sp24 import backends, ops
 from lightning_sp24.activations import Activation
-from lightning_sp24.backends.grouped import Routing
 from lightning_sp24.core import portable
 from lightning_sp24.core.config import LayerConfig
 from lightning_sp24.core.gemms import DENSE
 from lightning_sp24.errors import warn
 from lightning_sp24.nn import block, routing, saving
 from lightning_sp24.nn.known_experts import KnownExperts, recognise
-from lightning_sp24.nn.linear import SparseLayer
-from lightning_sp24.nn.routing import Groups
+from lightning_sp24.nn.linear import SparseLayer, mixed_class
+from lightning_sp24.nn.routing import Call, Groups
 from lightning_sp24.ops.usage import FUSED
 from lightning_sp24.weights.layer_state import LayerState
 from lightning_sp24.weights.stack import LAST_PROJECTION, Stack, as_matrix, has_bias
@@ -31,13 +29,17 @@ class GroupedExperts(nn.Module):
     dense_class: ClassVar[type[nn.Module]]
     sp24_mixin: ClassVar[type["GroupedExperts"]]
     sp24_prefix: ClassVar[str]
-    """Of the mixed class's name."""
+    """What the name of the mixed class starts with."""
     sp24_known: KnownExperts | str
     """What is known of its code, or why that is unknown."""
 
+    @classmethod
+    def mix_into(cls: Any, parent: Any) -> None:
+        parent.__class__ = mixed_class(parent.__class__, cls, cls.sp24_prefix)
+        parent.sp24_known = recognise(parent)
+
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         state = self.__getstate__() | {"sp24_known": ""}  # its guards watch this very module
-        # pickle cannot find a generated class by name.
         return _blank_experts, (self.dense_class, self.sp24_mixin), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -60,53 +62,45 @@ class GroupedExperts(nn.Module):
                 "torch.func, torch.jit.trace and ONNX export cannot pass through 2:4 stacked "
                 "experts. Call lightning_sp24.restore() on a copy of the model, and use that."
             )
-        x, scores, sorting, _ = call = routing.read_call(self, True, *args, **kwargs)
+        call = routing.read_call(self, True, *args, **kwargs)
         names = routing.first_projection(self), LAST_PROJECTION
         activation = self._fusible_activation() if fuses else None
-        if activation is not None:
-            y = self._multiply(names, x, scores, sorting, activation)
-            if y is not None:
-                return y
-        return routing.run(self, self._mlp, call, backends.for_masks(backend, x.device, x.dtype))
+        if activation is not None and (y := self._multiply(names, call, activation)) is not None:
+            return y
+        backend = backends.for_masks(backend, call.x.device, call.x.dtype)
+        return routing.run(self, self._mlp, call, backend)
 
     def _fusible_activation(self) -> Activation | None:
         known = self.sp24_known
-        return (
-            None
-            if isinstance(known, str) or not known.activation_guards.hold()
-            else known.activation
-        )
+        if isinstance(known, str) or not known.activation_guards.hold():
+            return None
+        return known.activation
 
     def _mlp(self, rows: Tensor, groups: Groups) -> Tensor:
         inner = self._project(routing.first_projection(self), rows, groups)
         return self._project(LAST_PROJECTION, routing.gate(self, inner), groups)
 
     def _project(self, name: str, rows: Tensor, groups: Groups) -> Tensor:
-        y: Any = self._multiply([name], rows.to(ops.autocast_dtype(rows)), None, groups.routing)
+        call = Call(rows.to(ops.autocast_dtype(rows)), None, groups.routing, groups.batch_tokens)
+        y: Any = self._multiply([name], call, None)
         return routing.add_bias(y, getattr(self, f"{name}_bias"), groups) if has_bias(self) else y
 
     def _multiply(
-        self,
-        names: Sequence[str],
-        x: Tensor,
-        scores: Tensor | None,
-        sorting: Routing,
-        activation: Activation | None = None,
+        self, names: Sequence[str], call: Call, activation: Activation | None
     ) -> Tensor | None:
-        """By one projection, or through the whole block. None if that cannot run as one."""
+        """Multiply by one projection, or run the whole block. None if that cannot run as one."""
         raise NotImplementedError
 
 
-class SparseExperts(GroupedExperts):
-    """While no GEMM is sparse or in FP8, the module's own forward runs."""
+class SparseExperts(GroupedExperts, saving.ConvertedModule):
+    """Converted experts. While no GEMM is sparse or in FP8, the module's own forward runs."""
 
     sp24_prefix = "Sparse24"
     sp24_stacks: dict[str, LayerState]
-    """The state of each converted parameter, by its name."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         states = list(self.sp24_stacks.values())
-        is_observed = any(it.observer is not None for it in states)
+        is_observed = any(state.observer is not None for state in states)
         if not (is_observed or any(state.gemms != DENSE for state in states)):
             return super().forward(*args, **kwargs)
         if doubt := self._doubt():
@@ -121,12 +115,9 @@ class SparseExperts(GroupedExperts):
         try:
             for name, state in self.sp24_stacks.items():
                 if state.gemms.masks_weight:
-                    masked: Any = portable.masked(
-                        state.gemms, as_matrix(stacks[name], state.transposed)
-                    )
-                    self._parameters[name] = (
-                        masked.t() if state.transposed else masked
-                    ).reshape_as(stacks[name])
+                    masked = portable.masked(state.gemms, as_matrix(stacks[name], state.transposed))
+                    stored: Any = masked.t() if state.transposed else masked
+                    self._parameters[name] = stored.reshape_as(stacks[name])
                 if not torch.compiler.is_compiling():
                     state.usage.calls, state.usage.backend = state.usage.calls + 1, "reference"
             return super().forward(*args, **kwargs)
@@ -138,45 +129,28 @@ class SparseExperts(GroupedExperts):
         return y if state is None or state.observer is None else state.observer(rows, y, groups)
 
     def _multiply(
-        self,
-        names: Sequence[str],
-        x: Tensor,
-        scores: Tensor | None,
-        sorting: Routing,
-        activation: Activation | None = None,
+        self, names: Sequence[str], call: Call, activation: Activation | None
     ) -> Tensor | None:
         states = [self.sp24_stacks.get(name) or self._dense_state() for name in names]
         parameters: list[Any] = [tensor for name in names for tensor in (getattr(self, name), None)]
+        x, scores, sorting, _ = call
         is_eager = ops.all_eager(x, *parameters[::2])
         return block.call(states, x, parameters, is_eager, activation, sorting, scores)
 
     def _dense_state(self) -> LayerState:
-        """For a stack that is not converted, beside one that is."""
+        """A state for a stack that is not converted, beside one that is."""
         other = next(iter(self.sp24_stacks.values()))
         return LayerState(other.config, DENSE, other.transposed, other.usage)
 
     def extra_repr(self) -> str:
-        own = (f"{it.attribute}: {it.extra_repr()}" for it in self.sparse_stacks())
-        return "\n".join(filter(None, (super().extra_repr(), *own)))
+        lines = (f"{stack.attribute}: {stack.extra_repr()}" for stack in self.sparse_stacks())
+        return "\n".join(filter(None, (super().extra_repr(), *lines)))
 
     def sparse_stacks(self) -> list["SparseStack"]:
         return [SparseStack(self, name) for name in self.sp24_stacks]
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        for name, state in self.sp24_stacks.items():
-            state.follow(getattr(self, name).device)
-        return self
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, state in () if keep_vars else self.sp24_stacks.items():
-            saving.finish_entry(state, destination, prefix + name)
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        states = [state for name, state in self.sp24_stacks.items() if prefix + name in state_dict]
-        with saving.loading(states):
-            super()._load_from_state_dict(state_dict, prefix, *args)
+    def sp24_states(self) -> dict[str, LayerState]:
+        return self.sp24_stacks
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -185,7 +159,7 @@ class SparseExperts(GroupedExperts):
 
 
 class SparseStack(SparseLayer, Stack):
-    """Its parent has our class for as long as one of its stacks has a state."""
+    """A converted stack. Its parent has our class for as long as one of its stacks has a state."""
 
     dense_class = Stack
 
@@ -196,9 +170,8 @@ class SparseStack(SparseLayer, Stack):
     @sp24.setter
     def sp24(self, state: LayerState) -> None:
         if not isinstance(self.parent, SparseExperts):
-            self.parent.__class__ = mixed_class(self.parent.__class__, SparseExperts)
+            SparseExperts.mix_into(self.parent)
             self.parent.sp24_stacks = {}
-            self.parent.sp24_known = recognise(self.parent)
         self.parent.sp24_stacks[self.attribute] = state
         state.usage.fusion = _NOT_FUSIBLE if self.parent._fusible_activation() is None else FUSED
 
@@ -223,11 +196,5 @@ def make_sparse_stack(stack: Any, config: LayerConfig) -> None:
     stack._start(config)
 
 
-@functools.cache
-def mixed_class(dense_class: type, mixin: type[GroupedExperts]) -> type[GroupedExperts]:
-    members = {"dense_class": dense_class, "sp24_mixin": mixin}
-    return type(mixin.sp24_prefix + dense_class.__name__, (mixin, dense_class), members)
-
-
 def _blank_experts(dense_class: type, mixin: Any = SparseExperts) -> Any:
-    return object.__new__(mixed_class(dense_class, mixin))
+    return object.__new__(mixed_class(dense_class, mixin, mixin.sp24_prefix))

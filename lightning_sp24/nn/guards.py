@@ -76,7 +76,7 @@ def _is_same(found: Any, expected: Any) -> bool:
 
 
 def _typed_attribute(source: object, name: str) -> tuple[type, object]:
-    """With its type first, or a Parameter could pass for the number that it has replaced."""
+    """An attribute with its type, so that no Parameter passes for the number it has replaced."""
     return type(value := getattr(source, name, None)), value
 
 

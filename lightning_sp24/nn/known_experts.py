@@ -57,22 +57,22 @@ def _doubt_of_code(parent: nn.Module, cls: type[nn.Module], guards: Guards) -> s
     code = guards.pin_attribute(cls, "forward")
     if not gets_sorted_tokens(parent):
         registry = inspect.getclosurevars(code).nonlocals.get("experts_interface", {})
-        own = [entry for entry in registry.values() if full_name(entry).startswith("transformers.")]
+        known = [run for run in registry.values() if full_name(run).startswith("transformers.")]
         code = registry.get("grouped_mm")
-        if code not in own or not guards.pin(_runs_one_of, parent, registry, (None, *own)):
+        if code not in known or not guards.pin(_runs_one_of, parent, registry, (None, *known)):
             return "its implementation is not one of transformers' own"
     steps = pairwise(dis.get_instructions(code))
     reads = {after.argval for step, after in steps if step.argrepr.endswith("self")}
     return "" if reads <= _REPRODUCED else f"transformers reads {reads - _REPRODUCED}"
 
 
-def _runs_one_of(parent: Any, registry: Mapping[str, object], own: tuple[object, ...]) -> bool:
-    """Any of them will do, as `generate` changes between them. None is the class's own loop."""
-    return registry.get(parent.config._experts_implementation) in own
+def _runs_one_of(parent: Any, registry: Mapping[str, object], known: tuple[object, ...]) -> bool:
+    """Whether it runs a `known` implementation, which `generate` changes. None is its own loop."""
+    return registry.get(parent.config._experts_implementation) in known
 
 
 def _doubt_of_activation(act_fn: object, guards: Guards) -> str:
-    """We give it the tokens of all experts at once, with padding, so it must not mix them."""
+    """Why `act_fn` might mix tokens, which it gets for all experts at once, with padding."""
     if isinstance(act_fn, nn.Module):
         guards.pin_method(act_fn, "forward")
         is_own = full_name(type(act_fn)).startswith(_ACTIVATIONS) and is_unpatched(type(act_fn))

@@ -20,7 +20,7 @@ from lightning_sp24.weights.layer_state import LayerState
 from lightning_sp24.weights.store import is_transposed, oriented
 
 
-class SparseLayer(nn.Module):
+class SparseLayer(saving.ConvertedModule):
     """Mixed in ahead of a dense layer's class. It adds no parameter and no buffer."""
 
     dense_class: ClassVar[type[nn.Module]]
@@ -68,24 +68,12 @@ class SparseLayer(nn.Module):
         names = [name for name in ("dgrad", "wgrad") if getattr(gemms, name).sparse]
         mode = f"gemms={'+'.join(names)}" if names else "enabled=False"
         mode = f"gradient={gemms.gradient.value}" if gemms.forward.sparse else mode
-        own = f"2:4 {config.target}, {config.rule.name.lower()}, {mode}"
-        return ", ".join(
-            filter(None, (super().extra_repr(), own if config.target else "dense FP8"))
-        )
+        ours = f"2:4 {config.target}, {config.rule.name.lower()}, {mode}"
+        parts = super().extra_repr(), ours if config.target else "dense FP8"
+        return ", ".join(filter(None, parts))
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        self.sp24.follow(self.weight.device)
-        return self
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not keep_vars and prefix + "weight" in destination:
-            saving.finish_entry(self.sp24, destination, prefix + "weight")
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        with saving.loading([self.sp24] * (prefix + "weight" in state_dict)):
-            super()._load_from_state_dict(state_dict, prefix, *args)
+    def sp24_states(self) -> dict[str, LayerState]:
+        return {"weight": self.sp24}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -206,7 +194,7 @@ class Sparse24ActivationLinear(_SparseLinear):
 
 
 def forward_nested(forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-    """nn.TransformerEncoder nests a padded batch when it evaluates."""
+    """Apply `forward` to the rows of a nested tensor, such as nn.TransformerEncoder evaluates."""
     if input.layout == torch.jagged:
         jagged: Any = input
         return torch.nested.nested_tensor_from_jagged(
@@ -224,12 +212,12 @@ def make_sparse(module: Any, config: LayerConfig) -> None:
     else:
         module.sp24.release(masked=False)
         if not is_users_subclass(module):
-            module.__class__ = _sparse_class(module.dense_class, config.target)  # type: ignore[arg-type]
+            module.__class__ = _sparse_class(module.dense_class, config.target)
     module._start(config)
 
 
 def make_dense(layer: SparseLayer) -> nn.Module:
-    """A user's subclass has no dense class to go back to, so it is only switched off."""
+    """Give a layer its dense class back. A user's subclass has none, and is only switched off."""
     layer.sp24.release()
     if is_users_subclass(layer):
         state = layer.sp24
@@ -259,17 +247,24 @@ def allow_fused_evaluation(module: nn.Module) -> None:
 
 
 @functools.cache
+def mixed_class(dense_class: type, mixin: type, prefix: str) -> Any:
+    """A class with `mixin` ahead of `dense_class`. pickle cannot find it by its name, so each mixin
+    reduces to a `_blank_*` function. Saved models name those functions, which must not move.
+    """
+    members = {"dense_class": dense_class, "sp24_mixin": mixin, "__repr__": nn.Module.__repr__}
+    return type(prefix + dense_class.__name__, (mixin, dense_class), members)
+
+
+class _MixedLayer(SparseLayer):
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return _blank_layer, (self.dense_class, self.sp24.config.target), self.__getstate__()
+
+
 def _sparse_class(dense_class: type, target: Target | None) -> type[SparseLayer]:
     if dense_class is nn.Linear and target:
         return Sparse24Linear if target == "weight" else Sparse24ActivationLinear
-
-    def reduce(self: SparseLayer, protocol: int) -> tuple[object, ...]:
-        # pickle cannot find a generated class by name.
-        return _blank_layer, (dense_class, target), self.__getstate__()
-
-    members = {"dense_class": dense_class, "__reduce_ex__": reduce, "__repr__": nn.Module.__repr__}
     prefix = {"weight": "Sparse24", "activation": "Sparse24Activation", None: "Fp8"}[target]
-    return type(prefix + dense_class.__name__, (SparseLayer, dense_class), members)
+    return mixed_class(dense_class, _MixedLayer, prefix)
 
 
 def _blank_layer(dense_class: type, target: Target | None) -> SparseLayer:

@@ -18,7 +18,7 @@ _UNFIT = "its layers differ in their settings, or the kernels do not take their 
 
 
 class FusedMlp:
-    """One autograd node and one C call each way, which takes less CPU time than dense layers do."""
+    """An MLP as one autograd node and one C call each way: less CPU time than dense layers take."""
 
     def __init__(
         self,

@@ -47,8 +47,8 @@ def gate(parent: Any, rows: Tensor) -> Tensor:
 
 def add_bias(rows: Tensor, by_expert: Tensor, groups: Groups) -> Tensor:
     """Add each row's bias by a GEMM, whose backward sums in fp32, where indexing's would not."""
-    is_own = groups.experts.unsqueeze(1) == _indices(len(by_expert), rows)
-    return rows.addmm(is_own.to(rows.dtype), by_expert.to(rows.dtype))
+    one_hot = groups.experts.unsqueeze(1) == torch.arange(len(by_expert), device=rows.device)
+    return rows.addmm(one_hot.to(rows.dtype), by_expert.to(rows.dtype))
 
 
 def read_call(parent: Any, pads: bool, /, *args: Any, **kwargs: Any) -> Call:
@@ -68,8 +68,8 @@ def run(parent: Any, mlp: Mlp, call: Call, backend: str) -> Tensor:
     x, scores, routing, batch_tokens = call
     ends, choices, places = routing
     rows = Gather.apply(x.to(ops.autocast_dtype(x)), routing, backend)
-    experts = torch.searchsorted(ends, _indices(len(choices), ends).int(), right=True)
-    experts = experts.where(choices >= 0, -1)
+    row_indices = torch.arange(len(choices), dtype=torch.int32, device=ends.device)
+    experts = torch.searchsorted(ends, row_indices, right=True).where(choices >= 0, -1)
     tokens = choices.clamp(min=0).long() // places.shape[1] % max(batch_tokens, 1)
     covering = Routing(torch.cat((ends[:-1], ends.new_full((1,), len(choices)))), choices, places)
     rows = mlp(rows, Groups(experts, tokens, covering, batch_tokens))
@@ -98,8 +98,5 @@ def _read_sorted(parent: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, No
     """Read Llama 4's call, in which every expert gets every token, as zeros if not routed."""
     rows = hidden_states.flatten(0, -2)
     tokens = len(rows) // parent.num_experts
-    return rows, (_indices(len(rows), rows) // max(tokens, 1)).unsqueeze(1), None, tokens
-
-
-def _indices(count: int, beside: Tensor) -> Tensor:
-    return torch.arange(count, device=beside.device)
+    chosen = torch.arange(len(rows), device=rows.device) // max(tokens, 1)
+    return rows, chosen.unsqueeze(1), None, tokens

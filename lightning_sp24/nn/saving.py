@@ -1,16 +1,43 @@
 """Saving and loading a converted weight through the state dict."""
 
-import contextlib
 import traceback
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_sp24 import masks, ops
 from lightning_sp24.errors import warn
 from lightning_sp24.weights.layer_state import LayerState
 from lightning_sp24.weights.stack import as_matrix
+
+
+class ConvertedModule(nn.Module):
+    """A layer or a module of experts, whose states follow its weights through moves and loads."""
+
+    def sp24_states(self) -> dict[str, LayerState]:
+        """The state of each converted parameter, by its name."""
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        for name, state in self.sp24_states().items():
+            state.follow(getattr(self, name).device)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, state in self.sp24_states().items():
+            if not keep_vars and prefix + name in destination:
+                _finish_entry(state, destination, prefix + name)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        loaded = [state for key, state in self.sp24_states().items() if prefix + key in state_dict]
+        for state in loaded:
+            state.before_load()
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        for state in loaded:
+            state.after_load()
 
 
 def zero_pruned_(state: LayerState, like_weight: Tensor) -> None:
@@ -19,9 +46,9 @@ def zero_pruned_(state: LayerState, like_weight: Tensor) -> None:
     ops.apply_mask_(matrix, ops.select_mask(matrix, config.rule, config.backend), config.backend)
 
 
-def finish_entry(state: LayerState, state_dict: dict[str, Any], key: str) -> None:
-    """A state dict's entries are views, which loops resume from and other code writes through. So
-    they are masked only for `save_pretrained`, whose files are loaded without this package.
+def _finish_entry(state: LayerState, state_dict: dict[str, Any], key: str) -> None:
+    """Mask a weight's entry for `save_pretrained`, whose files are loaded without this package.
+    Otherwise it stays a view, which loops resume from and other code writes through.
     """
     entry = state_dict[key]
     if state.gemms.forward.sparse == "input" and state.usage.calls:
@@ -44,17 +71,8 @@ def finish_entry(state: LayerState, state_dict: dict[str, Any], key: str) -> Non
         )
 
 
-@contextlib.contextmanager
-def loading(states: Sequence[LayerState]) -> Iterator[None]:
-    for state in states:
-        state.before_load()
-    yield
-    for state in states:
-        state.after_load()
-
-
 def _is_in_save_pretrained() -> bool:
-    """transformers, diffusers and the hub's mixin all have this method, and none has a hook."""
+    """Whether a `save_pretrained` is running. transformers and diffusers offer no hook for it."""
     frames = traceback.walk_stack(None)
     return any(frame.f_code.co_name == "save_pretrained" for frame, _ in frames)
 

@@ -27,15 +27,15 @@ def forward(linear: _Linear, state: LayerState, x: Any, weight: Tensor, bias: An
         y = linear(state, arrived(x), weight, bias)
     else:
         is_rowwise = splits_inputs(weight)
-        own = own_features(x) if is_rowwise else all_features(x)
-        y = linear(state, own, weight.to_local(), own_bias(bias, is_rowwise))
+        local = local_features(x) if is_rowwise else all_features(x)
+        y = linear(state, local, weight.to_local(), local_bias(bias, is_rowwise))
         placement = Partial() if is_rowwise else Shard(y.dim() - 1)
         y = DTensor.from_local(y, weight.device_mesh, [placement], run_check=False)
     return _observed(state, x, y) if getattr(state.observer, "is_wanted", False) else y
 
 
 def _observed(state: Any, x: Any, y: Tensor) -> Tensor:
-    """Calibration needs all features, so its few steps gather them."""
+    """Show the observer all features, which the few steps of calibration have to gather."""
     observer, store = state.observer, state.store
     if isinstance(y, DTensor):
         seen = observer(arrived(x.detach().full_tensor()), arrived(y.full_tensor()))
@@ -46,7 +46,8 @@ def _observed(state: Any, x: Any, y: Tensor) -> Tensor:
         return observer(_joined(x.detach(), mesh), y)
     whole = _joined(y.unflatten(-1, (store.blocks, -1)), mesh)
     seen = observer(x, whole.flatten(-2)).view_as(whole)
-    return own_features(DTensor.from_local(seen, mesh, [Replicate()], run_check=False)).flatten(-2)
+    replicated = DTensor.from_local(seen, mesh, [Replicate()], run_check=False)
+    return local_features(replicated).flatten(-2)
 
 
 def splits_inputs(weight: DTensor) -> bool:
@@ -59,12 +60,12 @@ def all_features(x: DTensor) -> Tensor:
     return arrived(placed(x, Replicate()).to_local(grad_placements=[Partial()]))
 
 
-def own_features(x: DTensor) -> Tensor:
+def local_features(x: DTensor) -> Tensor:
     return arrived(placed(x, Shard(x.dim() - 1)).to_local())
 
 
-def own_bias(bias: DTensor | None, is_rowwise: bool) -> Tensor | None:
-    """A row-wise layer's outputs are summed, so one rank adds it. All need its gradient."""
+def local_bias(bias: DTensor | None, is_rowwise: bool) -> Tensor | None:
+    """This rank's bias. Of a row-wise layer only one rank adds it, but all get its gradient."""
     if bias is None:
         return None
     local = bias.to_local()
@@ -72,14 +73,14 @@ def own_bias(bias: DTensor | None, is_rowwise: bool) -> Tensor | None:
 
 
 def placed(tensor: DTensor, placement: Placement, async_op: bool = False) -> DTensor:
-    """A redistribution that changes nothing would still reduce the gradient."""
+    """Redistribute only if needed, as one that changes nothing would still reduce the gradient."""
     if tensor.placements == (placement,):
         return tensor
     return tensor.redistribute(placements=[placement], async_op=async_op)
 
 
 def arrived(tensor: Tensor) -> Tensor:
-    """The kernels take pointers, so they would not wait for a collective."""
+    """Wait for the collective that fills a tensor, as kernels that take pointers would not."""
     return _Arrived.apply(tensor) if isinstance(tensor, AsyncCollectiveTensor) else tensor
 
 
@@ -93,6 +94,6 @@ class _Arrived(torch.autograd.Function):
         return grad
 
 
-def _joined(own: Tensor, mesh: DeviceMesh) -> Tensor:
-    split = DTensor.from_local(own, mesh, [Shard(own.dim() - 1)], run_check=False)
+def _joined(shard: Tensor, mesh: DeviceMesh) -> Tensor:
+    split = DTensor.from_local(shard, mesh, [Shard(shard.dim() - 1)], run_check=False)
     return arrived(split.full_tensor())

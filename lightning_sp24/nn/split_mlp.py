@@ -1,7 +1,7 @@
 """Calling an MLP that tensor parallelism splits as one, on this rank's shards."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,31 +25,9 @@ class SplitMlp(FusedMlp):
         activate: Callable[[Tensor], Tensor],
         ends: tuple[Style, Style],
     ) -> None:
-        shards: Any = [_Shard(it, it is layers[-1]) for it in layers]
+        shards: Any = [_Shard(layer, layer is layers[-1]) for layer in layers]
         super().__init__(shards, activation, activate)
         self._whole_layers, self._ends, self._patches = layers, ends, _patches(layers)
-
-    @classmethod
-    def of(
-        cls,
-        layers: Sequence[SparseLayer],
-        activation: Activation,
-        activate: Callable[[Tensor], Tensor],
-    ) -> Self | None:
-        """None unless the hidden features stay on their ranks."""
-        if not all(it.sp24.is_split for it in layers):
-            return None
-        weights: list[Any] = [it.weight for it in layers]
-        is_rowwise = list(map(split.splits_inputs, weights))
-        first, *up, last = map(style_of, layers)
-        fits = (
-            is_rowwise == [it is layers[-1] for it in layers]
-            and all(it == first for it in up)
-            and first is not None
-            and last is not None
-            and first.output_layout == last.input_layout == Shard(-1)
-        )
-        return cls(layers, activation, activate, (first, last)) if fits else None  # type: ignore[arg-type]
 
     def __call__(self, x: Any) -> Tensor:
         first, *up, down = self._whole_layers
@@ -60,10 +38,22 @@ class SplitMlp(FusedMlp):
         mesh, (start, end) = weight.device_mesh, self._ends
         if not isinstance(x, DTensor):
             x = DTensor.from_local(x, mesh, [start.input_layout], run_check=False)
-        own = super().__call__(split.all_features(x))
-        y = DTensor.from_local(own, mesh, [Partial()], run_check=False)
+        term = super().__call__(split.all_features(x))
+        y = DTensor.from_local(term, mesh, [Partial()], run_check=False)
         y = split.placed(y, end.output_layout, async_op=not torch.compiler.is_compiling())
         return y.to_local() if end.gives_local else y
+
+
+def styles_at_ends(layers: Sequence[Any]) -> tuple[Style, Style] | None:
+    """The styles of an MLP's first and last layers, if its hidden features stay on their ranks."""
+    if not all(layer.sp24.is_split for layer in layers):
+        return None
+    first, *up, last = map(style_of, layers)
+    if first is None or last is None or any(style != first for style in up):
+        return None
+    only_last = all(split.splits_inputs(layer.weight) == (layer is layers[-1]) for layer in layers)
+    stays_split = first.output_layout == last.input_layout == Shard(-1)
+    return (first, last) if only_last and stays_split else None
 
 
 class _Shard:
@@ -74,15 +64,16 @@ class _Shard:
 
     def parameters_for(self, input: Tensor) -> tuple[Tensor, Tensor | None]:
         weight, bias = self._layer.parameters_for(input)
-        return weight.to_local(), split.own_bias(bias, self._is_rowwise)
+        return weight.to_local(), split.local_bias(bias, self._is_rowwise)
 
     def __call__(self, x: Tensor) -> Tensor:
         return linear(self.sp24, x, *self.parameters_for(x))
 
 
 def _patches(layers: Sequence[Any]) -> list[tuple[object, ...]]:
-    """Whatever is added later has to run, so the layers are then called one by one."""
+    """What is attached to each layer. Whatever is added later has to run, layer by layer."""
+    hooks = pytorch.CALL_HOOKS
     return [
-        (sum(len(own[hooks]) for hooks in pytorch.CALL_HOOKS), own.get("forward"), own.get("sp24"))
-        for own in map(vars, layers)
+        (sum(len(attrs[name]) for name in hooks), attrs.get("forward"), attrs.get("sp24"))
+        for attrs in map(vars, layers)
     ]

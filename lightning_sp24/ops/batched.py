@@ -68,13 +68,11 @@ def tally(weights: Tensors, kept: Tensors, previous: Tensors, backend: str) -> T
 
 
 def run_on_kernels(backend: str, matrices: list[Tensors], compact: list[Tensors]) -> bool:
-    """Checks the tensors against each other. A launch takes one device and one dtype."""
+    """Whether one launch can take these tensors. Raises if a mask does not fit its matrix."""
     for parts in compact:
         for mask, matrix in zip(parts, matrices[0], strict=True):
             check_mask(mask, matrix)
     shapes = [matrix.shape for matrix in matrices[0]]
     kinds = {(matrix.device, matrix.dtype) for parts in matrices for matrix in parts}
-    fit = len(kinds) == 1 and all(
-        [part.shape for part in parts] == shapes for parts in matrices[1:]
-    )
-    return fit and backends.for_masks(backend, *kinds.pop()) == "native"
+    have_shapes = all([part.shape for part in parts] == shapes for parts in matrices[1:])
+    return len(kinds) == 1 and have_shapes and backends.for_masks(backend, *kinds.pop()) == "native"

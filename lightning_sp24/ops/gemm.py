@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_sp24.backends import BACKENDS
-from lightning_sp24.backends.base import FP8_FORWARD, FP8_LINE, Forms, Prepared, Scaled
+from lightning_sp24.backends.base import FP8_FORWARD, Forms, Prepared, Scaled
 from lightning_sp24.ops.registry import is_eager, operator, spread
 
 
@@ -76,17 +76,8 @@ def prepare(
 def _fake_prepare(
     matrix: Tensor, dtype: torch.dtype, scale: Tensor | None, forms: list[bool], backend: str
 ) -> list[Tensor]:
-    rows, cols = matrix.shape
-    padded_rows, padded_cols = ((n + FP8_LINE - 1) // FP8_LINE * FP8_LINE for n in (rows, cols))
-    every_form = Prepared(
-        matrix.new_empty((rows, padded_cols), dtype=dtype),
-        matrix.new_empty((cols, padded_rows), dtype=dtype),
-        BACKENDS[backend].empty_storage(matrix, cols, rows, dtype),
-        matrix.new_empty(cols, dtype=torch.float32),
-    )
-    return [
-        form for form, wanted in zip(every_form, forms, strict=True) if wanted and form is not None
-    ]
+    prepared = BACKENDS[backend].empty_forms(matrix, matrix.shape, dtype, Forms(*forms))
+    return [form for form in prepared if form is not None]
 
 
 @operator(_fake_prepare)

@@ -9,7 +9,6 @@ from torch import Tensor
 from lightning_sp24 import backends, masks
 from lightning_sp24.backends import BACKENDS
 from lightning_sp24.backends.base import Packed
-from lightning_sp24.ops.gemm import fp8_scale
 from lightning_sp24.ops.masking import check_mask
 from lightning_sp24.ops.registry import as_results, operator, spread
 from lightning_sp24.rules import Rule
@@ -39,19 +38,14 @@ def sparsify(
     rows: bool = True,
     columns: bool = False,
 ) -> Packed:
-    """Prune by a rule or under a compact mask, cast to `dtype`, and pack the orientations named.
-
-    A wider matrix is scaled to fill an FP8 `dtype`.
-    """
-    matrix, scale = matrix.detach(), None
+    """Prune by a rule or under a compact mask, cast to `dtype`, and pack the orientations named."""
+    matrix = matrix.detach()
     if matrix.dtype.itemsize == 1:
         matrix = matrix.bfloat16()  # exact, and what the kernels read
-    elif dtype.itemsize == 1:
-        scale = fp8_scale(matrix, dtype, 1, backend)
     rule, given = (0, keep) if isinstance(keep, Tensor) else (keep.value, None)
-    results = _sparsify(matrix, dtype, rule, given, backend, rows, columns, scale)
+    results = _sparsify(matrix, dtype, rule, given, backend, rows, columns)
     by_rows, by_columns, chosen = spread(results, (rows, columns, given is None))
-    return Packed(by_rows, by_columns, chosen if given is None else given, scale)
+    return Packed(by_rows, by_columns, chosen if given is None else given)
 
 
 def select_mask(matrix: Tensor, rule: Rule, requested_backend: str) -> Tensor:
@@ -85,7 +79,7 @@ def map_values(
 
 
 def _fake_sparsify(matrix: Tensor, dtype: torch.dtype, *options: Any) -> list[Tensor]:
-    _, mask, backend, rows, columns, _ = options
+    _, mask, backend, rows, columns = options
     height, width = matrix.shape
     shapes = [(height, width)] * rows + [(width, height)] * columns
     results = [BACKENDS[backend].empty_storage(matrix, *shape, dtype) for shape in shapes]
@@ -103,10 +97,9 @@ def _sparsify(
     backend: str,
     rows: bool,
     columns: bool,
-    scale: Tensor | None,
 ) -> list[Tensor]:
     if mask is not None:
         check_mask(mask, matrix)
     keep = Rule(rule) if mask is None else mask
-    packed = BACKENDS[backend].sparsify(matrix, dtype, keep, rows, columns, scale)
+    packed = BACKENDS[backend].sparsify(matrix, dtype, keep, rows, columns)
     return as_results(packed[: 3 if mask is None else 2])

@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_sp24 import backends, masks
+from lightning_sp24 import masks
 from lightning_sp24.backends import kernels, selection
 from lightning_sp24.backends.kernels import Operation
-from lightning_sp24.ops.masking import check_mask
+from lightning_sp24.ops.batched import run_on_kernels
 from lightning_sp24.rules import Rule
 
 
@@ -34,12 +34,12 @@ class Part(NamedTuple):
         return self.mask.dtype != torch.bool
 
     def new_pruned(self) -> Tensor:
-        """Zeros: two for each row of each tile, or else one for each entry."""
+        """Zeros to hold the pruned values: two for each row of a tile, or one for each entry."""
         return self.values.new_zeros((*self.mask.shape, 8) if self.is_tiled else self.mask.shape)
 
 
 def merge_(parts: Sequence[Part], rule: Rule | None, backend: str) -> None:
-    """With a `rule`, a tile whose mask would drop what has been written gets a new one from it."""
+    """Put the pruned values back. A `rule` mends each tile whose mask would drop a written one."""
     for values, mask, pruned in _launch(Operation.MERGE, parts, rule, backend):
         written = None if rule is None else masks.compress(values != 0) & ~mask
         chosen = mask
@@ -65,8 +65,11 @@ def split_(parts: Sequence[Part], backend: str) -> None:
 
 def refresh_(parts: Sequence[Part], previous: Sequence[Tensor], rule: Rule, backend: str) -> None:
     """Chooses the masks of whole weights anew, and copies the old ones to `previous`."""
-    if _kernel_kind(parts[0], backend) and len({part.values.dtype for part in parts}) == 1:
-        _over_parts(Operation.REFRESH, parts, rule, previous)
+    values, kept, pruned = zip(*parts, strict=True)
+    if run_on_kernels(backend, [values], [kept]):
+        kernels.over_weights(
+            Operation.REFRESH, values, kept, previous_masks=previous, pruned=pruned, rule=rule
+        )
         return
     for part, before in zip(parts, previous, strict=True):
         merge_([part], None, backend)
@@ -78,29 +81,16 @@ def refresh_(parts: Sequence[Part], previous: Sequence[Tensor], rule: Rule, back
 def _launch(
     operation: Operation, parts: Sequence[Part], rule: Rule | None, backend: str
 ) -> Iterator[Part]:
-    """Gives the parts that the kernels cannot take."""
+    """Run the operation on the parts that the kernels take, and yield the others."""
     by_kind = defaultdict(list)
     for part in parts:
-        by_kind[_kernel_kind(part, backend)].append(part)
-    yield from (part for part in by_kind.pop(None, ()) if part.values.numel())
+        by_kind[part.is_tiled, part.values.device, part.values.dtype].append(part)
     for alike in by_kind.values():
-        _over_parts(operation, alike, rule)
-
-
-def _over_parts(
-    operation: Operation, parts: Sequence[Part], rule: Rule | None, previous: Sequence[Tensor] = ()
-) -> None:
-    values, kept, pruned = zip(*parts, strict=True)
-    for matrix, mask in zip(values, kept, strict=True):
-        check_mask(mask, matrix)
-    kernels.over_weights(
-        operation, values, kept, previous_masks=previous, pruned=pruned, rule=rule or 0
-    )
-
-
-def _kernel_kind(part: Part, backend: str) -> tuple[torch.device, torch.dtype] | None:
-    kind = part.values.device, part.values.dtype
-    return kind if part.is_tiled and backends.for_masks(backend, *kind) == "native" else None
+        values, kept, pruned = zip(*alike, strict=True)
+        if alike[0].is_tiled and run_on_kernels(backend, [values], [kept]):
+            kernels.over_weights(operation, values, kept, pruned=pruned, rule=rule or 0)
+        else:
+            yield from (part for part in alike if part.values.numel())
 
 
 def _spread(part: Part) -> Tensor:
@@ -115,6 +105,5 @@ def _spread(part: Part) -> Tensor:
 
 
 def _in_groups(matrix: Tensor) -> Tensor:
-    """[rows, groups, 4], padded to whole tiles."""
-    rows, cols = matrix.shape
-    return F.pad(matrix, (0, -cols % 4, 0, -rows % 4)).unflatten(1, (-1, 4))
+    """The matrix as [rows, groups, 4], padded to whole tiles."""
+    return masks.in_groups(F.pad(matrix, (0, 0, 0, -len(matrix) % 4)))

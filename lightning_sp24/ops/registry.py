@@ -25,12 +25,12 @@ def is_eager(tensor: Tensor) -> bool:
 
 
 def is_in_backward() -> bool:
-    """As the calls that activation checkpointing repeats are."""
+    """Whether this runs in a backward pass, as calls that activation checkpointing repeats do."""
     return pytorch.graph_task() != -1
 
 
 def all_eager(*tensors: Tensor) -> bool:
-    """The same for a layer's tensors, which functorch must not have wrapped either."""
+    """Whether all of a layer's tensors are eager, and functorch has wrapped none of them."""
     return (
         is_eager(tensors[0])
         and _PLAIN.issuperset(map(type, tensors))
@@ -39,7 +39,7 @@ def all_eager(*tensors: Tensor) -> bool:
 
 
 def as_results(parts: Iterable[Tensor | None]) -> list[Tensor]:
-    """The reference backend's second orientation is a view, and results may not alias."""
+    """The tensors among `parts`, contiguous and apart, as an operator has to return them."""
     results: list[Tensor] = []
     for part in parts:
         if part is not None:
@@ -55,7 +55,7 @@ def spread(results: Sequence[Tensor], present: Sequence[bool]) -> list[Any]:
 
 
 def _without_gradients(body: Callable[..., object]) -> Callable[..., object]:
-    """Compiled graphs run with gradients off, and switching them off again takes microseconds."""
+    """Switch gradients off around `body` only if they are on, as switching takes microseconds."""
     switching = torch.no_grad()(body)
     return lambda *args: (switching if torch.is_grad_enabled() else body)(*args)
 

@@ -14,8 +14,8 @@ _BY_TOKEN: weakref.WeakValueDictionary[int, "Usage"] = weakref.WeakValueDictiona
 
 
 class Usage:
-    """A compiled graph cannot update Python state. So it hands `token` to an operator,
-    whose body runs outside the graph and finds this record by it.
+    """What one layer has run. A compiled graph cannot update Python state, so it hands `token` to
+    an operator, whose body runs outside the graph and finds this record by it.
     """
 
     measures_energy = False

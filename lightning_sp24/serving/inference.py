@@ -100,9 +100,8 @@ def pack_for_inference(
     unguard_merges(model)
     disable_fused_evaluation(model)
 
-    matrices = {
-        name: module for name, module in model.named_modules() if isinstance(module, PackedLayer)
-    }
+    modules = model.named_modules()
+    matrices = {name: module for name, module in modules if isinstance(module, PackedLayer)}
     packed_bytes = sum(matrix.packed.nbytes for matrix in matrices.values())
     if packed_bytes > _PROMISED_FRACTION * dense_bytes:
         padded = [name for name in matrices if math.gcd(*matrices[name].matrix_shape) % 64]
@@ -116,8 +115,7 @@ def pack_for_inference(
 def pack_module(module: nn.Module) -> None:
     """Pack a dense linear layer, or both stacks of a module of experts, in place."""
     if stacks := experts.stacks_of(module):
-        storages = {stack: packed_experts.pack_stack(stack, stack.weight) for stack in stacks}
-        packed_experts.adopt_packed(storages, stacks[0].weight.dtype)
+        packed_experts.make_packed(stacks)
     else:
         make_packed(module)
 

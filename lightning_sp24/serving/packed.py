@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from lightning_sp24 import backends, masks, ops
 from lightning_sp24.backends import blocks, program
 from lightning_sp24.conversion.subclasses import ignores_bias
+from lightning_sp24.core.plan import check_fit
 from lightning_sp24.errors import warn
-from lightning_sp24.nn.linear import allow_fused_evaluation, forward_nested
+from lightning_sp24.nn.linear import allow_fused_evaluation, forward_nested, mixed_class
 from lightning_sp24.nn.packed_base import PackedMatrix
 from lightning_sp24.ops.registry import operator
 from lightning_sp24.rules import Rule
@@ -52,23 +53,13 @@ class PackedLayer(PackedMatrix):
         packed: Any = self._buffers["packed"]
         bias, dtype = None if self.ignores_bias else self._parameters["bias"], self.weight_dtype
         (rows, cols), shape, device = self.matrix_shape, input.shape, packed.device
-        if not shape or shape[-1] != cols:
-            raise RuntimeError(
-                f"A layer with {cols} input features got an input of shape {tuple(shape)}."
-            )
-        if input.device != device:
-            raise RuntimeError(f"The input is on {input.device}, but the weight is on {device}.")
-        if bias is not None and (bias.shape != (rows,) or bias.device != device):
-            raise RuntimeError(
-                f"A {tuple(bias.shape)} bias on {bias.device} does not fit a layer with {rows} "
-                f"outputs on {device}."
-            )
+        placed_bias = None if bias is None else (bias.shape, bias.device)
+        check_fit((shape, input.device), (self.matrix_shape, device), placed_bias)
         check_dtype(input, dtype)
 
         x = input if input.dtype == dtype else input.to(dtype)
-        needs_grad = torch.is_grad_enabled() and (
-            x.requires_grad or (bias is not None and bias.requires_grad)
-        )
+        learns = x.requires_grad or (bias is not None and bias.requires_grad)
+        needs_grad = learns and torch.is_grad_enabled()
         if not needs_grad and ops.is_eager(x) and x.numel() and _has_kernels(device):
             return program.replay(_launches, rows, x.contiguous(), packed, bias)[0]
         gemm = _FrozenLinear.apply if needs_grad else _gemm
@@ -152,7 +143,6 @@ class PackedLayer(PackedMatrix):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state = self.__getstate__()
         state["_buffers"] = self._buffers | {"packed": self._matrix()}
-        # pickle cannot find a generated class by name.
         return _blank_layer, (self.dense_class,), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -176,28 +166,18 @@ def check_dtype(input: Tensor, dtype: torch.dtype) -> None:
 
 def make_packed(layer: Any) -> PackedLayer:
     """Change a dense layer's class in place, which keeps its bias, hooks and every reference."""
-    return adopt_packed(layer, pack(oriented(layer, layer.weight).detach()), layer.weight.dtype)
-
-
-def adopt_packed(layer: Any, packed: Tensor, dtype: torch.dtype) -> PackedLayer:
-    """Make a dense layer packed, with what `pack` made of a weight of its shape."""
+    matrix = oriented(layer, layer.weight).detach()
+    layer.register_buffer("packed", pack(matrix), persistent=False)
     layer.ignores_bias = ignores_bias(layer)
-    layer.register_buffer("packed", packed, persistent=False)
-    layer.matrix_shape = tuple(oriented(layer, layer.weight).shape)
-    layer.weight_dtype, layer.weight_requires_grad = dtype, layer.weight.requires_grad
+    layer.matrix_shape = tuple(matrix.shape)
+    layer.weight_dtype, layer.weight_requires_grad = matrix.dtype, layer.weight.requires_grad
     del layer.weight
-    layer.__class__ = _packed_class(type(layer))  # type: ignore[arg-type]
+    layer.__class__ = mixed_class(layer.__class__, PackedLayer, "Packed")
     return layer
 
 
-@functools.cache
-def _packed_class(dense_class: type) -> type[PackedLayer]:
-    members = {"dense_class": dense_class, "__repr__": nn.Module.__repr__}
-    return type(f"Packed{dense_class.__name__}", (PackedLayer, dense_class), members)
-
-
 def _blank_layer(dense_class: type) -> PackedLayer:
-    return object.__new__(_packed_class(dense_class))
+    return object.__new__(mixed_class(dense_class, PackedLayer, "Packed"))
 
 
 class _AbsentWeight(Tensor):

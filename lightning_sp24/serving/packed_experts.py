@@ -1,6 +1,6 @@
 """Modules of stacked experts that hold only the packed form of their 2:4 weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -8,37 +8,36 @@ from torch import Tensor, nn
 
 from lightning_sp24 import backends, ops
 from lightning_sp24.activations import Activation
-from lightning_sp24.backends.grouped import SIDE_MULTIPLE, Routing
+from lightning_sp24.backends.grouped import SIDE_MULTIPLE
 from lightning_sp24.core import function
 from lightning_sp24.core.gemms import Gemm, Gemms
 from lightning_sp24.core.operands import Cast
 from lightning_sp24.core.plan import Facts, Request
 from lightning_sp24.nn import block
-from lightning_sp24.nn.experts import GroupedExperts, mixed_class
-from lightning_sp24.nn.known_experts import recognise
+from lightning_sp24.nn.experts import GroupedExperts
 from lightning_sp24.nn.packed_base import PackedModule
+from lightning_sp24.nn.routing import Call
 from lightning_sp24.rules import Rule
 from lightning_sp24.serving import packed
 from lightning_sp24.weights.stack import Stack
 
 _GEMMS = Gemms(Gemm("weight", Rule.ROWWISE_ABS))
 _CHILD = "packed_{}"
-"""Not the stack's own name, by which adapters would take it for a layer."""
+"""The name of a stack's matrix. By the stack's own name, adapters would take it for a layer."""
 
 
 class StackMatrix(nn.Module):
     """A stack as [experts * out, in]. Packed, it moves, casts and is copied as any layer is."""
 
-    def __init__(self, stack: Stack, dtype: torch.dtype) -> None:
+    def __init__(self, stack: Stack) -> None:
         super().__init__()
         self.out_features, self.in_features = stack.experts * stack.out_features, stack.in_features
-        weight = torch.empty(self.out_features, self.in_features, dtype=dtype, device="meta")
-        self.weight = nn.Parameter(weight, stack.weight.requires_grad)
+        self.weight = nn.Parameter(stack.matrices.flatten(0, 1), requires_grad=False)
         self.attribute, self.experts, self.is_transposed = stack.attribute, stack.experts, False
         self.stack_shape, self.stack_is_transposed = stack.weight.shape, stack.is_transposed
 
     def state_dict(self, *_: Any, destination: Any = None, **__: Any) -> Any:
-        """Nothing: its parent saves it as a stack."""
+        """Save nothing, as the parent module saves the matrix as a stack."""
         return {} if destination is None else destination
 
     def facts(self: Any) -> Facts:
@@ -51,34 +50,41 @@ class StackMatrix(nn.Module):
 
 
 class PackedExperts(GroupedExperts, PackedModule):
-    """In place of each stack it has a packed `StackMatrix`."""
+    """A module of experts that has a packed `StackMatrix` in place of each stack."""
 
     sp24_prefix = "Packed"
     sp24_parameters: list[str]
-    """The names that it had, in their order."""
+    """The names of the parameters that the module had, in their order."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         if doubt := self._doubt():
             raise RuntimeError(f"Packed experts cannot run, as {doubt}. Call restore(model) first.")
         return self._forward_grouped("auto", True, *args, **kwargs)
 
-    def unpack(self) -> None:
-        make_unpacked(self)
+    def unpack(self: Any) -> None:
+        parameters = dict(self._parameters)
+        for name, matrix in self.matrices().items():
+            if isinstance(matrix, packed.PackedLayer):
+                matrix.unpack()
+            weight = self._modules.pop(_CHILD.format(name)).weight
+            with torch.inference_mode(False):
+                stack = matrix.as_stack(weight.detach())
+                parameters[name] = nn.Parameter(stack, weight.requires_grad)
+        # In their first order, as an optimizer's saved state goes by position.
+        self._parameters = dict.fromkeys(self.sp24_parameters) | parameters
+        del self.sp24_known, self.sp24_parameters
+        self.__class__ = self.dense_class
 
     def matrices(self) -> dict[str, Any]:
-        return {it.attribute: it for it in self._modules.values() if isinstance(it, StackMatrix)}
+        return {part.attribute: part for part in self.children() if isinstance(part, StackMatrix)}
 
     def _multiply(
-        self,
-        names: Sequence[str],
-        x: Tensor,
-        scores: Tensor | None,
-        sorting: Routing,
-        activation: Activation | None = None,
+        self, names: Sequence[str], call: Call, activation: Activation | None
     ) -> Tensor | None:
+        x, scores, sorting, _ = call
         matrices: list[Any] = [self._modules[_CHILD.format(name)] for name in names]
-        for it in matrices:
-            packed.check_dtype(x, it.weight_dtype)
+        for matrix in matrices:
+            packed.check_dtype(x, matrix.weight_dtype)
         backend, is_eager = _backend_for(x.device), ops.is_eager(x)
         requests = [
             Request(_GEMMS, backend, False, False, False, matrix.facts(), None)
@@ -88,24 +94,27 @@ class PackedExperts(GroupedExperts, PackedModule):
         if plan is None:
             return None
         is_native = plan.layers[0].backend == "native"
-        rows = [matrix.packed if is_native else matrix._matrix() for matrix in matrices]
-        casts, absent = [Cast(own, own) for own in rows], [None] * len(names)
-        call: function.Call = absent, [Cast(), *casts], sorting, []
+        weights = [matrix.packed if is_native else matrix._matrix() for matrix in matrices]
+        casts, absent = [Cast(weight, weight) for weight in weights], [None] * len(names)
+        constants: function.Call = absent, [Cast(), *casts], sorting, []
         run = function.eager if is_eager else function.traced
-        return run(plan, call, x, scores, *absent, *absent)
+        return run(plan, constants, x, scores, *absent, *absent)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
-        if not all(isinstance(it, packed.PackedLayer) for it in self.matrices().values()):
-            make_unpacked(self)
+        if not all(isinstance(matrix, packed.PackedLayer) for matrix in self.matrices().values()):
+            self.unpack()
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        own: dict[str, Any] = dict.fromkeys(self.sp24_parameters)
-        super()._save_to_state_dict(own, "", keep_vars)
-        for name, it in self.matrices().items():  # on the CPU, where all of them have room
-            own[name] = it.as_stack(it.dense_weight()).to("meta" if it.packed.is_meta else "cpu")
-        destination.update({prefix + name: it for name, it in own.items() if it is not None})
+        entries: dict[str, Any] = dict.fromkeys(self.sp24_parameters)
+        super()._save_to_state_dict(entries, "", keep_vars)
+        for name, matrix in self.matrices().items():  # on the CPU, where all of them have room
+            stack = matrix.as_stack(matrix.dense_weight())
+            entries[name] = stack if stack.is_meta else stack.cpu()
+        for name, entry in entries.items():
+            if entry is not None:
+                destination[prefix + name] = entry
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         for name, matrix in self.matrices().items():
@@ -124,32 +133,12 @@ def _backend_for(device: torch.device) -> str:
     return "reference" if backends.device_obstacle(device) else "auto"
 
 
-def pack_stack(stack: Stack, values: Tensor) -> Tensor:
-    """`values` are laid out as the stack's parameter is."""
-    return packed.pack((values.mT if stack.is_transposed else values).detach().flatten(0, 1))
-
-
-def adopt_packed(stacks: Mapping[Stack, Tensor], dtype: torch.dtype) -> None:
-    """Both stacks of a module, each with what `pack_stack` made. Its class changes in place."""
-    parent = next(iter(stacks)).parent
+def make_packed(stacks: Sequence[Stack]) -> None:
+    """Pack both stacks of a module of experts, whose class changes in place."""
+    parent = stacks[0].parent
+    matrices = [packed.make_packed(StackMatrix(stack)) for stack in stacks]
     parent.sp24_parameters = list(parent._parameters)
-    for stack, storage in stacks.items():
-        matrix = packed.adopt_packed(StackMatrix(stack, dtype), storage, dtype)
-        del parent._parameters[stack.attribute]
+    for stack, matrix in zip(stacks, matrices, strict=True):
+        matrix.weight_requires_grad = parent._parameters.pop(stack.attribute).requires_grad
         parent.add_module(_CHILD.format(stack.attribute), matrix)
-    parent.sp24_known = recognise(parent)
-    parent.__class__ = mixed_class(parent.__class__, PackedExperts)
-
-
-def make_unpacked(parent: Any) -> None:
-    parameters = dict(parent._parameters)
-    for name, matrix in parent.matrices().items():
-        if isinstance(matrix, packed.PackedLayer):
-            matrix.unpack()
-        weight = parent._modules.pop(_CHILD.format(name)).weight
-        with torch.inference_mode(False):
-            parameters[name] = nn.Parameter(matrix.as_stack(weight.detach()), weight.requires_grad)
-    # In their first order, as an optimizer's saved state goes by position.
-    parent._parameters = dict.fromkeys(parent.sp24_parameters) | parameters
-    del parent.sp24_known, parent.sp24_parameters
-    parent.__class__ = parent.dense_class
+    PackedExperts.mix_into(parent)

@@ -132,23 +132,23 @@ class _Loader:
 
     def fill(self, module: nn.Module) -> None:
         for slot in _own_slots(module):
-            own, source, dtype = slot.tensor, self._sources.get(slot, ""), self._dtypes[slot]
+            target, source, dtype = slot.tensor, self._sources.get(slot, ""), self._dtypes[slot]
             with torch.inference_mode(False):  # so that the model can be trained
                 values = self._computed.get(slot)
                 if values is None:
-                    values = self._file.read(source, "cpu" if own.is_meta else own.device)
+                    values = self._file.read(source, "cpu" if target.is_meta else target.device)
                 if slot in self._divisors:
                     values /= self._divisors[slot]
                 values = values.to(dtype)
-                if own.is_meta and isinstance(own, nn.Parameter):
-                    values = nn.Parameter(values.contiguous(), own.requires_grad)
-            if own.is_meta:
+                if target.is_meta and isinstance(target, nn.Parameter):
+                    values = nn.Parameter(values.contiguous(), target.requires_grad)
+            if target.is_meta:
                 is_shareable = source and source not in self._file.matrices
                 setattr(*slot, self._created.setdefault(source, values) if is_shareable else values)
-            elif own.dtype != dtype:
-                own.data = values.contiguous()
-            elif values is not own:
-                own.detach().copy_(values)
+            elif target.dtype != dtype:
+                target.data = values.contiguous()
+            elif values is not target:
+                target.detach().copy_(values)
 
     def pack(self, module: nn.Module) -> dict[str, str]:
         """Pack the module if the file has its weights compact, or return why that cannot be."""
@@ -204,14 +204,15 @@ def _dtypes(model: nn.Module, slots: Mapping[str, _Slot], file: Reader) -> dict[
     model_halves = {slots[name].tensor.dtype for name in parameters} & {*DTYPES}
     dtypes, kept = {}, huggingface.kept_in_fp32(model, model_halves)
     for name, slot in slots.items():
-        own, is_meta = slot.tensor.dtype, slot.tensor.is_meta
+        in_model, is_meta = slot.tensor.dtype, slot.tensor.is_meta
         if model_halves and not file_halves:
             keeps_own = not (is_meta and any(f".{part}." in f".{name}." for part in kept))
         elif slot.is_derived:
             keeps_own = model_halves == file_halves or (bool(model_halves) and not is_meta)
         else:
-            keeps_own = bool(model_halves) and not is_meta and own.itemsize >= stored[name].itemsize
-        dtypes[slot] = own if keeps_own else stored[name]
+            is_as_wide = in_model.itemsize >= stored[name].itemsize
+            keeps_own = bool(model_halves) and not is_meta and is_as_wide
+        dtypes[slot] = in_model if keeps_own else stored[name]
     return dtypes
 
 
@@ -237,10 +238,8 @@ def _compact_slots(model: nn.Module) -> set[_Slot]:
     """The weights to store compact. Raises if the file would not compute as the model does."""
     layers: set[nn.Module] = {layer for layer in model.modules() if isinstance(layer, PackedLayer)}
     stacks = experts.sparse_stacks(model).values()
-    converted = sparse_layers(model)
-    converted = {
-        name: layer for name, layer in converted.items() if layer.sp24.gemms.forward.sparse
-    }
+    candidates = sparse_layers(model).items()
+    converted = {name: layer for name, layer in candidates if layer.sp24.gemms.forward.sparse}
     if not layers:
         chosen, skipped = inference.choose(inference.decide(model))
         if not (stacks or any(isinstance(layer, Stack) for layer in converted.values())):
@@ -278,9 +277,8 @@ def _check_plain(model: nn.Module, slots: Mapping[str, _Slot]) -> None:
         and (type(slot.tensor) not in (nn.Parameter, Tensor) or slot.tensor.layout != torch.strided)
     ]
     methods = "get_extra_state", "set_extra_state", "_save_to_state_dict"
-    unusual += [
-        name or "the model" for name, part in model.named_modules() if _overrides(part, *methods)
-    ]
+    modules = model.named_modules()
+    unusual += [name or "the model" for name, module in modules if _overrides(module, *methods)]
     if unusual:
         raise ValueError(
             f"A packed file holds plain parameters and buffers, and these are sharded, quantized "

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lightning_sp24 import atomic
+from lightning_sp24 import atomic, masks
 
 VERSIONS = (1, 2)
 """The second adds stacks of experts. A file without any is written as the first."""
@@ -56,14 +56,10 @@ class Matrix(NamedTuple):
 
 def compress(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """The values and positions of an [outputs, inputs] matrix that is 2:4 along its rows."""
-    groups = F.pad(matrix, (0, -matrix.shape[1] % 4)).unflatten(1, (-1, 4))
-    in_0, in_1, in_2, in_3 = (groups != 0).unbind(-1)
-    # Two ascending positions that cover the non-zeros.
-    first, second = (~in_0).byte() + (in_2 & in_3), 1 + (~(in_0 & in_1)).byte() + in_3
-    values = groups.gather(-1, torch.stack((first, second), -1).long()).flatten(1)
-    nibbles = (first | second << 2).flatten()
+    values, positions = masks.two_of_four(masks.in_groups(matrix))
+    nibbles = (positions[..., 0] | positions[..., 1] << 2).flatten()
     low, high = F.pad(nibbles, (0, len(nibbles) % 2)).view(-1, 2).unbind(1)
-    return values, low | high << 4
+    return values.flatten(1), low | high << 4
 
 
 def write(
@@ -159,10 +155,8 @@ class Reader:
             if stored != expected or tuple(map(type, matrix)) != (int, int, bool, int):
                 raise self._damaged(f"{name} does not have the shape that its index gives")
             self.shapes[name], self.dtypes[name] = matrix.model_shape, self.dtypes[name + VALUES]
-            if (
-                self.dtypes[name + POSITIONS] != torch.uint8
-                or not self.dtypes[name].is_floating_point
-            ):
+            has_byte_positions = self.dtypes[name + POSITIONS] == torch.uint8
+            if not (has_byte_positions and self.dtypes[name].is_floating_point):
                 raise self._damaged(f"{name} has the wrong dtypes")
             if not torch.lt(*self._pairs(name).unbind(-1)).all():
                 raise self._damaged(f"the positions of {name} do not ascend")

@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_sp24 import backends, ops
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.rules import Rule, rule_for_algo
-from lightning_sp24.tensor.subclass import FP8, Sparse24Tensor, as_dense, matrix_shape, pack
+from lightning_sp24.tensor.subclass import FP8, Layout, Sparse24Tensor, as_dense, matrix_shape, pack
 
 _KEEP_PACKED = tuple(f"{op}Backward" for op in ("View", "UnsafeView", "T", "Relu", "Gelu", "Silu"))
 
@@ -57,7 +57,7 @@ def sparsify24_like(
 
 
 def _as_text(gradient: str) -> str:
-    """A graph takes strings as arguments, but no enums."""
+    """The gradient mode as a plain string, since a graph takes no enums as arguments."""
     return gradient.value if isinstance(gradient, GradientMode) else gradient
 
 
@@ -66,15 +66,8 @@ def _as_text(gradient: str) -> str:
 def select_and_pack(
     x: Tensor, algo: str, gradient: str, backend: str, kept: float, pruned: float
 ) -> Sparse24Tensor:
-    rule = rule_for_algo(algo)
-    plan = _Plan(
-        rule.transposable,
-        False,
-        backends.parse(backend),
-        GradientMode.parse(gradient),
-        kept,
-        pruned,
-    )
+    rule, requested = rule_for_algo(algo), backends.parse(backend)
+    plan = _Plan(rule.transposable, False, requested, GradientMode.parse(gradient), kept, pruned)
     return _Sparsify.apply(_checked(x), rule, plan, False)
 
 
@@ -98,23 +91,14 @@ def follow_mask(
         )
     requested = pattern.format.requested if backend == "auto" else backends.parse(backend)
     backends.check_device(requested, x.device)
-    plan = _Plan(
-        pattern.packed_columns is not None,
-        pattern.format.transposed,
-        requested,
-        GradientMode.parse(gradient),
-        kept,
-        pruned,
-    )
+    transposable, mode = pattern.packed_columns is not None, GradientMode.parse(gradient)
+    plan = _Plan(transposable, pattern.format.transposed, requested, mode, kept, pruned)
     return _Sparsify.apply(x, pattern.compact_mask, plan, out_dense)
 
 
 def _checked(x: Tensor) -> Tensor:
-    if (
-        not isinstance(x, Tensor)
-        or not x.is_floating_point()
-        or (x.itemsize == 1 and x.dtype != FP8)
-    ):
+    is_float = isinstance(x, Tensor) and x.is_floating_point()
+    if not is_float or (x.itemsize == 1 and x.dtype != FP8):
         kind = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise TypeError(
             f"Only floating-point tensors (of FP8, e4m3) can be sparsified, not {kind}."
@@ -129,15 +113,14 @@ class _Plan(NamedTuple):
     transposed: bool
     requested: str
     gradient: GradientMode
-    kept: float = 1.0
-    pruned: float = 1.0
+    kept: float
+    pruned: float
 
     def pack(
         self, dense: Tensor, dtype: torch.dtype, keep: Rule | Tensor, is_gradient: bool = False
     ) -> Sparse24Tensor:
-        return pack(
-            dense, dtype, keep, self.transposable, self.requested, self.transposed, is_gradient
-        )
+        layout = Layout(dtype, self.requested, transposed=self.transposed, is_gradient=is_gradient)
+        return pack(dense, keep, layout, self.transposable)
 
     def multiply(self, dense: Tensor, mask: Tensor, kept: float, pruned: float) -> Tensor:
         if dense.dtype == FP8:
@@ -167,8 +150,8 @@ class _Sparsify(torch.autograd.Function):
 
 
 def _takes_packed_gradient(x: Tensor) -> bool:
-    """A leaf's gradient is always ordinary. So is one that might leave a compiled graph, which
-    cannot return a packed one: there, a GEMM has to take it first.
+    """Whether `x` may get a packed gradient. A leaf may not. A compiled graph cannot return one,
+    so there a GEMM has to take it first.
     """
     if ops.is_eager(x):
         return not (x if x._base is None else x._base).is_leaf

@@ -6,13 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_sp24 import ops
-from lightning_sp24.tensor.subclass import (
-    FP8,
-    Sparse24Tensor,
-    Unsupported,
-    implements,
-    unpacked,
-)
+from lightning_sp24.tensor.subclass import FP8, Sparse24Tensor, Unsupported, implements, unpacked
 
 
 @implements("mm")
@@ -82,8 +76,8 @@ def _scaled_mm(
     if scale_a.numel() == 1 and scale_b.numel() == 1:
         return multiply((scale_a, scale_b), bias, out_dtype)
     # The kernels take one scale an operand. Scaling their fp32 sums still rounds to 16 bits once.
-    one = scale_a.new_ones(())
-    result = multiply((one, one), None, torch.float32)
+    unit = scale_a.new_ones(())
+    result = multiply((unit, unit), None, torch.float32)
     result.mul_(scale_a.reshape(scale_a.numel(), 1)).mul_(scale_b.reshape(1, scale_b.numel()))
     return (result if bias is None else result.add_(bias)).to(out_dtype)
 

@@ -17,29 +17,14 @@ from lightning_sp24.tensor.subclass import (
 )
 
 
-@implements("relu", "silu")
-def _activation(func: Any, x: Sparse24Tensor) -> Tensor:
-    return _map(func.overloadpacket.__name__, x)
-
-
-@implements("gelu")
-def _gelu(func: Any, x: Sparse24Tensor, *, approximate: str = "none") -> Tensor:
-    return _map("gelu", x, word=approximate)
+@implements("relu", "gelu", "silu", "gelu_backward", "silu_backward")
+def _activation(func: Any, *operands: Tensor, approximate: str = "none") -> Tensor:
+    return _map(func.overloadpacket.__name__, *operands, word=approximate)
 
 
 @implements("threshold_backward")
 def _relu_backward(func: Any, grad: Tensor, x: Tensor, threshold: float) -> Tensor:
     return _map("relu_backward", grad, x, number=threshold)
-
-
-@implements("gelu_backward")
-def _gelu_backward(func: Any, grad: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor:
-    return _map("gelu_backward", grad, x, word=approximate)
-
-
-@implements("silu_backward")
-def _silu_backward(func: Any, grad: Tensor, x: Tensor) -> Tensor:
-    return _map("silu_backward", grad, x)
 
 
 @implements("mul.Tensor", "mul.Scalar")
@@ -51,7 +36,7 @@ def _mul(func: Any, left: Tensor, right: Any) -> Tensor:
             # Packing the factor would round it to the tensor's dtype, which torch does not.
             scaled = as_dense(tensor) * factor
             is_gradient = tensor.format.is_gradient or _in_backward()
-            return pack_like(scaled, tensor, scaled.dtype, is_gradient=is_gradient)
+            return pack_like(scaled, tensor, tensor.format.requested, is_gradient)
     if not isinstance(right, Tensor):
         raise Unsupported(f"it cannot be multiplied by a {type(right).__name__}")
     return _map("mul", left, right)
@@ -86,7 +71,7 @@ def _map(function: str, *operands: Tensor, number: float = 0.0, word: str = "") 
     storage, *others = [operand.packed_rows for operand in packed]
     by_rows = ops.map_values(storage, others, rows, cols, *options)
     by_columns = None
-    if columns := [p.packed_columns for p in packed if p.packed_columns is not None]:
+    if columns := [term.packed_columns for term in packed if term.packed_columns is not None]:
         by_columns = ops.map_values(columns[0], columns[1:], cols, rows, *options)
     is_gradient = any(operand.format.is_gradient for operand in sparse) or _in_backward()
     layout = first.format._replace(is_gradient=is_gradient)
@@ -109,7 +94,7 @@ def _in_layout_of(
     ):
         return operand
     dense = as_dense(operand).to(pattern.device, dtype).expand(pattern.shape)
-    return pack_like(dense, pattern, dtype, requested)
+    return pack_like(dense, pattern, requested)
 
 
 def _storage_kind(tensor: Sparse24Tensor) -> tuple[object, ...]:
@@ -117,7 +102,7 @@ def _storage_kind(tensor: Sparse24Tensor) -> tuple[object, ...]:
 
 
 def _check_same_mask(left: Sparse24Tensor, right: Sparse24Tensor) -> None:
-    """Masks are compared by value. Sharing one, as `sparsify24_like` does, makes that free."""
+    """Raise unless the masks are equal. Sharing one, as `sparsify24_like` does, makes this free."""
     reason = "the two masks differ (give one the other's mask with sparsify24_like)"
     if left.shape != right.shape or left.device != right.device:
         raise Unsupported("the two tensors differ in shape or device")

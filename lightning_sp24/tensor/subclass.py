@@ -18,7 +18,8 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 _HANDLERS: dict[str, Callable[..., Any]] = {}
-_KEEP_GRADIENTS_PACKED: set[str] = set()
+# Autograd detaches or copies a gradient to store it in `.grad`, which is where it must turn dense.
+_UNPACK_GRADIENTS = {"detach", "clone", "_to_copy"}
 
 
 class Unsupported(NotImplementedError, ValueError):
@@ -32,7 +33,8 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     requested: str
     """The backend that the user asked for."""
-    backend: str
+    backend: str = ""
+    """The backend that holds the values, which `pack` chooses."""
     transposed: bool = False
     """Whether the tensor is the transpose of the stored matrix."""
     is_gradient: bool = False
@@ -79,7 +81,8 @@ class Sparse24Tensor(Tensor):
 
     def mask(self) -> Tensor:
         """A boolean tensor that is True at the kept entries."""
-        return _mask_of(self)
+        kept = masks.expand(self.compact_mask, *stored_shape(self))
+        return kept.t() if self.format.transposed else kept.reshape(self.shape)
 
     def indices(self) -> Tensor:
         """Where `values()` lie along the last axis: two ascending positions in each group of four.
@@ -121,7 +124,8 @@ class Sparse24Tensor(Tensor):
                 "torch cannot unpack a SparseSemiStructuredTensor that holds NaN or infinity. "
                 "Call sparsify24 on the dense tensor that it was made from."
             )
-        return pack(dense, dense.dtype, mask, pattern == "transposable", backends.parse(backend))
+        layout = Layout(dense.dtype, backends.parse(backend))
+        return pack(dense, mask, layout, pattern == "transposable")
 
     def __repr__(self) -> str:  # type: ignore[override]
         pattern = "rowwise" if self.packed_columns is None else "transposable"
@@ -191,7 +195,7 @@ class Sparse24Tensor(Tensor):
         sparse = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Sparse24Tensor)]
         has_gradient = any(tensor.format.is_gradient for tensor in sparse)
         name, reason = func.name().removeprefix("aten::"), "it has no 2:4 form"
-        if name in _HANDLERS and (name in _KEEP_GRADIENTS_PACKED or not has_gradient):
+        if name in _HANDLERS and not (has_gradient and name in _UNPACK_GRADIENTS):
             try:
                 return _HANDLERS[name](func, *args, **kwargs)
             except Unsupported as refusal:
@@ -208,15 +212,13 @@ class Sparse24Tensor(Tensor):
         )
 
 
-def implements(*overloads: str, gradients: bool = True) -> Callable[[_Handler], _Handler]:
+def implements(*overloads: str) -> Callable[[_Handler], _Handler]:
     """Register a handler for these overloads of aten. It gets the overload and its arguments."""
 
     def register(handler: _Handler) -> _Handler:
         for overload in overloads:
             assert overload not in _HANDLERS, f"{overload} is registered twice"
             _HANDLERS[overload] = handler
-            if gradients:
-                _KEEP_GRADIENTS_PACKED.add(overload)
         return handler
 
     return register
@@ -231,48 +233,29 @@ def stored_shape(tensor: Sparse24Tensor) -> tuple[int, int]:
     return (cols, rows) if tensor.format.transposed else (rows, cols)
 
 
-def pack(
-    dense: Tensor,
-    dtype: torch.dtype,
-    keep: Rule | Tensor,
-    transposable: bool,
-    requested: str,
-    transposed: bool = False,
-    is_gradient: bool = False,
-) -> Sparse24Tensor:
-    """If `transposed`, `keep` is the mask of `dense.t()`."""
-    is_fp8 = dtype == FP8
+def pack(dense: Tensor, keep: Rule | Tensor, layout: Layout, transposable: bool) -> Sparse24Tensor:
+    """Prune by a rule or under a compact mask, which in a transposed layout is `dense.t()`'s."""
+    dtype, is_fp8 = layout.dtype, layout.dtype == FP8
     source, compute = (torch.bfloat16,) * 2 if is_fp8 else (dense.dtype, dtype)
-    backend = backends.for_gemms(requested, dense.device, source, compute, is_fp8)
+    backend = backends.for_gemms(layout.requested, dense.device, source, compute, is_fp8)
     if is_fp8 and backend == "cusparselt":
         raise ValueError("An FP8 Sparse24Tensor needs our own kernels. Use backend='auto'.")
-    matrix = dense.t() if transposed else dense.reshape(matrix_shape(dense.shape))
+    matrix = dense.t() if layout.transposed else dense.reshape(matrix_shape(dense.shape))
     if is_fp8 and isinstance(keep, Rule):
         keep = ops.select_mask(matrix.bfloat16(), keep, backend)
-    packed = ops.sparsify(
-        matrix.to(FP8) if is_fp8 else matrix, dtype, keep, backend, columns=transposable
-    )
-    assert packed.rows is not None
-    layout = Layout(dtype, requested, backend, transposed, is_gradient)
-    return Sparse24Tensor(dense.shape, packed.rows, packed.columns, packed.mask, layout)
+    matrix = matrix.to(FP8) if is_fp8 else matrix
+    rows, columns, mask = ops.sparsify(matrix, dtype, keep, backend, columns=transposable)
+    assert rows is not None
+    return Sparse24Tensor(dense.shape, rows, columns, mask, layout._replace(backend=backend))
 
 
 def pack_like(
-    dense: Tensor,
-    pattern: Sparse24Tensor,
-    dtype: torch.dtype,
-    requested: str | None = None,
-    is_gradient: bool = False,
+    dense: Tensor, pattern: Sparse24Tensor, requested: str, is_gradient: bool = False
 ) -> Sparse24Tensor:
-    return pack(
-        dense,
-        dtype,
-        pattern.compact_mask.to(dense.device),
-        pattern.packed_columns is not None,
-        requested or pattern.format.requested,
-        pattern.format.transposed,
-        is_gradient,
-    )
+    """Pack `dense` in its own dtype, under the mask of `pattern` and in its orientations."""
+    layout = Layout(dense.dtype, requested, "", pattern.format.transposed, is_gradient)
+    mask = pattern.compact_mask.to(dense.device)
+    return pack(dense, mask, layout, pattern.packed_columns is not None)
 
 
 def unpacked(tensor: Sparse24Tensor) -> Tensor:
@@ -303,14 +286,8 @@ def _unpack_gradient(tensor: Sparse24Tensor) -> Tensor:
     return unpacked(tensor) if tensor.format.is_gradient else tensor
 
 
-def _mask_of(tensor: Sparse24Tensor) -> Tensor:
-    kept = masks.expand(tensor.compact_mask, *stored_shape(tensor))
-    return kept.t() if tensor.format.transposed else kept.reshape(tensor.shape)
-
-
 def _slots(kept: Tensor) -> Tensor:
-    cols = kept.shape[-1]
-    groups = torch.nn.functional.pad(kept, (0, -cols % 4)).unflatten(-1, ((cols + 3) // 4, 4))
+    cols, groups = kept.shape[-1], masks.in_groups(kept)
     within = (~groups).to(torch.uint8).argsort(dim=-1, stable=True)[..., :2].sort().values
     positions = within + torch.arange(0, cols, 4, device=kept.device).unsqueeze(1)
     return positions.flatten(-2)[..., : cols // 4 * 2 + min(cols % 4, 2)]
@@ -342,7 +319,8 @@ def _load(saved: dict[str, Any]) -> Sparse24Tensor:
     wide = values.float() if values.dtype == FP8 else values
     stored = wide.new_zeros(rows, cols).scatter(1, _slots(kept), wide)
     dense = stored.t() if transposed else stored.view(shape)
-    tensor = pack(dense, values.dtype, saved["mask"], saved["transposable"], "auto", transposed)
+    layout = Layout(values.dtype, "auto", transposed=transposed)
+    tensor = pack(dense, saved["mask"], layout, saved["transposable"])
     tensor.requires_grad_(saved["requires_grad"])
     return tensor
 

@@ -19,7 +19,8 @@ from lightning_sp24.tensor.subclass import (
     unpacked,
 )
 
-_HALF = (torch.bfloat16, torch.float16)
+_KERNEL_DTYPES = (torch.bfloat16, torch.float16, FP8)
+_DTYPES = (*_KERNEL_DTYPES, torch.float32, torch.float64)
 
 
 def _view(
@@ -35,9 +36,7 @@ def _view(
     return pytorch.with_aliasing(func, args, {}, view)
 
 
-# Autograd detaches or clones a gradient to store it in `.grad`, which is where it must turn dense.
-@implements("detach", gradients=False)
-@implements("alias")
+@implements("alias", "detach")
 def _alias(func: Any, tensor: Sparse24Tensor) -> Tensor:
     return _view(func, (tensor,), tensor.shape)
 
@@ -66,12 +65,7 @@ def _reshape(func: Any, tensor: Sparse24Tensor, size: list[int]) -> Tensor:
     return _view(func, (tensor, size), shape)
 
 
-@implements("clone", gradients=False)
-def _clone(func: Any, tensor: Sparse24Tensor, *, memory_format: Any = None) -> Tensor:
-    return _copy(func, tensor, memory_format=memory_format)
-
-
-@implements("_to_copy", gradients=False)
+@implements("clone", "_to_copy")
 def _copy(
     func: Any,
     tensor: Sparse24Tensor,
@@ -84,9 +78,7 @@ def _copy(
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
     dtype, device = dtype or tensor.dtype, device or tensor.device
-    if not (
-        dtype in (*_HALF, FP8, torch.float32, torch.float64) and layout in (None, torch.strided)
-    ):
+    if dtype not in _DTYPES or layout not in (None, torch.strided):
         raise Unsupported(f"it cannot hold {dtype} in the {layout or torch.strided} layout")
     if pin_memory or memory_format not in (None, torch.preserve_format, torch.contiguous_format):
         raise Unsupported("packed storage can be neither pinned nor channels-last")
@@ -102,12 +94,9 @@ def _copy(
     # Always blocking on the way to the CPU, where the values are packed again at once.
     dense = unpacked(tensor).to(device, dtype, non_blocking=non_blocking and device.type != "cpu")
     requested = tensor.format.requested
-    packs_there = (
-        dtype in (*_HALF, FP8) and backends.for_masks(requested, device, _HALF[0]) == "native"
-    )
-    return pack_like(
-        dense, tensor, dtype, requested if packs_there or requested == "reference" else "auto"
-    )
+    if dtype not in _KERNEL_DTYPES or backends.for_masks(requested, device, torch.half) != "native":
+        requested = "reference" if requested == "reference" else "auto"
+    return pack_like(dense, tensor, requested)
 
 
 def _stored_as_it_appears(tensor: Any) -> Tensor:
@@ -121,6 +110,6 @@ def _stored_as_it_appears(tensor: Any) -> Tensor:
 @implements("ones_like", "zeros_like", "empty_like")
 @implements("randn_like", "new_empty_strided", "new_zeros")
 def _ordinary_tensor_like(func: Any, tensor: Sparse24Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Autograd makes gradients with these, and they need no values."""
+    """A dense tensor of the same shape, which autograd asks for to make gradients."""
     template = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return func(template, *args, **kwargs)

@@ -88,7 +88,7 @@ class Setup:
         if fixed and saved is None:
             refuse_unkept(model, decisions, options.converter.selection.exclude)
         by_user = {it.module for it in chosen if isinstance(it.module, SparseLayer)}
-        dense_fp8 = converter.dense_fp8_layers(model, decisions)
+        dense_fp8 = converter.dense_fp8_layers(decisions)
         found = decisions, stores, fixed, by_user, dense_fp8
         return cls(options, recipe, converter, model, wrapper, *found)
 

@@ -12,7 +12,7 @@ import torch
 from lightning_sp24 import masks, ops
 from lightning_sp24.activations import Activation
 from lightning_sp24.backends import BACKENDS, kernels, noise
-from lightning_sp24.backends.base import Forms, Wanted, WithAmax
+from lightning_sp24.backends.base import Forms, WithAmax
 from lightning_sp24.rules import Rule
 from tests import oracle
 from tests.backends.test_kernels import E4M3, E5M2, needs_hopper, small_integers
@@ -173,10 +173,10 @@ def test_activations_and_their_gradients(activation, dtype, is_gated):
         activation,
         WithAmax(source, None),
         WithAmax(factor, None) if is_gated else None,
-        Wanted(True),
+        Forms(plain=True),
     )
     results = NATIVE.activate(*inputs) + NATIVE.activate(
-        *inputs, WithAmax(grad, None), Wanted(True)
+        *inputs, WithAmax(grad, None), Forms(plain=True)
     )
     for result, it in zip(results, (exact, *expected), strict=True):
         torch.testing.assert_close(
@@ -205,12 +205,12 @@ def test_every_form_of_them_equals_the_reference(activation, dtype, is_gated, fp
                 activation,
                 source,
                 factor if is_gated else None,
-                Wanted(not fp8, Forms(fp8, fp8)),
+                Forms(fp8, fp8, plain=not fp8),
             )
             results = backend.activate(*given)
-            results += backend.activate(*given, grad, Wanted(True, Forms(fp8, fp8, True, True)))
+            results += backend.activate(*given, grad, Forms(fp8, fp8, True, True, plain=True))
             exact, sums = [noise.key(inputs[0].device).clone()], []
-            for plain, (cast, cast_t, estimate, column_sums), scale in results:
+            for cast, cast_t, estimate, column_sums, plain, scale in results:
                 if estimate is not None:
                     estimate = backend.unpack(estimate, *shape[::-1], E5M2 if fp8 else dtype)
                     sums.append(column_sums)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from lightning_sp24.activations import Activation
 from lightning_sp24.backends import BACKENDS, noise
-from lightning_sp24.backends.base import Forms, Operand, Wanted, WithAmax
+from lightning_sp24.backends.base import Forms, Operand, WithAmax
 from lightning_sp24.backends.grouped import GROUPED
 from lightning_sp24.core.routing import sort_choices
 from lightning_sp24.rules import Rule
@@ -188,7 +188,7 @@ def test_gathering_and_combining(name, dtype, cols):
 
 def unpacked(name, result, dtype, shape):
     """Every form of a result, as plain numbers."""
-    cast, cast_t, estimate, _ = result.prepared
+    cast, cast_t, estimate, *_ = result
     if estimate is not None:
         estimate = BACKENDS[name].unpack(estimate, *shape[::-1], dtype)
     parts = result.plain, result.scale, cast, cast_t, estimate
@@ -203,7 +203,7 @@ def test_a_gather_writes_the_references_forms(dtype):
     with torch.device("cuda"):
         routing, x, scores = some_routing(), torch.randn(90, 576).to(BF16), torch.rand(90, 3)
     inputs = [WithAmax(it, it.abs().max().float() if is_fp8 else None) for it in (x, scores)]
-    wanted = Wanted(True, Forms(is_fp8, is_fp8, estimate=dtype != E4M3))
+    wanted = Forms(is_fp8, is_fp8, estimate=dtype != E4M3, plain=True)
     for name in ("native", "reference"):
         noise.seek(x.device, 0, 0)
         fp8 = dtype if is_fp8 else E4M3
@@ -222,8 +222,8 @@ def test_joined_halves_give_the_references_forms(cols, is_fp8):
     source, grad = (
         WithAmax(it, it.abs().max().float() if is_fp8 else None) for it in (inner, grad)
     )
-    hidden = Wanted(not is_fp8, Forms(is_fp8, is_fp8))
-    gradients, results = Wanted(True, Forms(is_fp8, is_fp8, estimate=True)), []
+    hidden = Forms(is_fp8, is_fp8, plain=not is_fp8)
+    gradients, results = Forms(is_fp8, is_fp8, estimate=True, plain=True), []
     for name in ("native", "reference"):
         noise.seek(inner.device, 0, 0)
         call = BACKENDS[name].activate

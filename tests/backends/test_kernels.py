@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.holding import holding
 from lightning_sp24 import Sparse24Linear, masks, ops
-from lightning_sp24.backends import blocks, library, noise
+from lightning_sp24.backends import BACKENDS, blocks, library, noise
 from lightning_sp24.backends.base import Forms, Scaled
 from lightning_sp24.backends.native import NativeBackend
 from lightning_sp24.rules import Rule
@@ -283,7 +283,8 @@ def test_prepare_and_fp8_packing_equal_the_reference(shape, layout, source_dtype
             prepared = ops.prepare(matrix, dtype, scale, Forms(is_fp8, is_fp8, True, True), backend)
             forms = [ops.unpack(prepared.estimate, *shape[::-1], dtype, backend)]
             if is_fp8:
-                packed = ops.sparsify(matrix.float(), E4M3, Rule.OPTIMAL, backend, columns=True)
+                options = Rule.OPTIMAL, True, True, ops.fp8_scale(matrix, E4M3, backend=backend)
+                packed = BACKENDS[backend].sparsify(matrix.float(), E4M3, *options)
                 forms += [prepared.cast, prepared.cast_t]
                 forms.append(ops.unpack(packed.rows, *shape, E4M3, backend))
                 forms.append(ops.unpack(packed.columns, *shape[::-1], E4M3, backend))

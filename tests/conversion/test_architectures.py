@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from lightning_sp24.conversion import dense_fp8
+from lightning_sp24.conversion.convert import Converter
 from lightning_sp24.conversion.later_blocks import select_later_blocks
 from lightning_sp24.conversion.selection import Selection
 from tests.conversion.dataflow import Dataflow, without_weights
@@ -53,7 +53,8 @@ def test_no_keyword_takes_a_layer_that_does_something_else(name):
         model = cls(cls.config_class(**changes, use_cache=False))
     auto, every = (Selection(keyword, None).decide(model) for keyword in ("auto", "all"))
     touched = taken(auto + every + select_later_blocks(model, auto))
-    touched.update(dense_fp8.eligible(model, auto))
+    converter = Converter("auto", None, "transposable", "auto", "exact", fp8="all")
+    touched.update(converter.dense_fp8_layers(auto))
     try:
         mlp = taken(Selection("mlp", None).decide(model))
     except ValueError:  # it has none, or only tied ones

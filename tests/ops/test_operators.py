@@ -67,9 +67,9 @@ def block_calls(backend, device):
 def example_calls(backend, device):
     x = torch.randn(70, 44, device=device, dtype=torch.bfloat16)
     one, bias = torch.ones((), device=device), torch.randn(70, device=device)
-    storage, _, mask, _ = ops.sparsify(x, x.dtype, Rule.OPTIMAL, backend)
-    yield "sparsify", (x.t(), x.dtype, Rule.OPTIMAL.value, None, backend, True, True, None)
-    yield "sparsify", (x.float(), x.dtype, 0, mask, backend, True, False, None)
+    storage, _, mask = ops.sparsify(x, x.dtype, Rule.OPTIMAL, backend)
+    yield "sparsify", (x.t(), x.dtype, Rule.OPTIMAL.value, None, backend, True, True)
+    yield "sparsify", (x.float(), x.dtype, 0, mask, backend, True, False)
     yield "unpack", (storage, 70, 44, x.dtype, backend)
     yield "map_values", (storage, [storage], 70, 44, "mul", x.dtype, backend, 0.0, "")
     yield "apply_mask", (x, mask, backend, 2.0, 0.5)
