@@ -45,7 +45,7 @@ def wide_mixture(family, **overrides):
 
 
 def experts_of(model):
-    return next(it for name, it in model.named_modules() if name.endswith(".experts"))
+    return next(module for name, module in model.named_modules() if name.endswith(".experts"))
 
 
 def routed(experts, indices, dtype=torch.float32, rounded_to=None):
@@ -54,10 +54,10 @@ def routed(experts, indices, dtype=torch.float32, rounded_to=None):
     is_sorted = "Llama4" in type(experts).__name__  # which takes no routing
     width = first.shape[1 if is_sorted or experts.is_transposed else 2]
     x, scores, upstream = (
-        torch.randn(len(indices), it, generator=generator).to(rounded_to or dtype)
-        for it in (width, indices.shape[1], width)
+        torch.randn(len(indices), size, generator=generator).to(rounded_to or dtype)
+        for size in (width, indices.shape[1], width)
     )
-    x, scores, upstream = (it.to(first.device, dtype) for it in (x, scores, upstream))
+    x, scores, upstream = (tensor.to(first.device, dtype) for tensor in (x, scores, upstream))
     leaves = x.requires_grad_(), scores.requires_grad_(), *experts.parameters()
     y = experts(x) if is_sorted else experts(x, indices.to(first.device), scores)
     return y, *torch.autograd.grad(y, leaves, upstream, materialize_grads=True)
@@ -65,12 +65,17 @@ def routed(experts, indices, dtype=torch.float32, rounded_to=None):
 
 def stacks(model):
     """Each as [experts, out, in]."""
-    found = {name: it.detach() for name, it in model.named_parameters() if it.dim() == 3}
-    return {k: it.mT if model.config.model_type in TRANSPOSED else it for k, it in found.items()}
+    found = {
+        name: weight.detach() for name, weight in model.named_parameters() if weight.dim() == 3
+    }
+    return {
+        k: stack.mT if model.config.model_type in TRANSPOSED else stack
+        for k, stack in found.items()
+    }
 
 
 def are_24(model):
-    return [oracle.rows_are_24(it.flatten(0, 1)) for it in stacks(model).values()]
+    return [oracle.rows_are_24(stack.flatten(0, 1)) for stack in stacks(model).values()]
 
 
 def pruned_by_magnitude(model):
@@ -90,7 +95,7 @@ def without_layout(model):
 def sparse_matrices(model):
     """Views of what "auto" selects, each [out, in]: every routed expert's, and the shared ones."""
     named = model.named_parameters()
-    shared = [it.detach() for name, it in named if "shared_expert" in name]
+    shared = [weight.detach() for name, weight in named if "shared_expert" in name]
     return [*itertools.chain(*stacks(model).values()), *shared]
 
 

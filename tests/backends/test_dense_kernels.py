@@ -41,11 +41,13 @@ def test_a_copy_casts_as_torch_does(shape, layout):
 def test_the_divergence_equals_it_in_fp64(classes, heat):
     counted = torch.tensor([True, False, True, True, True], device="cuda")
     for dtypes in itertools.product(DTYPES, DTYPES):
-        student, teacher = (torch.randn(5, classes, device="cuda").mul(4).to(it) for it in dtypes)
+        student, teacher = (
+            torch.randn(5, classes, device="cuda").mul(4).to(dtype) for dtype in dtypes
+        )
         student -= 100  # as GPT-2's are
         student[1], teacher[2, -1] = torch.nan, -torch.inf
         student[3, 0] = teacher[3, 0] = -torch.inf
-        own, theirs = ((it.double() / heat).softmax(1) for it in (student, teacher))
+        own, theirs = ((logits.double() / heat).softmax(1) for logits in (student, teacher))
         expected = (theirs.xlogy(theirs) - theirs.xlogy(own)).sum(1).where(counted, 0)
         by_row, gradient = kernels.divergence(
             student, lay_out(teacher, "transposed"), counted, heat
@@ -136,7 +138,7 @@ def test_more_weights_than_one_launch_takes(device, dtype, rule):
     for i, weight in enumerate(weights):
         assert torch.equal(chosen[i], ops.select_mask(weight, rule, "reference"))
         kept, squares = masks.expand(chosen[i], *weight.shape), weight.double().square()
-        sums = [it.sum().item() for it in (kept, kept ^ before[i], squares * kept, squares)]
+        sums = [matrix.sum().item() for matrix in (kept, kept ^ before[i], squares * kept, squares)]
         assert tallies[i].tolist()[:2] == sums[:2]
         assert tallies[i].tolist()[2:] == pytest.approx(sums[2:], rel=1e-5)
         oracle.assert_same(decayed[i], (grads[i].float() + weight.float() / 2 * ~kept).to(dtype))
@@ -144,9 +146,13 @@ def test_more_weights_than_one_launch_takes(device, dtype, rule):
 
 def test_our_cublaslt_constants_are_those_of_its_header():
     packages = [
-        it for it in distributions() if it.name.replace("_", "-").startswith("nvidia-cublas")
+        package
+        for package in distributions()
+        if package.name.replace("_", "-").startswith("nvidia-cublas")
     ]
-    headers = [f for it in packages for f in it.files if f.name in ("cublasLt.h", "cublas_api.h")]
+    headers = [
+        f for package in packages for f in package.files if f.name in ("cublasLt.h", "cublas_api.h")
+    ]
     if not headers:
         pytest.skip("needs a CUDA build of torch")
     definition = re.compile(r"\b(CUBLAS\w+) = (\d+)\b")
@@ -159,13 +165,13 @@ def test_our_cublaslt_constants_are_those_of_its_header():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("activation", Activation, ids=lambda it: it.name)
+@pytest.mark.parametrize("activation", Activation, ids=lambda activation: activation.name)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("is_gated", [False, True])
 def test_activations_and_their_gradients(activation, dtype, is_gated):
     source, factor, grad = (torch.randn(67, 40, device="cuda").to(dtype) * 3 for _ in range(3))
     source[0, :5] = torch.tensor([0, -100, 50, -20, 1e-4])
-    leaves = [it.double().requires_grad_() for it in (source, factor)[: 1 + is_gated]]
+    leaves = [tensor.double().requires_grad_() for tensor in (source, factor)[: 1 + is_gated]]
     exact = activation.of(leaves[0]) * (leaves[1] if is_gated else 1)
     expected = exact, *torch.autograd.grad(exact, leaves, grad.double())
 
@@ -178,9 +184,9 @@ def test_activations_and_their_gradients(activation, dtype, is_gated):
     results = NATIVE.activate(*inputs) + NATIVE.activate(
         *inputs, WithAmax(grad, None), Forms(plain=True)
     )
-    for result, it in zip(results, (exact, *expected), strict=True):
+    for result, wanted in zip(results, (exact, *expected), strict=True):
         torch.testing.assert_close(
-            result.plain.double(), it, rtol=torch.finfo(dtype).eps, atol=1e-4
+            result.plain.double(), wanted, rtol=torch.finfo(dtype).eps, atol=1e-4
         )
     source[0, :2] = torch.tensor([torch.nan, torch.inf])
     assert not NATIVE.activate(*inputs)[0].plain[0, :2].isfinite().any()
@@ -188,7 +194,7 @@ def test_activations_and_their_gradients(activation, dtype, is_gated):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "activation", [Activation.RELU, Activation.SQUARED_RELU], ids=lambda it: it.name
+    "activation", [Activation.RELU, Activation.SQUARED_RELU], ids=lambda activation: activation.name
 )
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 @pytest.mark.parametrize("is_gated", [False, True])
@@ -199,7 +205,7 @@ def test_every_form_of_them_equals_the_reference(activation, dtype, is_gated, fp
         for backend in (NATIVE, REFERENCE):
             noise.seek(inputs[0].device, 7, 0)
             source, factor, grad = (
-                WithAmax(it.clone(), backend.amax(it) if fp8 else None) for it in inputs
+                WithAmax(matrix.clone(), backend.amax(matrix) if fp8 else None) for matrix in inputs
             )
             given = (
                 activation,
@@ -215,14 +221,16 @@ def test_every_form_of_them_equals_the_reference(activation, dtype, is_gated, fp
                     estimate = backend.unpack(estimate, *shape[::-1], E5M2 if fp8 else dtype)
                     sums.append(column_sums)
                 exact += [
-                    it.float() for it in (plain, cast, cast_t, estimate, scale) if it is not None
+                    form.float()
+                    for form in (plain, cast, cast_t, estimate, scale)
+                    if form is not None
                 ]
             seen.append((exact, sums))
         oracle.assert_same(seen[0][0], seen[1][0])
         torch.testing.assert_close(seen[0][1], seen[1][1], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("activation", Activation, ids=lambda it: it.name)
+@pytest.mark.parametrize("activation", Activation, ids=lambda activation: activation.name)
 def test_no_value_or_slope_exceeds_its_bound(activation):
     x = torch.linspace(-20, 20, 40001, dtype=torch.float64)
     value, slope = activation.bounds(x.abs())

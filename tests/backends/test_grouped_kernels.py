@@ -52,7 +52,7 @@ def spans(counts):
 
 
 def check_by_stack(name, dtypes, form, is_wide, shape, counts):
-    (outputs, inputs), (ends, own) = shape, spans(counts)
+    (outputs, inputs), (ends, expert_rows) = shape, spans(counts)
     whole = (outputs, len(counts) * inputs) if is_wide else (len(counts) * outputs, inputs)
     stack, matrix = operand(name, integers(*whole), dtypes[0], form, scale_of(dtypes[0], 0.5))
     rows, x = operand(
@@ -61,8 +61,8 @@ def check_by_stack(name, dtypes, form, is_wide, shape, counts):
     is_fp8 = rows.scale is not None
     dtype = BF16 if is_fp8 else dtypes[1]
     found, amax = GROUPED[name].by_stack(rows, stack, ends, shape, dtype, True)
-    parts = zip(own, matrix.chunk(len(counts), int(is_wide)), strict=True)
-    expected = (torch.cat([x[span] @ it.T for span, it in parts]) * (1 + is_fp8)).to(dtype)
+    parts = zip(expert_rows, matrix.chunk(len(counts), int(is_wide)), strict=True)
+    expected = (torch.cat([x[span] @ expert.T for span, expert in parts]) * (1 + is_fp8)).to(dtype)
     oracle.assert_same(found[: sum(counts)], expected)
     if sum(counts):
         assert amax == expected.abs().max()
@@ -88,7 +88,7 @@ def test_none_or_all_of_the_rows(name, counts):
 
 
 def check_sums(name, dtypes, form, transposed, dtype, shape, counts):
-    (ends, own), tokens = spans(counts), sum(counts) + 128
+    (ends, expert_rows), tokens = spans(counts), sum(counts) + 128
     dense_form = "rows" if dtypes[1].itemsize == 1 else "columns"
     left, grad = operand(
         name, integers(shape[0], tokens), dtypes[0], "rows", scale_of(dtypes[0], 0.5)
@@ -105,8 +105,8 @@ def check_sums(name, dtypes, form, transposed, dtype, shape, counts):
     right, x = operand(
         name, integers(shape[1], tokens), dtypes[1], dense_form, scale_of(dtypes[1], 2.0)
     )
-    sums = [grad[:, span] @ x[:, span].T for span in own]
-    expected = torch.cat([it.T if transposed else it for it in sums])
+    sums = [grad[:, span] @ x[:, span].T for span in expert_rows]
+    expected = torch.cat([total.T if transposed else total for total in sums])
     found = GROUPED[name].sums(left, right, ends, transposed, dtype)
     # Past a few stages, FP8 sums are carried in a way that rounds.
     slack = 0.25 if dtypes[0].itemsize == 1 else 0
@@ -154,13 +154,13 @@ def test_each_choice_gets_one_row_of_its_expert(chosen, multiple):
     ends, choices, places = sort_choices(torch.tensor(flat).view(-1, 2), 4, multiple)
     expected, expected_ends = [], []
     for expert in range(4):
-        expected += [i for i, it in enumerate(flat) if it == expert]
+        expected += [i for i, choice in enumerate(flat) if choice == expert]
         expected += [-1] * (-len(expected) % multiple)
         expected_ends.append(len(expected))
     assert ends.tolist() == expected_ends
     assert choices.tolist() == expected + [-1] * (len(choices) - len(expected))
     assert len(choices) % multiple == 0
-    rows = [expected.index(i) if 0 <= it < 4 else -1 for i, it in enumerate(flat)]
+    rows = [expected.index(i) if 0 <= choice < 4 else -1 for i, choice in enumerate(flat)]
     assert places.flatten().tolist() == rows
 
 
@@ -192,7 +192,7 @@ def unpacked(name, result, dtype, shape):
     if estimate is not None:
         estimate = BACKENDS[name].unpack(estimate, *shape[::-1], dtype)
     parts = result.plain, result.scale, cast, cast_t, estimate
-    return [None if it is None else it.float() for it in parts]
+    return [None if part is None else part.float() for part in parts]
 
 
 @needs_hopper
@@ -202,7 +202,9 @@ def test_a_gather_writes_the_references_forms(dtype):
     is_fp8, results = dtype.itemsize == 1, []
     with torch.device("cuda"):
         routing, x, scores = some_routing(), torch.randn(90, 576).to(BF16), torch.rand(90, 3)
-    inputs = [WithAmax(it, it.abs().max().float() if is_fp8 else None) for it in (x, scores)]
+    inputs = [
+        WithAmax(matrix, matrix.abs().max().float() if is_fp8 else None) for matrix in (x, scores)
+    ]
     wanted = Forms(is_fp8, is_fp8, estimate=dtype != E4M3, plain=True)
     for name in ("native", "reference"):
         noise.seek(x.device, 0, 0)
@@ -220,7 +222,7 @@ def test_joined_halves_give_the_references_forms(cols, is_fp8):
     with torch.device("cuda"):
         inner, grad = integers(256, 2 * cols).to(BF16), integers(256, cols).to(BF16)
     source, grad = (
-        WithAmax(it, it.abs().max().float() if is_fp8 else None) for it in (inner, grad)
+        WithAmax(matrix, matrix.abs().max().float() if is_fp8 else None) for matrix in (inner, grad)
     )
     hidden = Forms(is_fp8, is_fp8, plain=not is_fp8)
     gradients, results = Forms(is_fp8, is_fp8, estimate=True, plain=True), []
@@ -230,5 +232,7 @@ def test_joined_halves_give_the_references_forms(cols, is_fp8):
         found = call(Activation.SQUARED_RELU, source, None, hidden, joined=True)
         spent = grad._replace(values=grad.values.clone())
         found += call(Activation.SQUARED_RELU, source, None, hidden, spent, gradients, True)
-        results.append([unpacked(name, it, E5M2 if is_fp8 else BF16, inner.shape) for it in found])
+        results.append(
+            [unpacked(name, prepared, E5M2 if is_fp8 else BF16, inner.shape) for prepared in found]
+        )
     oracle.assert_same(*results)

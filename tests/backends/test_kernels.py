@@ -206,7 +206,7 @@ def test_streams_and_graphs_that_overlap_count_their_own_tiles():
                     else:
                         results.append(ops.matmul(packed.rows, 2048, dense, None, False, "native"))
             torch.cuda.synchronize()
-            assert all(torch.equal(it, exact) for it in results)
+            assert all(torch.equal(result, exact) for result in results)
 
 
 @pytest.mark.parametrize("kernel", gemm_kernels()[1:])
@@ -256,7 +256,7 @@ def test_an_fp8_estimate_as_the_sparse_operand(kernel):
 def test_a_long_fp8_sum_keeps_its_size(kernel, depth, dtypes, tolerance):
     """The `tolerance` is for the worst case, in which every term has one sign."""
     one = torch.ones((), device="cuda")
-    for make, allowed in ((lambda it: it + 0.5, 0.005), (torch.abs, tolerance)):
+    for make, allowed in ((lambda matrix: matrix + 0.5, 0.005), (torch.abs, tolerance)):
         left, right = (make(torch.randn(n, depth, device="cuda")) for n in (130, 70))
         if dtypes[0] == E5M2:
             gradient = left.t().bfloat16()

@@ -24,7 +24,7 @@ SETTINGS = [
     )
 ] + [{"layers": {"*": "activation"}, "gradient": "dense"}]
 SETTINGS[:0] = [
-    {"gemms": it, "fp8": fp8} for it in ("wgrad", "dgrad+wgrad") for fp8 in (False, True)
+    {"gemms": gemms, "fp8": fp8} for gemms in ("wgrad", "dgrad+wgrad") for fp8 in (False, True)
 ]
 
 
@@ -93,7 +93,8 @@ def fields_by_operation():
             for is_pointer in structs.get(declaration.split()[0], ["*" in field])
         ]
     return {
-        it: structs.get(f"Sp24{it.name.title().replace('_', '')}Args") for it in kernels.Operation
+        operation: structs.get(f"Sp24{operation.name.title().replace('_', '')}Args")
+        for operation in kernels.Operation
     }
 
 

@@ -36,7 +36,7 @@ def last_row(dense, sparse, step_ms):
         return estimate.Cost(*(sparse if work.enabled else dense))
 
     text = describe([setting], layer_shapes(models.gpt2()), cost_of, step_ms)
-    return next(it for it in text.splitlines() if it.startswith("schedule")).split()[-5:]
+    return next(line for line in text.splitlines() if line.startswith("schedule")).split()[-5:]
 
 
 def test_a_gpu_bound_step_gains_what_its_layers_save_in_each_phase():
@@ -110,7 +110,7 @@ def test_a_module_of_experts_counts_as_one_layer():
 def test_it_says_why_it_leaves_stacked_experts_out():
     with pytest.warns(Sparse24Warning) as caught:
         shapes = layer_shapes(mixture(), "a reason")
-    assert any("(a reason), as exclude='*.experts'" in str(it.message) for it in caught)
+    assert any("(a reason), as exclude='*.experts'" in str(warning.message) for warning in caught)
     assert by_weight(shapes["auto"]) == {(16, 16): 4}
 
 
@@ -121,7 +121,7 @@ def test_experts_are_timed(family, tmp_path, capsys, recwarn):
     wide_mixture(family, num_hidden_layers=2).config.save_pretrained(tmp_path)
     assert main(["estimate", str(tmp_path), "--tokens", "256"]) == 0
     assert capsys.readouterr().out.count("recipe=") == 4
-    assert not any("stacked experts" in str(it.message) for it in recwarn)
+    assert not any("stacked experts" in str(warning.message) for warning in recwarn)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])

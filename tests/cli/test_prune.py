@@ -55,8 +55,8 @@ def test_a_packed_folder_loads_and_generates(source, tmp_path):
 def test_each_kind_of_data_file_gives_the_same_model(source, tmp_path):
     files = {
         "a.txt": ("\ufeff" + "\r\n".join(TEXTS)),
-        "b.csv": "\n".join(["id;text", *(f"1;{it}" for it in TEXTS)]),
-        "c.jsonl": "\n".join(json.dumps({"text": it}) for it in TEXTS),
+        "b.csv": "\n".join(["id;text", *(f"1;{text}" for text in TEXTS)]),
+        "c.jsonl": "\n".join(json.dumps({"text": text}) for text in TEXTS),
     }
     for name, content in files.items():
         (tmp_path / name).write_bytes(content.encode())
@@ -107,7 +107,7 @@ def test_bad_options_are_refused(options, message, source, tmp_path, monkeypatch
     (tmp_path / "short.txt").write_text("card")
     assert run(source, "out", *options) == 1
     assert message in capsys.readouterr().err
-    assert [it.name for it in tmp_path.iterdir()] == ["short.txt"]
+    assert [path.name for path in tmp_path.iterdir()] == ["short.txt"]
 
 
 def test_bad_models_are_refused(tmp_path, capsys):

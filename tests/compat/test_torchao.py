@@ -56,7 +56,7 @@ def test_a_checkpoint_computes_the_same_function_and_trains_on(device, compiled)
     for module, function in ((model, run), (trained, lambda x: as_torchao(trained, x))):
         leaf = x.clone().requires_grad_()
         (output := function(leaf)).backward(grad)
-        results.append([output, leaf.grad, *(it.grad for it in module.parameters())])
+        results.append([output, leaf.grad, *(weight.grad for weight in module.parameters())])
     oracle.assert_same(*results)
     oracle.assert_same(model.state_dict(), trained.state_dict())
 
@@ -121,7 +121,7 @@ def test_every_linear_layer_of_a_transformer_can_be_named():
     masked, x = copy.deepcopy(block), torch.randn(2, 4, 16)
     for layer in (masked.linear1, masked.linear2):
         layer.weight.data = straight_through(layer.weight.data)
-    names = [name for name, it in block.named_modules() if isinstance(it, nn.Linear)]
+    names = [name for name, module in block.named_modules() if isinstance(module, nn.Linear)]
     with pytest.warns(Sparse24Warning, match=r"stay dense.*self_attn\.out_proj"):
         swap_linear_with_semi_sparse_linear(block, dict.fromkeys(names, SemiSparseLinear))
     with torch.no_grad():
@@ -163,7 +163,7 @@ def test_sparsify_is_signed_and_straight_through(device, options):
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("gradient", [(), *((it,) for it in GRADIENT_TYPE)], ids=str)
+@pytest.mark.parametrize("gradient", [(), *((mode,) for mode in GRADIENT_TYPE)], ids=str)
 def test_sparsify_like(device, gradient, compiled):
     def like(x, source):
         pattern = semi_structured_sparsify(source)

@@ -30,7 +30,10 @@ assert not sys.modules.keys() & {"xformers", "torchao"}
 
 def test_constants_and_defaults():
     def defaults(function):
-        return [(it.name, it.default) for it in inspect.signature(function).parameters.values()]
+        return [
+            (parameter.name, parameter.default)
+            for parameter in inspect.signature(function).parameters.values()
+        ]
 
     needed = inspect.Parameter.empty
     x, algo, cutlass = ("x", needed), ("algo", ""), ("backend", "cutlass")
@@ -130,7 +133,7 @@ def test_a_compiled_mlp_gives_the_oracles_values_and_gradients(device):
     inputs = [torch.randint(-1, 2, (16, 16), device=device).half() for _ in range(3)]
     results = []
     for function in (torch.compile(mlp, backend="aot_eager", fullgraph=True), plain):
-        leaves = [it.clone().requires_grad_() for it in inputs]
+        leaves = [tensor.clone().requires_grad_() for tensor in inputs]
         (output := function(*leaves)).sum().backward()
-        results.append([output, *(it.grad for it in leaves)])
+        results.append([output, *(leaf.grad for leaf in leaves)])
     oracle.assert_same(*results)

@@ -45,8 +45,12 @@ class Dataflow(TorchDispatchMode):
     def __init__(self, model):
         super().__init__()
         self.inside = []  # the layers that are being called
-        self.layers = {it: name for name, it in model.named_modules() if isinstance(it, LINEAR)}
-        self.weights = WeakIdKeyDictionary({it.untyped_storage(): () for it in model.parameters()})
+        self.layers = {
+            module: name for name, module in model.named_modules() if isinstance(module, LINEAR)
+        }
+        self.weights = WeakIdKeyDictionary(
+            {weight.untyped_storage(): () for weight in model.parameters()}
+        )
         for layer in self.layers:
             self.weights[layer.weight.untyped_storage()] = (layer,)
         self.sources = WeakIdKeyDictionary()  # of each storage
@@ -62,7 +66,7 @@ class Dataflow(TorchDispatchMode):
             return module(**inputs)
 
     def sources_of(self, values):
-        return set().union(*(self.sources.get(it, ()) for it in storages(values)))
+        return set().union(*(self.sources.get(storage, ()) for storage in storages(values)))
 
     def _enter(self, layer, inputs):
         self.called.add(layer)
@@ -76,13 +80,15 @@ class Dataflow(TorchDispatchMode):
         if name in SHAPE_ONLY or function.is_view:
             return function(*args, **kwargs)
         sources = self.sources_of((args, kwargs))
-        weights = [self.weights[it] for it in storages(args) if it in self.weights]
+        weights = [self.weights[storage] for storage in storages(args) if storage in self.weights]
         layers = {layer for found in weights for layer in found}
         self.read |= layers - set(self.inside)
         if name == "_grouped_mm":  # whose meta kernel takes bf16 only
             result = torch.rand(len(args[0]), args[1].shape[-1], dtype=args[0].dtype)
         elif name in PRODUCTS:
-            meta = function(*tree_map_only(torch.Tensor, lambda it: it.to("meta"), args), **kwargs)
+            meta = function(
+                *tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), args), **kwargs
+            )
             result = torch.rand(meta.shape[-1]).to(meta.dtype).expand(meta.shape).contiguous()
         elif weights and not sources and name in COPIES and args[0].dim() > 1:
             meta = args[0].to("meta")
@@ -108,4 +114,4 @@ class Dataflow(TorchDispatchMode):
 
 
 def storages(values):
-    return [it.untyped_storage() for it in tree_leaves(values) if torch.is_tensor(it)]
+    return [leaf.untyped_storage() for leaf in tree_leaves(values) if torch.is_tensor(leaf)]

@@ -26,7 +26,7 @@ def test_a_layer_that_is_off_multiplies_its_whole_rounded_weight(device, make, t
     run = torch.compile(layer, fullgraph=True, backend="aot_eager") if how == "compiled" else layer
     x, upstream = (torch.randn(tokens, n, device=device).bfloat16() for n in (48, 32))
 
-    weight, inputs = (rounded(it, torch.float8_e4m3fn) for it in (layer.matrix, x))
+    weight, inputs = (rounded(matrix, torch.float8_e4m3fn) for matrix in (layer.matrix, x))
     grad = rounded(upstream, torch.float8_e5m2, 2)
     expected = inputs @ weight.t() + layer.bias, grad @ weight, grad.t() @ inputs
     results = gradients(run, layer, x.requires_grad_(), upstream)
@@ -46,10 +46,12 @@ def test_heads_routers_and_exclusions_are_untouched():
     model = models.llama(tie_word_embeddings=False)
     model.model.extra = nn.ModuleDict({"moe": Experts(), "odd": nn.Linear(32, 24)})
     report = convert(model, fp8="all", exclude="*.k_proj")
-    classes = {it.name.rpartition(".")[2]: type(model.get_submodule(it.name)) for it in report}
+    classes = {
+        layer.name.rpartition(".")[2]: type(model.get_submodule(layer.name)) for layer in report
+    }
     in_fp8 = {name for name, kind in classes.items() if kind.__name__ == "Fp8Linear"}
     assert in_fp8 == {"q_proj", "v_proj", "o_proj"}
-    assert {classes[it] for it in ("lm_head", "k_proj", "gate", "odd")} == {nn.Linear}
+    assert {classes[name] for name in ("lm_head", "k_proj", "gate", "odd")} == {nn.Linear}
     assert str(report).count("dense FP8") == 3
     assert set_sparsity(model, True) == len(report.converted) == 8
 
@@ -61,7 +63,9 @@ def test_copies_compute_the_same_and_restoring_prunes_only_the_selected_layers()
         convert(other, fp8="all")
         oracle.assert_same(other(x).logits, model(x).logits)
     restore(model)
-    assert {type(it) for it in model.modules() if isinstance(it, nn.Linear)} == {nn.Linear}
+    assert {type(module) for module in model.modules() if isinstance(module, nn.Linear)} == {
+        nn.Linear
+    }
     assert runs.is_24(model)
     assert model.model.layers[0].self_attn.q_proj.weight.all()
 
@@ -76,7 +80,7 @@ def test_a_run_is_in_fp8_in_every_phase_and_resumes_exactly(make_run, device, tm
         return make_run(model, tmp_path / folder, 7, device, schedule=schedule, fp8=fp8), seen
 
     def saves_fp8(y):
-        return any(it is not None and it.itemsize == 1 for it in saved_by(y.grad_fn))
+        return any(tensor is not None and tensor.itemsize == 1 for tensor in saved_by(y.grad_fn))
 
     def saved_by(node):
         return getattr(node, "saved_tensors", ())
@@ -86,8 +90,10 @@ def test_a_run_is_in_fp8_in_every_phase_and_resumes_exactly(make_run, device, tm
     assert seen == [True] * 14
     assert seen_partly[0::2] == [False] * 7
     assert seen_partly[1::2] == [False] * 2 + [True] * 3 + [False] * 2
-    assert {type(it) for it in whole.model.modules() if isinstance(it, nn.Linear)} == {nn.Linear}
-    losses = [it.model.cpu()(**runs.probe()).loss.item() for it in (whole, partly)]
+    assert {type(module) for module in whole.model.modules() if isinstance(module, nn.Linear)} == {
+        nn.Linear
+    }
+    losses = [run.model.cpu()(**runs.probe()).loss.item() for run in (whole, partly)]
     assert losses[0] == pytest.approx(losses[1], rel=0.05)
     for step in (1, 3, 6):
         resumed = run(f"resumed{step}", "all")[0].fit(whole.checkpoint(step))
@@ -96,5 +102,5 @@ def test_a_run_is_in_fp8_in_every_phase_and_resumes_exactly(make_run, device, tm
 
 def test_calibration_sees_the_layers_of_a_dense_fp8_start(tmp_path):
     run = runs.LightningRun(runs.small_llama(), tmp_path, 20, recipe="prune", fp8="all").fit()
-    assert all(it.dense_fp8 and it.calls for it in run.callback.report().converted)
+    assert all(layer.dense_fp8 and layer.calls for layer in run.callback.report().converted)
     assert all(map(oracle.rows_are_24, models.mlp_weights(run.model).values()))

@@ -138,12 +138,12 @@ def test_auto_selects_exactly_the_mlps(family):
 
 def test_speedup_takes_every_layer_of_the_later_blocks(family):
     model = family.make()
-    in_blocks = {it: re.search(r"\.(\d)\.", it)[1] for it in linear_weights(model, r"\.\d\.")}
+    in_blocks = {name: re.search(r"\.(\d)\.", name)[1] for name in linear_weights(model, r"\.\d\.")}
     later = {name for name, index in in_blocks.items() if index == "1"} or in_blocks.keys()
     decisions = select_later_blocks(model, Selection("auto", None).decide(model))
-    bypassed = {it.name for it in decisions if "never calls it" in it.reason}
+    bypassed = {decision.name for decision in decisions if "never calls it" in decision.reason}
     expected = later - bypassed or linear_weights(model, family.mlp).keys()
-    assert {it.name for it in decisions if it.target} == expected
+    assert {decision.name for decision in decisions if decision.target} == expected
 
 
 HEADS = {"attention_head_dim": 8, "num_attention_heads": 4, "in_channels": 4, "num_layers": 2}
@@ -178,7 +178,9 @@ def test_flux_computes_with_its_masked_weights():
         weights[layer.name].data *= oracle.optimal_mask(weights[layer.name])
     inputs = torch.randn(2, 8, 4), torch.randn(2, 5, 16), torch.randn(2, 16), torch.rand(2)
     positions = torch.rand(8, 3), torch.rand(5, 3)
-    torch.testing.assert_close(*(it(*inputs, *positions).sample for it in (model, masked)))
+    torch.testing.assert_close(
+        *(network(*inputs, *positions).sample for network in (model, masked))
+    )
     assert {layer.calls for layer in report.converted} == {1}
 
 

@@ -30,7 +30,7 @@ def fused_nodes(loss):
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
-            pending += [it for it, _ in node.next_functions]
+            pending += [source for source, _ in node.next_functions]
     return sum(len(node.plan.layers) > 1 for node in seen if hasattr(node, "plan"))
 
 
@@ -46,12 +46,12 @@ def test_real_models_are_fused_and_compute_the_same(device, in_a_run, make):
     session = in_a_run(model)
     restore(masked := copy.deepcopy(model))
     losses = []
-    for it in (model, masked):
+    for network in (model, masked):
         torch.manual_seed(1)  # dropout stays in its place
-        losses.append(it(ids, labels=ids).loss)
+        losses.append(network(ids, labels=ids).loss)
         losses[-1].backward()
     assert list(map(fused_nodes, losses)) == [2, 0]
-    assert {it.calls for it in session.report.converted} == {1}
+    assert {layer.calls for layer in session.report.converted} == {1}
     torch.testing.assert_close(*losses)
     for ours, expected in zip(model.parameters(), masked.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, expected.grad, rtol=1e-3, atol=1e-5)
@@ -141,7 +141,7 @@ def doubled(module, args, output):
 def test_a_global_hook_sees_every_layer_for_as_long_as_it_is_there(in_a_run):
     in_a_run(model := Plain())
     x, seen = torch.randn(8, 48), []
-    with nn.modules.module.register_module_forward_hook(lambda it, *_: seen.append(it)):
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
         model(x)
     assert seen == [model.up, model.act, model.down, model]
     assert is_fused(model(x))
@@ -154,9 +154,9 @@ def test_copies_and_the_finished_model_keep_no_trace_of_it(in_a_run):
     expected = model(x)
     copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
     session.finish(prune=True)
-    for it in (*copies, model):
-        assert set(vars(it)) == attributes
-        torch.testing.assert_close(it(x), expected)
+    for network in (*copies, model):
+        assert set(vars(network)) == attributes
+        torch.testing.assert_close(network(x), expected)
 
 
 class Graphs:
@@ -167,7 +167,9 @@ class Graphs:
         self.counts, self.backend = [], backend
 
     def __call__(self, graph, inputs):
-        code = "".join(it.code for it in graph.modules() if isinstance(it, torch.fx.GraphModule))
+        code = "".join(
+            module.code for module in graph.modules() if isinstance(module, torch.fx.GraphModule)
+        )
         plans = re.findall(r"block_forward\((.*)", code)
         self.counts.append(sum(plan.count("Layer(") > 1 for plan in plans))
         return torch._dynamo.lookup_backend(self.backend)(graph, inputs)
@@ -191,7 +193,7 @@ def test_compiled_blocks_share_one_fused_graph(device, make):
     for ours, eager in zip(results(), expected, strict=True):
         assert (ours - eager).norm() < 0.1 * eager.norm() + 1e-4
     assert graphs.counts == [1]
-    assert {(it.calls, it.fusion) for it in report.converted} == {(2, "fused")}
+    assert {(layer.calls, layer.fusion) for layer in report.converted} == {(2, "fused")}
 
 
 def with_lora():
@@ -223,7 +225,7 @@ def patched():
 def test_the_report_says_why_an_mlp_runs_layer_by_layer(make, reason):
     report = convert(model := make())
     model(torch.randn(8, 48))
-    assert all(reason in it.fusion for it in report.converted)
+    assert all(reason in layer.fusion for layer in report.converted)
     assert reason in str(report)
 
 

@@ -49,7 +49,7 @@ def test_multihead_attention_is_named_as_not_covered():
 def test_every_matrix_is_accounted_for_once(make):
     model = make()
     report = convert(model)
-    listed = sum(it.in_features * it.out_features * max(it.experts, 1) for it in report)
+    listed = sum(layer.in_features * layer.out_features * max(layer.experts, 1) for layer in report)
     listed += sum(weight.parameters for weight in report.other_weights)
     assert listed == sum(p.numel() for p in model.parameters() if p.dim() > 1)
 

@@ -26,14 +26,16 @@ from tests.mixtures import without_layout
 )
 def test_a_decision_says_whether_the_user_named_the_layer(layers, exclude, named):
     decisions = Selection(layers, exclude).decide(models.mlp())
-    assert [it.name for it in decisions if it.is_named] == named
+    assert [decision.name for decision in decisions if decision.is_named] == named
 
 
 def warnings_of(model, *args, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         report = convert(model, *args, **options)
-    return report, [str(it.message) for it in caught if it.category is Sparse24Warning]
+    return report, [
+        str(warning.message) for warning in caught if warning.category is Sparse24Warning
+    ]
 
 
 def mixture(name="Qwen3MoeForCausalLM", **overrides):
@@ -85,7 +87,7 @@ def test_a_callback_warns_once():
     trainer = models.lightning_trainer([Sparse24Callback()], max_steps=2)
     with pytest.warns(Sparse24Warning) as caught:
         trainer.fit(models.LanguageModule(mixture()), models.loader())
-    assert sum("3-D parameters" in str(it.message) for it in caught) == 1
+    assert sum("3-D parameters" in str(warning.message) for warning in caught) == 1
 
 
 @pytest.mark.parametrize(
@@ -112,12 +114,12 @@ def test_flat_slices_are_counted_as_whole_layers():
             module.weight.data = torch.empty(0)
     with pytest.warns(Sparse24Warning) as caught:
         Selection("auto", None).decide(model, allow_sharded=True)
-    assert [str(it.message) for it in caught] == expected
+    assert [str(warning.message) for warning in caught] == expected
 
 
 def test_input_and_output_projections_are_no_mlp():
     model = nn.Sequential(nn.Linear(4, 16), models.mlp(), nn.Linear(16, 4))
-    assert [it.name for it in convert(model).converted] == ["1.0", "1.2"]
+    assert [layer.name for layer in convert(model).converted] == ["1.0", "1.2"]
 
 
 @pytest.mark.parametrize(("between", "count"), [([nn.GELU()], 2), ([], 0)])

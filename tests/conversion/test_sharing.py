@@ -20,7 +20,9 @@ def gradients(model, device):
     ids = torch.arange(48, device=device).view(2, 24)
     with torch.autocast(device, torch.bfloat16):
         loss = model(input_ids=ids, labels=ids).loss
-    return loss, *torch.autograd.grad(loss, [it for it in model.parameters() if it.dim() == 2][1:])
+    return loss, *torch.autograd.grad(
+        loss, [weight for weight in model.parameters() if weight.dim() == 2][1:]
+    )
 
 
 @pytest.mark.parametrize("fp8", [False, True])

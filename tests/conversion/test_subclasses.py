@@ -50,11 +50,11 @@ def test_a_subclass_that_is_a_linear_map_converts_and_gets_its_class_back(cls, b
     assert convert(layer, "all").converted
 
     expected = F.linear(x, weight * oracle.optimal_mask(weight), layer.bias)
-    for it in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
-        torch.testing.assert_close(it(x), expected)
-        restore(it)
-        assert type(it) is cls
-        torch.testing.assert_close(it(x), expected)
+    for version in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        torch.testing.assert_close(version(x), expected)
+        restore(version)
+        assert type(version) is cls
+        torch.testing.assert_close(version(x), expected)
     pack_for_inference(layer.bfloat16())
     restore(layer)
     assert type(layer) is cls

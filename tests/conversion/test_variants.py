@@ -306,8 +306,8 @@ def models(start, monkeypatch):
     """Both have weights that are 2:4 already, so converting the first changes no value."""
     model = masked_copy(Mlp())
     pair = model, copy.deepcopy(model)
-    for each in pair:
-        start(each, monkeypatch)
+    for network in pair:
+        start(network, monkeypatch)
     return pair
 
 
@@ -336,6 +336,6 @@ def test_a_later_change_is_honoured(name, compiles, monkeypatch):
     run = torch.compile(model, backend=(graphs := Graphs("eager"))) if compiles else model
     assert_same(run, model, plain)
     assert not compiles or graphs.counts == [1]
-    for each in (model, plain):
-        change(each, monkeypatch)
+    for network in (model, plain):
+        change(network, monkeypatch)
     assert_same(run, model, plain)

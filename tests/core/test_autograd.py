@@ -19,7 +19,7 @@ def pair(device):
 
 def test_a_pre_hook_on_the_weights_node_sees_each_accumulated_gradient(device):
     both = pair(device)
-    nodes = [torch.autograd.graph.get_gradient_edge(it[0].weight).node for it in both]
+    nodes = [torch.autograd.graph.get_gradient_edge(network[0].weight).node for network in both]
     for node in nodes:
         node.register_prehook(lambda grads: (grads[0] / 2,))
     for x in torch.randn(3, 8, 16, device=device):
@@ -56,7 +56,9 @@ def test_every_call_computes_with_what_has_been_written(device, in_a_run, recomp
             y = checkpoint(model, x, use_reentrant=False) if recomputes else model(x)
         torch.testing.assert_close(y, plain(x))
         if training:
-            torch.testing.assert_close(*(torch.autograd.grad(it.sum(), x) for it in (y, plain(x))))
+            torch.testing.assert_close(
+                *(torch.autograd.grad(output.sum(), x) for output in (y, plain(x)))
+            )
 
 
 @pytest.mark.gpu

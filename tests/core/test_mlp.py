@@ -51,7 +51,7 @@ def results(run, model, x, upstream, autocast=True):
     noise.seek(x.device, 0, 0)
     with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
         y = run(x)
-    leaves = [it for it in (x, *model.parameters()) if it.requires_grad]
+    leaves = [tensor for tensor in (x, *model.parameters()) if tensor.requires_grad]
     return y, *torch.autograd.grad(y, leaves, upstream.to(y.dtype))
 
 
@@ -82,7 +82,7 @@ def test_it_is_as_accurate_as_masked_dense_layers(
     model, (x, upstream) = kind(activation, bias).bfloat16().float().to(device), data(device, 3, 43)
     masked = masked_copy(model)
     in_a_run(model)
-    fused, plain = (results(it, it, x, upstream) for it in (model, masked))
+    fused, plain = (results(network, network, x, upstream) for network in (model, masked))
     exact = results(masked.double(), masked, x.double(), upstream, autocast=False)
     assert is_fused(fused[0])
     for ours, torchs, expected in zip(fused, plain, exact, strict=True):
@@ -132,8 +132,8 @@ def test_fp8_scales_from_bounds_cost_no_accuracy(device, kind, activation, is_sp
     one_by_one = results(lambda x: kind.forward(model, x), model, x, upstream)
     expected = results(exact, exact, x.double(), upstream, autocast=False)
     assert is_fused(fused[0])
-    for ours, layers, it in zip(fused, one_by_one, expected, strict=True):
-        assert relative_error(ours, it) < min(1.2 * relative_error(layers, it) + 0.005, 0.2)
+    for ours, layers, wanted in zip(fused, one_by_one, expected, strict=True):
+        assert relative_error(ours, wanted) < min(1.2 * relative_error(layers, wanted) + 0.005, 0.2)
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -142,7 +142,7 @@ def test_the_pruned_values_are_not_saved(device, fp8):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         results(model, model, *data(device, 256))
-    assert sum(it.nbytes for it in saved if it.numel() == 256 * 80) == 2 * 2 * 256 * 80
+    assert sum(tensor.nbytes for tensor in saved if tensor.numel() == 256 * 80) == 2 * 2 * 256 * 80
 
 
 @pytest.mark.parametrize("kind", [Plain, Gated])
@@ -153,7 +153,7 @@ def test_compiled_with_any_token_count_and_checkpointing(device, kind, options):
     compiled = compiled_with_checkpointing(model, device)
     for tokens in (43, 70):
         x, upstream = data(device, 3, tokens)
-        ours, eager = (results(it, model, x, upstream) for it in (compiled, model))
+        ours, eager = (results(network, model, x, upstream) for network in (compiled, model))
         assert max(map(relative_error, ours, eager)) < 2**-8
 
 
@@ -191,7 +191,9 @@ def test_fp32_without_autocast(device, in_a_run):
     model, (x, upstream) = Gated().to(device), data(device, 40)
     masked = masked_copy(model)
     in_a_run(model)
-    fused, expected = (results(it, it, x, upstream, autocast=False) for it in (model, masked))
+    fused, expected = (
+        results(network, network, x, upstream, autocast=False) for network in (model, masked)
+    )
     assert is_fused(fused[0])
     torch.testing.assert_close(fused, expected, rtol=1e-4, atol=1e-4)
 

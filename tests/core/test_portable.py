@@ -19,7 +19,7 @@ def test_per_sample_gradients_are_those_of_backward(gradient, target):
     def loss(parameters, row):
         return torch.func.functional_call(model, parameters, row).square().sum()
 
-    parameters = {name: it.detach() for name, it in model.named_parameters()}
+    parameters = {name: weight.detach() for name, weight in model.named_parameters()}
     with pytest.warns(Sparse24Warning, match=r"torch\.func.*dense kernels"):
         gradients = torch.func.vmap(torch.func.grad(loss), (None, 0))(parameters, x)
     model(x[1]).square().sum().backward()

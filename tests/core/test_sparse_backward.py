@@ -41,10 +41,10 @@ def test_each_gemm_multiplies_what_it_says(device, in_a_run, gemms, fp8, kind):
     layer, x, upstream = layer_and_data(device, kind)
     upstream[1::2] = 0
     (report,) = in_a_run(layer, gemms=gemms, fp8=fp8).report
-    weight, inputs, grad = (it.detach().double() for it in (layer.matrix, x, upstream))
+    weight, inputs, grad = (matrix.detach().double() for matrix in (layer.matrix, x, upstream))
     for_dgrad = oracle.rowwise_mask(weight.t()).t() if "dgrad" in gemms else 1
     if fp8:
-        weight, inputs = (rounded(it, torch.float8_e4m3fn) for it in (weight, inputs))
+        weight, inputs = (rounded(matrix, torch.float8_e4m3fn) for matrix in (weight, inputs))
         grad = rounded(grad, torch.float8_e5m2, 2)
     expected = inputs @ weight.t() + layer.bias, grad @ (weight * for_dgrad), grad.t() @ inputs
     ours = gradients(layer, layer, x, upstream)
@@ -99,7 +99,7 @@ def test_compiled_with_any_token_count_and_checkpointing(device, in_a_run, kind,
     for tokens in (43, 70):
         x, upstream = data(device, 3, tokens)
         ours = results(compiled, model, x, upstream)
-        assert all(it.calls for it in report)
+        assert all(layer.calls for layer in report)
         assert max(map(relative_error, ours, results(model, model, x, upstream))) < 2**-8
 
 

@@ -46,7 +46,7 @@ def converted(model, options, **more):
     if gemms is not None:
         for state in experts_of(model).sp24_stacks.values():
             state.gemms = state.config.gemms(named=gemms)
-    return experts_of(model), [it for it in report.converted if it.experts]
+    return experts_of(model), [layer for layer in report.converted if layer.experts]
 
 
 def assert_near(found, wanted, tolerance):
@@ -62,11 +62,11 @@ def test_the_kernels_are_as_accurate_as_the_models_own_code(family, dtype, devic
     model = wide_mixture(family).to(device, dtype)
     (reference := masked_copy(model)).set_experts_implementation("eager")
     experts, layers = converted(model, {})
-    found, plain = (routed(it, choices(), dtype) for it in (experts, experts_of(reference)))
+    found, plain = (routed(block, choices(), dtype) for block in (experts, experts_of(reference)))
     exact = routed(experts_of(reference.double()), choices(), torch.float64, rounded_to=dtype)
     for ours, theirs, wanted in zip(found, plain, exact, strict=True):
         assert (ours - wanted).norm() <= 2 * (theirs - wanted).norm()
-    assert {it.backend for it in layers} == {"native"}
+    assert {layer.backend for layer in layers} == {"native"}
     oracle.assert_same(routed(experts, choices(), dtype), found)
 
 
@@ -135,7 +135,7 @@ def test_compiled_it_runs_the_same_kernels(family, options, device):
     torch.compiler.reset()
     experts.compile(fullgraph=True)
     assert_near(routed(experts, choices(), torch.bfloat16), eager, 0.02)
-    assert {(it.backend, it.calls) for it in layers} == {("native", 2)}
+    assert {(layer.backend, layer.calls) for layer in layers} == {("native", 2)}
 
 
 @layouts
@@ -156,9 +156,9 @@ def test_any_of_the_inputs_and_stacks_may_be_frozen(learning):
     for experts in (converted(model, {})[0], experts_of(masked_copy(model))):
         tensors = x.clone(), scores.clone(), *experts.parameters()
         leaves = [
-            it
-            for it, on in zip(tensors, learning, strict=True)
-            if it.requires_grad_(on).requires_grad
+            tensor
+            for tensor, on in zip(tensors, learning, strict=True)
+            if tensor.requires_grad_(on).requires_grad
         ]
         y = experts(tensors[0], choices(40), tensors[1])
         results.append((y, *(torch.autograd.grad(y, leaves, x) if leaves else ())))
@@ -175,11 +175,13 @@ def test_an_activation_that_is_replaced_or_hooked_later_is_the_one_that_runs():
     model = wide_mixture("mixtral")
     pair = converted(model, {})[0], experts_of(masked_copy(model))
     for change in (
-        lambda it: it.act_fn.register_forward_hook(lambda *call: -call[2]),
-        lambda it: setattr(it, "act_fn", torch.nn.Tanh()),
+        lambda block: block.act_fn.register_forward_hook(lambda *call: -call[2]),
+        lambda block: setattr(block, "act_fn", torch.nn.Tanh()),
     ):
         list(map(change, pair))
-        torch.testing.assert_close(*(routed(it, choices(40)) for it in pair), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(
+            *(routed(block, choices(40)) for block in pair), rtol=1e-4, atol=1e-4
+        )
 
 
 def test_backward_can_be_repeated_on_a_retained_graph():

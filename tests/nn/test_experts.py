@@ -67,12 +67,16 @@ def test_the_loss_and_every_gradient_equal_masked_dense(family, pattern, gradien
     reference = masked_copy(model := mixture(family), pattern)
     report = convert(model, pattern=pattern, gradient=gradient)
     expected, weights = loss_and_gradients(reference), dict(reference.named_parameters())
-    selected = [it.name + ".weight" * (not it.experts) for it in report.converted]
-    assert {*selected} == stacks(model).keys() | {it for it in weights if "shared_expert" in it}
+    selected = [layer.name + ".weight" * (not layer.experts) for layer in report.converted]
+    assert {*selected} == stacks(model).keys() | {
+        name for name in weights if "shared_expert" in name
+    }
     for name in selected if gradient == "dense" else ():
         expected[name] *= weights[name] != 0
     torch.testing.assert_close(loss_and_gradients(model), expected, rtol=1e-4, atol=1e-5)
-    assert {(it.backend, it.calls) for it in report.converted if it.experts} == {(backend, 1)}
+    assert {(layer.backend, layer.calls) for layer in report.converted if layer.experts} == {
+        (backend, 1)
+    }
 
 
 @layouts
@@ -82,7 +86,9 @@ def test_any_routing_is_right_with_none_one_or_all_of_the_tokens(family, backend
     reference = masked_copy(model := mixture(family))
     reference.set_experts_implementation("batched_mm")
     convert(model)
-    found, expected = (routed(experts_of(it), torch.tensor(choices)) for it in (model, reference))
+    found, expected = (
+        routed(experts_of(network), torch.tensor(choices)) for network in (model, reference)
+    )
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
@@ -90,9 +96,11 @@ def test_generating_and_an_empty_batch(backend):
     reference = masked_copy(model := mixture())
     convert(model)
     with torch.inference_mode():
-        found, wanted = (it.generate(IDS[:1], max_new_tokens=3) for it in (model, reference))
+        found, wanted = (
+            network.generate(IDS[:1], max_new_tokens=3) for network in (model, reference)
+        )
     assert found.equal(wanted)
-    assert not any(it.any() for it in routed(experts_of(model), some_routing(0)))
+    assert not any(tensor.any() for tensor in routed(experts_of(model), some_routing(0)))
 
 
 def test_the_index_after_the_last_expert_stands_for_none(backend):
@@ -110,7 +118,7 @@ def test_16_bits_are_as_accurate_as_the_models_own_code(family, dtype, device):
     model, indices = mixture(family).to(device, dtype), some_routing(200)
     (reference := masked_copy(model)).set_experts_implementation("eager")
     convert(model)
-    found, plain = (routed(experts_of(it), indices, dtype) for it in (model, reference))
+    found, plain = (routed(experts_of(network), indices, dtype) for network in (model, reference))
     exact = routed(experts_of(reference.double()), indices, torch.float64)
     for ours, theirs, wanted in zip(found, plain, exact, strict=True):
         assert (ours - wanted).norm() <= 2 * (theirs - wanted).norm()
@@ -167,7 +175,7 @@ def test_the_estimated_wgrad_is_unbiased_for_every_expert(family):
     exact = routed(experts_of(reference), indices)[3]
     draws = torch.stack([routed(experts_of(model), indices)[3] for _ in range(100)])
     assert not draws[:, 3].any()
-    one, mean = ((it - exact)[:3].norm(dim=(1, 2)) for it in (draws[0], draws.mean(0)))
+    one, mean = ((estimate - exact)[:3].norm(dim=(1, 2)) for estimate in (draws[0], draws.mean(0)))
     assert (mean < 0.25 * one).all()
 
 
@@ -186,9 +194,11 @@ def test_a_sparse_dgrad_leaves_the_forward_pass_exact(family, in_a_run):
 def test_one_graph_serves_any_routing(family, backend):
     reference = masked_copy(model := mixture(family))
     report = convert(model)
-    blocks = [getattr(it.model.layers[0], "mlp", None) for it in (model, reference)]
+    blocks = [getattr(network.model.layers[0], "mlp", None) for network in (model, reference)]
     blocks = (
-        blocks if all(blocks) else [it.model.layers[0].feed_forward for it in (model, reference)]
+        blocks
+        if all(blocks)
+        else [network.model.layers[0].feed_forward for network in (model, reference)]
     )
     torch.compiler.reset()
     blocks[0].compile(backend="aot_eager", fullgraph=True)
@@ -201,7 +211,7 @@ def test_one_graph_serves_any_routing(family, backend):
                 leaves = x, *block.parameters()
                 results.append((y, *torch.autograd.grad(y.square().sum(), leaves)))
             torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-    assert {it.calls for it in report.converted} == {2}
+    assert {layer.calls for layer in report.converted} == {2}
 
 
 @families
@@ -220,7 +230,7 @@ def test_copies_switching_off_and_restoring(family):
     model(IDS)
     restore(model)
     assert list(map(type, model.modules())) == classes
-    assert not any("sp24" in key for it in model.modules() for key in vars(it))
+    assert not any("sp24" in key for module in model.modules() for key in vars(module))
     oracle.assert_same(model.state_dict(), masked_copy(dense).state_dict())
 
 
@@ -286,7 +296,7 @@ def test_experts_that_we_would_change_stay_dense_and_say_why(change, reason, mon
     state = torch.get_rng_state()
     with pytest.warns(Sparse24Warning, match=rf"stay dense \({reason}.*gate_up_proj"):
         report = convert(model, "all")
-    assert not any(it.experts for it in report.converted)
+    assert not any(layer.experts for layer in report.converted)
     assert torch.get_rng_state().equal(state)
 
 

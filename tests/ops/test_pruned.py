@@ -18,8 +18,10 @@ def weights(device, dtype, layout):
 
 
 def split(matrices, rule, holds=True):
-    parts = [ops.Part(it, ops.select_mask(it, rule, "reference"), None) for it in matrices]
-    parts = [it._replace(pruned=it.new_pruned() + 7) if holds else it for it in parts]
+    parts = [
+        ops.Part(matrix, ops.select_mask(matrix, rule, "reference"), None) for matrix in matrices
+    ]
+    parts = [part._replace(pruned=part.new_pruned() + 7) if holds else part for part in parts]
     ops.split_(parts, "auto")
     return parts
 
@@ -33,7 +35,7 @@ def kept(part):
 @pytest.mark.parametrize("rule", RULES)
 def test_merging_undoes_splitting(device, rule, dtype, layout):
     matrices = weights(device, dtype, layout)
-    whole = [it.clone() for it in matrices]
+    whole = [matrix.clone() for matrix in matrices]
     parts = split(matrices, rule)
     for part, before in zip(parts, whole, strict=True):
         oracle.assert_same(part.values, before.where(kept(part), 0))
@@ -50,11 +52,11 @@ def test_a_refresh_chooses_from_the_whole_weight(device, rule, dtype, layout):
     matrices = weights(device, dtype, layout)
     parts = split(matrices, rule)
     ops.merge_(parts, None, "auto")
-    for it in matrices:
-        it.add_(0.1 * torch.randn_like(it))
-    whole, old = [it.clone() for it in matrices], [it.mask.clone() for it in parts]
+    for matrix in matrices:
+        matrix.add_(0.1 * torch.randn_like(matrix))
+    whole, old = [matrix.clone() for matrix in matrices], [part.mask.clone() for part in parts]
     ops.split_(parts, "auto")
-    ops.refresh_(parts, previous := [torch.empty_like(it) for it in old], rule, "auto")
+    ops.refresh_(parts, previous := [torch.empty_like(mask) for mask in old], rule, "auto")
     oracle.assert_same(previous, old)
     for part, before in zip(parts, whole, strict=True):
         oracle.assert_same(part.mask, ops.select_mask(before, rule, "reference"))
@@ -89,7 +91,7 @@ def test_a_piece_that_cuts_through_tiles(device):
 
 def test_more_weights_than_one_launch_takes(device):
     matrices = list(torch.randn(300, 8, 8, device=device))
-    whole = [it.clone() for it in matrices]
+    whole = [matrix.clone() for matrix in matrices]
     parts = split(matrices, Rule.ROWWISE_ABS)
     assert all(map(oracle.rows_are_24, matrices))
     ops.merge_(parts, None, "auto")

@@ -213,7 +213,7 @@ def test_a_whole_language_model_compiles(device):
 def test_the_weight_can_be_described_but_not_used():
     model, dense = pair(ReadsItsWeight(), layers="all")
     for name in ("up", "down"):
-        weight, expected = (getattr(it, name).weight for it in (model, dense))
+        weight, expected = (getattr(network, name).weight for network in (model, dense))
         assert (weight.shape, weight.dtype, weight.device.type) == (expected.shape, BF16, "cpu")
         for use in (torch.sum, nn.init.zeros_, lambda w: w.data.add_(1)):
             with pytest.raises(RuntimeError, match=r"no dense weight.*restore"):
@@ -260,7 +260,9 @@ def test_torchs_encoder_does_not_bypass_packed_layers(device):
     x = torch.randn(2, 5, 16, device=device, dtype=BF16)
     padding = torch.arange(5, device=device) >= torch.tensor([[5], [3]], device=device)
     with torch.no_grad():
-        assert_close(*(it(x, src_key_padding_mask=padding)[~padding] for it in (model, dense)))
+        assert_close(
+            *(network(x, src_key_padding_mask=padding)[~padding] for network in (model, dense))
+        )
     restore(model)
     assert not any(module._forward_pre_hooks for module in model.modules())
 
@@ -316,7 +318,9 @@ def test_what_is_saved_is_the_ordinary_model(device, build, tmp_path):
     model.save_pretrained(tmp_path)
     assert_same_state(type(model).from_pretrained(tmp_path), dense)
     assert restore(model) == (6 if build is models.llama else 4)
-    assert [type(it) for it in model.modules()] == [type(it) for it in dense.modules()]
+    assert [type(module) for module in model.modules()] == [
+        type(module) for module in dense.modules()
+    ]
     assert list(dict(model.named_parameters())) == list(dict(dense.named_parameters()))
     assert all(parameter.requires_grad for parameter in model.parameters())
     assert_same_state(model, dense)
@@ -350,10 +354,10 @@ def test_copies_moves_and_casts(device):
         assert clone.up.packed.data_ptr() != model.up.packed.data_ptr()
         twin = copy.deepcopy(dense)
         for change in (
-            lambda it: it.to(device),
-            lambda it: it.half(),
-            lambda it: it.type(BF16),
-            lambda it: it.cpu(),
+            lambda network: network.to(device),
+            lambda network: network.half(),
+            lambda network: network.type(BF16),
+            lambda network: network.cpu(),
         ):
             assert_same_state(change(clone), change(twin))
             assert_close(clone(x), twin(x))
@@ -391,10 +395,13 @@ def test_a_saved_model_exports_to_onnx_with_its_zeros(saved_model, tmp_path):
     torch.onnx.export(mlp, (x,), path, input_names=["x"], verbose=False)
 
     stored = [
-        torch.tensor(onnx.numpy_helper.to_array(it)) for it in onnx.load(path).graph.initializer
+        torch.tensor(onnx.numpy_helper.to_array(initializer))
+        for initializer in onnx.load(path).graph.initializer
     ]
     for weight in mlp.parameters():
         assert (weight.unflatten(1, (-1, 4)).count_nonzero(-1) == 2).all()
-        assert any(torch.equal(it, weight) or torch.equal(it.t(), weight) for it in stored)
+        assert any(
+            torch.equal(tensor, weight) or torch.equal(tensor.t(), weight) for tensor in stored
+        )
     (result,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
     torch.testing.assert_close(torch.tensor(result), mlp(x))

@@ -35,7 +35,7 @@ def with_packed_copy(family="mixtral", device="cpu"):
 
 def assert_same_function(found, wanted):
     """The experts are all that differs, and nothing is routed after them."""
-    found, wanted = (it(IDS.to(it.device)).logits.float() for it in (found, wanted))
+    found, wanted = (network(IDS.to(network.device)).logits.float() for network in (found, wanted))
     assert (found - wanted).norm() < 0.02 * wanted.norm()
 
 
@@ -52,9 +52,9 @@ def test_it_computes_the_same_from_less_memory(family, device):
 def test_gradients_pass_through_the_frozen_stacks(family, device):
     found, wanted = (
         torch.autograd.grad(
-            it(ids := IDS.to(device), labels=ids).loss, it.model.embed_tokens.weight
+            network(ids := IDS.to(device), labels=ids).loss, network.model.embed_tokens.weight
         )
-        for it in with_packed_copy(family, device)
+        for network in with_packed_copy(family, device)
     )
     assert (found[0] - wanted[0]).norm() < 0.05 * wanted[0].norm()
 
@@ -83,11 +83,11 @@ def test_saving_loading_copying_and_restoring(family, tmp_path):
     packed.load_state_dict(other.state_dict())
     torch.save(packed, file := io.BytesIO())
     file.seek(0)
-    for it in (copy.deepcopy(packed), torch.load(file, weights_only=False), packed):
-        assert_same_function(it, other)
-        assert restore(it) == 2
-        assert list(map(type, it.modules())) == list(map(type, other.modules()))
-        oracle.assert_same(list(it.parameters()), list(other.parameters()))
+    for network in (copy.deepcopy(packed), torch.load(file, weights_only=False), packed):
+        assert_same_function(network, other)
+        assert restore(network) == 2
+        assert list(map(type, network.modules())) == list(map(type, other.modules()))
+        oracle.assert_same(list(network.parameters()), list(other.parameters()))
 
 
 def test_weights_that_are_not_24_are_not_loaded():
@@ -130,8 +130,8 @@ def test_casts():
 @layouts
 def test_a_file_loads_packed_and_is_saved_again_alike(family, tmp_path):
     model, packed = with_packed_copy(family)
-    for it, name in ((model, "plain"), (packed, "packed")):
-        save_packed(it, tmp_path / name)
+    for network, name in ((model, "plain"), (packed, "packed")):
+        save_packed(network, tmp_path / name)
         with torch.device("meta"):
             blank = transformers.AutoModelForCausalLM.from_config(model.config)
         loaded = load_packed(blank, tmp_path / name)

@@ -50,7 +50,7 @@ def bert():
 
 
 def packed_names(model):
-    return {name for name, it in model.named_modules() if isinstance(it, PackedLayer)}
+    return {name for name, module in model.named_modules() if isinstance(module, PackedLayer)}
 
 
 def index_of(file):
@@ -121,7 +121,7 @@ def test_a_file_that_is_written_by_the_manual_loads(file):
         "matrices": {"weight": {"outputs": 1, "inputs": 9, "transposed": False}},
         "aliases": {},
         "derived": [],
-        "crc32": {name: zlib.crc32(it.numpy().tobytes()) for name, it in tensors.items()},
+        "crc32": {name: zlib.crc32(tensor.numpy().tobytes()) for name, tensor in tensors.items()},
     }
     save_file(tensors, file, {"lightning_sp24": json.dumps(index)})
     loaded = load_packed(nn.Linear(9, 1, bias=False), file)
@@ -139,7 +139,7 @@ def test_the_index_has_the_documented_checksum(file):
 def test_the_whole_file_takes_57_percent(file):
     model = pruned(models.mlp(256, 1000))
     save_packed(model, file)
-    assert file.stat().st_size <= 0.57 * sum(it.nbytes for it in model.parameters())
+    assert file.stat().st_size <= 0.57 * sum(weight.nbytes for weight in model.parameters())
     (plain := file.with_name("plain")).touch()
     assert file.stat().st_mode == plain.stat().st_mode
 
@@ -154,8 +154,12 @@ def test_loading_holds_one_dense_weight_at_a_time(file):
     save_packed(model, file)
     with torch.profiler.profile(profile_memory=True) as profile:
         load_packed(on_meta(deep), file)
-    events = [it for it in profile.profiler.kineto_results.events() if it.name() == "[memory]"]
-    held = torch.tensor([it.nbytes() for it in sorted(events, key=lambda it: it.start_ns())])
+    events = [
+        event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"
+    ]
+    held = torch.tensor(
+        [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    )
     peak = held[held.abs() != file.stat().st_size].cumsum(0).max()  # without the mapped file
     assert 0.56 < peak / (64 * model[0].weight.nbytes) < 0.75
 
@@ -225,11 +229,11 @@ def equal_positions(tensors, index):
     ("damage", "message"),
     [
         (flip_last_byte, "damaged: .* fails its checksum"),
-        (lambda it: it.write_bytes(it.read_bytes()[:-9]), "damaged: it is cut short"),
-        (lambda it: it.write_bytes(b""), "damaged"),
-        (lambda it: torch.save({}, it), "is not safetensors"),
-        (lambda it: save_file(models.mlp().state_dict(), it), "not written by save_packed"),
-        (lambda it: save_file({}, it, {"lightning_sp24": "[1"}), "index cannot be read"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-9]), "damaged: it is cut short"),
+        (lambda path: path.write_bytes(b""), "damaged"),
+        (lambda path: torch.save({}, path), "is not safetensors"),
+        (lambda path: save_file(models.mlp().state_dict(), path), "not written by save_packed"),
+        (lambda path: save_file({}, path, {"lightning_sp24": "[1"}), "index cannot be read"),
         (edited(lambda _, index: index.update(version=3)), "version 3 .* Upgrade"),
         (edited(lambda _, index: index.pop("aliases")), "index cannot be read"),
         (edited(lambda _, index: index["aliases"].update(a="b")), "tied to"),
@@ -238,8 +242,8 @@ def equal_positions(tensors, index):
         (edited(equal_positions), "do not ascend"),
         (edited(lambda _, index: index["derived"].append("0.bias")), "index fails its checksum"),
         (edited(reinterpret_bias), "index fails its checksum"),
-        (lambda it: save_packed(pruned(models.mlp(16, 48)), it), r"\(48,\) in the file"),
-        (lambda it: save_packed(pruned(models.gpt2()), it), "another architecture"),
+        (lambda path: save_packed(pruned(models.mlp(16, 48)), path), r"\(48,\) in the file"),
+        (lambda path: save_packed(pruned(models.gpt2()), path), "another architecture"),
     ],
 )
 def test_a_bad_file_is_refused_and_changes_nothing(damage, message, file):
@@ -281,7 +285,7 @@ def test_an_interrupted_save_keeps_the_earlier_file(file, monkeypatch):
     monkeypatch.setattr(packed_format, "save_file", interrupt)
     with pytest.raises(KeyboardInterrupt):
         save_packed(pruned(models.mlp()), file)
-    assert [it.read_bytes() for it in file.parent.iterdir()] == [b"earlier"]
+    assert [path.read_bytes() for path in file.parent.iterdir()] == [b"earlier"]
 
 
 def test_inspect_reads_a_packed_file(file, capsys):
