@@ -15,7 +15,6 @@ from lightning_sp24.ops.gemm import under_autocast
 
 Facts = tuple[torch.Size, torch.dtype, torch.device, bool]
 """A tensor's shape, dtype and device, and whether it requires a gradient."""
-Placed = tuple[tuple[int, ...], torch.device]
 
 
 class Request(NamedTuple):
@@ -179,26 +178,21 @@ def _can_replay(layer: Layer) -> bool:
     return is_ours and inputs * outputs > 0 and not (is_padded or layer.experts)
 
 
-def check_fit(x: Placed, weight: Placed, bias: Placed | None) -> None:
-    """Raise unless they fit the [out, in] weight. The kernels take raw pointers, and would not."""
-    (shape, x_device), ((out_features, in_features), device) = x, weight
+def _check(request: Request, x: Facts, autocast: torch.dtype | None) -> None:
+    """Raise unless the tensors fit each other. The kernels take raw pointers, and would not."""
+    (shape, x_dtype, x_device, _), (_, dtype, device, _) = x, request.weight
+    (out_features, in_features), bias = _features(request), request.bias
     if len(shape) == 0 or shape[-1] != in_features:
         raise RuntimeError(
             f"A layer with {in_features} input features got an input of shape {tuple(shape)}."
         )
     if x_device != device:
         raise RuntimeError(f"The input is on {x_device}, but the weight is on {device}.")
-    if bias is not None and (bias[0] != (out_features,) or bias[1] != device):
+    if bias is not None and (bias[0] != (out_features,) or bias[2] != device):
         raise RuntimeError(
-            f"A {tuple(bias[0])} bias on {bias[1]} does not fit a {(out_features, in_features)} "
+            f"A {tuple(bias[0])} bias on {bias[2]} does not fit a {(out_features, in_features)} "
             f"weight on {device}."
         )
-
-
-def _check(request: Request, x: Facts, autocast: torch.dtype | None) -> None:
-    (shape, x_dtype, x_device, _), (_, dtype, device, _), bias = x, request.weight, request.bias
-    placed_bias = None if bias is None else (bias[0], bias[2])
-    check_fit((shape, x_device), (_features(request), device), placed_bias)
     others = [x_dtype] if bias is None else [x_dtype, bias[1]]
     if any(under_autocast(other, autocast) != under_autocast(dtype, autocast) for other in others):
         raise RuntimeError(

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from lightning_sp24 import backends, masks, ops
 from lightning_sp24.backends import blocks, program
 from lightning_sp24.conversion.subclasses import ignores_bias
-from lightning_sp24.core.plan import check_fit
 from lightning_sp24.errors import warn
 from lightning_sp24.nn.linear import allow_fused_evaluation, forward_nested, mixed_class
 from lightning_sp24.nn.packed_base import PackedMatrix
@@ -53,8 +52,17 @@ class PackedLayer(PackedMatrix):
         packed: Any = self._buffers["packed"]
         bias, dtype = None if self.ignores_bias else self._parameters["bias"], self.weight_dtype
         (rows, cols), shape, device = self.matrix_shape, input.shape, packed.device
-        placed_bias = None if bias is None else (bias.shape, bias.device)
-        check_fit((shape, input.device), (self.matrix_shape, device), placed_bias)
+        if not shape or shape[-1] != cols:
+            raise RuntimeError(
+                f"A layer with {cols} input features got an input of shape {tuple(shape)}."
+            )
+        if input.device != device:
+            raise RuntimeError(f"The input is on {input.device}, but the weight is on {device}.")
+        if bias is not None and (bias.shape != (rows,) or bias.device != device):
+            raise RuntimeError(
+                f"A {tuple(bias.shape)} bias on {bias.device} does not fit a layer with {rows} "
+                f"outputs on {device}."
+            )
         check_dtype(input, dtype)
 
         x = input if input.dtype == dtype else input.to(dtype)
