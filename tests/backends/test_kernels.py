@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.holding import holding
 from lightning_sp24 import Sparse24Linear, masks, ops
-from lightning_sp24.backends import blocks, library, noise
+from lightning_sp24.backends import BACKENDS, blocks, library, noise
 from lightning_sp24.backends.base import Forms, Scaled
 from lightning_sp24.backends.native import NativeBackend
 from lightning_sp24.rules import Rule
@@ -206,7 +206,7 @@ def test_streams_and_graphs_that_overlap_count_their_own_tiles():
                     else:
                         results.append(ops.matmul(packed.rows, 2048, dense, None, False, "native"))
             torch.cuda.synchronize()
-            assert all(torch.equal(it, exact) for it in results)
+            assert all(torch.equal(result, exact) for result in results)
 
 
 @pytest.mark.parametrize("kernel", gemm_kernels()[1:])
@@ -256,7 +256,7 @@ def test_an_fp8_estimate_as_the_sparse_operand(kernel):
 def test_a_long_fp8_sum_keeps_its_size(kernel, depth, dtypes, tolerance):
     """The `tolerance` is for the worst case, in which every term has one sign."""
     one = torch.ones((), device="cuda")
-    for make, allowed in ((lambda it: it + 0.5, 0.005), (torch.abs, tolerance)):
+    for make, allowed in ((lambda matrix: matrix + 0.5, 0.005), (torch.abs, tolerance)):
         left, right = (make(torch.randn(n, depth, device="cuda")) for n in (130, 70))
         if dtypes[0] == E5M2:
             gradient = left.t().bfloat16()
@@ -283,7 +283,8 @@ def test_prepare_and_fp8_packing_equal_the_reference(shape, layout, source_dtype
             prepared = ops.prepare(matrix, dtype, scale, Forms(is_fp8, is_fp8, True, True), backend)
             forms = [ops.unpack(prepared.estimate, *shape[::-1], dtype, backend)]
             if is_fp8:
-                packed = ops.sparsify(matrix.float(), E4M3, Rule.OPTIMAL, backend, columns=True)
+                options = Rule.OPTIMAL, True, True, ops.fp8_scale(matrix, E4M3, backend=backend)
+                packed = BACKENDS[backend].sparsify(matrix.float(), E4M3, *options)
                 forms += [prepared.cast, prepared.cast_t]
                 forms.append(ops.unpack(packed.rows, *shape, E4M3, backend))
                 forms.append(ops.unpack(packed.columns, *shape[::-1], E4M3, backend))
