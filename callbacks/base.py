@@ -9,7 +9,7 @@ from lightning_sp24.training.driver import Driver
 
 class BaseCallback(Driver):
     def on_after_optimizer_step(self, *_: Any, **__: Any) -> None:
-        """The one event that Fabric sends by itself. No trainer sends it."""
+        """Refuses Fabric, which sends only this event. No trainer sends it."""
         raise TypeError(
             f"Fabric sends {type(self).__name__} none of the events that it needs, so training "
             "would stay dense. Put the loop inside `with Sparse24Session(model, optimizer)` "

@@ -1,5 +1,6 @@
 """The callback for the HuggingFace Trainer."""
 
+from collections.abc import Callable
 from typing import Any
 
 try:
@@ -13,6 +14,8 @@ from lightning_sp24.callbacks.base import BaseCallback
 from lightning_sp24.callbacks.huggingface_link import TrainerLink
 from lightning_sp24.errors import warn
 from lightning_sp24.internals.sharding import is_fsdp1
+from lightning_sp24.patches import Patch
+from lightning_sp24.training import outcome
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.run import Run
 from lightning_sp24.training.support import Unsupported
@@ -29,7 +32,7 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
     """Steps between statistics, the same on every rank. 0 follows the Trainer's logs."""
 
     def setup(self, *_: Any, **__: Any) -> None:
-        """An event of Lightning's, which also asks for the two names below."""
+        """Refuses Lightning, which sends this event and also asks for the two names below."""
         raise TypeError(
             "Sparse24TrainerCallback is for the HuggingFace Trainer. Give Lightning's a "
             "Sparse24Callback, which takes the same options."
@@ -44,26 +47,23 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
             raise Unsupported.DATA_PARALLEL.error()
         if is_fsdp1(kwargs["model"]):
             raise Unsupported.HF_FSDP1.error()
-        link = self._connect()
-        if link:
-            link.finish_resuming()
-        run = self._start(
-            kwargs["model"],
-            link.trainer.model_wrapped if link else None,
-            state.max_steps,
-            link.load(self._options) if link else None,
-            args.world_size,
-            state.is_world_process_zero,
-            filter(None, [kwargs.get("optimizer")]),
-        )
+        wrapper = saved = None
+        if link := self._connect():
+            if link.resumed_from is not None:
+                link.load_renamed_weights(link.resumed_from)
+            wrapper, saved = link.trainer.model_wrapped, link.load(self._options)
+        model, optimizers = kwargs["model"], filter(None, [kwargs.get("optimizer")])
+        steps, ranks = state.max_steps, args.world_size
+        self._start(run := Run(self._options, model, steps, wrapper, saved, ranks, optimizers))
         self._interval = run.ranks.first(self._options.log_every_n_steps or 0)
         self._link, self._measured_step, self._has_unlogged_stats = link, None, False
         if link:
             link.let_go()  # a run that failed has not
             link.save_with_optimizer(lambda: self._collect(args))
-            link.report_losses(self._see_loss)
+            Patch(link.trainer, "training_step", self._training_step)
             if run.distiller:
-                link.mix_losses(run.distiller.mix)
+                mix = run.distiller.mix
+                Patch(link.trainer, "compute_loss", lambda loss, *a, **kw: mix(loss(*a, **kw)))
             _warn_of_reference(link.trainer, run)
 
     def on_step_begin(
@@ -153,9 +153,12 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
             ends_step = self._micro_batch + 1 >= args.gradient_accumulation_steps
             run.begin_batch(step, ends_step, measured)
 
-    def _see_loss(self, loss: object) -> None:
+    def _training_step(self, take_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Notes each micro-batch's loss. The logs give only a mean over hundreds of steps."""
+        loss = take_step(*args, **kwargs)
         if run := self._running:
             run.metrics.pace.see_loss(loss, is_share=True)
+        return loss
 
     def _measure_once(self, state: TrainerState) -> None:
         if self._running and state.global_step != self._measured_step:
@@ -166,10 +169,7 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
         if (run := self._running) is None:
             return None
         adapters_only = bool(getattr(run.model, "peft_config", None))
-        layers = run.weights.values()
-        if adapters_only and any(
-            it.mask is not None and it.is_constant and not it.is_fixed for it in layers
-        ):
+        if adapters_only and outcome.has_pruned_base(run.weights):
             warn(
                 "This checkpoint holds adapters only, and they were trained on a base model that "
                 "the callback masks. Loaded onto the original base they compute something else: "
@@ -179,9 +179,9 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
 
 
 def _warn_of_reference(trainer: Any, run: Run) -> None:
-    """TRL's trainers hold the model that DPO and its relatives compare the policy with."""
-    moving = [it for it in run.weights.values() if not it.is_fixed]
-    if moving and getattr(trainer, "ref_model", None) is not None:
+    """Warns of a reference model in TRL's DPO and its relatives, which would stay unpruned."""
+    prunes = not all(weight.is_fixed for weight in run.weights.values())
+    if prunes and getattr(trainer, "ref_model", None) is not None:
         warn(
             "The trainer has a reference model, which stays as it is while the policy is pruned. "
             "The loss takes the difference for something learnt. Prune first, and use the 2:4 "

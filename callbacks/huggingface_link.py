@@ -29,7 +29,7 @@ _SAVE_OPTIMIZER = "_save_optimizer_and_scheduler"
 class TrainerLink:
     def __init__(self, trainer: Trainer, resumed_from: str | None) -> None:
         self.trainer = trainer
-        self._resumed_from = resumed_from
+        self.resumed_from = resumed_from
 
     @classmethod
     def to_caller(cls) -> Self | None:
@@ -44,7 +44,7 @@ class TrainerLink:
         return None
 
     def move_ahead_of_loggers(self, callback: TrainerCallback) -> None:
-        """The Trainer calls its loggers before user callbacks, too early to see our statistics."""
+        """Puts the callback before the loggers, or they would run too early for its statistics."""
         handler = self.trainer.callback_handler
         others = [other for other in handler.callbacks if other is not callback]
         place = int(bool(others) and isinstance(others[0], DefaultFlowCallback))
@@ -55,12 +55,8 @@ class TrainerLink:
         callbacks = self.trainer.callback_handler.callbacks
         return [writer for logger in callbacks if (writer := getattr(logger, "tb_writer", None))]
 
-    def finish_resuming(self) -> None:
-        if self._resumed_from is not None:
-            self.load_renamed_weights(self._resumed_from)
-
     def load_renamed_weights(self, folder: str) -> None:
-        """transformers renames some models' keys as it saves. The Trainer's reload skips those."""
+        """Loads the keys that transformers renamed as it saved, and the Trainer's reload skips."""
         trained: Any = self.trainer.model
         model: Any = uncompiled(trained)
         has_adapters = getattr(model, "_hf_peft_config_loaded", False)
@@ -72,8 +68,8 @@ class TrainerLink:
         for file in Path(folder).glob("model*.safetensors"):
             with safe_open(file, "pt") as tensors:
                 stored.update(tensors.keys())
-        own = {clean_name(key): key for key in model.state_dict(keep_vars=True)}
-        if not (skipped := sorted(set(map(clean_name, stored)) - own.keys())):
+        keys = {clean_name(key): key for key in model.state_dict(keep_vars=True)}
+        if not (skipped := sorted(set(map(clean_name, stored)) - set(keys))):
             return
         load: Any = type(model).from_pretrained
         loaded, info = load(folder, config=copy.deepcopy(model.config), output_loading_info=True)
@@ -82,16 +78,16 @@ class TrainerLink:
                 f"The Trainer has not loaded {listing(skipped)} from {folder}, as the model has no "
                 "such keys, and from_pretrained cannot rename them either."
             )
-        weights = {own[key]: value for key, value in loaded.state_dict().items() if key in own}
+        weights = {keys[key]: value for key, value in loaded.state_dict().items() if key in keys}
         model.load_state_dict(weights, strict=False)
 
     def load(self, options: Options) -> SavedRun | None:
         state: Any = self.trainer.state
         # A run without the callback copies the mark into its own checkpoints, under later steps.
         mark = state.stateful_callbacks.get(_MARK, {})
-        if self._resumed_from is None or mark.get("step") != state.global_step:
+        if self.resumed_from is None or mark.get("step") != state.global_step:
             return None
-        path = Path(self._resumed_from, STATE_FILE)
+        path = Path(self.resumed_from, STATE_FILE)
         try:
             stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         except Exception as error:  # a broken file can fail in many ways
@@ -115,18 +111,6 @@ class TrainerLink:
                 trainer.state.stateful_callbacks[_MARK] = mark
 
         Patch(trainer, _SAVE_OPTIMIZER, save_both)
-
-    def report_losses(self, see: Callable[[object], None]) -> None:
-        """Show `see` each micro-batch's loss. The logs give only a mean over hundreds of steps."""
-
-        def training_step(take_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            see(loss := take_step(*args, **kwargs))
-            return loss
-
-        Patch(self.trainer, "training_step", training_step)
-
-    def mix_losses(self, mix: Callable[[Any], Any]) -> None:
-        Patch(self.trainer, "compute_loss", lambda compute, *a, **kw: mix(compute(*a, **kw)))
 
     def let_go(self) -> None:
         for method in list(vars(self.trainer).values()):

@@ -43,7 +43,6 @@ class Sparse24Callback(BaseCallback, Callback):
 
     _loaded: dict[str, Any] | None = None
     """The state from a checkpoint, until training starts."""
-    _is_main_process = True
     _counts_batches = False
     _ends_step = True
     _step_at_batch_start = 0
@@ -61,7 +60,7 @@ class Sparse24Callback(BaseCallback, Callback):
         return "Sparse24Callback"  # in subclasses too, which can then resume each other's runs
 
     def on_init_end(self, *_: Any, **__: Any) -> None:
-        """An event of the HuggingFace Trainer's."""
+        """Refuses the HuggingFace Trainer, which alone sends this event."""
         raise TypeError(
             "Sparse24Callback is for Lightning. Give the HuggingFace Trainer a "
             "Sparse24TrainerCallback, which takes the same options."
@@ -70,7 +69,6 @@ class Sparse24Callback(BaseCallback, Callback):
     # ---- Training ----
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._is_main_process = trainer.is_global_zero
         if self._run is not None and self._run.model is not pl_module:
             self._run = None
         if stage == "fit":
@@ -94,16 +92,17 @@ class Sparse24Callback(BaseCallback, Callback):
             trainer.max_steps == -1 or steps != trainer.max_steps
         )
         continues = trainer.ckpt_path is not None or trainer.fit_loop.total_batch_idx >= 0
-        run = self._start(
+        run = Run(
+            self._options,
             pl_module,
-            trainer.model,
             int(steps) if 0 <= steps < math.inf else None,
+            trainer.model,
             self._saved_run() if continues else None,
             trainer.world_size,
-            trainer.is_global_zero,
             trainer.optimizers,
             is_trial=bool(trainer.fast_dev_run),  # type: ignore[attr-defined]
         )
+        self._start(run)
         self._loaded = self._logged_step = self._agreed_interval = None
         if trainer.world_size > 1:
             self._agreed_interval = run.ranks.first(self._interval(trainer))
@@ -117,7 +116,7 @@ class Sparse24Callback(BaseCallback, Callback):
     ) -> None:
         if run := self._running:
             step = trainer.fit_loop.total_batch_idx if self._counts_batches else trainer.global_step
-            if step == 0 and run.has_updated and not pl_module.automatic_optimization:
+            if step == 0 and run.hooks.has_updated and not pl_module.automatic_optimization:
                 raise RuntimeError(
                     "The weights were updated but `global_step` is still 0, so neither `max_steps` "
                     "nor the sparsity schedule would ever be reached. With "
@@ -131,9 +130,9 @@ class Sparse24Callback(BaseCallback, Callback):
             if self._dense_bests is None and run.is_sparse:
                 self._dense_bests = _best_checkpoints(trainer)
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *args: Any, **_: Any) -> None:
         if run := self._running:
-            if isinstance(outputs := _[1] if len(_) > 1 else None, Mapping):
+            if isinstance(outputs := args[1] if len(args) > 1 else None, Mapping):
                 run.metrics.pace.see_loss(outputs.get("loss"), is_share=True)
             run.end_batch(self._ends_step)
         if self._log_is_due(trainer, self._steps_done(trainer)):
@@ -181,7 +180,7 @@ class Sparse24Callback(BaseCallback, Callback):
             return self._loaded
         if self._run is None:
             return {}
-        saved = self._run.save(keep=self._is_main_process)
+        saved = self._run.save(keep=self._run.ranks.index == 0)
         return saved.to_dict() if saved else sharing.placeholder()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -191,7 +190,7 @@ class Sparse24Callback(BaseCallback, Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         stored = checkpoint.get("callbacks", {}).get(self.state_key)
-        if stored and self._is_main_process and "averaging_state" in checkpoint:
+        if stored and trainer.is_global_zero and "averaging_state" in checkpoint:
             saved = SavedRun.from_dict(stored, self._options)
             saved = averaging.mask_average(pl_module, checkpoint["state_dict"], saved)
             checkpoint["callbacks"][self.state_key] = saved.to_dict()
@@ -232,7 +231,7 @@ class Sparse24Callback(BaseCallback, Callback):
         return self._run.save() if self._run else None
 
     def _move_past_averagers(self, trainer: Any, after: bool) -> None:
-        """Their weights need unmasking before they load them, and masking after they save them."""
+        """Reorders the callbacks: an average is unmasked before loading, masked after saving."""
         if averagers := _averagers(trainer):
             others = [callback for callback in trainer.callbacks if callback is not self]
             place = others.index(averagers[-1]) + 1 if after else others.index(averagers[0])
@@ -282,11 +281,11 @@ class _Bracket(Callback):
 
 def _bracket_averagers(trainer: Any, run: Run | None) -> None:
     callbacks: list[Any] = []
-    for it in trainer.callbacks:
-        if run and isinstance(it, (_AVERAGERS, _STOCHASTIC_AVERAGERS)):
-            callbacks += _Bracket(run.masking.merge), it, _Bracket(run.masking.split)
-        elif not isinstance(it, _Bracket):
-            callbacks.append(it)
+    for callback in trainer.callbacks:
+        if run and isinstance(callback, (_AVERAGERS, _STOCHASTIC_AVERAGERS)):
+            callbacks += _Bracket(run.masking.merge), callback, _Bracket(run.masking.split)
+        elif not isinstance(callback, _Bracket):
+            callbacks.append(callback)
     trainer.callbacks = callbacks
 
 
@@ -315,7 +314,7 @@ def _refuse_doubles(callbacks: Iterable[object]) -> None:
 
 
 def _best_checkpoints(trainer: Any) -> frozenset[tuple[str, float]]:
-    """Each with its score, because a better one may take over the path."""
+    """The best checkpoints' paths and scores, because a better one may take over a path."""
     return frozenset(
         (saver.best_model_path, float(saver.best_model_score))
         for saver in trainer.checkpoint_callbacks

@@ -1,6 +1,6 @@
 """Where weights live under each engine, and what ranks tell each other.
 
-An engine is a module with `find_stores(wrapper, layers)`, `reshard(wrapper)` and a `WeightStore`.
+Each engine has a module, with its `WeightStore` and a `find_stores(wrapper, layers)`.
 """
 
 from collections.abc import Collection
@@ -10,17 +10,15 @@ from torch import nn
 from lightning_sp24.distributed import fsdp1, fsdp2, tensor_parallel, zero
 from lightning_sp24.weights.store import WeightStore
 
-_ENGINES = tensor_parallel, fsdp1, fsdp2, zero
-
 
 def find_stores(wrapper: nn.Module, layers: Collection[nn.Module]) -> dict[nn.Module, WeightStore]:
     found: dict[nn.Module, WeightStore] = {}
-    for engine in _ENGINES:
-        found |= engine.find_stores(wrapper, [it for it in layers if it not in found])
+    for engine in (tensor_parallel, fsdp1, fsdp2, zero):
+        found |= engine.find_stores(wrapper, [layer for layer in layers if layer not in found])
     return {layer: found.get(layer) or WeightStore(layer) for layer in layers}
 
 
 def reshard(wrapper: nn.Module) -> None:
-    """Free the gathered weights that a pass without gradients leaves to stand in for the shards."""
-    for engine in _ENGINES:
+    """Free the gathered weights that a pass without gradients leaves in place of the shards."""
+    for engine in (fsdp1, fsdp2, zero):
         engine.reshard(wrapper)

@@ -70,14 +70,12 @@ def _groups(layer: WeightState, gradient: Tensor) -> Tensor:
     return oriented(layer.store.layer, gradient).unflatten(1, (-1, 4))
 
 
-_REDUCERS: weakref.WeakKeyDictionary[DistributedDataParallel, _Reducer] = (
-    weakref.WeakKeyDictionary()
-)
+_REDUCERS = weakref.WeakKeyDictionary[DistributedDataParallel, _Reducer]()
 
 
 def reduce_kept_halves(wrapper: nn.Module, layers: Iterable[WeightState]) -> None:
-    model = next((it for it in wrapper.modules() if isinstance(it, DistributedDataParallel)), None)
-    if model is None:
+    models = (module for module in wrapper.modules() if isinstance(module, DistributedDataParallel))
+    if (model := next(models, None)) is None:
         return
     if model not in _REDUCERS:
         reducer = _Reducer(model.process_group)

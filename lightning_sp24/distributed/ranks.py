@@ -9,6 +9,15 @@ from torch import Tensor
 _Value = TypeVar("_Value")
 
 
+def all_gather(part: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Every rank's contiguous `part`, as [ranks, *part.shape]."""
+    by_rank = part.new_empty((group.size(), *part.shape))
+    # As bytes, because NCCL has no int16.
+    received, sent = (tensor.view(-1).view(torch.uint8) for tensor in (by_rank, part))
+    dist.all_gather_into_tensor(received, sent, group)
+    return by_rank
+
+
 class Ranks:
     """The processes of one run. Every method is a collective."""
 

@@ -1,42 +1,34 @@
 """Tensor parallelism: each rank computes with its own rows or columns, and masks those alone."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_sp24.distributed.fsdp2 import Fsdp2Store
+from lightning_sp24.distributed.fsdp2 import DTensorStore, Fsdp2Store
+from lightning_sp24.distributed.ranks import all_gather
 from lightning_sp24.internals import styles
 from lightning_sp24.internals.sharding import blocks, is_dtensor, is_fsdp_class, is_shard
 from lightning_sp24.weights.stack import parent_of
 from lightning_sp24.weights.store import WeightStore, features
 
 
-class SplitStore(WeightStore):
+class SplitStore(DTensorStore):
     """The last dimension of the weight's mesh splits it. A packed layer, such as a gate and an up
     projection in one, is split block by block.
     """
 
-    is_sharded = is_split = True
+    is_split = True
 
     def __init__(self, layer: Any) -> None:
-        self._shard = layer.weight
-        mesh, placement = self._shard.device_mesh, self._shard.placements[-1]
+        mesh, placement = layer.weight.device_mesh, layer.weight.placements[-1]
         self._split_ranks = mesh.get_group(mesh.ndim - 1)
         self._index, self._degree = mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1)
         self.split_dim: int = placement.dim % 2
         self.blocks = blocks(placement)
         super().__init__(layer)
         self.parts *= self._degree
-        self.device = torch.empty(0, device=mesh.device_type).device
-
-    @property
-    def parameter(self) -> Tensor:
-        weight: Any = self.layer.weight  # for which a forward pass may put a copy
-        is_own = is_dtensor(weight) and weight.device_mesh.ndim == self._shard.device_mesh.ndim
-        return weight if is_own else self._shard
 
     @property
     def held_shape(self) -> tuple[int, int]:
@@ -47,38 +39,26 @@ class SplitStore(WeightStore):
     def kind(self) -> tuple[object, ...]:
         return super().kind, self._split_ranks
 
-    def local(self, like_parameter: Any = None) -> Tensor:
-        tensor: Any = self.parameter if like_parameter is None else like_parameter
-        with torch.no_grad():
-            return (tensor.to_local() if is_dtensor(tensor) else tensor).detach()
-
     def cut(self, whole: Tensor) -> Tensor:
-        return super().cut(self._own(whole))
+        return super().cut(self._shard_of(whole))
 
     def gather(self, local: Tensor) -> Tensor:
         return self._joined(super().gather(local))
 
     def held_mask(self, whole: Tensor) -> Tensor:
-        return self._own(whole).contiguous()
+        return self._shard_of(whole).contiguous()
 
     def whole_mask(self, held: Tensor) -> Tensor:
         return self._joined(held).to(held.device)
 
-    def whole_bias(self) -> Tensor | None:
-        bias: Any = self.layer.bias
-        return bias.detach().to(self.device).full_tensor() if is_dtensor(bias) else bias
-
-    def _own(self, whole: Tensor) -> Tensor:
+    def _shard_of(self, whole: Tensor) -> Tensor:
         dim = self.split_dim
         by_rank = whole.unflatten(dim, (self.blocks, self._degree, -1))
         return by_rank.select(dim + 1, self._index).flatten(dim, dim + 1)
 
     def _joined(self, held: Tensor) -> Tensor:
-        own, dim = held.to(self.device).contiguous(), self.split_dim
-        by_rank = own.new_empty((self._degree, *own.shape))
-        # As bytes, because NCCL has no int16.
-        received, sent = (it.flatten().view(torch.uint8) for it in (by_rank, own))
-        dist.all_gather_into_tensor(received, sent, self._split_ranks)
+        dim = self.split_dim
+        by_rank = all_gather(held.to(self.device).contiguous(), self._split_ranks)
         by_block = by_rank.unflatten(dim + 1, (self.blocks, -1)).movedim(0, dim + 1)
         return by_block.flatten(dim, dim + 2).contiguous()
 
@@ -90,17 +70,17 @@ class SplitFsdp2Store(SplitStore, Fsdp2Store):
 
 
 def find_stores(wrapper: nn.Module, layers: Iterable[nn.Module]) -> dict[nn.Module, WeightStore]:
-    gathered = _gathered(wrapper)
     return {
-        layer: (SplitFsdp2Store if parent_of(layer) in gathered else SplitStore)(layer)
-        for layer in layers
-        if _is_split(layer.weight, parent_of(layer) in gathered)
+        layer: (SplitFsdp2Store if is_gathered else SplitStore)(layer)
+        for layer, is_gathered in split_layers(wrapper, layers).items()
     }
 
 
-def split_layers(wrapper: nn.Module, layers: Iterable[nn.Module]) -> set[nn.Module]:
+def split_layers(wrapper: nn.Module, layers: Iterable[nn.Module]) -> dict[nn.Module, bool]:
+    """The layers that tensor parallelism splits, each with whether FSDP2 gathers it too."""
     gathered = _gathered(wrapper)
-    return {it for it in layers if _is_split(it.weight, parent_of(it) in gathered)}
+    found = {layer: parent_of(layer) in gathered for layer in layers}
+    return {layer: found[layer] for layer in found if _is_split(layer.weight, found[layer])}
 
 
 def first_rank_with_this_batch(wrapper: nn.Module) -> int:
@@ -116,21 +96,8 @@ def first_rank_with_this_batch(wrapper: nn.Module) -> int:
     return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
-def reshard(wrapper: nn.Module) -> None:
-    """Nothing is gathered."""
-
-
-def obstacles(wrapper: nn.Module, layers: Mapping[str, nn.Module]) -> dict[str, str]:
-    """Why some of the layers are split in a way that no store takes."""
-    gathered = _gathered(wrapper)
-    split = {
-        name: it for name, it in layers.items() if _is_split(it.weight, parent_of(it) in gathered)
-    }
-    found = {name: _obstacle(it, parent_of(it) in gathered) for name, it in split.items()}
-    return {name: reason for name, reason in found.items() if reason}
-
-
-def _obstacle(layer: Any, is_gathered: bool) -> str:
+def obstacle(layer: Any, is_gathered: bool) -> str:
+    """Why no store can take one of the `split_layers`, or "" if one can."""
     weight = layer.weight
     *outer, last = weight.placements
     is_sharded_too = bool(outer) and is_shard(outer[-1])
@@ -149,13 +116,13 @@ def _obstacle(layer: Any, is_gathered: bool) -> str:
 
 
 def _is_split(weight: Any, is_gathered: bool) -> bool:
-    """Whether it is still distributed in the forward pass."""
+    """Whether a weight is still distributed in the forward pass."""
     if not is_dtensor(weight):
         return False
     *outer, last = weight.placements
-    return not (is_gathered and last.is_shard() and all(it.is_replicate() for it in outer))
+    return not (is_gathered and last.is_shard() and all(axis.is_replicate() for axis in outer))
 
 
 def _gathered(wrapper: nn.Module) -> set[nn.Module]:
-    units = (it for it in wrapper.modules() if is_fsdp_class(type(it)))
+    units = (module for module in wrapper.modules() if is_fsdp_class(type(module)))
     return {inner for unit in units for inner in unit.modules()}

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_sp24.distributed.flat import FlatStore
+from lightning_sp24.distributed.ranks import all_gather
 from lightning_sp24.internals import deepspeed
 from lightning_sp24.weights.store import WeightStore, oriented
 
@@ -60,17 +61,15 @@ class ZeroStore(FlatStore):
     def whole_bias(self) -> Tensor | None:
         if (bias := self.layer.bias) is None or not deepspeed.is_partitioned(bias):
             return super().whole_bias()
-        own = bias.ds_tensor.detach().to(self.device)
-        whole = own.new_empty(len(own) * self.parts)
-        dist.all_gather_into_tensor(whole, own, self._ranks)
-        return whole[: bias.ds_numel]
+        shard = bias.ds_tensor.detach().to(self.device)
+        return all_gather(shard, self._ranks).flatten()[: bias.ds_numel]
 
     def _part_of(self, flat: Tensor, offset: int) -> Tensor:
         return self.as_part(flat.data.narrow(0, offset, len(self._run)))
 
 
 def find_stores(wrapper: nn.Module, layers: Iterable[nn.Module]) -> dict[nn.Module, WeightStore]:
-    """A collective. Stages 1 and 2 leave a frozen weight as it is."""
+    """The stores of ZeRO's weights: in stages 1 and 2, the trained ones only. A collective."""
     if (engine := deepspeed.find_engine(wrapper)) is None:
         return {}
     zero = engine.optimizer

@@ -16,13 +16,8 @@ def places(zero: Any, layers: Iterable[Any]) -> _Places:
     """The run of each weight's entries that this rank holds, its master, and its offset there."""
     if is_stage_3(zero):
         return _places_in_stage_3(zero, layers)
-    masters = {
-        id(parameter): master
-        for group, master in zip(
-            zero.bit16_groups, zero.single_partition_of_fp32_groups, strict=True
-        )
-        for parameter in group
-    }
+    groups = zip(zero.bit16_groups, zero.single_partition_of_fp32_groups, strict=True)
+    masters = {id(parameter): master for group, master in groups for parameter in group}
     found: _Places = {}
     for layer in layers:
         if (master := masters.get(id(layer.weight))) is None:
@@ -30,8 +25,8 @@ def places(zero: Any, layers: Iterable[Any]) -> _Places:
         if (mapping := layer.weight._hp_mapping) is None:
             found[layer] = range(0), master, 0
         else:
-            own, offset = mapping.lp_fragment_address, mapping.hp_fragment_address.start
-            found[layer] = range(own.start, own.start + own.numel), master, offset
+            run, offset = mapping.lp_fragment_address, mapping.hp_fragment_address.start
+            found[layer] = range(run.start, run.start + run.numel), master, offset
     return found
 
 
@@ -48,30 +43,30 @@ def _places_in_stage_3(zero: Any, layers: Iterable[Any]) -> _Places:
 
 
 def optimized_ids(engine: Any) -> set[int]:
-    """Of the model's own parameters, which the optimizer's groups no longer hold."""
+    """The ids of the parameters that ZeRO trains, which its optimizer's groups no longer hold."""
     zero = engine.optimizer
     groups = zero.fp16_groups if is_stage_3(zero) else zero.bit16_groups
     return set(map(id, chain.from_iterable(groups)))
 
 
 def inner_optimizers(engine: Any) -> list[Any]:
-    """The second steps the partitions that partial offloading leaves on the GPU."""
+    """ZeRO's optimizer, and any that steps what partial offloading leaves on the GPU."""
     return [engine.optimizer.optimizer, getattr(engine.optimizer, "backup_optimizer", None)]
 
 
 def is_engine(module: nn.Module) -> bool:
-    """By name, because importing DeepSpeed takes seconds."""
+    """Recognises DeepSpeed's engine by name, because importing it takes seconds."""
     return any(cls.__name__ == "DeepSpeedEngine" for cls in type(module).__mro__)
 
 
 def find_engine(wrapper: nn.Module) -> Any:
     """The engine that runs ZeRO, if there is one. It is the wrapper, or just inside Fabric's."""
     engines: Iterable[Any] = filter(is_engine, (wrapper, *wrapper.children()))
-    return next((one for one in engines if type(one.optimizer).__name__ in OPTIMIZERS), None)
+    return next(filter(lambda engine: type(engine.optimizer).__name__ in OPTIMIZERS, engines), None)
 
 
 def unsupported_feature(engine: Any) -> str | None:
-    """Each of these keeps a master or a copy of the weights elsewhere, or updates it unheard."""
+    """Names a feature in use that keeps the weights elsewhere, or updates them unheard."""
 
     def setting(name: str, source: Any = engine) -> Any:
         value = getattr(source, name, 0)  # older versions lack some

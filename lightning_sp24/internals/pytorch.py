@@ -46,7 +46,7 @@ WRAPPED_MODULES = {COMPILED_MODULE, "_fsdp_wrapped_module", "_checkpoint_wrapped
 """The children under which compilation, FSDP1 and activation checkpointing hold a module."""
 FABRIC_MODULE = "_original_module"
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-"""Of a module. Those of all modules are in `torch.nn.modules.module`, behind "_global"."""
+"""A module's hooks. Those of all modules are in `torch.nn.modules.module`, behind "_global"."""
 
 
 def grad_scale(optimizer: torch.optim.Optimizer) -> torch.Tensor | None:

@@ -21,7 +21,7 @@ class Style(NamedTuple):
 
 
 def style_of(layer: nn.Module) -> Style | None:
-    """None if anything else runs with the layer."""
+    """The layer's tensor-parallel style, or None if anything else runs with the layer."""
     before, after = list(layer._forward_pre_hooks.values()), list(layer._forward_hooks.values())
     if is_transformers_forward(layer):
         style = _cells(vars(layer)["forward"])["self"].cell_contents
@@ -46,7 +46,7 @@ def is_transformers_forward(layer: nn.Module) -> bool:
 
 
 def follow_class(layer: nn.Module) -> None:
-    """transformers holds on to the forward of the class that the layer had, which is dense."""
+    """Makes transformers' wrapper call the present class's forward, and not the dense one."""
     if is_transformers_forward(layer):
         cell = _cells(vars(layer)["forward"])["original_forward"]
         cell.cell_contents = functools.partial(_forward_of_class, layer)
@@ -57,7 +57,7 @@ def _forward_of_class(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def _arguments(hook: object, side: str) -> tuple[Any, ...]:
-    """Those with which one of torch's styles prepares a layer's input or output."""
+    """The arguments with which one of torch's styles prepares a layer's input or output."""
     cell = _cells(hook).get(f"{side}_fn")
     prepare = None if cell is None else cell.cell_contents
     names = [f"{style}._prepare_{side}_fn" for style in _STYLES]

@@ -9,7 +9,7 @@ REFIT_STEPS = 400
 
 
 def calibration_steps(total_steps: int | None, refits: bool) -> int:
-    """A short run keeps most of its steps for recovering."""
+    """How many steps to calibrate on. A short run keeps most of its steps for recovering."""
     if total_steps is None:
         return CALIBRATION_STEPS
     fewest = min(CALIBRATION_STEPS, max(total_steps // 4, 1))

@@ -2,18 +2,20 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lightning_sp24.conversion.structure import uncompiled
 from lightning_sp24.internals.huggingface import HAS_OUTPUT_HOOKS
 from lightning_sp24.internals.pytorch import COMPILED_CALL
 
 _REGISTRIES = [name for name, member in vars(nn.Module()).items() if isinstance(member, dict)]
+_Nest = TypeVar("_Nest")
 
 
 @contextlib.contextmanager
@@ -43,13 +45,13 @@ class Scratch:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._own = [(module, vars(module), module.training) for module in model.modules()]
-        configs: list[Any] = [members.get("config") for _, members, _ in self._own]
+        self._originals = [(module, vars(module), module.training) for module in model.modules()]
+        configs: list[Any] = [members.get("config") for _, members, _ in self._originals]
         self._caching = [config for config in configs if getattr(config, "use_cache", 0) is True]
         self._was_fused = torch.backends.mha.get_fastpath_enabled()
 
     def __enter__(self) -> None:
-        for module, members, _ in self._own:
+        for module, members, _ in self._originals:
             registries = {name: copy.copy(members[name]) for name in members.keys() & _REGISTRIES}
             object.__setattr__(module, "__dict__", members | registries)
             module.training = False
@@ -59,7 +61,7 @@ class Scratch:
         torch.backends.mha.set_fastpath_enabled(False)
 
     def restore(self, *error: object) -> None:
-        for module, members, is_training in self._own:
+        for module, members, is_training in self._originals:
             object.__setattr__(module, "__dict__", members)
             module.training = is_training  # which a scripted module keeps elsewhere
         for config in self._caching:
@@ -67,6 +69,21 @@ class Scratch:
         torch.backends.mha.set_fastpath_enabled(self._was_fused)
 
     __exit__ = restore
+
+
+class _CopyingTensors(TorchFunctionMode):
+    def __init__(self, function: Callable[[Tensor], object]) -> None:
+        self._function, self.memo = function, dict[int, Any]()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_copy = func is Tensor.__deepcopy__ and args[1] is self.memo
+        return self._function(args[0]) if is_copy else func(*args, **kwargs or {})
+
+
+def deep_map(function: Callable[[Tensor], object], nest: _Nest) -> _Nest:
+    """A deep copy of any object, with `function(tensor)` in place of each tensor in it."""
+    with _CopyingTensors(function) as mode:
+        return copy.deepcopy(nest, mode.memo)
 
 
 def bare_copy(module: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:

@@ -72,15 +72,15 @@ class _Reader:
         if not self._observers:
             return
         given = {**dict(zip(self._names, args, strict=False)), **kwargs}
-        own, memory = self._read(given, _OWN_MASKS), self._read(given, _MEMORY_MASKS)
+        real, memory = self._read(given, _OWN_MASKS), self._read(given, _MEMORY_MASKS)
         if _is_matrix(given.get("labels")):
             self._padding.labels = given["labels"]
         # A decoder is seldom given a mask. In other models, ignored labels are real tokens too.
         labels = self._padding.labels
-        if own is None and labels is not None and given.get("encoder_hidden_states") is not None:
-            own = labels != -100
+        if real is None and labels is not None and given.get("encoder_hidden_states") is not None:
+            real = labels != -100
         for observer, reads_memory in self._observers:
-            observer.real_tokens = memory if reads_memory else own
+            observer.real_tokens = memory if reads_memory else real
 
     def _read(self, given: Mapping[str, Any], names: tuple[str, ...]) -> Tensor | None:
         for name in names:

@@ -1,6 +1,5 @@
 """What `prune` did."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -23,25 +22,23 @@ class PruningReport:
     """The other pruned layers of MLPs, each with its reason."""
     loss_before: float | None
     loss_after: float | None
-    """None if the model gives no loss for these batches."""
+    """The held-out losses, or None if the model gives none for these batches."""
     output_error: float | None
     """Without a loss: the norm of the change in the output, over that of the dense output."""
     calibration_batches: int
     held_out_batches: int
-    """With none, the scores come from the one batch that was calibrated on."""
+    """How many batches were held out. With none, the scores come from the only batch."""
     seconds: float
     underfed_experts: dict[str, int] = field(default_factory=dict)
-    """Those that saw fewer tokens than they have inputs, each with its number of tokens."""
+    """The experts that saw fewer tokens than they have inputs, each with its number of tokens."""
 
     def __repr__(self) -> str:
         statuses = dict.fromkeys(self.pruned, "pruned")
         statuses |= dict.fromkeys(self.refitted, "pruned and refitted")
-        statuses |= {
-            name: f"pruned; not refitted: {why}" for name, why in self.not_refitted.items()
-        }
+        for name, reason in self.not_refitted.items():
+            statuses[name] = f"pruned; not refitted: {reason}"
         statuses |= {name: f"skipped: {reason}" for name, reason in self.skipped.items()}
-        groups = Counter((tables.without_indices(name), text) for name, text in statuses.items())
-        rows = [(name or "(model)", str(count), text) for (name, text), count in groups.items()]
+        rows = tables.grouped(statuses.items(), cells=tuple)
         return (
             f"lightning_sp24: pruned {len(self.pruned)} of {len(statuses)} linear layers to 2:4 "
             f"on {self.calibration_batches} batches, in {tqdm.format_interval(self.seconds)}\n"

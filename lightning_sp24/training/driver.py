@@ -1,15 +1,13 @@
 """What the callbacks and the public session share: their options, and what they show the user."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from torch import nn
-from torch.optim import Optimizer
 
 from lightning_sp24.conversion.report import Report
 from lightning_sp24.conversion.selection import Layers, Patterns
 from lightning_sp24.core.config import Fp8
-from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.metrics.history import History
 from lightning_sp24.training.metrics.pace import Trace
 from lightning_sp24.training.metrics.plot import plot_run
@@ -26,7 +24,7 @@ class Driver:
     stats: dict[str, float]
     """The latest logged statistics."""
     layer_stats: dict[str, dict[str, float]]
-    """The same, for each layer that runs sparse."""
+    """The latest logged statistics of each layer that runs sparse."""
     _run: Run | None = None
     _summary: Summary | None = None
 
@@ -99,35 +97,13 @@ class Driver:
             raise RuntimeError("There is no summary until training has started.")
         return self._summary
 
-    def _start(
-        self,
-        model: nn.Module,
-        wrapper: nn.Module | None,
-        total_steps: int | None,
-        saved: SavedRun | None,
-        world_size: int,
-        is_main_process: bool,
-        optimizers: Iterable[Optimizer],
-        is_trial: bool = False,
-    ) -> Run:
-        run = Run(
-            self._options,
-            model,
-            total_steps,
-            wrapper=wrapper,
-            saved=saved,
-            world_size=world_size,
-            optimizers=optimizers,
-            is_trial=is_trial,
-        )
+    def _start(self, run: Run) -> None:
         self._run, self._report = run, run.report
         self.stats, self.layer_stats = {}, {}
-        if saved is None:
+        if not run.is_resumed:
             self._history = History()
-        if is_main_process:
-            choice = _choice(run, self._options, resumes=saved is not None)
-            print(run.report, *choice, *_remarks(run, total_steps), sep="\n", flush=True)
-        return run
+        if run.ranks.index == 0:
+            print(run.report, *_choice(run), *_remarks(run), sep="\n", flush=True)
 
     def _finish(self, run: Run, remember: bool) -> None:
         run.finish(prune=True, remember=remember)
@@ -151,11 +127,11 @@ class Driver:
         return self.stats
 
 
-def _choice(run: Run, options: Options, resumes: bool) -> Iterator[str]:
-    recipe = run.setup.recipe
+def _choice(run: Run) -> Iterator[str]:
+    options, recipe = run.setup.options, run.setup.recipe
     never_masks = recipe.tail_from == 0
     weights = "trained" if never_masks or recipe.calibrates else "untrained"
-    reason = "as in the checkpoint" if resumes else f"because the weights look {weights}"
+    reason = "as in the checkpoint" if run.is_resumed else f"because the weights look {weights}"
     if not options.is_default:
         if never_masks and options.follows_weights:
             yield f"'speedup' keeps the forward pass dense and prunes nothing, {reason}."
@@ -163,13 +139,13 @@ def _choice(run: Run, options: Options, resumes: bool) -> Iterator[str]:
         yield f"The recipe is {recipe.name!r}, {reason}. Pass `recipe` to choose another."
 
 
-def _plan(run: Run, total_steps: int | None) -> Iterator[str]:
+def _plan(run: Run) -> Iterator[str]:
     """The phases that lie ahead. Calibration may hold back the first sparse one."""
     names, step, phase = run.metrics.phase_names, run.step + 1, -1
     for start in run.timeline.starts:
         if start >= run.timeline.first_sparse_step:
             start = max(start, run.dense_until or 0)
-        if total_steps is not None and start >= total_steps:
+        if run.total_steps is not None and start >= run.total_steps:
             break
         if start > step:
             yield f"{names[phase]} until step {start}"
@@ -177,7 +153,7 @@ def _plan(run: Run, total_steps: int | None) -> Iterator[str]:
     yield f"{names[phase]} to the end"
 
 
-def _remarks(run: Run, total_steps: int | None) -> Iterator[str]:
+def _remarks(run: Run) -> Iterator[str]:
     layers = run.weights.values()
     if fixed := [layer for layer in layers if layer.is_fixed]:
         rowwise = sum(not layer.config.rule.transposable for layer in fixed)
@@ -185,7 +161,7 @@ def _remarks(run: Run, total_steps: int | None) -> Iterator[str]:
             f"{len(fixed)} layers are already 2:4 ({rowwise} of them along rows only), and get the "
             "'keep' recipe: their masks are read from their zeros and never change."
         )
-    yield f"The plan: {', then '.join(_plan(run, total_steps))}."
+    yield f"The plan: {', then '.join(_plan(run))}."
     if any(layer.is_constant for layer in layers):
         yield (
             "PEFT's own merge gives weights that are not 2:4. lightning_sp24.merge_lora() keeps "

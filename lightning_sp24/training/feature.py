@@ -15,30 +15,27 @@ class Batch(NamedTuple):
     ends_step: bool
     """Whether the optimizer's step is expected to follow it."""
     is_measured: bool
-    """Whether statistics are expected to follow that."""
+    """Whether statistics are expected to follow the optimizer's step."""
     ends_calibration: bool
 
 
 class Feature:
-    """In a run of several processes every rank hears the same events, so all but `finish` may be
-    collectives. A failure may have stopped one rank only.
+    """One concern of a run. Every rank hears the same events, so they may be collectives. But
+    `finish` may not, as a failure may have stopped one rank only.
     """
 
     def begin_batch(self, batch: Batch) -> None:
         pass
 
     def end_batch(self, ends_step: bool) -> None:
-        """What calls the model from now on is not training it."""
-
-    def statistics(self) -> dict[str, float]:
-        return {}
+        """The micro-batch is over, so what calls the model from now on is not training it."""
 
     def save(self) -> dict[str, Any]:
-        """Its fields of a `SavedRun`. Only one rank may ask, and nothing changes."""
+        """The feature's fields of a `SavedRun`. Only one rank may ask, and nothing changes."""
         return {}
 
     def load(self, saved: SavedRun) -> None:
         pass
 
     def finish(self, remember: bool) -> None:
-        """With `remember`, `save` has to keep working."""
+        """The run is over. With `remember`, `save` has to keep working."""

@@ -38,56 +38,43 @@ class Calibrator(Feature):
             for name, weight in weights.items()
             if setup.recipe.calibrates and weight.prunes_weight and not weight.is_fixed
         }
-        self._calibration: Calibration | None = None
+        self.pending: Calibration | None = None
+        """The calibration, until it has pruned."""
         self._remembered: SavedCalibration | None = None
         self.pruning_step = first_sparse_step
 
-    @property
-    def is_pending(self) -> bool:
-        return self._calibration is not None
-
-    @property
-    def is_collecting(self) -> bool:
-        observers = (weight.observer for weight in self._weights.values())
-        return getattr(next(observers, None), "is_wanted", False)
-
     def start(self) -> None:
         if self._weights:
-            self._calibration = Calibration(self._setup.model, self._weights, *self._options)
-
-    def expected_end(self, step: int) -> int | None:
-        """The step that will prune, as seen from the start of `step`."""
-        return None if self._calibration is None else self._calibration.expected_end(step)
+            self.pending = Calibration(self._setup.model, self._weights, *self._options)
 
     def begin_batch(self, batch: Batch) -> None:
-        if self._calibration and batch.ends_calibration:
+        if self.pending and batch.ends_calibration:
             distributed.reshard(self._setup.wrapper)
-            self._calibration.prune()
-            self._calibration, self.pruning_step = None, batch.step
-        elif self._calibration:
-            self._calibration.begin_batch(batch.step)
+            self.pending.prune()
+            self.pending, self.pruning_step = None, batch.step
+        elif self.pending:
+            self.pending.begin_batch(batch.step)
 
     def end_batch(self, ends_step: bool) -> None:
-        if self._calibration:
-            self._calibration.end_batch(ends_step)
+        if self.pending:
+            self.pending.end_batch(ends_step)
 
     def save(self) -> dict[str, Any]:
-        return {"calibration": self._calibration.save() if self._calibration else self._remembered}
+        return {"calibration": self.pending.save() if self.pending else self._remembered}
 
     def load(self, saved: SavedRun) -> None:
         self.finish(remember=False)
-        if saved.calibration is not None or not any(
-            saved.layers[name].used for name in self._weights
-        ):
+        has_pruned = any(saved.layers[name].used for name in self._weights)
+        if saved.calibration is not None or not has_pruned:
             self.start()
-        if self._calibration and saved.calibration is not None:
-            self._calibration.load(saved.calibration)
+        if self.pending and saved.calibration is not None:
+            self.pending.load(saved.calibration)
 
     def finish(self, remember: bool) -> None:
-        if self._calibration:
-            self._remembered = self._calibration.save() if remember else None
-            self._calibration.stop()
-            self._calibration = None
+        if self.pending:
+            self._remembered = self.pending.save() if remember else None
+            self.pending.stop()
+            self.pending = None
 
 
 class Fusion(Feature):
@@ -100,7 +87,8 @@ class Fusion(Feature):
         self._methods: list[Override] | None = None
 
     def begin_batch(self, batch: Batch) -> None:
-        if self._calibrator.is_pending or all(own.phase_gemms == DENSE for own in self._weights):
+        is_dense = all(weight.phase_gemms == DENSE for weight in self._weights)
+        if self._calibrator.pending or is_dense:
             self.undo()
         elif self._methods is None:
             self._methods = fusion.fuse(self._model)
@@ -109,7 +97,7 @@ class Fusion(Feature):
         self.undo()
 
     def undo(self) -> None:
-        """Until the next batch."""
+        """Gives the MLPs their own `forward` back until the next batch."""
         for method in self._methods or ():
             method.remove()
         self._methods = None

@@ -59,7 +59,7 @@ def find_fixed_masks(
                 decision.name
                 for decision in decisions
                 if decision.target == "weight"
-                and (found := _read_mask(stores[decision.module], _LEAST_DENSITY))
+                and (found := read_mask(stores[decision.module]))
                 and not found.rule.transposable
             ]
             warn_of_rowwise(rowwise, "recipe='keep' or pattern='rowwise'")
@@ -74,7 +74,7 @@ def find_fixed_masks(
         is_open = not saved and (selected or _may_add(options, decision))
         if not (is_open or (required and (selected or decision.is_spare))):
             continue
-        found = _read_mask(stores[decision.module], 0 if required else _LEAST_DENSITY)
+        found = read_mask(stores[decision.module], 0 if required else _LEAST_DENSITY)
         if found is None:
             refused[_NOT_24] += [name] * required
         elif not saved and _is_new(stores[decision.module], found.mask):
@@ -115,9 +115,8 @@ def refuse_unkept(model: nn.Module, decisions: list[Decision], exclude: Iterable
             path = list(globs.lineage(structure.clean_name(raw_name)))
             is_pruned = _is_pruned(matrix[:64, :64]) and _is_pruned(matrix)  # a corner is quick
             if is_pruned and not any(globs.matching(glob, path) for glob in exclude):
-                unkept[path[-1]] = bool(
-                    decision and decision.is_spare and decision.reason != ROUTER
-                )
+                is_spare = decision is not None and decision.is_spare and decision.reason != ROUTER
+                unkept[path[-1]] = is_spare
     if not all(unkept.values()):
         raise ValueError(_UNKEPT.format(listing(unkept)))
     if unkept:
@@ -139,11 +138,8 @@ def _is_new(store: WeightStore, mask: Tensor) -> bool:
     return any(masks.count(part) <= most for part in parts)
 
 
-def is_24(store: WeightStore) -> bool:
-    return _read_mask(store, _LEAST_DENSITY) is not None
-
-
-def _read_mask(store: WeightStore, least_density: float) -> FixedMask | None:
+def read_mask(store: WeightStore, least_density: float = _LEAST_DENSITY) -> FixedMask | None:
+    """The mask that a weight's zeros give, or None unless it is 2:4 and at least that dense."""
     mask, (rows, cols) = store.nonzeros(), store.shape
     if not (pattern := masks.pattern_of(mask)) or masks.count(mask) < least_density * rows * cols:
         return None

@@ -7,7 +7,7 @@ user steps by hand. torch's global hooks see the same moment in all of them.
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Set
-from typing import Any, Protocol
+from typing import Any
 
 from torch import nn
 from torch.optim.optimizer import (
@@ -26,23 +26,20 @@ from lightning_sp24.weights.state import WeightState
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class Listener(Protocol):
-    model: nn.Module
-    masking: Masking
-    has_updated: bool
-
-
 class OptimizerHooks:
-    """Holds its run weakly, because a run that fails may never remove the hooks."""
+    """Merges the pruned values in for each step. A run that fails may never remove the hooks, so
+    they hold it weakly.
+    """
 
-    def __init__(self, run: Listener) -> None:
-        self._run = weakref.ref(run)
+    has_updated = False
+
+    def __init__(self, masking: Masking) -> None:
+        self._masking = weakref.ref(masking)
         self._handles: list[Any] = [
             register_optimizer_step_pre_hook(self._before_step),
             register_optimizer_step_post_hook(self._after_step),
         ]
-        self.known: weakref.WeakKeyDictionary[Optimizer, tuple[list[int], Set[int]]]
-        self.known = weakref.WeakKeyDictionary()
+        self.known = weakref.WeakKeyDictionary[Optimizer, tuple[list[int], Set[int]]]()
         """The sizes of each optimizer's groups, and which of the model's parameters they hold."""
         self._outermost: Optimizer | None = None
         self.on_step: Callable[[Optimizer], None] | None = None
@@ -55,25 +52,26 @@ class OptimizerHooks:
     def forget_failed_step(self) -> None:
         self._outermost = None
 
-    def _owned(self, run: Listener, optimizer: Optimizer) -> Set[int]:
-        """Listing a model's parameters takes a millisecond, so it is not done at every step."""
+    def _stepped(self, model: nn.Module, optimizer: Optimizer) -> Set[int]:
+        """The ids of its parameters, if it trains the model. Listing those takes a millisecond."""
         sizes = [len(group["params"]) for group in optimizer.param_groups]
         if (entry := self.known.get(optimizer)) is None or entry[0] != sizes:
-            owned = parameter_ids(optimizer)
-            is_ours = not owned.isdisjoint(map(id, run.model.parameters()))
-            entry = self.known[optimizer] = sizes, owned if is_ours else frozenset()
+            stepped = parameter_ids(optimizer)
+            is_ours = not stepped.isdisjoint(map(id, model.parameters()))
+            entry = self.known[optimizer] = sizes, stepped if is_ours else frozenset()
         return entry[1]
 
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _Call | None:
-        if (run := self._run()) is None or not (owned := self._owned(run, optimizer)):
+        masking = self._masking()
+        if masking is None or not (stepped := self._stepped(masking.setup.model, optimizer)):
             return None
 
         def before_update() -> None:
             self._outermost = self._outermost or optimizer
-            run.masking.before_update(owned)
-            run.masking.add_masked_decay(optimizer, owned)
+            masking.before_update(stepped)
+            masking.add_masked_decay(optimizer, stepped)
 
         closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
@@ -81,11 +79,11 @@ class OptimizerHooks:
         self._outermost = self._outermost or optimizer
         # torch's own optimizers call the closure first. Another may use the weights before it.
         if not type(optimizer).step.__module__.startswith("torch.optim."):
-            run.masking.merge(owned)
+            masking.merge(stepped)
 
         # Lightning runs the forward and backward passes inside the closure.
         def closure_on_masked_weights() -> Any:
-            run.masking.split()
+            masking.split()
             loss = closure()
             before_update()
             return loss
@@ -96,13 +94,13 @@ class OptimizerHooks:
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         # One that wraps another still has work to do when that has stepped.
-        if (run := self._run()) is not None and optimizer is self._outermost:
+        if (masking := self._masking()) is not None and optimizer is self._outermost:
             self._outermost = None
-            self._end_step(run, optimizer)
+            self._end_step(masking, optimizer)
 
-    def _end_step(self, run: Listener, optimizer: Optimizer) -> None:
-        run.masking.split()
-        run.has_updated = True
+    def _end_step(self, masking: Masking, optimizer: Optimizer) -> None:
+        masking.split()
+        self.has_updated = True
         if self.on_step:
             self.on_step(optimizer)
 
@@ -110,8 +108,8 @@ class OptimizerHooks:
 class ZeroHooks(OptimizerHooks):
     """ZeRO's step has no hook, and runs the inner optimizer on one flat partition after another."""
 
-    def __init__(self, run: Listener, engine: Any, weights: Mapping[str, WeightState]) -> None:
-        super().__init__(run)
+    def __init__(self, masking: Masking, engine: Any, weights: Mapping[str, WeightState]) -> None:
+        super().__init__(masking)
         self._zero, self._optimized = engine.optimizer, deepspeed.optimized_ids(engine)
         self._by_master: dict[int, set[int]] = defaultdict(set)
         for store in (weight.store for weight in weights.values()):
@@ -122,16 +120,16 @@ class ZeroHooks(OptimizerHooks):
         self._handles.append(Patch(self._zero, "step", self._step))
 
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A step that overflows counts too."""
-        if (run := self._run()) is None:
+        """Wraps ZeRO's step. One that overflows counts too."""
+        if (masking := self._masking()) is None:
             return step(*args, **kwargs)
-        run.masking.before_update(self._optimized)
+        masking.before_update(self._optimized)
         result = step(*args, **kwargs)
-        self._end_step(run, self._zero)
+        self._end_step(masking, self._zero)
         return result
 
     def _before_partition(self, optimizer: Optimizer, _: object, kwargs: dict[str, Any]) -> None:
-        if (run := self._run()) is not None:
-            owned = set[int]().union(*(self._by_master[key] for key in parameter_ids(optimizer)))
+        if (masking := self._masking()) is not None:
+            stepped = set[int]().union(*(self._by_master[key] for key in parameter_ids(optimizer)))
             # CPUAdam may be told to unscale and clip as it goes.
-            run.masking.add_masked_decay(optimizer, owned, 1 / (kwargs.get("grad_scale") or 1))
+            masking.add_masked_decay(optimizer, stepped, 1 / (kwargs.get("grad_scale") or 1))

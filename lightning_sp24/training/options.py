@@ -8,7 +8,6 @@ from lightning_sp24.conversion.convert import Converter
 from lightning_sp24.conversion.selection import Layers, Patterns
 from lightning_sp24.core.config import Fp8
 from lightning_sp24.errors import check_choice, is_positive_int, plain_number
-from lightning_sp24.training.phase_gemms import check_options
 from lightning_sp24.training.recipes import (
     ACTIVATION_SPEEDUP,
     DEFAULT_RECIPE,
@@ -17,11 +16,11 @@ from lightning_sp24.training.recipes import (
     SPARSE_IN_FP8,
     Recipe,
 )
-from lightning_sp24.training.schedule import Phase, Schedule, has_masks, parse_schedule
+from lightning_sp24.training.schedule import Phase, Schedule, has_masks, named_gemms, parse_schedule
 
 
 class Options:
-    """Checked on construction."""
+    """A driver's options, checked on construction, and the recipe and phases that they give."""
 
     def __init__(
         self,
@@ -47,13 +46,12 @@ class Options:
                 f"interval, not {log_every_n_steps!r}."
             )
         self._schedule = phases = None if schedule is None else parse_schedule(schedule)
-        if recipe == "keep" and phases and (phases[0].start or not all(p.enabled for p in phases)):
+        has_dense_phase = not all(phase.enabled for phase in phases or ())
+        if recipe == "keep" and phases and (phases[0].start or has_dense_phase):
             raise ValueError(
                 "The 'keep' recipe cannot have a dense phase, which would fill in the zeros. Start "
                 "the schedule at step 0, and leave every phase enabled."
             )
-        if recipe in ("keep", "prune"):
-            _check_masks_everywhere(recipe, phases or ())
         self.recipe, self.pattern, self.distill = recipe, pattern, distill
         self.distills = distill is not False
         self.is_default = recipe is None and schedule is None
@@ -70,28 +68,26 @@ class Options:
             "exact" if weight_grad is None else weight_grad,
             fp8,
         )
-        check_options(phases or (), self.converter)
+        for phase in phases or ():
+            self._check_gemms(phase)
         self.log_every_n_steps = log_every_n_steps
-        self._may_estimate = (
-            weight_grad != "exact" and self.converter.config.backend != "cusparselt"
-        )
+        has_kernels = self.converter.config.backend != "cusparselt"
+        self._may_estimate = has_kernels and weight_grad != "exact"
 
     @property
     def prunes_activations(self) -> bool:
         return "activation" in self.converter.selection.targets.values()
 
     def recipe_for(self, are_trained: bool) -> Recipe:
-        """That of a new run on such weights."""
+        """The recipe of a new run, on weights that are trained or not."""
         name = "prune" if self.is_default and are_trained else self.recipe or DEFAULT_RECIPE
         if name == "speedup" and self.prunes_activations:
             return ACTIVATION_SPEEDUP
         if name == "speedup" and are_trained:
             return PRETRAINED_SPEEDUP
-        return (
-            SPARSE_IN_FP8
-            if name == "sparse" and self.converter.config.fp8 == "all"
-            else RECIPES[name]
-        )
+        if name == "sparse" and self.converter.config.fp8 == "all":
+            return SPARSE_IN_FP8
+        return RECIPES[name]
 
     def takes_later_blocks(self, recipe: Recipe) -> bool:
         return recipe.takes_later_blocks and self.selects_automatically and self._schedule is None
@@ -102,11 +98,20 @@ class Options:
         recipe = recipe if self._may_estimate else recipe.with_exact_wgrad()
         return self._schedule or recipe.phases(total_steps, begun)
 
-
-def _check_masks_everywhere(recipe: str, phases: tuple[Phase, ...]) -> None:
-    for it in phases:
-        if it.gemms is not None and not (isinstance(it.gemms, str) and has_masks(it)):
-            raise ValueError(
-                f"The {recipe!r} recipe masks every selected layer, which gemms={it.gemms!r} may "
-                "not. Use 'forward+dgrad' or 'forward+dgrad+wgrad', and choose with `layers`."
-            )
+    def _check_gemms(self, phase: Phase) -> None:
+        masks_all = isinstance(phase.gemms, str) and has_masks(phase)
+        for gemms in named_gemms(phase):
+            if self.recipe in ("keep", "prune") and not masks_all:
+                raise ValueError(
+                    f"The {self.recipe!r} recipe masks every selected layer, which "
+                    f"gemms={phase.gemms!r} may not. Use 'forward+dgrad' or 'forward+dgrad+wgrad', "
+                    "and choose with `layers`."
+                )
+            if self.prunes_activations:
+                raise ValueError(
+                    "`gemms` applies to sparse weights only. Map `layers` to 'weight', or drop it."
+                )
+            if "wgrad" in gemms and self.converter.config.backend == "cusparselt":
+                raise ValueError(
+                    f"gemms={gemms!r} needs our own kernels. Use backend='auto' or 'native'."
+                )

@@ -1,6 +1,6 @@
 """Making sure that what a run hands back, or saves, is what it says."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -16,90 +16,64 @@ from lightning_sp24.weights.store import oriented
 
 # What schedule-free optimizers, Lookahead and ASGD turn into the weights once training is over.
 _COPIES_OF_WEIGHTS = ("z", "lookahead_slow_buff", "ax")
-_CHOOSE_SPARSE = "To choose among 2:4 models only, set `eval_delay`."
 
 
-def mask_optimizer_copies(weights: Iterable[WeightState], optimizers: Iterable[Optimizer]) -> None:
-    states = [optimizer.state for optimizer in optimizers]
-    for weight in weights:
-        parameter = weight.store.parameter
-        for state in (each.get(parameter, {}) for each in states):
-            for copy in map(state.get, _COPIES_OF_WEIGHTS):
-                if isinstance(copy, Tensor) and copy.shape == parameter.shape:
-                    values = weight.store.local(copy)
-                    mask = weight.parts()[0].mask.to(values.device)
-                    ops.split_([ops.Part(values, mask, None)], weight.config.backend)
+def _mask_optimizer_copies(weight: WeightState, optimizers: Sequence[Optimizer]) -> None:
+    parameter = weight.store.parameter
+    for optimizer in optimizers:
+        for copy in map(optimizer.state.get(parameter, {}).get, _COPIES_OF_WEIGHTS):
+            if isinstance(copy, Tensor) and copy.shape == parameter.shape:
+                values = weight.store.local(copy)
+                mask = weight.parts()[0].mask.to(values.device)
+                ops.split_([ops.Part(values, mask, None)], weight.config.backend)
 
 
 def is_sparse(weights: Mapping[str, WeightState]) -> bool:
-    trained = [own for own in weights.values() if own.prunes_weight and own.is_trained]
-    is_masked = any(own.mask is not None and own.is_used for own in trained)
-    return is_masked and all(own.phase_gemms.masks_weight for own in trained)
+    """Whether the weights that the run trains are masked, and at least one has run so."""
+    trained = [weight for weight in weights.values() if weight.prunes_weight and weight.is_trained]
+    is_masked = any(weight.mask is not None and weight.is_used for weight in trained)
+    return is_masked and all(weight.phase_gemms.masks_weight for weight in trained)
 
 
-def is_intact(weight: WeightState) -> bool:
-    """Whether a masked weight is finite on this rank, and its mask is 2:4."""
-    assert weight.mask is not None
-    return masks.pattern_of(weight.mask) is not None and bool(weight.store.local().isfinite().all())
+def has_pruned_base(weights: Mapping[str, WeightState]) -> bool:
+    """Whether the run has changed frozen weights that lie under adapters."""
+    bases = (weight for weight in weights.values() if weight.is_constant)
+    return any(weight.mask is not None and not weight.is_fixed for weight in bases)
 
 
-def missed_dense_phase(steps: int, start: int) -> str:
-    return (
-        f"The run ended after {steps} steps, before its masks would be dropped at step "
-        f"{start}. So the model is 2:4, not dense. Train it further without the callback, or plan "
-        "a shorter run."
-    )
-
-
-def missed_sparsity(steps: int, due: int) -> str:
-    return (
-        f"The run ended after {steps} steps, before sparsity started, so the model is not 2:4. "
-        f"Train past step {due}, or give a `schedule` that starts sooner."
-    )
-
-
-def warn_of_best_on_dense_base(step: int) -> None:
-    warn(
-        f"The best checkpoint, from step {step}, holds adapters for the dense base, which has been "
-        f"pruned since. Load them onto the original base. {_CHOOSE_SPARSE}"
-    )
-
-
-def warn_of_dense_best(step: int) -> None:
-    warn(
-        f"The best checkpoint, from step {step}, was written in a dense phase. The model that was "
-        f"loaded from it is not 2:4. {_CHOOSE_SPARSE}"
-    )
-
-
-def warn_of_surprises(
-    weights: Mapping[str, WeightState], masked: Mapping[str, WeightState], faulty: list[str]
-) -> None:
-    """`masked` are the weights that the run has ended by pruning."""
+def conclude(weights: Mapping[str, WeightState], optimizers: Sequence[Optimizer]) -> bool:
+    """Gives whether a run that ends with these weights is 2:4, and warns of any surprise."""
+    faulty = []
+    for name, weight in weights.items():
+        if weight.mask is not None:
+            _mask_optimizer_copies(weight, optimizers)
+            if not (masks.pattern_of(weight.mask) and weight.store.local().isfinite().all()):
+                faulty.append(name)
     if faulty:
         warn(
             f"These weights should be 2:4, and are not: {listing(faulty)}. They may hold NaN or "
             "infinity, so check whether the run diverged."
         )
-    running = {name: own for name, own in weights.items() if own.phase_gemms.forward.sparse}
-    if unused := [name for name, weight in running.items() if not weight.is_used]:
+    running = (name for name, weight in weights.items() if weight.phase_gemms.forward.sparse)
+    if unused := [name for name in running if not weights[name].is_used]:
         warn(
             f"These layers were never trained, or never called, so they stay dense: "
             f"{listing(unused)}."
         )
-    if any(weight.is_constant and not weight.is_fixed for weight in masked.values()):
+    if has_pruned_base(weights):
         warn(
             "The run has pruned the base model under the adapters. Saved alone and loaded onto the "
             "original base, they compute something else: save the base model too, or the result "
             "of lightning_sp24.merge_lora()."
         )
+    return not faulty and is_sparse(weights)
 
 
 @torch.no_grad()
 def check_saved(weights: Mapping[str, WeightState], state_dict: dict[str, Tensor]) -> None:
-    """A weight that is swapped in, such as an average, is saved as the layer computes with it.
+    """Masks any weight in `state_dict` that was swapped in, as an average is.
 
-    Other code may have had a hand in `state_dict` too. A shard is left to the run's last check.
+    It warns if other code has written one there. A shard is left to the run's last check.
     """
     keys, faulty = {clean_name(key): key for key in state_dict}, []
     for name, weight in weights.items():

@@ -4,25 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
-from lightning_sp24.conversion.convert import Converter
 from lightning_sp24.conversion.selection import names_chosen_by
 from lightning_sp24.core.config import LayerConfig
 from lightning_sp24.core.gemms import Gemms
 from lightning_sp24.errors import listing, warn
-from lightning_sp24.training.schedule import BEFORE_FIRST_PHASE, Phase, named_gemms
+from lightning_sp24.training.schedule import BEFORE_FIRST_PHASE, Phase
 from lightning_sp24.weights.store import WeightStore
-
-
-def check_options(phases: Sequence[Phase], converter: Converter) -> None:
-    for gemms in (named for phase in phases for named in named_gemms(phase)):
-        if "activation" in converter.selection.targets.values():
-            raise ValueError(
-                "`gemms` applies to sparse weights only. Map `layers` to 'weight', or remove it."
-            )
-        if "wgrad" in gemms and converter.config.backend == "cusparselt":
-            raise ValueError(
-                f"gemms={gemms!r} needs our own kernels. Use backend='auto' or 'native'."
-            )
 
 
 def by_layer(
@@ -31,14 +18,13 @@ def by_layer(
     stores: Mapping[str, WeightStore],
     phases: Sequence[Phase],
 ) -> dict[str, list[Gemms]]:
-    """Each layer's in each phase, and last, at index -1, in the steps before the first."""
+    """Each layer's GEMMs in each phase, and last, at index -1, in the steps before the first."""
     result: dict[str, list[Gemms]] = {name: [] for name in configs}
     frozen = {}
     for phase in (*phases, BEFORE_FIRST_PHASE):
         for name, named in _named_by_layer(model, configs, phase).items():
-            result[name].append(
-                configs[name].gemms(phase.enabled and named != "", named, phase.gradient)
-            )
+            is_enabled = phase.enabled and named != ""
+            result[name].append(configs[name].gemms(is_enabled, named, phase.gradient))
             if named == "wgrad" and not stores[name].parameter.requires_grad:
                 frozen[name] = True
     if frozen:
@@ -52,7 +38,7 @@ def by_layer(
 def _named_by_layer(
     model: nn.Module, layers: Mapping[str, object], phase: Phase
 ) -> Mapping[str, str | None]:
-    """A layer that a mapping does not name has the empty string."""
+    """The `gemms` that the phase gives each layer, or "" where its mapping names none."""
     if not isinstance(phase.gemms, Mapping):
         return dict.fromkeys(layers, phase.gemms)
     gemms = dict.fromkeys(layers, "")

@@ -20,12 +20,13 @@ _STANDARD_DEVIATIONS = 8
 def are_trained(stores: Sequence[WeightStore]) -> bool:
     """Whether pruning by magnitude would undo training. A collective, if they are sharded."""
     sample = stores[:: math.ceil(len(stores) / _MOST_SAMPLES) or 1]
-    trained = sum(math.prod(it.shape) for it in sample if is_trained_and_dense(_sample(it)))
-    return trained > _LEAST_TRAINED_FRACTION * sum(math.prod(it.shape) for it in sample)
+    sizes = {store: math.prod(store.shape) for store in sample}
+    trained = sum(size for store, size in sizes.items() if is_trained_and_dense(_sample(store)))
+    return trained > _LEAST_TRAINED_FRACTION * sum(sizes.values())
 
 
 def _sample(store: WeightStore) -> Tensor:
-    """Taken together, a stack's experts would look independent."""
+    """The weight, or a stack's first expert: taken together, experts look independent."""
     if isinstance(stack := store.layer, Stack):
         return by_expert(store.read(), stack.experts, stack.is_transposed)[0]
     return store.read()
@@ -44,5 +45,5 @@ def is_trained_and_dense(matrix: Tensor) -> bool:
         wide = (matrix.t() if matrix.shape[0] > matrix.shape[1] else matrix).float()
         wide = wide - wide.mean()
         wide /= wide.norm()
-        excess = (wide @ wide.t()).square().sum() / sum(1 / it for it in wide.shape) - 1
+        excess = (wide @ wide.t()).square().sum() / sum(1 / side for side in wide.shape) - 1
     return bool(excess > _LEAST_EXCESS + _STANDARD_DEVIATIONS / math.sqrt(wide.numel()))

@@ -20,17 +20,17 @@ class Recipe:
     name: str
     sparse_from: float = 0.0
     longest_start: int = 1000
-    """In steps. A run that counts on early stopping can name a length that it will never reach."""
+    """The most steps of the dense start, as a run that stops early may be far shorter."""
     gemms: str | None = None
-    """Of the phase under masks."""
+    """The sparse GEMMs of the phase under masks."""
     tail_from: float | None = None
-    """With 0 there is never a mask."""
+    """Where the masks are dropped, if anywhere. With 0 there is never a mask."""
     tail_gemms: str | None = None
-    """None makes the tail dense."""
+    """The sparse GEMMs of the tail. None makes it dense."""
     is_frozen: bool = False
     """Whether the first mask stays. Otherwise a new one is chosen at every step."""
     masked_decay: float = 0.0
-    """Of a long run. Measured: it costs a run of 900 steps, and helps one of 10,000."""
+    """The decay of a long run. Measured: it costs a run of 900 steps, and helps one of 10,000."""
     pattern: str = "transposable"
     calibrates: bool = False
     """Whether the first mask is calibrated on the steps before it."""

@@ -34,19 +34,19 @@ from lightning_sp24.training.trained_layers import TrainedLayers
 from lightning_sp24.weights.stack import parent_of
 
 _UNFINISHED: weakref.WeakSet["Run"] = weakref.WeakSet()
+_CHOOSE_SPARSE = "To choose among 2:4 models only, set `eval_delay`."
 
 
 class Run:
     step = -1
     """The last optimizer step that began."""
-    is_in_batch = has_updated = _has_begun = _has_rewound = _ended_sparse = False
+    is_in_batch = _has_begun = _has_rewound = _ended_sparse = False
 
     def __init__(
         self,
         options: Options,
         model: nn.Module,
         total_steps: int | None,
-        *,
         wrapper: nn.Module | None = None,
         saved: SavedRun | None = None,
         world_size: int = 1,
@@ -59,10 +59,8 @@ class Run:
         for any schedule.
         """
         _release_abandoned_runs(model)
-        setup = self.setup = Setup.make(
-            options, model, model if wrapper is None else wrapper, saved
-        )
-        support.check_ranks(Ranks(world_size, None), setup.decisions)
+        setup = self.setup = Setup(options, model, model if wrapper is None else wrapper, saved)
+        support.check_ranks(Ranks(world_size, None), [layer.name for layer in setup.chosen])
         phases = setup.phases(total_steps, saved)
         timeline = Timeline.for_trial(phases) if is_trial else Timeline.resolve(phases, total_steps)
         gemms, roles = setup.gemms(timeline.phases), setup.roles(optimizers)
@@ -71,23 +69,22 @@ class Run:
         if saved is None:
             setup.warn_of_damage(were_loaded_late=False)
 
-        self.report, weights = setup.carry_out()
+        self.report, weights = setup.carry_out(gemms)
         devices = [weight.store.device for weight in weights.values()]
         self.model, self.weights, self.device = model, weights, devices[0]
         self.ranks = ranks = Ranks(world_size, self.device)
+        self.total_steps, self.is_resumed = total_steps, saved is not None
         self.timeline, self.position = timeline, timeline.position(-1)
         self._seed = ranks.first(torch.initial_seed()) if saved is None else saved.seed
         self._trained = TrainedLayers(model, weights, ranks, *roles)
 
-        estimates = any(own.wgrad.method == MVUE for each in gemms.values() for own in each)
+        estimates = any(phase.wgrad.method == MVUE for layer in gemms.values() for phase in layer)
         students = [weight.store for weight in weights.values() if weight.is_trained]
         self.distiller = distiller.Distiller(setup, students, ranks) if options.distills else None
-        self._calibrator = Calibrator(
-            setup, weights, ranks, timeline.first_sparse_step, total_steps
-        )
-        has_baseline = options.distill is not True
-        self.metrics = Metrics(weights, gemms, timeline, self._calibrator, has_baseline)
-        self.masking = Masking(setup, weights, gemms, timeline, self._trained)
+        start, has_baseline = timeline.first_sparse_step, options.distill is not True
+        self._calibrator = Calibrator(setup, weights, ranks, start, total_steps)
+        self.metrics = Metrics(weights, timeline, self._calibrator, has_baseline)
+        self.masking = masking = Masking(setup, weights, timeline, self._trained)
         self._fusion = Fusion(model, weights.values(), self._calibrator)
         # The teacher is copied before calibration prunes, and that comes before any mask.
         self._features: list[Feature] = [
@@ -106,7 +103,7 @@ class Run:
         if any(phase.gradient == GradientMode.SPARSE for phase in phases):
             ddp.reduce_kept_halves(setup.wrapper, weights.values())
         engine = deepspeed.find_engine(setup.wrapper)
-        self.hooks = OptimizerHooks(self) if engine is None else ZeroHooks(self, engine, weights)
+        self.hooks = ZeroHooks(masking, engine, weights) if engine else OptimizerHooks(masking)
         _UNFINISHED.add(self)
 
     @property
@@ -120,19 +117,23 @@ class Run:
     @property
     def awaits_sparsity(self) -> bool:
         """Whether the layers that were dense at the start all still are."""
-        moving = [own for own in self.weights.values() if own.is_trained and not own.is_fixed]
-        return bool(moving) and not any(own.phase_gemms.is_sparse or own.is_used for own in moving)
+        trained = (weight for weight in self.weights.values() if weight.is_trained)
+        moving = [weight for weight in trained if not weight.is_fixed]
+        has_started = any(weight.phase_gemms.is_sparse or weight.is_used for weight in moving)
+        return bool(moving) and not has_started
 
     @property
     def dense_until(self) -> int | None:
         """The step at which sparsity is expected to start, unless the next one is past that."""
-        start = self._calibrator.expected_end(self.step + 1) or self.timeline.first_sparse_step
+        pending = self._calibrator.pending
+        start = pending.expected_end(self.step + 1) if pending else self.timeline.first_sparse_step
         return start if start > self.step + 1 else None
 
     def begin_batch(self, step: int, ends_step: bool, measured: bool) -> None:
         """A micro-batch of optimizer step `step` is about to run. `Batch` explains the others."""
         begins_step = step != self.step or not self._has_begun
-        ends_calibration = self._calibrator.expected_end(step) == step
+        pending = self._calibrator.pending
+        ends_calibration = pending is not None and pending.expected_end(step) == step
         position = self.timeline.position(step) if ends_calibration else self._position_at(step)
         self.step, self.position, self._has_begun = step, position, True
         batch = Batch(step, position, begins_step, ends_step, measured, ends_calibration)
@@ -142,7 +143,7 @@ class Run:
         self.is_in_batch = True
 
     def take_up_loaded_weights(self) -> None:
-        """A loop may have loaded them since the run started. A collective."""
+        """Judges anew the weights, which a loop may have loaded since the start. A collective."""
         for weight in self.weights.values():
             weight.uncut_load()
             weight.before_load()
@@ -159,9 +160,9 @@ class Run:
         overall, by_layer = self.metrics.measure(
             self.position, self.masking.groups, self.report.model_parameters, self.ranks
         )
-        for feature in self._features:
-            overall |= feature.statistics()
-        return Statistics(overall, by_layer)
+        if self.distiller:
+            overall |= self.distiller.statistics()
+        return overall, by_layer
 
     def summary(self) -> Summary:
         is_sparse = outcome.is_sparse(self.weights) if self.is_running else self._ended_sparse
@@ -199,7 +200,7 @@ class Run:
 
     def give_way_to(self, saved: SavedRun) -> None:
         """End this run for one that continues `saved`, whose weights the model has been given."""
-        setup = self.setup.continuing(saved)
+        setup = Setup(self.setup.options, self.model, self.setup.wrapper, saved)  # may refuse
         if self.distiller:
             distiller.check(setup, saved)
         self.masking.forget_replaced()
@@ -208,13 +209,18 @@ class Run:
     def rewind(self, steps: int) -> None:
         """The model has been loaded from the checkpoint written after `steps` steps, for good."""
         is_24, self._has_rewound = self.masking.rewind(self.timeline.position(steps - 1)), True
-        is_calibrated = (
-            own.is_constant and own.input_norms is not None for own in self.weights.values()
-        )
-        if steps <= self._calibrator.pruning_step and any(is_calibrated):
-            outcome.warn_of_best_on_dense_base(steps)
+        bases = (weight for weight in self.weights.values() if weight.is_constant)
+        is_calibrated = any(weight.input_norms is not None for weight in bases)
+        if steps <= self._calibrator.pruning_step and is_calibrated:
+            warn(
+                f"The best checkpoint, from step {steps}, holds adapters for the dense base, which "
+                f"has been pruned since. Load them onto the original base. {_CHOOSE_SPARSE}"
+            )
         elif self.is_sparse and not is_24:
-            outcome.warn_of_dense_best(steps)
+            warn(
+                f"The best checkpoint, from step {steps}, was written in a dense phase. The model "
+                f"that was loaded from it is not 2:4. {_CHOOSE_SPARSE}"
+            )
 
     def finish(self, *, prune: bool, remember: bool = False) -> None:
         """Hand the model back with its original classes, pruned if the last phase was sparse.
@@ -238,7 +244,7 @@ class Run:
             warn(missed)
 
     def _position_at(self, step: int) -> Position:
-        latest = self.timeline.first_sparse_step - 1 if self._calibrator.is_pending else step
+        latest = self.timeline.first_sparse_step - 1 if self._calibrator.pending else step
         return self.timeline.position(min(step, latest))
 
     def _missed_phase(self) -> str | None:
@@ -247,12 +253,19 @@ class Run:
         is_early = self.step < last_start and not self._has_rewound
         ends_masked = has_masks(self.timeline.phases[-1])
         if is_early and self.is_sparse and not ends_masked:
-            return outcome.missed_dense_phase(steps, last_start)
-        if is_early and ends_masked and self.position.phase.enabled and not self.is_sparse:
-            return outcome.missed_sparsity(steps, last_start)
-        if self.awaits_sparsity:
-            return outcome.missed_sparsity(steps, self.dense_until or steps)
-        return None
+            return (
+                f"The run ended after {steps} steps, before its masks would be dropped at step "
+                f"{last_start}. So the model is 2:4, not dense. Train it further without the "
+                "callback, or plan a shorter run."
+            )
+        is_cut_off = is_early and ends_masked and self.position.phase.enabled and not self.is_sparse
+        if not (is_cut_off or self.awaits_sparsity):
+            return None
+        due = last_start if is_cut_off else self.dense_until or steps
+        return (
+            f"The run ended after {steps} steps, before sparsity started, so the model is not 2:4. "
+            f"Train past step {due}, or give a `schedule` that starts sooner."
+        )
 
     def _drop_replaced(self) -> None:
         if replaced := self._trained.check_in_place():
@@ -262,7 +275,7 @@ class Run:
 
 
 def _release_abandoned_runs(model: nn.Module) -> None:
-    """The HuggingFace Trainer tells no callback when a run fails."""
+    """Ends any run that still holds the model, as the HuggingFace Trainer reports no failure."""
     modules = set(model.modules())
     for run in list(_UNFINISHED):
         if any(parent_of(weight.store.layer) in modules for weight in run.weights.values()):

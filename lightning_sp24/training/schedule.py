@@ -71,7 +71,7 @@ class Phase:
 def _check_gemms(phase: Phase) -> None:
     if isinstance(phase.gemms, Mapping):
         object.__setattr__(phase, "gemms", dict(phase.gemms))
-        if not phase.gemms or not all(isinstance(it, str) for it in phase.gemms):
+        if not phase.gemms or not all(isinstance(key, str) for key in phase.gemms):
             raise ValueError(
                 f"`gemms` must map 'mlp', 'all' or glob patterns to GEMMs, not be {phase.gemms!r}."
             )
@@ -102,7 +102,7 @@ def has_masks(phase: Phase) -> bool:
     """Whether the forward pass of any layer is sparse."""
     if phase.gemms is None:
         return phase.enabled
-    return any("forward" in it for it in named_gemms(phase))
+    return any("forward" in gemms for gemms in named_gemms(phase))
 
 
 Schedule = Sequence[Phase | Mapping[str, Any]]
@@ -173,37 +173,27 @@ class Timeline:
 
     @property
     def first_sparse_step(self) -> int:
-        return next(start for start in self.starts if self.phase_at(start).enabled)
+        return next(start for start in self.starts if self.position(start).phase.enabled)
 
     def shares(self, total_steps: int) -> list[tuple[Phase, float]]:
         """Each phase that gets a step, the dense start included, with its fraction of the run."""
-        bounds = pairwise(min(it, total_steps) for it in (0, *self.starts, total_steps))
-        stretches = zip((BEFORE_FIRST_PHASE, *self.phases), bounds, strict=True)
-        return [(it, (end - start) / total_steps) for it, (start, end) in stretches if end > start]
+        bounds = pairwise(min(step, total_steps) for step in (0, *self.starts, total_steps))
+        lengths = (end - start for start, end in bounds)
+        stretches = zip((BEFORE_FIRST_PHASE, *self.phases), lengths, strict=True)
+        return [(phase, steps / total_steps) for phase, steps in stretches if steps > 0]
 
     def position(self, step: int) -> Position:
-        return Position(self.index_at(step), self.phase_at(step), self.mask_step(step))
-
-    def index_at(self, step: int) -> int:
-        """The phase's place in the schedule, or -1 before the first one."""
-        return bisect_right(self.starts, step) - 1
-
-    def phase_at(self, step: int) -> Phase:
-        index = self.index_at(step)
-        return self.phases[index] if index >= 0 else BEFORE_FIRST_PHASE
-
-    def mask_step(self, step: int) -> int | None:
-        """The step that chose the mask in force at `step`, or None if there is none.
-
-        A frozen phase inherits the mask of a sparse phase before it.
-        """
-        chosen = None
-        while has_masks(phase := self.phase_at(step)):
-            chosen = self.starts[self.index_at(step)]
+        """Where `step` lies. A frozen phase inherits the mask of a sparse phase before it."""
+        phases, chosen = (*self.phases, BEFORE_FIRST_PHASE), None
+        index = place = bisect_right(self.starts, step) - 1
+        while has_masks(phase := phases[place]):
+            chosen = self.starts[place]
             if phase.mask_interval is not None:
-                return step - (step - chosen) % phase.mask_interval
+                chosen = step - (step - chosen) % phase.mask_interval
+                break
             step = chosen - 1
-        return chosen
+            place = bisect_right(self.starts, step) - 1
+        return Position(index, phases[index], chosen)
 
 
 def step_at(fraction: float, total_steps: int) -> int:
@@ -218,7 +208,7 @@ def _as_phase(entry: Phase | Mapping[str, Any]) -> Phase:
             f"A schedule holds Phase objects or mappings with a 'start', not {entry!r}."
         )
     for key in entry:
-        check_choice("phase key", key, (it.name for it in fields(Phase)))
+        check_choice("phase key", key, (known.name for known in fields(Phase)))
     return Phase(**entry)
 
 

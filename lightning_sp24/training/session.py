@@ -53,7 +53,7 @@ class Sparse24Session(Driver):
         if not isinstance(model, nn.Module):
             raise TypeError(f"`model` must be an nn.Module, not a {type(model).__name__}.")
         given = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
-        if not given or not all(hasattr(it, "param_groups") for it in given):
+        if not given or not all(hasattr(entry, "param_groups") for entry in given):
             raise TypeError(
                 f"`optimizer` must be an optimizer or a list of them, not {optimizer!r}."
             )
@@ -76,22 +76,19 @@ class Sparse24Session(Driver):
         if self._running:
             raise RuntimeError("This session has started already. Use `with`, or `start()`, once.")
         saved, steps = self._loaded or (None, 0)
-        model, ranks = unwrapped(self._wrapper), self._ranks()
-        optimizers = support.optimizers_of(self._wrapper, self._optimizers)
-        run = self._start(
-            model, self._wrapper, self._total_steps, saved, ranks.count, not ranks.index, optimizers
-        )
+        wrapper, model, ranks = self._wrapper, unwrapped(self._wrapper), self._ranks()
+        optimizers = support.optimizers_of(wrapper, self._optimizers)
+        run = Run(self._options, model, self._total_steps, wrapper, saved, ranks.count, optimizers)
+        self._start(run)
         self._loaded, self.step = None, steps
         self._interval = run.ranks.first(self._options.log_every_n_steps or _LOG_INTERVAL)
         self._measured_step: int | None = None
         self._calls, self._calls_per_step = 0, 1
-        self._is_new, self._is_checked = saved is None, False
-        self._is_paused = self._hears_training = False
+        self._is_checked = self._is_paused = self._hears_training = False
         self._stop_listening()
         self._listeners = [counter := StepCounter(optimizers, self._end_step)]
-        self._listeners += (
-            ModelCall(it, self._before_call, self._after_call) for it in entry_points(self._wrapper)
-        )
+        for module in entry_points(wrapper):
+            self._listeners.append(ModelCall(module, self._before_call, self._after_call))
         run.hooks.on_step = counter.hear
         if saved is None or saved.step == steps:
             self._begin_batch(run)
@@ -125,12 +122,12 @@ class Sparse24Session(Driver):
             return replace(saved, steps_taken=steps).to_dict()
         if (run := self._run) is None:
             raise RuntimeError("There is no state until the session has started.")
-        is_sharded = any(it.store.is_sharded for it in run.weights.values())
+        is_sharded = any(weight.store.is_sharded for weight in run.weights.values())
         kept = run.save(keep=not (is_sharded and run.ranks.index))
         return replace(kept, steps_taken=self.step).to_dict() if kept else sharing.placeholder()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Call it on every rank, before or after the model is loaded."""
+        """Continue a saved run. Call it on every rank, before or after the model is loaded."""
         stored = sharing.from_first_rank(state_dict, self._ranks())
         saved = SavedRun.from_dict(stored, self._options)
         steps = saved.step + 1 if saved.steps_taken is None else saved.steps_taken
@@ -170,8 +167,8 @@ class Sparse24Session(Driver):
                 self._is_paused = True
             return
         if not self._is_checked:
-            support.check_stores(it.store for it in run.weights.values())
-            if self._is_new and not run.has_updated:  # weights may have been loaded since
+            support.check_stores(weight.store for weight in run.weights.values())
+            if not (run.is_resumed or run.hooks.has_updated):
                 run.take_up_loaded_weights()
             self._is_checked = True
         self._calls += 1
@@ -189,7 +186,7 @@ class Sparse24Session(Driver):
                 output["loss"] = self.distilled(loss)
 
     def _await_backward(self, output: Any) -> None:
-        """A call is training only if backward reaches it. An output that hides its tensors is."""
+        """Counts a call as training once backward reaches it, or if its output shows no tensor."""
         tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
         self._hears_training |= not tensors and output is not None
         for tensor in () if self._hears_training else tensors:

@@ -68,33 +68,32 @@ def check_model(wrapper: nn.Module) -> None:
 
 
 def without_unsplittable(wrapper: nn.Module, decisions: list[Decision]) -> list[Decision]:
-    """A layer that tensor parallelism splits in a way that we cannot follow must stay as it is."""
-    eligible = {it.name: it.module for it in decisions if it.target or it.is_spare}
-    obstacles = tensor_parallel.obstacles(wrapper, eligible)
-    refused = {
-        it.name: obstacles[it.name] for it in decisions if it.target and it.name in obstacles
-    }
-    activations = {it.name: it.module for it in decisions if it.target == "activation"}
-    split = tensor_parallel.split_layers(wrapper, activations.values())
-    refused |= {
-        name: "its input is to be pruned" for name, it in activations.items() if it in split
-    }
+    """Skips layers that tensor parallelism splits in an unknown way, or refuses chosen ones."""
+    eligible = (decision.module for decision in decisions if decision.target or decision.is_spare)
+    split, kept, refused = tensor_parallel.split_layers(wrapper, eligible), [], []
+    for decision in decisions:
+        layer, obstacle = decision.module, ""
+        if layer in split:
+            obstacle = tensor_parallel.obstacle(layer, split[layer])
+            if decision.target == "activation":
+                obstacle = "its input is to be pruned"
+        if obstacle and decision.target:
+            refused.append(f"{decision.name} ({obstacle})")
+        kept.append(replace(decision, reason=obstacle or decision.reason))
     if refused:
-        layers = listing((f"{name} ({reason})" for name, reason in refused.items()), 4)
-        raise Unsupported.TENSOR_PARALLELISM.error(f" for {layers}")
-    return [replace(it, reason=obstacles.get(it.name, it.reason)) for it in decisions]
+        raise Unsupported.TENSOR_PARALLELISM.error(f" for {listing(refused, 4)}")
+    return kept
 
 
-def check_ranks(ranks: Ranks, decisions: list[Decision]) -> None:
-    """A collective."""
-    names = ranks.gather([it.name for it in decisions if it.target])
-    if any(it != names[0] for it in names):
+def check_ranks(ranks: Ranks, names: list[str]) -> None:
+    """Refuses ranks that would convert layers of other `names`. A collective."""
+    if any(theirs != names for theirs in ranks.gather(names)):
         raise Unsupported.PIPELINE.error()
 
 
 def check_stores(stores: Iterable[WeightStore]) -> None:
-    """An engine that the run knows nothing of would update the weights unseen."""
-    for weight in (it.parameter for it in stores if not it.is_sharded):
+    """Refuses weights under an engine that the run was not given, and that would update them."""
+    for weight in (store.parameter for store in stores if not store.is_sharded):
         if is_dtensor(weight) or deepspeed.is_managed(weight) or sharding.is_flattened(weight):
             raise RuntimeError(
                 "The model is sharded by an engine that lightning_sp24 was not given. Start the "
@@ -108,12 +107,12 @@ def parameter_ids(optimizer: Optimizer) -> set[int]:
 
 
 def optimizers_of(wrapper: nn.Module, given: Iterable[Optimizer]) -> list[Optimizer]:
-    """Those that train the model. ZeRO's is heard of through its engine."""
+    """The `given` optimizers that train the model. ZeRO's is heard of through its engine."""
     if deepspeed.find_engine(wrapper) is not None:
         return []
     check_model(wrapper)
-    own = set(map(id, wrapper.parameters()))
-    if not (found := [it for it in given if not own.isdisjoint(parameter_ids(it))]):
+    ids = set(map(id, wrapper.parameters()))
+    if not (found := [optimizer for optimizer in given if ids & parameter_ids(optimizer)]):
         raise ValueError(
             "The optimizer holds none of the model's parameters, so the session would hear of no "
             "step. Make it from `model.parameters()`, after any sharding. With DeepSpeed, pass "
@@ -125,9 +124,6 @@ def optimizers_of(wrapper: nn.Module, given: Iterable[Optimizer]) -> list[Optimi
 def check_adapters(model: nn.Module, pruned: set[nn.Module]) -> None:
     for module in model.modules():
         uses_dora = vars(module).get("use_dora")
-        if (
-            isinstance(uses_dora, dict)
-            and any(uses_dora.values())
-            and adapted_layer(module) in pruned
-        ):
+        has_dora = isinstance(uses_dora, dict) and any(uses_dora.values())
+        if has_dora and adapted_layer(module) in pruned:
             raise Unsupported.DORA.error()

@@ -7,7 +7,7 @@ What reads a sharded weight or chooses its mask is a collective.
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any, Self, TypeVar
 
 import torch
@@ -29,13 +29,11 @@ class WeightGroup:
         """Whether the schedule may yet move or drop the masks. If not, no pruned value is held."""
 
     @classmethod
-    def partition(
-        cls, weights: Iterable[WeightState], schedule_of: Callable[[WeightState], Hashable]
-    ) -> list[Self]:
+    def partition(cls, weights: Iterable[WeightState]) -> list[Self]:
         alike = defaultdict(list)
         for weight in weights:
             role = weight.is_fixed, weight.is_constant
-            alike[weight.config, weight.store.kind, role, schedule_of(weight)].append(weight)
+            alike[weight.config, weight.store.kind, role, weight.schedule].append(weight)
         return list(map(cls, alike.values()))
 
     def masked(self) -> list[WeightState]:
@@ -44,20 +42,18 @@ class WeightGroup:
     def update_masking(self) -> None:
         """Masks the weights that are due a mask and lack one, and unmasks those that are not."""
         self.unmask([weight for weight in self.masked() if not weight.is_due_a_mask])
-        if joining := [own for own in self.weights if own.mask is None and own.is_due_a_mask]:
+        due = (weight for weight in self.weights if weight.mask is None and weight.is_due_a_mask)
+        if joining := list(due):
             self.mask(joining, self._choose(joining))
         for weight in self.masked():
-            if bool(weight.pruned) != self._holds(weight):
-                weight.pruned = (
-                    [] if weight.pruned else [part.new_pruned() for part in weight.parts()]
-                )
+            self._hold_pruned(weight)
 
     def mask(self, weights: Weights, chosen: Sequence[Tensor]) -> None:
         """Splits unmasked weights by these masks."""
         for weight, mask in zip(weights, chosen, strict=True):
             weight.set_mask(mask)
-            if not weight.pruned and self._holds(weight):
-                weight.pruned = [part.new_pruned() for part in weight.parts()]
+            if not weight.pruned:
+                self._hold_pruned(weight)
             weight.is_merged = True
         self.split(weights)
 
@@ -89,9 +85,8 @@ class WeightGroup:
             weight.store.after_write()
 
     def refresh(self, weights: Weights) -> None:
-        weights = [
-            own for own in weights if not (own.mask is None or own.is_fixed or own.is_constant)
-        ]
+        masked = (weight for weight in weights if weight.mask is not None)
+        weights = [weight for weight in masked if not (weight.is_fixed or weight.is_constant)]
         if self._store.is_sharded or any(weight.input_norms is not None for weight in weights):
             self.merge(weights)
             for weight in weights:
@@ -114,21 +109,20 @@ class WeightGroup:
         self.split(self.weights)  # after a step that failed
         cut = []
         for weight in self.masked():
-            is_loaded, is_sharded = weight.sums_before_load is not None, self._store.is_sharded
-            if is_loaded or (
-                not is_sharded and (checks_all or weight.stamp != weight.current_stamp())
-            ):
+            is_written = weight.stamp != weight.current_stamp()
+            is_due = (is_written or checks_all) and not self._store.is_sharded
+            if is_due or weight.sums_before_load is not None:
                 cut += [weight] * self._take_write(weight)
-            elif weight.store.state_dict_has_views and weight.stamp != weight.current_stamp():
+            elif is_written and weight.store.state_dict_has_views:
                 self._check_shard(weight)
         return cut
 
-    def add_masked_decay(self, owned: Set[int], decay: float, grad_scale: Tensor | None) -> None:
-        """To the gradients of the merged weights whose parameters' ids are `owned`."""
+    def add_masked_decay(self, stepped: Set[int], decay: float, grad_scale: Tensor | None) -> None:
+        """Adds masked decay to the gradients of the merged weights whose ids are `stepped`."""
         operands = [
             (grad, weight.store.local(), weight.store.cut_mask(weight.mask))
             for weight in self.weights
-            if weight.pruned and weight.mask is not None and id(weight.store.parameter) in owned
+            if weight.pruned and weight.mask is not None and id(weight.store.parameter) in stepped
             if (grad := weight.store.gradient) is not None
         ]
         for lot in self._on_device(operands, written=(0,)):
@@ -152,27 +146,27 @@ class WeightGroup:
         rows[:, 3] += torch.stack(torch._foreach_norm(held, 2, torch.float64)).square().to(rows)
         return rows
 
-    def _holds(self, weight: WeightState) -> bool:
-        """One that may turn out never to be called has to be given back whole."""
-        return not weight.is_fixed and (self.values_can_return or not weight.known_used)
+    def _hold_pruned(self, weight: WeightState) -> None:
+        """Makes room for the pruned values, or frees it. An uncalled layer needs them back."""
+        if weight.is_fixed or (weight.known_used and not self.values_can_return):
+            weight.pruned = []
+        elif not weight.pruned:
+            weight.pruned = [part.new_pruned() for part in weight.parts()]
 
     def _choose(self, weights: Weights, as_written: bool = False) -> list[Tensor]:
         fixed = [weight.fixed_mask for weight in weights if weight.fixed_mask is not None]
         if not weights or (fixed and not as_written):
             return fixed
         select = functools.partial(ops.select_masks_, rule=self._rule, backend=self._backend)
-        is_scaled = not as_written and any(weight.input_norms is not None for weight in weights)
-        chosen = {weight: weight.store.new_mask() for weight in weights}
-        for lot in (
-            ([weight] for weight in weights) if is_scaled else [weights]
-        ):  # scores are copies
-            parts = [weight.scores() if is_scaled else weight.store.local() for weight in lot]
-            stores = [weight.store for weight in lot]
-            self._store.select_masks(stores, parts, [chosen[weight] for weight in lot], select)
-        return list(chosen.values())
+        if as_written or all(weight.input_norms is None for weight in weights):
+            parts = {weight.store: weight.store.local() for weight in weights}
+            return self._store.select_masks(parts, select)
+        # One at a time, as scores are copies.
+        scores = ({weight.store: weight.scores()} for weight in weights)
+        return [mask for part in scores for mask in self._store.select_masks(part, select)]
 
     def _take_write(self, weight: WeightState) -> bool:
-        """Whether the weight that was written is not 2:4."""
+        """Masks a weight that other code has written, and gives whether it was not 2:4."""
         weight.uncut_load()
         weight.parts()  # whose mask follows a weight that has moved
         mask, present = weight.mask, weight.store.held_mask(weight.store.nonzeros())
@@ -189,7 +183,7 @@ class WeightGroup:
         return not is_24
 
     def _check_shard(self, weight: WeightState) -> None:
-        """The other ranks may not know of the write, so no collective can follow it."""
+        """Refuses a 2:4 shard that was written in place, as other ranks may not know of it."""
         values, mask, _ = part = weight.parts()[0]
         kept = masks.expand(mask, *values.shape) if part.is_tiled else mask
         if values.masked_fill(kept, 0).any() and masks.is_24(values):

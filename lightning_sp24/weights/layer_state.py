@@ -59,7 +59,7 @@ class LayerState:
     packed: KeptCast | None = None
     """The packed weight, from a training call until activation checkpointing repeats that call."""
     is_recomputed = False
-    """Whether a call has been repeated so."""
+    """Whether activation checkpointing has repeated a call."""
 
     def __init__(self, config: LayerConfig, gemms: Gemms, transposed: bool, usage: Usage) -> None:
         self.config, self.gemms, self.usage = config, gemms, usage
@@ -93,7 +93,7 @@ class LayerState:
         """
 
     def unpickled_in(self, layer: object) -> "LayerState":
-        """The states in older pickles make today's here."""
+        """The state to use in an unpickled `layer`. Those of older releases convert themselves."""
         return self
 
     def gemms_of_copy(self) -> Gemms:
@@ -105,8 +105,8 @@ class LayerState:
                 "A layer that tensor parallelism splits cannot be copied or pickled during a run. "
                 "Copy the model before the run starts, or use its state_dict()."
             )
-        *each, gradient = self.gemms_of_copy()
-        gemms = [gemm._asdict() for gemm in each]  # type: ignore[union-attr]
+        *products, gradient = self.gemms_of_copy()
+        gemms = [gemm._asdict() for gemm in products]  # type: ignore[union-attr]
         fields = self.config._asdict(), gemms, gradient, self.transposed, self.usage
         return _unpickle, (_PICKLE_VERSION, *fields)
 
@@ -122,9 +122,8 @@ def _unpickle(
     if version > _PICKLE_VERSION:
         raise ValueError("This model was pickled by a newer lightning_sp24. Upgrade it.")
     forward, dgrad, wgrad = (Gemm(**gemm) for gemm in gemms)
-    return LayerState(
-        LayerConfig(**config), Gemms(forward, dgrad, wgrad, gradient), transposed, usage
-    )
+    current = Gemms(forward, dgrad, wgrad, gradient)
+    return LayerState(LayerConfig(**config), current, transposed, usage)
 
 
 def _terms(source: Tensor, how: object) -> tuple[object, ...]:

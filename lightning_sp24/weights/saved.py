@@ -25,12 +25,12 @@ class SavedLayer:
     trained: bool
     """Whether the run has taken the layer as its own to prune."""
     mask: Tensor | None = None
-    """The saved weight is zero outside it."""
+    """The compact mask, outside which the saved weight is zero."""
     previous_mask: Tensor | None = None
     pruned: Tensor | None = None
     """The values that the mask prunes, or None if they are all zero."""
     pruned_average: Tensor | None = None
-    """The same, of the weights that a weight-averaging callback keeps."""
+    """The values that the mask prunes from a weight-averaging callback's average."""
     input_norms: Tensor | None = None
     """What calibration found, by which every later mask weighs the columns. Where the
     matrix has experts one below the other, it has a row for each."""
@@ -51,9 +51,7 @@ class SavedLayer:
                 return "has a mask that is not 2:4"
             pruned = self.out_features * self.in_features - int(masks.count(self.mask))
         for values in (self.pruned, self.pruned_average):
-            if values is not None and not (
-                values.is_floating_point() and values.shape == (pruned,)
-            ):
+            if values is not None and (values.shape != (pruned,) or not values.is_floating_point()):
                 return f"has {values.numel()} {values.dtype} values for {pruned} pruned weights"
         kept = self.out_features * self.in_features - pruned
         if self.kept is not None and (self.mask is None or self.kept.shape != (kept,)):
@@ -71,7 +69,7 @@ class Snapshot(NamedTuple):
     """What this rank has of a weight's state. It outlives the run, and the weight."""
 
     layer: SavedLayer
-    """With the masks that this rank holds, and no values."""
+    """The layer's entry, with the masks that this rank holds and no values."""
     pruned: Tensor | None
     """This rank's part of the weight, with the pruned values and zeros for the kept ones."""
 
@@ -95,7 +93,7 @@ class Snapshot(NamedTuple):
         return Snapshot(self.layer, None if self.pruned is None else self.pruned.cpu())
 
     def as_saved(self, weight: WeightState, with_weight: bool) -> SavedLayer:
-        """Without `with_weight`, the checkpoint leaves the weight out. A collective."""
+        """Gathers the entry, for a checkpoint that has the weight itself or not. A collective."""
         store, layer = weight.store, self.layer
         if layer.mask is None or not (with_weight or layer.input_norms is not None):
             return replace(layer, mask=None, previous_mask=None)
@@ -110,7 +108,7 @@ class Snapshot(NamedTuple):
 
 
 def load_layer(weight: WeightState, group: WeightGroup, saved: SavedLayer) -> bool:
-    """False if the weight is not the one that was saved, and is left as it is. A collective."""
+    """Restores a weight's state. Gives False if it is not the saved weight. A collective."""
     store, norms = weight.store, saved.input_norms
     weight.forget_if_replaced()
     group.unmask([weight] * (weight.mask is not None))
@@ -125,9 +123,8 @@ def load_layer(weight: WeightState, group: WeightGroup, saved: SavedLayer) -> bo
 
     mask = saved.mask.to(store.mask_device, copy=True)
     if saved.kept is not None:
-        store.write(
-            masks.with_pruned_values(store.local().new_zeros(store.shape), ~mask, saved.kept)
-        )
+        zeros = store.local().new_zeros(store.shape)
+        store.write(masks.with_pruned_values(zeros, ~mask, saved.kept))
     if (store.nonzeros() & ~mask).any():
         found = masks.pruned_values(store.read(), mask)
         if found is None or saved.pruned is None or not found.equal(saved.pruned.to(found)):

@@ -35,7 +35,7 @@ class Stack(nn.Module):
 
     @property
     def _shape(self) -> tuple[int, ...]:
-        """Zeros, where FSDP1 has left only a flat slice."""
+        """The whole parameter's shape, or zeros where FSDP1 has left only a flat slice."""
         shape = getattr(self.weight, "ds_shape", self.weight.shape)
         return shape if len(shape) == 3 else (0, 0, 0)
 
@@ -53,7 +53,7 @@ class Stack(nn.Module):
 
     @property
     def matrices(self) -> Tensor:
-        """A view, [experts, out, in]."""
+        """A view of the weight as [experts, out, in]."""
         weight = self.weight.detach()
         return weight.mT if self.is_transposed else weight
 
@@ -67,7 +67,7 @@ class Stack(nn.Module):
 
 
 def as_matrix(like_weight: Tensor, is_transposed: bool) -> Tensor:
-    """A view."""
+    """A view of a weight, or of a stack of them, as one [out, in] matrix."""
     if like_weight.dim() == 3 and not like_weight.is_contiguous():
         raise ValueError(
             "A converted stack of experts has to be contiguous, and one has been given other "
@@ -88,7 +88,7 @@ def parent_of(layer: nn.Module) -> nn.Module:
 
 
 def weight_key(name: str, layer: nn.Module) -> str:
-    """A stack goes by the name of its parameter."""
+    """The state-dict key of a layer's weight. A stack goes by the name of its parameter."""
     return name if isinstance(layer, Stack) else f"{name}.weight"
 
 
@@ -98,4 +98,4 @@ def has_bias(parent: nn.Module) -> bool:
 
 def gets_sorted_tokens(parent: nn.Module) -> bool:
     """Llama 4 hands every expert all tokens, scaled by their scores, and no routing."""
-    return "Llama4TextExperts" in [it.__name__ for it in type(parent).__mro__]
+    return "Llama4TextExperts" in [cls.__name__ for cls in type(parent).__mro__]

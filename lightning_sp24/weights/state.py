@@ -30,33 +30,35 @@ class WeightState(LayerState):
     stamp: tuple[int, int] | None = None
     """The Parameter's address and version when it was last masked. Most writes change one."""
     sums_before_load: Tensor | None = None
-    """Of each row, if `load_state_dict` has written the weight since then."""
+    """The sum of each row as it was, if `load_state_dict` has written the weight since."""
     _cut_from_load: tuple[Tensor, Tensor] | None = None
-    """The mask of what it wrote, and the values which that prunes."""
+    """The mask of what `load_state_dict` wrote, and the values which that prunes."""
 
     is_trained = True
     """Whether the weight is the run's to prune. A teacher's, for one, is not."""
     known_used = False
     """Whether the layer is known to have run sparse on some rank, perhaps before a checkpoint."""
     is_presumed_used = True
-    """Until the first sparse step has shown which layers are called."""
+    """Whether the layer counts as called, as all do until the first sparse step has shown."""
     is_released = False
+    schedule: tuple[Gemms, ...] = ()
+    """The layer's GEMMs in each phase, and last, at index -1, in the steps before the first."""
 
     def __init__(
-        self, alone: LayerState, store: WeightStore, fixed_mask: Tensor | None, is_adapted: bool
+        self, state: LayerState, store: WeightStore, fixed_mask: Tensor | None, is_adapted: bool
     ) -> None:
         """A `fixed_mask` comes from the weight's zeros. `is_adapted` marks part of a PEFT base."""
-        super().__init__(alone.config, alone.config.gemms(False), alone.transposed, alone.usage)
+        super().__init__(state.config, state.config.gemms(False), state.transposed, state.usage)
         self.store, self.is_adapted = store, is_adapted
         self.fixed_mask = None if fixed_mask is None else store.held_mask(fixed_mask)
-        self.prunes_weight = alone.config.target == "weight"
+        self.prunes_weight = state.config.target == "weight"
         self.phase_gemms = self.gemms
         """What the phase asks of the layer. One that is not being trained runs dense instead."""
         self.pruned: list[Tensor] = []
-        """For each of `store.matrices()`. It is empty if the values can never return."""
+        """The pruned values of each of `store.matrices()`, or none if they can never return."""
         self._part_masks: list[Tensor] = []
         self.is_split = store.is_split
-        self.repacks = self.prunes_weight and (store.is_gathered or _needs_room(store, alone))
+        self.repacks = self.prunes_weight and (store.is_gathered or _needs_room(store, state))
         # Stacks are most of a model, so keeping them packed would raise the peak memory.
         if self.prunes_weight and not (store.is_sharded or isinstance(store.layer, Stack)):
             self.packed = KeptCast()
@@ -72,12 +74,12 @@ class WeightState(LayerState):
 
     @property
     def is_constant(self) -> bool:
-        """Other frozen weights may change unseen, as those of an averaged teacher do."""
+        """Whether it is a frozen PEFT base. Other frozen weights, such as an EMA, may change."""
         return self.is_adapted and not self.store.parameter.requires_grad
 
     @property
     def is_due_a_mask(self) -> bool:
-        """The same on every rank. A layer that never runs may have its weight read directly."""
+        """Whether to mask it now, on every rank. An uncalled layer's may be read directly."""
         is_ours = self.is_trained and (self.known_used or self.is_presumed_used)
         return is_ours and self.phase_gemms.masks_weight and not self.is_released
 
@@ -93,17 +95,21 @@ class WeightState(LayerState):
         assert mask is not None
         if not self.store.is_sharded:
             (matrix,), pruned = matrices, self.pruned[0] if self.pruned else None
-            if mask.device != matrix.device or (
-                pruned is not None and pruned.dtype != matrix.dtype
-            ):
-                return self._followed(matrix)
+            is_cast = pruned is not None and pruned.dtype != matrix.dtype
+            if is_cast or mask.device != matrix.device:  # they follow the model
+                self.mask = mask = mask.to(matrix.device)
+                if pruned is not None:
+                    self.pruned = [pruned := pruned.to(matrix)]
+                if self.previous_mask is not None:
+                    self.previous_mask = self.previous_mask.to(matrix.device)
             return [ops.Part(matrix, mask, pruned)]
-        self._part_masks = self._part_masks or [self.store.mask_of(own, mask) for own in matrices]
+        if not self._part_masks:
+            self._part_masks = [self.store.mask_of(matrix, mask) for matrix in matrices]
         held: Sequence[Tensor | None] = self.pruned or [None] * len(matrices)
         return list(map(ops.Part, matrices, self._part_masks, held))
 
     def set_mask(self, mask: Tensor | None) -> None:
-        """With None, it forgets the pruned values too."""
+        """Records the mask, without applying it. None drops the pruned values too."""
         self.mask, self._part_masks = mask, []
         if mask is None:
             self.pruned, self.previous_mask, self.is_merged = [], None, False
@@ -114,7 +120,7 @@ class WeightState(LayerState):
         return 0 if self.store.is_sharded else parameter.data_ptr(), parameter._version
 
     def was_replaced_by_load(self) -> bool:
-        """Loading the same values again, as after an evaluation of other weights, replaces none."""
+        """Whether a load has left other values. It may put the same back, after an evaluation."""
         return self.sums_before_load is not None and not self.sums_before_load.equal(self._sums())
 
     def pruned_matrix(self) -> Tensor:
@@ -158,10 +164,8 @@ class WeightState(LayerState):
         """Gives the Parameter all that `load_state_dict` wrote."""
         if self._cut_from_load is not None:
             values, (mask, pruned) = self.store.local(), self._cut_from_load
-            part, self._cut_from_load = (
-                ops.Part(values, mask.to(values.device), pruned.to(values)),
-                None,
-            )
+            self._cut_from_load = None
+            part = ops.Part(values, mask.to(values.device), pruned.to(values))
             ops.merge_([part], None, self.config.backend)
 
     def forget_if_replaced(self) -> None:
@@ -185,17 +189,6 @@ class WeightState(LayerState):
     def _sums(self) -> Tensor:
         local = self.store.local()
         return local.sum(1, dtype=torch.promote_types(local.dtype, torch.float32)).cpu()
-
-    def _followed(self, matrix: Tensor) -> list[ops.Part]:
-        """The model has been moved or cast."""
-        assert self.mask is not None
-        self.mask, self.pruned = (
-            self.mask.to(matrix.device),
-            [own.to(matrix) for own in self.pruned],
-        )
-        if self.previous_mask is not None:
-            self.previous_mask = self.previous_mask.to(matrix.device)
-        return self.parts()
 
 
 def _needs_room(store: WeightStore, state: LayerState) -> bool:

@@ -5,7 +5,7 @@ the layer multiplies by, which is the whole weight unless that is split, and is 
 ranks that multiply by it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -26,13 +26,13 @@ def is_transposed(layer: nn.Module) -> bool:
 def oriented(layer: nn.Module, like_weight: Tensor) -> Tensor:
     """Turns a tensor from the stored orientation of `layer`'s weight to [out, in].
 
-    But for a stack, it turns one back too.
+    It turns one back too, unless the layer is a stack.
     """
     return as_matrix(like_weight, is_transposed(layer))
 
 
 def features(layer: Any) -> tuple[int, int]:
-    """Inputs and outputs. The weight's shape would not do: sharding flattens it."""
+    """A layer's numbers of inputs and outputs. Sharding may have flattened its weight."""
     if isinstance(layer, Stack):  # of the one matrix that it is seen as
         inputs, outputs, count = layer.in_features, layer.out_features, layer.experts
         return (count * inputs, outputs) if layer.is_transposed else (inputs, count * outputs)
@@ -71,12 +71,12 @@ class WeightStore:
 
     @property
     def held_shape(self) -> tuple[int, int]:
-        """Of the matrix that the layer multiplies by."""
+        """The shape of the matrix that the layer multiplies by."""
         return self.shape
 
     @property
     def has_gradient(self) -> bool:
-        """The same on every rank, once the gradients are reduced."""
+        """Whether the weight has a gradient. Ranks agree on it once gradients are reduced."""
         return self.parameter.grad is not None
 
     @property
@@ -107,7 +107,7 @@ class WeightStore:
         """The `matrices` have changed."""
 
     def mask_of(self, matrix: Tensor, mask: Tensor) -> Tensor:
-        """For one of the `matrices`: compact, or boolean if it cuts through tiles."""
+        """The mask of one of the `matrices`: compact, or boolean if that cuts through tiles."""
         if matrix.shape == self.held_shape:
             return mask.to(matrix.device)
         cut = self.cut_mask(mask).to(matrix.device)
@@ -126,7 +126,7 @@ class WeightStore:
         return local
 
     def held_mask(self, whole: Tensor) -> Tensor:
-        """From the compact mask of the whole weight."""
+        """The part of the whole weight's compact mask that this rank multiplies by."""
         return whole
 
     def whole_mask(self, held: Tensor) -> Tensor:
@@ -136,15 +136,10 @@ class WeightStore:
         return None if self.layer.bias is None else self.layer.bias.detach()
 
     @classmethod
-    def select_masks(
-        cls,
-        stores: Sequence[Self],
-        parts: Sequence[Tensor],
-        out: Sequence[Tensor],
-        select: SelectInto,
-    ) -> None:
-        """Write the masks of the matrices of which `parts` are this rank's."""
-        select(parts, out)
+    def select_masks(cls, parts: Mapping[Self, Tensor], select: SelectInto) -> list[Tensor]:
+        """The masks of the matrices of which `parts` are this rank's, for stores of one `kind`."""
+        select(list(parts.values()), out := [store.new_mask() for store in parts])
+        return out
 
     # What follows is the same for every engine.
 
@@ -164,7 +159,7 @@ class WeightStore:
         """The non-zero entries of the whole weight, as a compact mask."""
 
         def select(matrices: Sequence[Tensor], out: Sequence[Tensor]) -> None:
-            out[0].copy_(masks.compress(matrices[0] != 0))
+            for matrix, mask in zip(matrices, out, strict=True):
+                mask.copy_(masks.compress(matrix != 0))
 
-        self.select_masks([self], [self.local()], [mask := self.new_mask()], select)
-        return self.whole_mask(mask)
+        return self.whole_mask(*self.select_masks({self: self.local()}, select))

@@ -139,7 +139,7 @@ def test_numpy_numbers_are_taken_as_pythons():
 def test_a_long_chain_of_frozen_phases_keeps_the_first_mask():
     schedule = [Phase(step, mask_interval=None) for step in range(1100)]
     timeline = Timeline.resolve(tuple(schedule), 1100)
-    assert timeline.mask_step(1099) == 0
+    assert timeline.position(1099).mask_step == 0
 
 
 def test_each_trainer_names_its_own_callback(tmp_path):

@@ -22,7 +22,7 @@ def test_every_phase_runs_however_short_the_run(recipe, steps):
     with warnings.catch_warnings():
         warnings.simplefilter("error", Sparse24Warning)
         timeline = Timeline.resolve(parse_schedule(recipe.phases(steps)), steps)
-    assert has_masks(timeline.phase_at(steps - 1)) == (recipe.tail_from is None or steps == 1)
+    assert has_masks(timeline.position(steps - 1).phase) == (recipe.tail_from is None or steps == 1)
 
 
 @pytest.mark.parametrize(

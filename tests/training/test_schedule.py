@@ -16,10 +16,11 @@ def test_phases_and_masks_by_step():
         Phase(0.5, mask_interval=None),
     ]
     timeline = resolve(schedule, 20)
-    assert [timeline.index_at(s) for s in range(12)] == [-1, -1, 0, 0, 0, 0, 0, 1, 1, 2, 3, 3]
+    positions = list(map(timeline.position, range(12)))
+    assert [position.index for position in positions] == [-1, -1, 0, 0, 0, 0, 0, 1, 1, 2, 3, 3]
     masks = [None, None, 2, 2, 2, 5, 5, 5, 5, None, 10, 10]
-    assert [timeline.mask_step(s) for s in range(12)] == masks
-    assert timeline.phase_at(7).gradient == "dense"
+    assert [position.mask_step for position in positions] == masks
+    assert timeline.position(7).phase.gradient == "dense"
 
 
 def test_shares_are_not_lost_to_rounding():

@@ -78,7 +78,7 @@ class Interleaving(RuleBasedStateMachine):
 
     @rule()
     def measure(self):
-        assert self.session.measure().overall["sp24/sparsity"] == 0.5
+        assert self.session.measure()[0]["sp24/sparsity"] == 0.5
 
     @precondition(lambda self: not self.is_written)
     @rule()

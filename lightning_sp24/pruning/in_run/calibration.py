@@ -31,7 +31,7 @@ _NOT_IN_A_RUN = "only prune() refits stacked experts"
 
 
 class Calibration:
-    """Between steps, rank 0 holds the sums over all ranks. So saving needs no collective."""
+    """Collects statistics, then prunes. Between steps rank 0 has every sum, and can save alone."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Calibration:
         self._tokens_per_step = budget.CALIBRATION_TOKENS // parts
 
         self._steps = 0
-        self._is_collecting = False
+        self.is_collecting = False
         self._tokens_left: dict[str, int] = {}
         self._calls, self._calls_before_resume = Counter[str](), Counter[str]()
         """How many calls this step has counted, and how many it had when it was interrupted."""
@@ -79,11 +79,11 @@ class Calibration:
     def begin_batch(self, step: int) -> None:
         self._padding.forget()
         self._statistics.begin_batch()
-        self._is_collecting = step >= self._first_sparse_step - self._wanted_steps
+        self.is_collecting = step >= self._first_sparse_step - self._wanted_steps
         for name, observer in self._observers.items():
-            observer.is_wanted = self._is_collecting
+            observer.is_wanted = self.is_collecting
             observer.is_frozen = not self._weights[name].store.parameter.requires_grad
-        if self._is_collecting and not self._statistics.widest:
+        if self.is_collecting and not self._statistics.widest:
             self._statistics = replace(self._statistics, widest=self._widest_that_fits())
         if 0 < self._statistics.widest < self._most_inputs:
             self._samples.stop()  # a refit needs whole Gram matrices of its own
@@ -93,7 +93,7 @@ class Calibration:
             if name + OUTPUTS not in self._statistics.sources:
                 device = self._statistics.device
                 self._add(name, input.to(device), None if marks is None else marks.to(device))
-        was_collecting, self._is_collecting, self._unreached = self._is_collecting, False, {}
+        was_collecting, self.is_collecting, self._unreached = self.is_collecting, False, {}
         if was_collecting and ends_step:
             self._steps += 1
             self._tokens_left, self._calls, self._calls_before_resume = {}, Counter(), Counter()
@@ -140,7 +140,7 @@ class Calibration:
             )
 
     def stop(self) -> None:
-        self._is_collecting = False
+        self.is_collecting = False
         self._statistics.forget(self._weights)
         self._samples.stop()
         self._padding.remove()
@@ -177,7 +177,7 @@ class Calibration:
                 sums.zero_()
 
     def _see(self, layer: str, input: Tensor, grad: Tensor | None, marks: Tensor | None) -> None:
-        if not self._is_collecting:
+        if not self.is_collecting:
             return
         if grad is not None:
             self._add(layer, input, marks)
@@ -192,7 +192,8 @@ class Calibration:
             return
         if (layer := name.removesuffix(OUTPUTS)) in self._stacks and marks is not None:
             sizes = marks[marks >= 0].bincount(minlength=len(self._statistics.experts[layer]))
-            parts = [real_rows(own, None, wanted) for own in seen[marks >= 0].split(sizes.tolist())]
+            by_expert = seen[marks >= 0].split(sizes.tolist())
+            parts = [real_rows(rows, None, wanted) for rows in by_expert]
         else:
             parts = [real_rows(seen, marks, wanted)]
         self._calls[name] += 1

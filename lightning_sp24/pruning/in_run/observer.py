@@ -23,7 +23,7 @@ tokens are real, or for a stack which expert each row is for, with -1 for paddin
 
 
 class Observer(Marks):
-    """A graph finds it by its token's value, which survives being saved for the backward pass."""
+    """Watches one layer. A graph finds it by a token, a tensor that can be saved for backward."""
 
     def __init__(self, see: See) -> None:
         self.see = see

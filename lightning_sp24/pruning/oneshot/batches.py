@@ -4,31 +4,14 @@ import copy
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, Self, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from lightning_sp24.pruning import budget
+from lightning_sp24.pruning.isolation import deep_map
 from lightning_sp24.pruning.padding import member
-
-_Nest = TypeVar("_Nest")
-
-
-class _CopyingTensors(TorchFunctionMode):
-    def __init__(self, function: Callable[[Tensor], object]) -> None:
-        self._function, self.memo = function, dict[int, Any]()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_copy = func is Tensor.__deepcopy__ and args[1] is self.memo
-        return self._function(args[0]) if is_copy else func(*args, **kwargs or {})
-
-
-def deep_map(function: Callable[[Tensor], object], nest: _Nest) -> _Nest:
-    """A deep copy of any object, with `function(tensor)` in place of each tensor in it."""
-    with _CopyingTensors(function) as mode:
-        return copy.deepcopy(nest, mode.memo)
 
 
 def deep_tensors(nest: object) -> list[Tensor]:

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_sp24.conversion import structure
 from lightning_sp24.internals.pytorch import tree_map, tree_map_only
+from lightning_sp24.patches import Patch
 
 Forward = Callable[..., Any]
 Staged = Mapping[nn.Module, Tensor]
@@ -59,10 +60,10 @@ def placed(block: nn.Module, device: torch.device, staged: Staged) -> Iterator[N
         for module in block.modules():
             registries: list[dict[str, Any]] = [module._parameters, module._buffers]
             for registry in registries:
-                for name, own in registry.items():
-                    if own is not None:
-                        undo.callback(registry.__setitem__, name, own)
-                        source = staged.get(module, own) if name == "weight" else own
+                for name, tensor in registry.items():
+                    if tensor is not None:
+                        undo.callback(registry.__setitem__, name, tensor)
+                        source = staged.get(module, tensor) if name == "weight" else tensor
                         registry[name] = source.detach().to(device)
         _move_attributes(block, device)
         yield
@@ -71,7 +72,8 @@ def placed(block: nn.Module, device: torch.device, staged: Staged) -> Iterator[N
 def _move_attributes(block: nn.Module, device: torch.device) -> None:
     """Moves the plain tensors, such as caches, which a call may add or replace."""
     for members in map(vars, block.modules()):
-        members |= {name: own.to(device) for name, own in members.items() if torch.is_tensor(own)}
+        tensors = (name for name, member in members.items() if torch.is_tensor(member))
+        members |= {name: members[name].to(device) for name in tensors}
 
 
 @contextlib.contextmanager
@@ -79,10 +81,7 @@ def intercepted(modules: Iterable[nn.Module], handler: Forward) -> Iterator[None
     """A call of a module becomes `handler(module, its forward, *args, **kwargs)`."""
     with contextlib.ExitStack() as undo:
         for module in modules:
-            if "forward" in (members := vars(module)):
-                undo.callback(members.update, forward=members["forward"])
-            undo.callback(members.pop, "forward", None)
-            members["forward"] = functools.partial(handler, module, module.forward)
+            undo.callback(Patch(module, "forward", functools.partial(handler, module)).remove)
         yield
 
 
@@ -116,11 +115,11 @@ def call_on(
         output = forward(*sent_args, **sent_kwargs)
     # Blocks may hand each other values through a container that they share.
     pairs = zip((*args, *kwargs.values()), (*sent_args, *sent_kwargs.values()), strict=True)
-    for own, sent in pairs:
-        if isinstance(own, dict | UserDict):
-            own.update(map_tensors(lambda tensor: tensor.to(home), sent))
-        elif isinstance(own, list):
-            own[:] = map_tensors(lambda tensor: tensor.to(home), sent)
+    for given, sent in pairs:
+        if isinstance(given, dict | UserDict):
+            given.update(map_tensors(lambda tensor: tensor.to(home), sent))
+        elif isinstance(given, list):
+            given[:] = map_tensors(lambda tensor: tensor.to(home), sent)
     return map_tensors(functools.partial(_sent_home, home=home), output)
 
 

@@ -103,7 +103,7 @@ def _find_writers(recording: Recording) -> list[str]:
     rounding = (2 * torch.finfo(output.dtype).eps + 1e-4) * rows[0].norm()
     if (added - parts[is_writer].sum(0)).norm() > min(rounding, added.norm() / 4):
         return []
-    return [name for name, is_one in zip(alike, is_writer, strict=True) if is_one]
+    return [name for name, writes in zip(alike, is_writer, strict=True) if writes]
 
 
 class Drift:
@@ -167,4 +167,4 @@ class Drift:
         shape = found[name].output.shape
         if any(tensor.numel() != shape.numel() for pair in pairs for tensor in pair):
             return None
-        return torch.stack([(goal.float() - own).reshape(shape) for goal, own in pairs]).sum(0)
+        return torch.stack([(goal.float() - got).reshape(shape) for goal, got in pairs]).sum(0)

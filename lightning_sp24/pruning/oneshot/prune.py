@@ -166,9 +166,8 @@ def _solve(
             f"The batches gave these layers no finite, non-zero input, so they stay dense: "
             f"{listing(unseen)}. Pass batches that reach them, or `exclude` them."
         )
-    warn_of_underfed(
-        underfed := job.statistics.underfed(), "Pass more batches, or more varied ones."
-    )
+    underfed = job.statistics.underfed()
+    warn_of_underfed(underfed, "Pass more batches, or more varied ones.")
     reasons = {name: reason for name, reason in job.reasons.items() if name not in unseen}
     return PruningReport(
         pruned=tuple(name for layer, name in chosen.items() if layer in runner.staged),

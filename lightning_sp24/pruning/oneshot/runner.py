@@ -10,9 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_sp24.conversion.structure import is_linear
 from lightning_sp24.conversion.unstacking import Expert
-from lightning_sp24.pruning.isolation import seeded
+from lightning_sp24.pruning.isolation import deep_map, seeded
 from lightning_sp24.pruning.oneshot import blocks
-from lightning_sp24.pruning.oneshot.batches import Batch, Output, deep_map
+from lightning_sp24.pruning.oneshot.batches import Batch, Output
 from lightning_sp24.pruning.oneshot.blocks import Forward
 from lightning_sp24.pruning.padding import Marks, Padding
 
@@ -45,9 +45,9 @@ class Runner:
 
     def run_block(self, block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         def run() -> Any:
-            own_args, own_kwargs = first.pop() if first else blocks.map_tensors(torch.clone, kept)
+            inputs = first.pop() if first else blocks.map_tensors(torch.clone, kept)
             with blocks.placed(block, self.device, self.staged):
-                return blocks.call_on(self.device, self.home, forward, own_args, own_kwargs)
+                return blocks.call_on(self.device, self.home, forward, *inputs)
 
         first = [(args, kwargs)]
         if not torch.is_grad_enabled():

@@ -21,7 +21,7 @@ from lightning_sp24.pruning.isolation import bare_copy, is_plain_method
 from lightning_sp24.weights.store import features
 
 Weights = Mapping[str, Tensor]
-"""By a layer's name. Matrices are [out, in]."""
+"""A tensor for each layer, by its name. Matrices are [out, in]."""
 
 
 class _Reached(BaseException):
@@ -105,7 +105,7 @@ class Mlp:
 
     @torch.enable_grad()
     def _is_separable(self) -> bool:
-        """Whether a token's hidden values follow from its own outputs of the first layers alone,
+        """Whether a token's activations follow from its own outputs of the first layers alone,
         and those reach the parent's output through the last layer alone.
         """
         draw = self.filler.new_empty((8, self.shapes[self.first][0])).normal_

@@ -95,7 +95,7 @@ class MlpSamples:
         self.mlps, self.rows = {}, {}
 
     def save(self) -> dict[str, Tensor]:
-        """Those of the finished steps. Nothing writes to a sample, so this shares their memory."""
+        """The samples of the finished steps. Nothing writes to one, so they are not copied."""
         for pieces in self.rows.values():
             pieces[:] = [torch.cat(pieces)]
         return {name: rows[: len(rows) - self._taken[name]] for name, (rows,) in self.rows.items()}

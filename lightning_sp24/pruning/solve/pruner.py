@@ -37,7 +37,7 @@ class Prunable(NamedTuple):
 
 
 class Pruner:
-    """The ranks divide each layer among them, which leaves them nothing to differ on."""
+    """Solves layers. The ranks divide each among them, which leaves them nothing to differ on."""
 
     def __init__(
         self, layers: Mapping[str, Prunable], samples: MlpSamples, ranks: Ranks, refit_steps: int
@@ -82,10 +82,10 @@ class Pruner:
         layer, ranks = self._layers[name], self._ranks
         weight, (blocks, height) = layer.store.read(), outputs.norms.shape
         first, end = (blocks * index // ranks.count for index in (ranks.index, ranks.index + 1))
-        own = slice(first * height, end * height)
+        rows = slice(first * height, end * height)
         pruned = torch.zeros(weight.shape, dtype=weight.dtype, device=layer.store.device)
-        if len(weight[own]):
-            pruned[own] = layer.solve(weight[own], inputs, outputs.blocks(slice(first, end)))
+        if len(weight[rows]):
+            pruned[rows] = layer.solve(weight[rows], inputs, outputs.blocks(slice(first, end)))
         dense, norms = weight.to(torch.float32, copy=True), inputs.norms.flatten()[: len(weight.T)]
         layer.adopt(ranks.sum_(pruned), norms)
         if mlp := self._samples.mlps.get(name):
@@ -118,5 +118,5 @@ class Pruner:
                 )
         self.reasons |= dict.fromkeys(layers, reason := ranks.first(reason))
         for name, layer in () if reason else layers.items():
-            own = better[name].contiguous() if better else torch.zeros_like(layer.sparse)
-            self._layers[name].adopt(ranks.sum_(own), layer.input_norms)
+            share = better[name].contiguous() if better else torch.zeros_like(layer.sparse)
+            self._layers[name].adopt(ranks.sum_(share), layer.input_norms)

@@ -10,8 +10,8 @@ from lightning_sp24.training.checkpoint.format import CheckpointError, SavedRun
 
 
 def restore_sparse_activations(model: nn.Module, saved: SavedRun, converter: Converter) -> None:
-    """Masked weights need nothing in order to be evaluated, but sparse activations do."""
-    wanted = {name: it for name, it in saved.layers.items() if it.target == "activation"}
+    """Converts the layers whose inputs the saved run pruned. Masked weights need nothing."""
+    wanted = {name: layer for name, layer in saved.layers.items() if layer.target == "activation"}
     modules = {structure.clean_name(name): module for name, module in model.named_modules()}
     if missing := [name for name in wanted if name not in modules]:
         raise CheckpointError(

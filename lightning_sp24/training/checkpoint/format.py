@@ -5,17 +5,16 @@ promised for good: a change needs a new `FORMAT`, and a reader for the old one.
 """
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self, get_origin
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightning_sp24.conversion.selection import Decision
+from lightning_sp24.core.config import LayerConfig
 from lightning_sp24.errors import listing
 from lightning_sp24.pruning.in_run.saved import SavedCalibration
-from lightning_sp24.rules import Rule
 from lightning_sp24.training.checkpoint import migration
 from lightning_sp24.training.options import Options
 from lightning_sp24.training.recipes import Recipe
@@ -55,13 +54,12 @@ class SavedRun:
     teacher: dict | None = field(default=None, repr=False)  # type: ignore[type-arg]
     """The tensors of the model that `distill=True` has kept, by name."""
     steps_taken: int | None = None
-    """A session's, which can be saved in the middle of a step."""
+    """The steps that a session has finished. It can be saved in the middle of one."""
 
     @property
     def awaits_sparsity(self) -> bool:
         """Whether the layers that were dense at the start all still are."""
-        moving = (it for it in self.layers.values() if not it.fixed)
-        used = [it.used for it in moving if it.trained]
+        used = [layer.used for layer in self.layers.values() if layer.trained and not layer.fixed]
         return bool(used) and not any(used)
 
     def to_dict(self) -> dict[str, Any]:
@@ -73,7 +71,7 @@ class SavedRun:
 
     @classmethod
     def from_dict(cls, stored: object, options: Options) -> Self:
-        """`options` are those of the run that reads it."""
+        """Reads and checks a stored state of any format, for a run with these `options`."""
         if not isinstance(stored, Mapping) or not isinstance(stored.get("format"), int):
             raise damaged("it has no format version")
         if stored["format"] > FORMAT:
@@ -89,9 +87,9 @@ class SavedRun:
         run = _read(cls, known, "it")
         if run.steps_taken not in (None, run.step, run.step + 1):
             raise damaged("it has no valid 'steps_taken'")
-        if not run.starts or not all(isinstance(it, int) and it >= 0 for it in run.starts):
+        if not run.starts or not all(isinstance(step, int) and step >= 0 for step in run.starts):
             raise damaged("it has no valid 'starts'")
-        if not all(isinstance(it, Tensor) for it in (run.teacher or {}).values()):
+        if not all(isinstance(tensor, Tensor) for tensor in (run.teacher or {}).values()):
             raise damaged("it has no valid 'teacher'")
         layers = {}
         for name, entry in run.layers.items():
@@ -105,15 +103,15 @@ class SavedRun:
             raise damaged("it does not match its checksum")
         return replace(run, layers=layers)
 
-    def check_layers(self, chosen: Iterable[Decision], rules: Mapping[str, Rule]) -> None:
-        """`chosen` are the layers of the run that wants to continue this one."""
+    def check_layers(self, chosen: Mapping[str, tuple[nn.Module, LayerConfig]]) -> None:
+        """Refuses to continue in a run that has `chosen` other layers, or other patterns."""
         saved = {
-            name: _describe(it.target, it.in_features, it.out_features, it.transposable)
-            for name, it in self.layers.items()
+            name: _describe(layer.target, layer.in_features, layer.out_features, layer.transposable)
+            for name, layer in self.layers.items()
         }
         current = {
-            it.name: _describe(it.target, *features(it.module), rules[it.name].transposable)
-            for it in chosen
+            name: _describe(config.target, *features(module), config.rule.transposable)
+            for name, (module, config) in chosen.items()
         }
         differences = [
             f"{name} (saved: {saved.get(name, 'dense')}; now: {current.get(name, 'dense')})"

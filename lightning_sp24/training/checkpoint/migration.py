@@ -43,7 +43,7 @@ _FIELDS_BY_FORMAT: dict[int, dict[str, dict[str, Any]]] = {
 
 
 def to_current(stored: Mapping[str, Any], options: Options) -> dict[str, Any]:
-    """Before format 8 a checkpoint did not name its recipe, and took it from the `options`.
+    """Fills in what an older format lacks. Before format 8, the `options` named the recipe.
 
     Whatever is damaged is passed on, for the reader to name.
     """
@@ -81,8 +81,5 @@ def _recipe(run: Mapping[str, Any], options: Options) -> dict[str, Any]:
         is_trained = bool(run.get("began_trained"))
         form = {"tail_from": 0.0 if is_trained else 0.5, "takes_later_blocks": not is_trained}
         return values | _SPEEDUP | form
-    return (
-        values | _ALL_SPARSE
-        if name == "sparse" and options.converter.config.fp8 == "all"
-        else values
-    )
+    is_in_fp8 = name == "sparse" and options.converter.config.fp8 == "all"
+    return values | _ALL_SPARSE if is_in_fp8 else values

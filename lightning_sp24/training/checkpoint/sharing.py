@@ -10,7 +10,7 @@ _MARK = "on_first_rank"
 
 
 def placeholder() -> dict[str, Any]:
-    """What another rank stores."""
+    """What the ranks other than 0 store in place of the state."""
     return {"format": FORMAT, _MARK: True}
 
 

@@ -1,24 +1,24 @@
 """Recording the student's calls, and reading its logits and its padding from them."""
 
-import copy
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from lightning_sp24.internals.pytorch import tree_map
 from lightning_sp24.ops import is_in_backward
 from lightning_sp24.ops.gemm import autocast_on
+from lightning_sp24.pruning.isolation import deep_map
+from lightning_sp24.pruning.padding import member
 
 
 class Call(NamedTuple):
-    """Its arguments are copies from before the call, as a model may write into them."""
+    """One call of a module. Its arguments are copies from before, as it may write into them."""
 
     module: Any
     args: tuple[Any, ...]
@@ -56,8 +56,7 @@ class Recorder:
         # accelerate turns autocast on inside the model's call, where only inner modules see it.
         self._autocast = autocast_on(self._device)
         if self.student in (None, module):
-            with _Detaching():
-                self._inputs[module].append(tree_map(_copied, inputs))
+            self._inputs[module].append(tree_map(_copied, inputs))
 
     def _leave(self, module: nn.Module, _: object, output: Any) -> None:
         if self._inputs[module]:
@@ -78,16 +77,8 @@ class _Hook:
         return _Hook, (None,)  # a copy of the model is no student
 
 
-class _Detaching(TorchFunctionMode):
-    """Lets `deepcopy` take tensors that have a history, as those in a cache may."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_copy = func is Tensor.__deepcopy__
-        return args[0].detach().clone() if is_copy else func(*args, **kwargs or {})
-
-
 def _copied(argument: object) -> object:
-    return argument if callable(argument) else copy.deepcopy(argument)
+    return argument if callable(argument) else deep_map(lambda x: x.detach().clone(), argument)
 
 
 @torch.compiler.disable
@@ -103,13 +94,9 @@ def _around(module: nn.Module, layer: nn.Module) -> Iterator[Any]:
             yield from _around(inner, layer)
 
 
-def named_logits(output: Any) -> Any:
-    return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-
-
 def candidates(output: Any) -> list[Tensor]:
     """The tensors in a module's output that may be its logits."""
-    named = named_logits(output)
+    named = member(output, "logits")
     values = [named] if named is not None else output if isinstance(output, Sequence) else [output]
     return [value for value in values if isinstance(value, Tensor) and value.dim() > 1]
 

@@ -13,6 +13,8 @@ from lightning_sp24 import distributed
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import listing
 from lightning_sp24.internals import sharding
+from lightning_sp24.internals.pytorch import tree_map_only
+from lightning_sp24.pruning.padding import member
 from lightning_sp24.training.checkpoint.format import START_AFRESH, CheckpointError, SavedRun
 from lightning_sp24.training.distillation import calls, losses, teacher, weighting
 from lightning_sp24.training.feature import Batch, Feature
@@ -26,10 +28,11 @@ TEACHERS_WEIGHT, TEMPERATURE = 2 / 3, 2.0
 
 def check(setup: Setup, saved: SavedRun | None) -> None:
     """Refuse what cannot work, before the model is changed."""
-    distill, chosen = setup.options.distill, [layer for layer in setup.decisions if layer.target]
+    distill, chosen = setup.options.distill, setup.chosen
+    is_split = any(store.is_split for store in setup.stores.values())
     if isinstance(distill, nn.Module):
-        own = set(distill.modules())
-        if selected := [layer.name for layer in chosen if parent_of(layer.module) in own]:
+        modules = set(distill.modules())
+        if selected := [layer.name for layer in chosen if parent_of(layer.module) in modules]:
             raise ValueError(
                 f"These layers of the teacher are selected for pruning: {listing(selected)}. Leave "
                 "them out with `exclude`, or pass distill=True to learn from a copy of the model."
@@ -39,9 +42,7 @@ def check(setup: Setup, saved: SavedRun | None) -> None:
             "distill=True keeps the model from before pruning, but this one is 2:4 already. Pass "
             "the dense model as `distill`."
         )
-    elif sharding.whole_shapes(setup.wrapper) or any(
-        store.is_split for store in setup.stores.values()
-    ):
+    elif sharding.whole_shapes(setup.wrapper) or is_split:
         raise RuntimeError(
             "distill=True cannot copy a model under FSDP1, ZeRO 3 or tensor parallelism. Load the "
             "dense model a second time, and pass that as `distill`."
@@ -103,14 +104,14 @@ class Distiller(Feature):
                 if recorder.student not in (None, call.module):
                     break
                 readers = weighting.find_readers(loss, call, logits)
-                if readers or (readers == [] and logits is calls.named_logits(call.output)):
+                if readers or (readers == [] and logits is member(call.output, "logits")):
                     loss = self._teach(loss, call, logits, readers)
                     used.append(call)
                     break
         if recorder.student is None:
             raise _without_logits(recorder.calls)
         # Another loss may yet come from the others. If none does, they were evaluations.
-        others = (call for call in recorder.calls if all(call is not own for own in used))
+        others = (call for call in recorder.calls if all(call is not taught for taught in used))
         recorder.calls = [call for call in others if call.module is recorder.student]
         if used and self._has_teacher():
             loss = loss.detach() + (loss - loss.detach()) * (1 - TEACHERS_WEIGHT)
@@ -124,7 +125,7 @@ class Distiller(Feature):
                 "loss of your own. Pass the dense model as `distill`."
             )
         heard, self.recorder.calls = self.recorder.calls, []
-        named = [call for call in heard if calls.named_logits(call.output) is not None]
+        named = [call for call in heard if member(call.output, "logits") is not None]
         if heard and not named:
             raise _without_logits(heard)
         modes = [(call.module, call.is_training) for call in named]
@@ -134,7 +135,7 @@ class Distiller(Feature):
                 "Give that call no labels, or its own loss takes the teacher's term, and evaluate "
                 "under torch.no_grad()."
             )
-        call, logits = named[-1], calls.named_logits(named[-1].output)
+        call, logits = named[-1], member(named[-1].output, "logits")
         calls.check_classes(call.module, logits)
         self.recorder.student = call.module
         if (counted := calls.real_tokens(call, logits)) is None:
@@ -155,11 +156,12 @@ class Distiller(Feature):
         return {"sp24/divergence": total / max(count, 1)}
 
     def save(self) -> dict[str, Any]:
-        return {"teacher": _on(self._snapshot, torch.device("cpu"), copy=False)}
+        return {"teacher": tree_map_only(Tensor, Tensor.cpu, self._snapshot)}
 
     def load(self, saved: SavedRun) -> None:
         if not self._is_given:
-            self._teacher, self._snapshot = None, _on(saved.teacher, self._device, copy=True)
+            copy = partial(Tensor.to, device=self._device, copy=True)
+            self._teacher, self._snapshot = None, tree_map_only(Tensor, copy, saved.teacher)
 
     def finish(self, remember: bool) -> None:
         self._undo.close()
@@ -189,13 +191,13 @@ class Distiller(Feature):
             return loss
         real = calls.real_tokens(call, logits)
         is_mean = call.kwargs.get("num_items_in_batch") is None
-        term = partial(self._gradient, logits.detach(), self._predict(call, logits), real, is_mean)
+        both = logits.detach(), self._predict(call, logits)
+        term = partial(self._gradient, both, real, is_mean)
         return weighting.add_gradient(loss, logits, readers, term)
 
     def _gradient(
         self,
-        own: Tensor,
-        theirs: Tensor,
+        logits: tuple[Tensor, Tensor],
         real: Tensor | None,
         is_mean: bool,
         labelled: Tensor,
@@ -203,7 +205,7 @@ class Distiller(Feature):
     ) -> Tensor:
         """The teacher's term's gradient, if the user's share gives its `labelled` rows `weight`."""
         counted = labelled if real is None else labelled & real
-        total, gradient = losses.with_gradient(own, theirs, counted, TEMPERATURE, self._backend)
+        total, gradient = losses.with_gradient(*logits, counted, TEMPERATURE, self._backend)
         self._latest = torch.stack([total, counted.sum()])
         per_token = weight / (counted if is_mean else labelled).sum().clamp(min=1)
         return gradient.mul_(per_token * TEMPERATURE * TEACHERS_WEIGHT / (1 - TEACHERS_WEIGHT))
@@ -213,12 +215,6 @@ class Distiller(Feature):
             assert self._snapshot is not None
             self._teacher = teacher.frozen_copy(call.module, self._model, self._snapshot)
         return teacher.predict(self._teacher, call, students)
-
-
-def _on(
-    snapshot: teacher.Snapshot | None, device: torch.device, copy: bool
-) -> teacher.Snapshot | None:
-    return snapshot and {name: tensor.to(device, copy=copy) for name, tensor in snapshot.items()}
 
 
 def _without_logits(heard: list[calls.Call]) -> ValueError:

@@ -58,20 +58,20 @@ def _suits_kernel(student: Tensor, teacher: Tensor, backend: str) -> bool:
 def _in_chunks(
     student: Tensor, teacher: Tensor, counted: Tensor, temperature: float
 ) -> tuple[Tensor, Tensor]:
-    """What `kernels.divergence` computes."""
+    """Each row's divergence and the gradient, as `kernels.divergence` gives them."""
     sums, gradient = [], torch.empty_like(student)
     rows = max(CHUNK_ENTRIES // student.shape[1], 1)
     chunks = (whole.split(rows) for whole in (student, teacher, counted[:, None], gradient))
-    for own, theirs, counts, out in zip(*chunks, strict=True):
+    for ours, theirs, counts, out in zip(*chunks, strict=True):
         # In place, as passes over the vocabulary are much of a small model's step.
-        log_own, log_theirs = (
+        log_ours, log_theirs = (
             F.log_softmax(x if temperature == 1 else x / temperature, 1, dtype=torch.float32)
-            for x in (own, theirs)
+            for x in (ours, theirs)
         )
         target = log_theirs.exp()
         # A banned class gives NaN. One that the logits had is in all of its row's gradient.
-        by_row = log_theirs.sub_(log_own).mul_(target).nansum(1, keepdim=True)
-        torch.sub(log_own.exp_(), target, out=out)
+        by_row = log_theirs.sub_(log_ours).mul_(target).nansum(1, keepdim=True)
+        torch.sub(log_ours.exp_(), target, out=out)
         # Selected and not multiplied: padding can hold NaN.
         sums.append(torch.where(counts, by_row + 0 * out[:, :1], 0))
         out.masked_fill_(~counts, 0)

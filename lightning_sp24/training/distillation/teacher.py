@@ -1,4 +1,4 @@
-"""The teacher: the user's own, or the model as value was before pruning, in 16 bits a weight."""
+"""The teacher: the user's own, or the model as it was before pruning, in 16 bits a weight."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -88,10 +88,8 @@ def frozen_copy(network: nn.Module, model: nn.Module, snapshot: Mapping[str, Ten
             if callable(getattr(type(module), name, None)) and vars(bare).get(name) is value:
                 vars(bare).pop(name, None)
         if isinstance(bare, SparseLayer):
-            state = bare.sp24
-            bare.sp24 = LayerState(
-                state.config, DENSE, state.transposed, Usage(torch.device("cpu"))
-            )
+            state, usage = bare.sp24, Usage(torch.device("cpu"))
+            bare.sp24 = LayerState(state.config, DENSE, state.transposed, usage)
         elif isinstance(bare, SparseExperts):
             bare.sp24_stacks = {}
         for name, child in module._modules.items():

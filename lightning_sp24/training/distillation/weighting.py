@@ -54,7 +54,7 @@ def find_readers(loss: Tensor, call: calls.Call, logits: Tensor) -> Readers | No
 
 
 def _source(logits: Tensor) -> Edge:
-    """Where they come from. accelerate casts them to fp32 after the model has computed its loss."""
+    """The edge that makes the logits, behind the cast that accelerate adds after the loss."""
     node: Any = logits.grad_fn
     is_cast = node is not None and node.name().startswith("ToCopyBackward")
     return node.next_functions[0] if is_cast else (node, logits.output_nr)

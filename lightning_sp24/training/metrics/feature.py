@@ -20,24 +20,21 @@ class Metrics(Feature):
     def __init__(
         self,
         weights: Mapping[str, WeightState],
-        gemms: Mapping[str, Sequence[Gemms]],
         timeline: Timeline,
         calibrator: Calibrator,
         has_baseline: bool,
     ) -> None:
-        """`gemms` has each layer's in each phase, and last, at index -1, before the first.
-
-        Without a baseline, the run's dense steps do other work than its sparse ones.
-        """
+        """Without a baseline, the run's dense steps do other work than its sparse ones."""
         self._weights, self._calibrator, self._has_baseline = weights, calibrator, has_baseline
-        self._gemms = list(zip(*gemms.values(), strict=True))
+        self._gemms = list(zip(*(weight.schedule for weight in weights.values()), strict=True))
         self.phase_names = _phase_names(timeline.phases, self._gemms)
         self._device = next(iter(weights.values())).store.device
         self.pace, self._flips = Pace(self._device), FlipWatch()
 
     def begin_batch(self, batch: Batch) -> None:
         if batch.begins_step:
-            index, calibrates = batch.position.index, self._calibrator.is_collecting
+            index, pending = batch.position.index, self._calibrator.pending
+            calibrates = pending is not None and pending.is_collecting
             kind: Kind = "dense" if self._has_baseline and not calibrates else "other"
             if any(layer.is_sparse for layer in self._gemms[index]):
                 kind = "sparse"
@@ -54,7 +51,7 @@ class Metrics(Feature):
     def measure(
         self, position: Position, groups: Sequence[WeightGroup], parameters: int, ranks: Ranks
     ) -> statistics.Statistics:
-        """A collective. `parameters` counts the whole model's."""
+        """The statistics of a model with so many `parameters` in all. A collective."""
         overall, by_layer = statistics.measure(self._weights, groups, parameters, ranks)
         if position.mask_step is not None:
             interval = position.phase.mask_interval
@@ -62,7 +59,7 @@ class Metrics(Feature):
         held = (weight for weight in self._weights.values() if not weight.is_released)
         is_enabled = any(weight.phase_gemms.is_sparse for weight in held)
         where = {"sp24/enabled": float(is_enabled), "sp24/phase": float(position.index)}
-        return statistics.Statistics(where | overall, by_layer)
+        return where | overall, by_layer
 
     def summary(self, is_sparse: bool, phase: int) -> Summary:
         has_arrived = phase == len(self._gemms) - 2

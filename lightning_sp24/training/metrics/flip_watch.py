@@ -5,9 +5,9 @@ import math
 from lightning_sp24.errors import warn
 
 HIGH_FLIP_RATE = 0.05
-"""For a refresh at every step. Weights wander, so it grows with the root of the interval."""
+"""The limit for a refresh at every step. It grows with the root of a longer interval."""
 HIGHEST_FLIP_RATE = 0.25
-"""The cap on that. Two unrelated masks differ in half of their entries."""
+"""The highest limit. Two unrelated masks differ in half of their entries."""
 GRACE_STEPS = 100
 """New weights are small beside their updates, so early masks always move fast."""
 PATIENCE_STEPS = 100

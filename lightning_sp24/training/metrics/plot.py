@@ -68,7 +68,7 @@ def _draw_statistic(overall: "Axes", by_layer: "Axes", records: Sequence[Record]
     measured = [index for index, record in enumerate(records) if record.values(key)]
     records = records[measured[0] : measured[-1] + 1]
     steps, columns = [record.step for record in records], [record.values(key) for record in records]
-    whole = [own.overall[f"sp24/{key}"] if own.values(key) else math.nan for own in records]
+    whole = [entry.overall[f"sp24/{key}"] if entry.values(key) else math.nan for entry in records]
     overall.plot(steps, [100 * value for value in whole], ".-", ms=3)
     overall.set_title(_TITLES[key])
 

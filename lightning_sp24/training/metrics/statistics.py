@@ -2,16 +2,13 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.weights.group import WeightGroup
 from lightning_sp24.weights.state import WeightState
 
-
-class Statistics(NamedTuple):
-    overall: dict[str, float]
-    by_layer: dict[str, dict[str, float]]
+Statistics = tuple[dict[str, float], dict[str, dict[str, float]]]
+"""The statistics of the whole model, and those of each layer by its name."""
 
 
 def measure(
@@ -22,9 +19,9 @@ def measure(
 ) -> Statistics:
     """The statistics of the layers that run sparse. Every rank calls it, and gets the same."""
     # All the work is queued before the first result is read, so the GPU is stalled once.
-    used = {group: [own for own in group.masked() if own.is_used] for group in groups}
+    used = {group: [weight for weight in group.masked() if weight.is_used] for group in groups}
     queued = [(members, group.tally(members)) for group, members in used.items() if members]
-    own = {
+    local = {
         weight: [value * weight.store.parts / ranks.count for value in row]
         for members, rows in queued
         for weight, row in zip(members, rows.tolist(), strict=True)
@@ -32,9 +29,9 @@ def measure(
     for layer in weights.values():
         if not layer.prunes_weight and layer.phase_gemms.is_sparse and layer.is_used:
             energy = layer.usage.energy
-            own[layer] = [0, 0, *([0, 0] if energy is None else energy.tolist())]
-    names = [name for name, layer in weights.items() if layer in own]
-    sums = ranks.sum([own[weights[name]] for name in names]) if names else []
+            local[layer] = [0, 0, *([0, 0] if energy is None else energy.tolist())]
+    names = [name for name, layer in weights.items() if layer in local]
+    sums = ranks.sum([local[weights[name]] for name in names]) if names else []
 
     by_layer, masked, activations = {}, [], []
     for name, (kept, flipped, kept_energy, energy) in zip(names, sums, strict=True):
@@ -48,7 +45,7 @@ def measure(
     model_sparsity = sum(pruned for _, pruned, *_ in masked) / max(model_parameters, 1)
     overall = {**_of_weights(masked), "model_sparsity": model_sparsity}
     overall |= _of_activations(activations) if activations else {}
-    return Statistics({f"sp24/{key}": value for key, value in overall.items()}, by_layer)
+    return {f"sp24/{key}": value for key, value in overall.items()}, by_layer
 
 
 def _of_weights(tallies: Iterable[tuple[float, ...]]) -> dict[str, float]:

@@ -14,11 +14,11 @@ class Summary:
     step_seconds: Mapping[int, float]
     """The median step of each phase, by its index in the schedule; -1 is before the first."""
     speedup: float | None
-    """Of the sparse steps over this run's own dense ones, if it had both."""
+    """The speed of the sparse steps over this run's own dense ones, if it had both."""
     is_sparse: bool
     """Whether the weights that the run converted and trained are now 2:4."""
     _text: str = ""
-    """One that an older release pickled has none, and shows its fields instead."""
+    """The printed form. A summary from an older release has none, and shows its fields."""
     _traces: tuple[Trace, ...] = ()
 
     def __repr__(self) -> str:
