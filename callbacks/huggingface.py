@@ -52,7 +52,7 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
             if link.resumed_from is not None:
                 link.load_renamed_weights(link.resumed_from)
             wrapper, saved = link.trainer.model_wrapped, link.load(self._options)
-        model, optimizers = kwargs["model"], filter(None, [kwargs.get("optimizer")])
+        model, optimizers = kwargs["model"], [*filter(None, [kwargs.get("optimizer")])]
         steps, ranks = state.max_steps, args.world_size
         self._start(run := Run(self._options, model, steps, wrapper, saved, ranks, optimizers))
         self._interval = run.ranks.first(self._options.log_every_n_steps or 0)

@@ -98,7 +98,8 @@ def convert(
             and tied weights), glob patterns, a callable `(name, module) -> bool`, or a mapping
             from any of those strings to "weight" or "activation".
         exclude: Glob patterns of layers to leave dense.
-        pattern: "transposable" or "rowwise", for weights.
+        pattern: "transposable" or "rowwise", for weights. One that is 2:4 already along its rows
+            only stays row-wise.
         gradient: "ste", "dense" or "sparse".
         weight_grad: "exact", or "mvue" for an unbiased estimate on sparse tensor cores.
         fp8: True makes the sparse GEMMs FP8. "all" also runs every other eligible layer in dense
@@ -107,20 +108,19 @@ def convert(
     """
     converter = Converter(layers, exclude, pattern, backend, weight_grad, fp8, gradient)
     decisions = converter.selection.decide(model)
-    if converter.config.rule.transposable:
-        rowwise = [decision.name for decision in decisions if _is_rowwise(decision)]
-        warn_of_rowwise(rowwise, "pattern='rowwise'")
+    rowwise = list(filter(_is_rowwise, decisions))
+    if rowwise and converter.config.rule.transposable:
+        warn(
+            "These weights are 2:4 along rows only, and stay so, which leaves their dgrad dense: "
+            f"{listing(decision.name for decision in rowwise)}. Pass pattern='rowwise' to say so."
+        )
     report = converter.apply(model, decisions)
+    for decision in rowwise:
+        state: Any = decision.module.sp24
+        state.config = state.config._replace(rule=Rule.ROWWISE_ABS)
+        state.switch(True)
     fusion.fuse(model)
     return report
-
-
-def warn_of_rowwise(names: list[str], remedy: str) -> None:
-    if names:
-        warn(
-            "These weights are already 2:4 along rows, and a transposable mask drops about a fifth "
-            f"of what is left of them: {listing(names)}. Pass {remedy} to keep it."
-        )
 
 
 def set_sparsity(model: nn.Module, enabled: bool) -> int:

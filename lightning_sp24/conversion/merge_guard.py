@@ -32,10 +32,11 @@ def _guard(wrapper: nn.Module, name: str, child: nn.Module | None) -> None:
         vars(wrapper)["merge"] = functools.partial(_merge_unless_sparse, wrapper)
     elif name == "base_layer" and isinstance(child, SparseExperts) and child.sp24_stacks:
         warn(
-            "Stacked experts that get an adapter are no longer converted, and compute with their "
-            "unmasked weights. For a 2:4 base, call lightning_sp24.restore() before adding it."
+            "Stacked experts that get an adapter are no longer converted. Their pruned weights are "
+            "now zeros. To keep those, call lightning_sp24.restore(model, masked=False) first."
         )
         for stack in child.sparse_stacks():
+            stack.prune_()
             make_dense(stack)
 
 

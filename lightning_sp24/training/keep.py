@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from lightning_sp24 import masks
 from lightning_sp24.conversion import globs, structure
-from lightning_sp24.conversion.convert import warn_of_rowwise
 from lightning_sp24.conversion.experts import find_stacks
 from lightning_sp24.conversion.selection import EXCLUDED, ROUTER, Decision
 from lightning_sp24.errors import listing, warn
@@ -34,6 +33,10 @@ _NEW = (
 _ROWWISE = (
     "These weights are 2:4 along rows only, so pattern='transposable' would delete some of what "
     "they keep: {}. Remove `pattern`."
+)
+_CUT_AGAIN = (
+    "These weights are already 2:4 along rows, and a transposable mask drops about a fifth of what "
+    "is left of them: {}. Pass recipe='keep' or pattern='rowwise' to keep it."
 )
 _UNKEPT = (
     "These weights are 2:4, but belong to no converted layer, so training would fill in their "
@@ -62,7 +65,8 @@ def find_fixed_masks(
                 and (found := read_mask(stores[decision.module]))
                 and not found.rule.transposable
             ]
-            warn_of_rowwise(rowwise, "recipe='keep' or pattern='rowwise'")
+            if rowwise:
+                warn(_CUT_AGAIN.format(listing(rowwise)))
         return decisions, {}
     fixed: dict[str, FixedMask] = {}
     refused: dict[str, list[str]] = {_NOT_24: [], _NEW: [], _ROWWISE: []}

@@ -116,7 +116,8 @@ class Masking(Feature):
         if lost := [name for name, weight in self._weights.items() if weight in cut]:
             warn(
                 f"Other code has written weights that are not 2:4, and the run has cut them by "
-                f"magnitude: {listing(lost)}. To keep them whole, write them after the run."
+                f"magnitude: {listing(lost)}. That is right for an average of the run's weights. "
+                "To keep others whole, write them after the run."
             )
 
     def saved_layers(self, keep: bool, with_frozen: bool) -> dict[str, SavedLayer]:

@@ -8,7 +8,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_sp24.internals.deepspeed import is_engine
-from lightning_sp24.internals.pytorch import COMPILED_CALL, COMPILED_MODULE, FABRIC_MODULE
+from lightning_sp24.internals.pytorch import (
+    COMPILED_CALL,
+    COMPILED_MODULE,
+    FABRIC_MODULE,
+    is_jit_tracing,
+)
 from lightning_sp24.ops import is_in_backward
 
 
@@ -27,7 +32,8 @@ class ModelCall:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self._compiled or self._module._call_impl
-        if torch.compiler.is_compiling() or not self._listens or is_in_backward():
+        is_traced = torch.compiler.is_compiling() or is_jit_tracing()
+        if is_traced or not self._listens or is_in_backward():
             return call(*args, **kwargs)
         self._before()
         output = None

@@ -6,7 +6,8 @@ user steps by hand. torch's global hooks see the same moment in all of them.
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -48,6 +49,21 @@ class OptimizerHooks:
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
+
+    def watch_modes(self, masking: Masking, optimizers: Iterable[Optimizer]) -> None:
+        """A schedule-free optimizer also moves the whole weights as it changes its mode."""
+
+        def switch(optimizer: Optimizer, mode: bool, method: Callable[[], object]) -> None:
+            if optimizer.param_groups[0]["train_mode"] != mode:
+                masking.merge()
+            method()
+            masking.split()
+
+        for optimizer in optimizers:
+            inner = getattr(optimizer, "optimizer", optimizer)  # inside a trainer's wrapper
+            if "train_mode" in inner.param_groups[0]:
+                for name, mode in (("train", True), ("eval", False)):
+                    self._handles.append(Patch(inner, name, partial(switch, inner, mode)))
 
     def forget_failed_step(self) -> None:
         self._outermost = None

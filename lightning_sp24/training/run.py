@@ -4,7 +4,7 @@ It knows no trainer. In a run of several processes, every rank has to make the s
 """
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -50,7 +50,7 @@ class Run:
         wrapper: nn.Module | None = None,
         saved: SavedRun | None = None,
         world_size: int = 1,
-        optimizers: Iterable[Optimizer] = (),
+        optimizers: Sequence[Optimizer] = (),
         is_trial: bool = False,
     ) -> None:
         """Check everything, then convert the model. A new run is dense until `begin_batch`.
@@ -67,7 +67,7 @@ class Run:
         if options.distills:
             distiller.check(setup, saved)
         if saved is None:
-            setup.warn_of_damage(were_loaded_late=False)
+            setup.warn_of_damage()
 
         self.report, weights = setup.carry_out(gemms)
         devices = [weight.store.device for weight in weights.values()]
@@ -104,6 +104,7 @@ class Run:
             ddp.reduce_kept_halves(setup.wrapper, weights.values())
         engine = deepspeed.find_engine(setup.wrapper)
         self.hooks = ZeroHooks(masking, engine, weights) if engine else OptimizerHooks(masking)
+        self.hooks.watch_modes(masking, optimizers)
         _UNFINISHED.add(self)
 
     @property
@@ -141,13 +142,6 @@ class Run:
             feature.begin_batch(batch)
         self.hooks.forget_failed_step()
         self.is_in_batch = True
-
-    def take_up_loaded_weights(self) -> None:
-        """Judges anew the weights, which a loop may have loaded since the start. A collective."""
-        for weight in self.weights.values():
-            weight.uncut_load()
-            weight.before_load()
-        self.setup.warn_of_damage(were_loaded_late=True)
 
     def end_batch(self, ends_step: bool) -> None:
         for feature in self._features:

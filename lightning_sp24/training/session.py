@@ -92,6 +92,7 @@ class Sparse24Session(Driver):
         run.hooks.on_step = counter.hear
         if saved is None or saved.step == steps:
             self._begin_batch(run)
+        self._first_sums = [weight.row_sums() for weight in run.weights.values()]
         return self
 
     def finish(self) -> None:
@@ -168,11 +169,18 @@ class Sparse24Session(Driver):
             return
         if not self._is_checked:
             support.check_stores(weight.store for weight in run.weights.values())
-            if not (run.is_resumed or run.hooks.has_updated):
-                run.take_up_loaded_weights()
+            if not (run.is_resumed or run.hooks.has_updated) and self._was_loaded_late(run):
+                run.masking.take_writes()
+                run.finish(prune=False)
+                run = self.start()._run or run  # as the weights choose the recipe
             self._is_checked = True
         self._calls += 1
         self._begin_batch(run)
+
+    def _was_loaded_late(self, run: Run) -> bool:
+        """Whether a weight has changed since the start, on any rank. A collective."""
+        sums = (weight.row_sums() for weight in run.weights.values())
+        return bool(run.ranks.sum([not all(map(torch.equal, sums, self._first_sums))])[0])
 
     def _after_call(self, output: Any) -> None:
         if (run := self._running) and self._is_paused:  # the step's own calls may go unheard

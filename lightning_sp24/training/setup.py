@@ -104,24 +104,17 @@ class Setup:
                 gemms[name] = [configs[name].gemms(gradient=phase.gradient)] * (len(phases) + 1)
         return gemms
 
-    def warn_of_damage(self, were_loaded_late: bool) -> None:
+    def warn_of_damage(self) -> None:
         """Warns if a new run will prune trained weights without calibrating. A collective."""
         options = self.options
-        if self.recipe.calibrates or not self.masks_weights:
-            return
-        if options.follows_weights != were_loaded_late:  # the recipe has been chosen for them
-            return
-        if not self._prunes_trained():
-            return
-        if were_loaded_late:
-            cause = "they were loaded after the run had chosen its recipe"
-        else:
-            cause = f"of recipe={options.recipe!r}" if options.recipe else "of `schedule`"
-        warn(
-            f"These weights are trained, and because {cause} half of them will be cut by magnitude "
-            "alone. A short run does not recover from that. Pass recipe='prune' for a 2:4 model, "
-            "or recipe='speedup' with no `schedule` for a dense one, and load the weights first."
-        )
+        is_safe = options.follows_weights or self.recipe.calibrates or not self.masks_weights
+        if not is_safe and self._prunes_trained():
+            cause = f"recipe={options.recipe!r}" if options.recipe else "`schedule`"
+            warn(
+                f"These weights are trained, and because of {cause} half of them will be cut by "
+                "magnitude alone. A short run does not recover from that. Pass recipe='prune' for "
+                "a 2:4 model, or recipe='speedup' with no `schedule` for a dense one."
+            )
 
     def roles(self, optimizers: Iterable[Optimizer]) -> tuple[set[str], set[str]]:
         """The layers that no optimizer trains and so stay dense, and those that are 2:4 anyway."""

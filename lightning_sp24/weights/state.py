@@ -121,7 +121,8 @@ class WeightState(LayerState):
 
     def was_replaced_by_load(self) -> bool:
         """Whether a load has left other values. It may put the same back, after an evaluation."""
-        return self.sums_before_load is not None and not self.sums_before_load.equal(self._sums())
+        before = self.sums_before_load
+        return before is not None and not before.equal(self.row_sums())
 
     def pruned_matrix(self) -> Tensor:
         """This rank's part of the weight, with the pruned values and zeros for the kept ones."""
@@ -150,7 +151,7 @@ class WeightState(LayerState):
 
     def before_load(self) -> None:
         if self.mask is not None and self.sums_before_load is None:
-            self.sums_before_load = self._sums()
+            self.sums_before_load = self.row_sums()
 
     def after_load(self) -> None:
         """Masks what was loaded, but leaves the run's own mask: the load may yet be undone."""
@@ -186,7 +187,7 @@ class WeightState(LayerState):
         """A copy of a masked weight has its zeros, and as an EMA has to be free to fill them in."""
         return DENSE if self.prunes_weight else self.gemms
 
-    def _sums(self) -> Tensor:
+    def row_sums(self) -> Tensor:
         local = self.store.local()
         return local.sum(1, dtype=torch.promote_types(local.dtype, torch.float32)).cpu()
 

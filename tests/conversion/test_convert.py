@@ -201,9 +201,11 @@ def test_layers_placed_by_hand_are_sparse_in_a_fused_evaluation_too():
         torch.testing.assert_close(block.eval()(x), trained)
 
 
-def test_a_rowwise_checkpoint_is_not_made_transposable_silently():
+def test_a_rowwise_checkpoint_is_not_made_transposable():
     model = models.mlp()
     convert(model, pattern="rowwise")
     restore(model)
+    wanted = model(x := torch.randn(4, model[0].in_features))
     with pytest.warns(Sparse24Warning, match=r"0, 2\. Pass pattern='rowwise'"):
         convert(model)
+    torch.testing.assert_close(model(x), wanted)

@@ -308,8 +308,11 @@ def with_adapters(model):
 
 def test_experts_that_get_an_adapter_are_no_longer_converted():
     convert(model := mixture())
+    converted = model(IDS).logits
     with pytest.warns(Sparse24Warning, match="get an adapter are no longer converted"):
         adapted = with_adapters(model)
+    with adapted.disable_adapter():
+        torch.testing.assert_close(adapted(IDS).logits, converted, rtol=1e-4, atol=1e-4)
     before = adapted(IDS).logits
     assert restore(adapted) == 0
     torch.testing.assert_close(adapted.merge_and_unload()(IDS).logits, before, rtol=1e-4, atol=1e-4)

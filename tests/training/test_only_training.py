@@ -142,3 +142,56 @@ def test_a_running_session_and_its_model_load_in_either_order(order, call):
         train(resumed, [optimizer], range(3, 6), call=call)
         session.finish()
     oracle.assert_same(resumed.state_dict(), model.state_dict())
+
+
+def test_a_trace_between_steps_changes_nothing():
+    def final(traces):
+        optimizer = sgd((model := network()).parameters())
+        with Sparse24Session(model, optimizer, schedule=[Phase(0)]):
+            for step in range(3):
+                train(model, [optimizer], [step])
+                if traces:
+                    traced = torch.jit.trace(model, x := torch.ones(2, 16))
+                    with torch.no_grad():
+                        torch.testing.assert_close(traced(x), model(x))
+        return model.state_dict()
+
+    oracle.assert_same(final(traces=True), final(traces=False))
+
+
+def test_a_schedule_free_optimizer_may_change_its_mode_and_be_saved_in_either():
+    schedulefree = pytest.importorskip("schedulefree")
+
+    def start(states=()):
+        optimizer = schedulefree.AdamWScheduleFree((model := network()).parameters(), 1e-2)
+        parts = model, optimizer, Sparse24Session(model, optimizer, schedule=[Phase(0)])
+        for part, state in zip(parts, states, strict=False):
+            part.load_state_dict(state)
+        parts[2].start()
+        return parts
+
+    def go_on(parts, steps):
+        parts[1].train()
+        train(parts[0], [parts[1]], steps)
+        return parts[0].state_dict()
+
+    wanted = go_on(start(), range(12))
+    go_on(parts := start(), range(6))
+    parts[1].eval()
+    assert (parts[0][0].weight == 0).float().mean() == 0.5
+    resumed = start(copy.deepcopy([part.state_dict() for part in parts]))
+    found = go_on(parts, range(6, 12))
+    torch.testing.assert_close(found, wanted)
+    oracle.assert_same(go_on(resumed, range(6, 12)), found)
+
+
+@pytest.mark.parametrize("total_steps", [None, STEPS])
+def test_24_weights_that_are_loaded_after_the_start_keep_their_zeros(total_steps):
+    loaded = {name: torch.randn_like(value) / 4 for name, value in network().state_dict().items()}
+    for name in ("0.weight", "2.weight"):
+        loaded[name] *= oracle.rowwise_mask(loaded[name])
+    optimizer = torch.optim.SGD((model := network()).parameters(), lr=0.0)
+    with Sparse24Session(model, optimizer, total_steps=total_steps):
+        model.load_state_dict(loaded)
+        train(model, [optimizer], range(STEPS))
+    oracle.assert_same(model.state_dict(), loaded)

@@ -156,12 +156,16 @@ def test_a_choice_that_cuts_trained_weights_warns_before_anything_changes(traine
 
 
 @pytest.mark.parametrize("recipe", [None, "speedup"])
-def test_weights_that_are_loaded_too_late_warn(trained_weights, recipe):
-    session, optimizer = session_for(model := fresh_llama(), recipe=recipe)
-    session.start()
-    model.load_state_dict(trained_weights)
-    with pytest.raises(Sparse24Warning, match="loaded after"):
-        train_llama(model, optimizer, 1)
+def test_weights_that_are_loaded_after_the_start_choose_the_recipe(trained_weights, recipe):
+    def final(order):
+        session, optimizer = session_for(model := fresh_llama(), recipe=recipe)
+        for act in [session.start, lambda: model.load_state_dict(trained_weights)][::order]:
+            act()
+        train_llama(model, optimizer, 6)
+        session.finish()
+        return model.state_dict()
+
+    torch.testing.assert_close(final(order=1), final(order=-1), rtol=0, atol=0)
 
 
 def test_a_state_that_is_loaded_into_a_started_session_overrules_the_weights(trained):
