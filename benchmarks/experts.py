@@ -132,7 +132,7 @@ def _gemm_contenders(mixture: Mixture, shape: tuple[int, int]) -> dict[str, Call
         if is_sparse:
             storage: Any = ops.sparsify(matrix, dtype, Rule.OPTIMAL, "native").rows
             weight = Operand(storage, scale, len(matrix), dtype)
-        call = Operand(rows.to(dtype), scale), weight, routing.ends, shape, BF16, False
+        call = Operand(rows.to(dtype), scale), weight, routing.ends, shape, BF16
         return functools.partial(GROUPED["native"].by_stack, *call)
 
     return {

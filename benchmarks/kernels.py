@@ -168,10 +168,10 @@ def _launch(calls: int = 200) -> Table:
 def _mlp_contenders(tokens: int, width: int, hidden: int) -> Contenders:
     x, upstream = _random(tokens, width).requires_grad_(), _random(tokens, width)
 
-    def block(layers: dict[str, str] | None = None) -> nn.Sequential:
+    def block(layers: dict[str, str] | None = None, weight_grad: str = "exact") -> nn.Sequential:
         mlp = nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width))
         if layers:
-            convert(mlp, layers)
+            convert(mlp, layers, weight_grad=weight_grad)
         return mlp.to("cuda", BF16)
 
     def step(
@@ -184,6 +184,7 @@ def _mlp_contenders(tokens: int, width: int, hidden: int) -> Contenders:
         "dense": step(plain),
         "sparse weights": step(block({"mlp": "weight"})),
         "activation layer": step(block({"2": "activation"})),
+        "with mvue": step(block({"2": "activation"}, "mvue")),
         "sparsify24 activations": step(plain, lambda x: plain[1:](sparsify24(plain[0](x), ""))),
     }
 

@@ -211,7 +211,7 @@ class Sparse24Callback(BaseCallback, Callback):
         if run is not None:  # as a learning-rate finder does, to undo its sweep
             run.load(saved)
         if trainer.state.fn != "fit":
-            if saved.awaits_sparsity:
+            if saved.awaits_sparsity and saved.recipe.name not in ("speedup", "dense"):
                 warn("This checkpoint was written before sparsity started, and is not 2:4.")
             restore_sparse_activations(pl_module, saved, self._options.converter)
         elif "averaging_state" in checkpoint:

@@ -8,7 +8,7 @@
 
 #include <stdint.h>
 
-#define SP24_INTERFACE_VERSION 9
+#define SP24_INTERFACE_VERSION 10
 #define SP24_EXPORT extern "C" __attribute__((visibility("default")))
 
 enum Sp24Dtype : int64_t { SP24_BF16, SP24_FP16, SP24_FP32, SP24_E4M3, SP24_E5M2 };
@@ -66,7 +66,8 @@ struct Sp24Forms {
   float* scale;
   uint8_t* cast;      // FP8, [rows, cols]
   uint8_t* cast_t;    // FP8, [cols, rows]
-  uint8_t* estimate;  // packed, [cols, rows]
+  uint8_t* top;       // packed, [rows, cols]: the two largest magnitudes of each four
+  uint8_t* estimate;  // packed, [cols, rows]: unbiased
   float* column_sums;
   float* block_sums;  // their workspace, with one row for every 64 of the matrix
 };
@@ -121,15 +122,21 @@ struct Sp24Result {
   Sp24Forms forms;  // its scale, if not null, is written
 };
 
+// What forward did to the hidden values. If it took their `top`, backward prunes them alike.
+enum Sp24Pruning : int64_t { SP24_NO_PRUNING, SP24_PRUNE, SP24_PRUNE_AND_MASK /* gradients */ };
+
 // hidden = act(source) * factor, and with `grad` the gradients of `source` and of `factor`. A null
-// `factor` stands for 1. `cols` is a multiple of 8, and `source_grad.plain` may be `grad`. In FP8,
-// `hidden` is e4m3 and the gradients are e5m2.
+// `factor` stands for 1. The inputs are contiguous and start on 16 bytes, `cols` is a multiple of
+// 8, and `source_grad.plain` may be `grad`. With scales, `hidden` is e4m3 and the gradients are
+// e5m2. `hidden` has only the forms of its rows without `grad`, and those of its columns with it.
 struct Sp24ActivateArgs {
   Sp24Queue queue;
   int64_t rows, cols;
   Sp24Dtype dtype;
   Sp24Activation activation;
-  Sp24WithAmax source, factor, grad;
+  Sp24Pruning pruning;
+  const void *source, *factor, *grad;
+  const int32_t* used_rows;           // may be null: later rows do not count for the scales
   double hidden_factor, grad_factor;  // as in Sp24ScaleArgs
   uint64_t* noise_key;
   Sp24Result hidden, source_grad, factor_grad;
@@ -252,7 +259,7 @@ struct Sp24GemmArgs {
   Sp24Dtype bias_dtype;
   const float *sparse_scale, *dense_scale;  // FP8 only: both multiply the result
   int64_t promote;  // FP8 only: move the tensor cores' short sums to fp32 every 128 terms
-  float* amax;      // FP8 with a 16-bit `out` only, and may be null: gets its largest magnitude
+  int64_t is_wgrad;  // FP8 only: all terms of a sum may agree in sign, so carry it more often
   int64_t splits;   // an fp32 `out` holds this many partial sums, one matrix after another
   // An Sp24Kernel, or 0 for the mma.sp kernel, or one of Hopper's tiled kernels, which follow it up
   // to sp24_gemm_kernel_count().
@@ -262,14 +269,21 @@ struct Sp24GemmArgs {
 // One GEMM for each group of rows, in one launch. Only the GPU reads where the groups end.
 //
 // SP24_STACKED_ROWS and SP24_STACKED_COLUMNS divide n. S has an [m, k] matrix for each group, one
-// below the other or side by side, and `out` is transposed and 16-bit. Rows past the last group are
-// not written, and `amax` serves any dtype. SP24_SUMS divides k, and `out` holds each group's
-// sum, one matrix after another.
-enum Sp24Grouping : int64_t { SP24_STACKED_ROWS, SP24_STACKED_COLUMNS, SP24_SUMS };
+// below the other or side by side, and `out` is transposed and 16-bit. The next two are the same
+// with the roles exchanged: they divide the m of a packed S, D is the stack, and `out` is not
+// transposed. Rows past the last group are not written. SP24_SUMS divides k, and `out` holds each
+// group's sum, one matrix after another.
+enum Sp24Grouping : int64_t {
+  SP24_STACKED_ROWS,
+  SP24_STACKED_COLUMNS,
+  SP24_DENSE_STACKED_ROWS,
+  SP24_DENSE_STACKED_COLUMNS,
+  SP24_SUMS,
+};
 
 // The two sizes that are not divided are multiples of 64. It needs Hopper.
 struct Sp24GroupedGemmArgs {
-  Sp24GemmArgs gemm;  // with no bias; `promote`, `splits` and `kernel` are not read
+  Sp24GemmArgs gemm;  // with no bias; `promote` and what follows it are not read
   Sp24Grouping grouping;
   int64_t groups;
   const int32_t* ends;  // ascending multiples of 128

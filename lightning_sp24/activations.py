@@ -32,11 +32,9 @@ class Activation(IntEnum):
             return _aten.gelu_backward(grad, x, approximate=self._approximation)
         return _aten.threshold_backward(grad if self is Activation.RELU else grad * 2 * x, x, 0)
 
-    def bounds(self, amax: Tensor) -> tuple[Tensor, Tensor | float]:
-        """Bounds on the magnitudes of the value and of the slope, for inputs up to `amax`."""
-        if self is Activation.SQUARED_RELU:
-            return amax * amax, 2 * amax
-        return amax, 1.13
+    @property
+    def makes_zeros(self) -> bool:
+        return self in (Activation.RELU, Activation.SQUARED_RELU)
 
     @property
     def _approximation(self) -> str:

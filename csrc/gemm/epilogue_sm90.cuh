@@ -29,9 +29,6 @@ class Epilogue {
     }
     if (args_.bias && split == 0) add_bias(sums);
     if (args_.out_dtype == SP24_FP32) return store_fp32(sums, split);
-    if (kFindsAmax && args_.amax && (m + kBlock > args_.m || n + 2 * kSums > args_.n)) {
-      zero_past_edge(sums);
-    }
     const auto store_as = [&](auto type) {
       using Out = decltype(type);
       args_.out_transposed ? store<Out, true>(sums, spare) : store<Out, false>(sums, spare);
@@ -46,21 +43,11 @@ class Epilogue {
   // Once every thread has returned from this, the `spare` of the last `write` is free.
   __device__ static void wait_for_borrowed() { wait_for_stores<1>(); }
 
-  __device__ void finish(Counters* counters) const {
-    if (kFindsAmax && args_.amax) {
-      const uint32_t own = max(amax_pair_ & 0x7fff, amax_pair_ >> 16 & 0x7fff);
-      uint32_t bits = __reduce_max_sync(0xffffffff, own);
-      if (lane() == 0 && pool_amax(counters, gridDim.x * 4 * kConsumers, bits)) {
-        const bool is_bf16 = args_.out_dtype == SP24_BF16;
-        *args_.amax = is_bf16 ? widen_pair<bf16>(bits).x : widen_pair<fp16>(bits).x;
-      }
-    }
+  __device__ static void finish() {
     if (is_leader()) wait_for_stores();  // shared memory must outlive the stores that read it
   }
 
  private:
-  // A second pass could not tell the rows of the groups from those after them.
-  static constexpr bool kFindsAmax = C::kFp8 || C::kGroups == Groups::kAlongN;
   static constexpr int kBorrowedPanels = C::kDenseBytes / kPanelBytes / kConsumers;
 
   __device__ static bool is_leader() { return threadIdx.x % 128 == 0; }
@@ -119,16 +106,6 @@ class Epilogue {
     }
   }
 
-  // What lies there is no result, and must not count as the largest.
-  template <int kSums>
-  __device__ void zero_past_edge(float (&sums)[kSums]) const {
-    const int rows_left = args_.m - first_row(), cols_left = args_.n - first_col();
-#pragma unroll
-    for (int i = 0; i < kSums; ++i) {
-      if (8 * (i / 2 % 2) >= rows_left || 8 * (i / 4) + i % 2 >= cols_left) sums[i] = 0.0f;
-    }
-  }
-
   // The own panel goes first and, in a tile with more than the borrowed ones can take, last.
   template <class Out, bool kTranspose, int kSums>
   __device__ void store(const float (&sums)[kSums], uint32_t spare) {
@@ -139,7 +116,6 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         pairs[i] = round_pair<Out>(sums[32 * index + 2 * i], sums[32 * index + 2 * i + 1]);
-        if constexpr (kFindsAmax) amax_pair_ = larger_magnitudes<Out>(amax_pair_, pairs[i]);
       }
       uint32_t panel = panel_;
       if (index == 0 || index > kBorrowedPanels) {
@@ -187,7 +163,6 @@ class Epilogue {
   const int consumer_;
   const float scale_ = C::kFp8 ? *args_.sparse_scale * *args_.dense_scale : 1.0f;
   int m_ = 0, n_ = 0, group_ = 0;
-  uint32_t amax_pair_ = 0;
 };
 
 }  // namespace sp24::sm90

@@ -72,14 +72,16 @@ Status launch(Problem p, int64_t tiles, int multiprocessors, Maps maps = {}) {
   p.tiles = tiles;
   const int clusters = std::min({int(tiles), resident, multiprocessors / C::kCluster});
   config.gridDim = dim3(clusters * C::kCluster);
-  if (tiles > clusters || args.amax || C::kGroups == Groups::kAlongN) {
+  if (tiles > clusters || C::kGroups == Groups::kAlongM || C::kGroups == Groups::kAlongN) {
     SP24_TRY(find_counters(args.queue, p.counters));
   }
 
   constexpr int kBytes = sizeof(typename C::Dense);
-  SP24_TRY(C::kDenseTransposed ? map_matrix(maps.dense, args.dense, kBytes, args.k, args.n,
+  const int further = C::kGroups == Groups::kAlongM ? (p.groups - 1) * kBlock : 0;  // of a stack
+  const int64_t n = args.n + further * p.group_row_blocks, k = args.k + further * p.group_k_blocks;
+  SP24_TRY(C::kDenseTransposed ? map_matrix(maps.dense, args.dense, kBytes, k, n,
                                             args.dense_stride, kBlock / C::kCluster)
-                               : map_matrix(maps.dense, args.dense, kBytes, args.n, args.k,
+                               : map_matrix(maps.dense, args.dense, kBytes, n, k,
                                             args.dense_stride, C::kN / C::kCluster));
   if (args.out_dtype != SP24_FP32) {
     SP24_TRY(map_matrix(maps.out, args.out, 2,

@@ -32,7 +32,7 @@ struct Shape {
 enum class Form { kPacked, kRows, kColumns };
 
 // The axis that is divided into groups.
-enum class Groups { kNone, kAlongN, kAlongK };
+enum class Groups { kNone, kAlongM, kAlongN, kAlongK };
 
 template <class S, class Sparse_, class Dense_, bool kDenseTransposed_ = false,
           bool kPromote_ = false, Groups kGroups_ = Groups::kNone, Form kForm_ = Form::kPacked>
@@ -69,8 +69,8 @@ struct Problem {
 
   const int32_t* ends;
   int groups;
-  int group_m_blocks, group_k_blocks;  // from one group's S to the next
-  uint32_t blocks_per_row;             // of a packed S, all groups together
+  int group_row_blocks, group_k_blocks;  // from one matrix of the stack to the next
+  uint32_t blocks_per_row;               // of a packed S, all groups together
 };
 
 struct Maps {

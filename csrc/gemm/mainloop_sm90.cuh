@@ -23,7 +23,7 @@ class Consumer {
     while (true) {
       barrier_wait(shared_.full(ring_.stage), ring_.parity);
       const auto tile = Assignment::load(shared_.assignment(ring_.stage));
-      if (tile.steps == 0) return epilogue_.finish(p_.counters);
+      if (tile.steps == 0) return epilogue_.finish();
       if (!tile.is_half) {
         compute<C::kN>(tile);
       } else if constexpr (C::kHasHalves) {
@@ -91,16 +91,16 @@ class Consumer {
   // bits, and the remainder stays. The consumers take turns at that, to keep the tensor cores fed.
   template <int kSums>
   __device__ void multiply_carrying(float (&sums)[kSums], int steps) {
-    // A sparse e5m2 operand is a gradient's estimate, and all of wgrad's terms may agree in sign.
-    constexpr bool kIsWgrad = std::is_same_v<typename C::Sparse, e5m2>;
-    constexpr int kRunSteps = kIsWgrad ? 8 : 16;
-    int done = steps <= kRunSteps ? steps : kRunSteps - index_ * (kRunSteps / 2);
-    if (kIsWgrad) done = min(steps, kRunSteps / 2 + 1 - index_ * (kRunSteps / 2));
+    const bool is_wgrad =
+        C::kGroups == Groups::kNone ? p_.args.is_wgrad : C::kGroups == Groups::kAlongK;
+    const int run_steps = is_wgrad ? 8 : 16;
+    int done = steps <= run_steps ? steps : run_steps - index_ * (run_steps / 2);
+    if (is_wgrad) done = min(steps, run_steps / 2 + 1 - index_ * (run_steps / 2));
     multiply(sums, done);
 #pragma unroll 1
-    for (; done < steps; done += kRunSteps) {
+    for (; done < steps; done += run_steps) {
       release(ring_.previous());
-      const int run = min(steps - done, kRunSteps);
+      const int run = min(steps - done, run_steps);
       // Carrying half of the next run ahead of time keeps that run's sum around zero.
       const float ahead = 1.0f + __fdividef(0.5f * run, done);
       uint32_t leading[kSums / 2];

@@ -6,31 +6,33 @@
 namespace sp24::sm90 {
 
 template <class C>
-__device__ inline void load_dense(const CUtensorMap& map, uint32_t target, const Tile& tile,
-                                  int step, uint32_t full) {
+__device__ inline void load_dense(const Problem& p, const CUtensorMap& map, uint32_t target,
+                                  const Tile& tile, int step, uint32_t full) {
+  const int group = C::kGroups == Groups::kAlongM ? tile.split : 0;
+  const int n = tile.first_n + group * p.group_row_blocks * kBlock;
+  const int k = step * C::kDepth + group * p.group_k_blocks * kBlock;
   const int line = C::rank() * ((C::kDenseTransposed ? kBlock : C::kN) / C::kCluster);
   if constexpr (C::kDenseTransposed) {
 #pragma unroll
     for (int panel = 0; panel < C::kN / kBlock; ++panel) {
       if (tile.is_half && panel >= C::kN / kBlock / 2) break;
       load_box<C::kCluster>(target + panel * kPanelBytes + line * kLineBytes, map,
-                            tile.first_n + panel * kBlock, step * C::kDepth + line, full);
+                            n + panel * kBlock, k + line, full);
     }
   } else if (!tile.is_half) {
-    load_box<C::kCluster>(target + line * kLineBytes, map, step * C::kDepth, tile.first_n + line,
-                          full);
+    load_box<C::kCluster>(target + line * kLineBytes, map, k, n + line, full);
   } else if (C::rank() == step % 2) {
-    load_box<C::kCluster>(target, map, step * C::kDepth, tile.first_n, full);
+    load_box<C::kCluster>(target, map, k, n, full);
   }
 }
 
 // One consumer's 64 rows of S. Rows past the edge repeat the last block, and the store drops their
-// results. Terms past the end of a group's k meet zeros in the dense operand.
+// results. Terms past the end of a group's k meet zeros in the other operand.
 template <class C>
 __device__ inline void load_slot(const Problem& p, const CUtensorMap& map, uint32_t target,
                                  int block, int group, int step, uint32_t full) {
   constexpr bool kIsStacked = C::kGroups == Groups::kAlongN;
-  const int row_block = min(block, p.m_blocks - 1) + (kIsStacked ? group * p.group_m_blocks : 0);
+  const int row_block = min(block, p.m_blocks - 1) + (kIsStacked ? group * p.group_row_blocks : 0);
   const int first_col_block = kIsStacked ? group * p.group_k_blocks : 0;
   if constexpr (C::kForm != Form::kPacked) {
     const int m = row_block * kBlock, k = first_col_block * kBlock + step * C::kDepth;
@@ -56,7 +58,7 @@ __device__ inline void fill_stage(const Problem& p, const Maps& maps, Shared<C> 
                                   const Tile& tile, int step, int stage) {
   const uint32_t full = shared.full(stage);
   barrier_expect_bytes(full, C::kStageBytes - (tile.is_half ? C::kDenseBytes / 2 : 0));
-  load_dense<C>(maps.dense, shared.dense(stage), tile, step, full);
+  load_dense<C>(p, maps.dense, shared.dense(stage), tile, step, full);
 #pragma unroll
   for (int consumer = 0; consumer < kConsumers; ++consumer) {
     load_slot<C>(p, maps.unpacked, shared.sparse(stage, consumer), tile.first_block + consumer,

@@ -16,12 +16,12 @@ struct Tile {
   bool is_empty = false;  // its sum has no terms; it takes one step, whose result is dropped
 };
 
-// Tile `index` of a matrix that is `n_tiles` wide.
+// Tile `index` of a matrix of `m_tiles` by `n_tiles`.
 template <class C>
-__device__ inline Tile in_bands(const Problem& p, uint32_t index, int n_tiles) {
+__device__ inline Tile in_bands(const Problem& p, uint32_t index, int m_tiles, int n_tiles) {
   const uint32_t band_tiles = p.band * n_tiles;
   const uint32_t band = index / band_tiles, within = index % band_tiles;
-  const uint32_t height = min(p.band, p.m_tiles - int(band) * p.band);
+  const uint32_t height = min(p.band, m_tiles - int(band) * p.band);
   // Odd bands sweep backward, and so start on dense tiles that are still in L2.
   const int n_tile = band % 2 ? n_tiles - 1 - within / height : within / height;
   return {C::first_block(band * p.band + within % height), n_tile * C::kN};
@@ -50,7 +50,7 @@ class TileOrder<C, Groups::kNone> {
       tile.is_half = true;
     } else {
       const uint32_t split_tiles = p_.m_tiles * p_.n_tiles;
-      tile = in_bands<C>(p_, index % split_tiles, p_.n_tiles);
+      tile = in_bands<C>(p_, index % split_tiles, p_.m_tiles, p_.n_tiles);
       tile.split = index / split_tiles;
     }
     tile.first_step = tile.split * p_.steps_per_split;
@@ -62,36 +62,49 @@ class TileOrder<C, Groups::kNone> {
   const Problem& p_;
 };
 
-// Group after group. One whose rows are an odd number of half tiles ends in a half.
-template <class C>
-class TileOrder<C, Groups::kAlongN> {
+// Group after group. The rows of one may end in the middle of a cluster's tile. Along n that makes
+// it a half tile. Along m, the second CTA goes past the edge, where its results are dropped.
+template <class C, Groups kAxis>
+  requires(kAxis == Groups::kAlongM || kAxis == Groups::kAlongN)
+class TileOrder<C, kAxis> {
  public:
   __device__ explicit TileOrder(const Problem& p) : p_(p) {
-    uint32_t columns = 0;
+    uint32_t along = 0;
     for (int group = threadIdx.x % 32; group < p.groups; group += 32) {
-      columns += ceil_div(p.ends[group] - (group ? p.ends[group - 1] : 0), C::kN);
+      along += ceil_div(p.ends[group] - (group ? p.ends[group - 1] : 0), kExtent);
     }
-    count_ = __reduce_add_sync(0xffffffff, columns) * p.m_tiles;
+    count_ = __reduce_add_sync(0xffffffff, along) * tiles_across();
   }
 
   __device__ uint32_t count() const { return count_; }
 
   __device__ Tile at(uint32_t index) {
-    while (index >= passed_ + n_tiles() * p_.m_tiles) {
-      passed_ += n_tiles() * p_.m_tiles;
+    while (index >= passed_ + tiles_along() * tiles_across()) {
+      passed_ += tiles_along() * tiles_across();
       start_ = end_;
       end_ = p_.ends[++group_];
     }
-    Tile tile = in_bands<C>(p_, index - passed_, n_tiles());
-    tile.first_n += start_;
+    Tile tile;
+    if constexpr (kDividesM) {
+      tile = in_bands<C>(p_, index - passed_, tiles_along(), tiles_across());
+      tile.first_block += start_ / kBlock;
+      if (tile.first_block >= end_ / kBlock) tile.first_block = p_.m_blocks;
+    } else {
+      tile = in_bands<C>(p_, index - passed_, tiles_across(), tiles_along());
+      tile.first_n += start_;
+    }
     tile.split = group_;
     tile.end_step = p_.k_steps;
-    tile.is_half = end_ - tile.first_n < C::kN;
+    tile.is_half = (kDividesM ? int(p_.args.n) : end_) - tile.first_n <= C::kN / 2;
     return tile;
   }
 
  private:
-  __device__ int n_tiles() const { return ceil_div(end_ - start_, C::kN); }
+  static constexpr bool kDividesM = kAxis == Groups::kAlongM;
+  static constexpr int kExtent = kDividesM ? kM * C::kCluster : C::kN;
+
+  __device__ int tiles_along() const { return ceil_div(end_ - start_, kExtent); }
+  __device__ int tiles_across() const { return kDividesM ? p_.n_tiles : p_.m_tiles; }
 
   const Problem& p_;
   uint32_t count_, passed_ = 0;
@@ -108,7 +121,7 @@ class TileOrder<C, Groups::kAlongK> {
   __device__ Tile at(uint32_t index) const {
     const uint32_t group_tiles = p_.m_tiles * p_.n_tiles, group = index / group_tiles;
     const int start = group ? p_.ends[group - 1] : 0, end = p_.ends[group];
-    Tile tile = in_bands<C>(p_, index % group_tiles, p_.n_tiles);
+    Tile tile = in_bands<C>(p_, index % group_tiles, p_.m_tiles, p_.n_tiles);
     tile.split = group;
     tile.is_half = p_.args.n - tile.first_n <= C::kN / 2;
     tile.is_empty = start == end;

@@ -1,8 +1,11 @@
 // The work between an MLP's GEMMs, in one pass each way: the activation or its derivative, straight
 // into the forms that the next GEMMs take.
 //
-// FP8 scales come from bounds on the results, so that nothing has to be read twice. FP8's range is
-// wide enough for a bound that is loose by a few powers of two.
+// For FP8, a pass that only reads comes first, and finds the scales. A bound from the inputs' own
+// largest values would be far too high whenever two of them have outliers in different places.
+#include <cstring>
+
+#include "counters.cuh"
 #include "pack/activation.cuh"
 #include "pack/forms.cuh"
 
@@ -15,12 +18,12 @@ template <class T>
 struct RawPatch {
   Vector<T, 8> rows[4] = {};
 
-  __device__ RawPatch(const void* data, const BlockGrid& grid, const PatchPosition& at) {
-    const T* origin = static_cast<const T*>(data) + at.row * grid.cols + at.col;
+  __device__ RawPatch(const void* data, int64_t stride, const PatchPosition& at) {
+    const T* origin = static_cast<const T*>(data) + at.row * stride + at.col;
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
       if (data && r < at.height && at.width) {
-        rows[r] = *reinterpret_cast<const Vector<T, 8>*>(origin + r * grid.cols);
+        rows[r] = *reinterpret_cast<const Vector<T, 8>*>(origin + r * stride);
       }
     }
   }
@@ -28,34 +31,101 @@ struct RawPatch {
   __device__ float operator[](int i) const { return rows[i / 8].get(i % 8); }
 };
 
-// The hidden values have no other forms, and saying so spares the code for them.
-template <bool kFp8>
-__device__ inline Sp24Result casts_only(const Sp24Result& it) {
-  Sp24Result only = {};  // nvcc 13.0 takes the rest of a partial `{it.plain}` for undefined
-  if constexpr (kFp8) {
-    only.forms = {it.forms.scale, it.forms.cast, it.forms.cast_t};
-  } else {
-    only.plain = it.plain;
+// Where the factor is: nowhere, in a matrix of its own, or in the right half of the source's.
+enum class Factor { kNone, kApart, kJoined };
+
+// Calls `visit(i, hidden, source_grad, factor_grad)` for each entry of this thread's patch.
+template <class T, Factor kFactor, bool kBackward, class Visit>
+__device__ inline void for_each_result(const Sp24ActivateArgs& args, const PatchPosition& at,
+                                       Visit visit) {
+  constexpr bool kGated = kFactor != Factor::kNone, kJoined = kFactor == Factor::kJoined;
+  const int64_t stride = kJoined ? 2 * args.cols : args.cols;
+  const void* factors = kJoined ? static_cast<const T*>(args.source) + args.cols : args.factor;
+  const RawPatch<T> source(args.source, stride, at), factor(kGated ? factors : nullptr, stride, at);
+  const RawPatch<T> grad(kBackward ? args.grad : nullptr, args.cols, at);
+  with_activation(args.activation, [&](auto activation) {
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const Point point = evaluate<decltype(activation)::value>(source[i]);
+      const float weight = kGated ? factor[i] : 1.0f;
+      visit(i, point.value * weight, grad[i] * weight * point.slope, grad[i] * point.value);
+    }
+  });
+}
+
+constexpr int kScalingBlocks = 2048;
+
+// It goes from the last block to the first. So it starts on what the GEMM has left in L2, and
+// leaves there what the next pass starts on.
+template <class T, Factor kFactor, bool kBackward>
+__global__ void __launch_bounds__(kPatchThreads, 6)
+    sp24_activation_scales_kernel(Counters* counters,
+                                  const __grid_constant__ Sp24ActivateArgs args) {
+  const BlockGrid grid(args.used_rows ? *args.used_rows : args.rows, args.cols);
+  float amax[3] = {};
+  for (int block = int(grid.blocks()) - 1 - int(blockIdx.x); block >= 0; block -= gridDim.x) {
+    const auto see = [&](int, float hidden, float source_grad, float factor_grad) {
+      amax[0] = max_or_nan(amax[0], fabsf(hidden));
+      if (kBackward) amax[1] = max_or_nan(amax[1], fabsf(source_grad));
+      if (kBackward && kFactor != Factor::kNone) {
+        float& largest = amax[kFactor == Factor::kJoined ? 1 : 2];  // joined halves share a scale
+        largest = max_or_nan(largest, fabsf(factor_grad));
+      }
+    };
+    for_each_result<T, kFactor, kBackward>(args, PatchPosition(grid, block), see);
   }
+  if (!pool_amax<kPatchThreads>(counters, amax)) return;
+  *args.hidden.forms.scale = scale_for(amax[0], args.hidden_factor);
+  if (kBackward) *args.source_grad.forms.scale = scale_for(amax[1], args.grad_factor);
+  if (kBackward && kFactor == Factor::kApart) {
+    *args.factor_grad.forms.scale = scale_for(amax[2], args.grad_factor);
+  }
+}
+
+// Forward takes the rows of the hidden values, and wgrad their columns. Saying so spares the code
+// for the other forms.
+template <bool kFp8, bool kBackward>
+__host__ __device__ inline Sp24Result forms_of_hidden(const Sp24Result& all) {
+  Sp24Result only = {};  // nvcc 13.0 takes the rest of a partial `{all.plain}` for undefined
+  if (kFp8) only.forms.scale = all.forms.scale;
+  if (!kFp8) only.plain = all.plain;
+  if (kFp8 && !kBackward) only.forms.cast = all.forms.cast;
+  if (kFp8 && kBackward) only.forms.cast_t = all.forms.cast_t;
+  if (!kBackward) only.forms.top = all.forms.top;
+  if (kBackward) only.forms.estimate = all.forms.estimate;
   return only;
 }
 
 // Joined halves never have them, and saying so spares registers.
-__device__ inline Sp24Result without_sums(Sp24Result it) {
-  it.forms.column_sums = nullptr;
-  return it;
+__device__ inline Sp24Result without_sums(Sp24Result result) {
+  result.forms.column_sums = nullptr;
+  return result;
 }
 
-// Where the factor is: nowhere, in a matrix of its own, or in the right half of the source's.
-enum class Factor { kNone, kApart, kJoined };
+// Finds forward's mask again. Multiplying keeps an overflow of a pruned entry's gradient visible.
+__device__ inline void prune(Patch& hidden, Patch& source_grad, Patch& factor_grad,
+                             bool masks_gradients) {
+#pragma unroll
+  for (int first = 0; first < 32; first += 4) {
+    const Pick pick = pick_top(row_group(hidden[first / 16], first % 16 / 4));
+#pragma unroll
+    for (int i = first; i < first + 4; ++i) {
+      const bool is_kept = pick.keeps(i % 4);
+      const float passed = is_kept || !masks_gradients;
+      if (!is_kept) hidden[i / 16][i % 16] = 0.0f;
+      source_grad[i / 16][i % 16] *= passed;
+      factor_grad[i / 16][i % 16] *= passed;
+    }
+  }
+}
 
 // As many as leave each thread enough registers.
 constexpr int resident_blocks(bool fp8, Factor factor, bool backward) {
 #if __CUDA_ARCH__ < 890  // where converting to FP8 takes many instructions
-  if (backward) return 3;
+  return backward ? 3 : 5;
 #endif
-  if (backward) return fp8 ? 4 : 3;
-  return factor == Factor::kNone || (fp8 && factor == Factor::kApart) ? 7 : 5;
+  if (backward) return fp8 || factor == Factor::kNone ? 4 : 3;
+  return 6;
 }
 
 template <class T, bool kFp8, Factor kFactor, bool kBackward>
@@ -65,72 +135,73 @@ __global__ void __launch_bounds__(kPatchThreads, resident_blocks(kFp8, kFactor, 
   __shared__ FormWriter<std::conditional_t<kFp8, e4m3, T>> hidden_writer;
   __shared__ FormWriter<std::conditional_t<kFp8, e5m2, T>> source_writer, factor_writer;
   PatchPosition at(grid, blockIdx.x);
-  if constexpr (kJoined) at.height = 4, at.width = 8;  // known, which spares registers
+  if constexpr (kJoined && kBackward) at.height = 4, at.width = 8;  // known, which spares registers
   const BlockGrid inner = kJoined ? grid.twice_as_wide() : grid;
   const PatchPosition factor_at = kJoined ? at.moved_right(grid.col_blocks) : at;
-  const Sp24WithAmax& factor_input = kJoined ? args.source : args.factor;
+  const Sp24Result hidden_result = forms_of_hidden<kFp8, kBackward>(args.hidden);
   const Sp24Result& source_result = kJoined ? without_sums(args.source_grad) : args.source_grad;
   const Sp24Result& factor_result = kJoined ? source_result : args.factor_grad;
 
-  const RawPatch<T> source(args.source.data, inner, at);
-  const RawPatch<T> factor(kGated ? factor_input.data : nullptr, inner, factor_at);
-  const RawPatch<T> grad(kBackward ? args.grad.data : nullptr, grid, at);
-
-  Patch values, source_grad, factor_grad;
-  with_activation(args.activation, [&](auto activation) {
-#pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      const Point point = evaluate<decltype(activation)::value>(source[i]);
-      const float weight = kGated ? factor[i] : 1.0f;
-      entry(values, i) = point.value * weight;
-      entry(source_grad, i) = grad[i] * weight * point.slope;
-      entry(factor_grad, i) = grad[i] * point.value;
-    }
-  });
-
-  const Point bound = bounds(args.activation, kFp8 ? *args.source.amax : 1.0f);
-  const float factor_bound = kFp8 && kGated ? *factor_input.amax : 1.0f;
-  const float grad_bound = kFp8 && kBackward ? *args.grad.amax : 1.0f;
-  const Sp24Result hidden = casts_only<kFp8>(args.hidden);
-  stage_result<T>(hidden_writer, values, bound.value * factor_bound, args.hidden_factor, hidden,
-                  grid, at);
-  // Joined halves share a scale.
-  const auto bound_of = [&](bool is_source) {
-    const float for_source = grad_bound * factor_bound * bound.slope;
-    const float for_factor = grad_bound * bound.value;
-    return kJoined ? max_or_nan(for_source, for_factor) : is_source ? for_source : for_factor;
+  Patch hidden, source_grad, factor_grad;
+  const auto keep = [&](int i, float value, float of_source, float of_factor) {
+    entry(hidden, i) = value;
+    entry(source_grad, i) = of_source;
+    entry(factor_grad, i) = of_factor;
   };
-  // The factor's estimate is drawn first, as it is when the layers run one by one.
+  for_each_result<T, kFactor, kBackward>(args, at, keep);
+  if (kBackward && args.pruning != SP24_NO_PRUNING) {
+    if (!kFp8) round_to<T>(hidden);
+    prune(hidden, source_grad, factor_grad, args.pruning == SP24_PRUNE_AND_MASK);
+  }
+
+  // The estimates are drawn in the order of the layers' own backward passes.
+  const auto scale_of = [](const Sp24Result& result) { return kFp8 ? *result.forms.scale : 1.0f; };
+  const int drawn = hidden_result.forms.estimate != nullptr;
+  stage_result<T>(hidden_writer, hidden, scale_of(hidden_result), hidden_result, grid, at,
+                  args.noise_key);
   if constexpr (kBackward && kGated) {
-    stage_result<T>(factor_writer, factor_grad, bound_of(false), args.grad_factor, factor_result,
-                    inner, factor_at, args.noise_key);
+    stage_result<T>(factor_writer, factor_grad, scale_of(factor_result), factor_result, inner,
+                    factor_at, args.noise_key, drawn);
   }
   if constexpr (kBackward) {
-    stage_result<T>(source_writer, source_grad, bound_of(true), args.grad_factor, source_result,
-                    inner, at, args.noise_key, kFactor == Factor::kApart);
+    stage_result<T>(source_writer, source_grad, scale_of(source_result), source_result, inner, at,
+                    args.noise_key, drawn + (kFactor == Factor::kApart));
   }
 
-  if (kBackward || hidden.forms.cast_t) __syncthreads();
-  if constexpr (kFp8) hidden_writer.write(hidden.forms, grid, at);
+  if (kBackward || hidden_result.forms.top) __syncthreads();
+  hidden_writer.write(hidden_result.forms, grid, at);
   if constexpr (kBackward) source_writer.write(source_result.forms, inner, at);
   if constexpr (kBackward && kGated) factor_writer.write(factor_result.forms, inner, factor_at);
 }
 
-template <class T, bool kFp8, Factor kFactor>
+template <class T, bool kFp8, Factor kFactor, bool kBackward>
 Status launch(const Sp24ActivateArgs& args) {
+  const Sp24Result written = forms_of_hidden<kFp8, kBackward>(args.hidden);
+  if (std::memcmp(&written, &args.hidden, sizeof(written))) {
+    return "this pass does not write the hidden values in that form";
+  }
   BlockGrid grid(args.rows, args.cols, kFp8 ? Format<1>::kBlocksPerStage : 1);
   // Two halves have an even number of blocks between them.
-  if (kFactor == Factor::kJoined) grid.col_blocks = args.cols / kBlock;
-  return grid.launch(args.grad.data ? sp24_activation_kernel<T, kFp8, kFactor, true>
-                                    : sp24_activation_kernel<T, kFp8, kFactor, false>,
-                     args.queue, args);
+  if (kFactor == Factor::kJoined && kBackward) grid.col_blocks = args.cols / kBlock;
+  if constexpr (kFp8) {
+    Counters* counters;
+    SP24_TRY(find_counters(args.queue, counters));
+    SP24_TRY(enqueue(sp24_activation_scales_kernel<T, kFactor, kBackward>,
+                     std::clamp<int64_t>(grid.blocks(), 1, kScalingBlocks), kPatchThreads,
+                     args.queue, counters, args));
+  }
+  return grid.launch(sp24_activation_kernel<T, kFp8, kFactor, kBackward>, args.queue, args);
+}
+
+template <class T, bool kFp8, Factor kFactor>
+Status launch(const Sp24ActivateArgs& args) {
+  return args.grad ? launch<T, kFp8, kFactor, true>(args) : launch<T, kFp8, kFactor, false>(args);
 }
 
 template <class T, bool kFp8>
 Status launch(const Sp24ActivateArgs& args) {
   if (args.joined) return launch<T, kFp8, Factor::kJoined>(args);
-  return args.factor.data ? launch<T, kFp8, Factor::kApart>(args)
-                          : launch<T, kFp8, Factor::kNone>(args);
+  return args.factor ? launch<T, kFp8, Factor::kApart>(args) : launch<T, kFp8, Factor::kNone>(args);
 }
 
 }  // namespace
@@ -145,10 +216,11 @@ Status activate(const Sp24ActivateArgs& args) {
     return "there is no such activation";
   SP24_TRY(with_16bit_type(args.dtype, [&](auto type) {
     using T = decltype(type);
-    return args.source.amax ? launch<T, true>(args) : launch<T, false>(args);
+    return args.hidden.forms.scale ? launch<T, true>(args) : launch<T, false>(args);
   }));
   return finish_forms(args.queue, args.rows, args.cols * (args.joined ? 2 : 1), args.noise_key,
-                      args.source_grad.forms, args.joined ? Sp24Forms{} : args.factor_grad.forms);
+                      args.source_grad.forms, args.joined ? Sp24Forms{} : args.factor_grad.forms,
+                      args.hidden.forms.estimate != nullptr);
 }
 
 }  // namespace sp24

@@ -1,4 +1,4 @@
-// The activations of an MLP, their slopes, and bounds on both.
+// The activations of an MLP and their slopes.
 #pragma once
 
 #include "common.cuh"
@@ -51,12 +51,6 @@ __device__ inline void with_activation(Sp24Activation activation, Body body) {
     if (activation != kFirst) return with_activation<Sp24Activation(kFirst + 1)>(activation, body);
   }
   body(std::integral_constant<Sp24Activation, kFirst>{});
-}
-
-// No magnitude is larger, for inputs up to `amax`. `Activation.bounds` in Python says the same.
-__device__ inline Point bounds(Sp24Activation activation, float amax) {
-  if (activation == SP24_SQUARED_RELU) return {amax * amax, 2.0f * amax};
-  return {amax, 1.13f};
 }
 
 }  // namespace sp24

@@ -1,7 +1,9 @@
 // Writing a block of an activation or a gradient in every form that the GEMMs need of it: FP8 in
-// either orientation, the unbiased 1:2 estimate along its rows, and the sums of its columns.
+// either orientation, the two largest of each four in a row, the unbiased estimate of each four in
+// a column, and the sums of its columns.
 #pragma once
 
+#include "pack/pick.cuh"
 #include "pack/staging.cuh"
 
 namespace sp24 {
@@ -24,33 +26,47 @@ struct Noise {
   __device__ uint32_t at(uint32_t index) const { return scramble(scramble(index + inner) ^ outer); }
 };
 
-// Keeps one of the two, with a probability in proportion to its magnitude, and gives it the sum of
-// both magnitudes. No unbiased choice of one in two has less variance.
-__device__ inline float keep_one(float first, float second, uint32_t dice, bool& took_second) {
-  const float total = fabsf(first) + fabsf(second);
-  const float uniform = __fmaf_rn(float(dice), 0x1p-16f, 0x1p-17f);
-  took_second = second != 0.0f && !(__fmul_rn(uniform, total) < fabsf(first));
-  return copysignf(total, took_second ? second : first);
+// One word serves a patch's eight columns in turn. Multiplying by an odd number keeps it uniform.
+__device__ inline float next_uniform(uint32_t& word) {
+  word *= 0x93d765dd;
+  return __uint_as_float(__funnelshift_r(word, 0x7f, 9)) - (1.0f - 0x1p-24f);
+}
+
+__device__ inline const Group& row_group(const Tile& tile, int r) {
+  return reinterpret_cast<const Group&>(tile[4 * r]);
 }
 
 template <class Out>
-__device__ inline void stage_estimate(const Patch& patch, float multiplier, Noise noise,
-                                      uint32_t first_index, const PatchPosition& at,
-                                      StagedBlock<Out>& staged) {
+__device__ inline void stage_estimate(const Patch& patch, float multiplier, uint32_t noise,
+                                      const PatchPosition& at, StagedBlock<Out>& staged) {
 #pragma unroll
   for (int t = 0; t < 2; ++t) {
-    uint32_t groups[4], metadata = 0x8888;
+    uint32_t groups[4], metadata = 0;
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
-      const uint32_t dice = noise.at(first_index + 4 * t + c);
-      bool took_1, took_3;
-      const float upper = keep_one(patch[t][c], patch[t][4 + c], dice & 0xffff, took_1);
-      const float lower = keep_one(patch[t][8 + c], patch[t][12 + c], dice >> 16, took_3);
-      groups[c] = round_pair<Out>(upper * multiplier, lower * multiplier);
-      metadata |= (took_1 | took_3 << 2) << 4 * c;
+      const Group column = {patch[t][c], patch[t][4 + c], patch[t][8 + c], patch[t][12 + c]};
+      const Estimate estimate(column, next_uniform(noise));
+      const float2 kept = estimate.values(column);
+      groups[c] = round_pair<Out>(kept.x * multiplier, kept.y * multiplier);
+      metadata += estimate.pick.nibble(c);
     }
     staged.put_columns(at.tile_row, at.tile_col + t, groups, metadata);
   }
+}
+
+template <class Out>
+__device__ inline void stage_top(const Patch& patch, float multiplier, const PatchPosition& at,
+                                 StagedBlock<Out>& staged) {
+  uint32_t groups[2][4], metadata = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const Group& row = row_group(patch[i / 4], i % 4);
+    const Pick pick = pick_top(row);
+    const float2 kept = pick.values(row);
+    groups[i / 4][i % 4] = round_pair<Out>(kept.x * multiplier, kept.y * multiplier);
+    metadata += pick.nibble(i);
+  }
+  staged.put_rows(at.tile_row, at.tile_col, groups[0], groups[1], metadata);
 }
 
 // Leaves each warp's sums of its 16 rows in `sums`.
@@ -84,9 +100,10 @@ class FormWriter {
     if constexpr (sizeof(Out) == 1) {
       if (forms.cast || forms.cast_t) stage_casts(patch, multiplier, forms, grid, at);
     }
+    if (forms.top) stage_top(patch, multiplier, at, top_);
     if (forms.estimate) {
-      const uint32_t first_index = (at.row >> 2) * grid.cols + at.col;
-      stage_estimate(patch, multiplier, Noise(*noise_key + draw), first_index, at, estimate_);
+      const uint32_t index = (at.row >> 2) * ((grid.cols + 7) >> 3) + (at.col >> 3);
+      stage_estimate(patch, multiplier, Noise(*noise_key + draw).at(index), at, estimate_);
     }
     if (forms.column_sums) stage_column_sums(patch, sums_);
   }
@@ -106,10 +123,9 @@ class FormWriter {
         }
       }
     }
-    if (forms.estimate) {
-      estimate_.write_to(forms.estimate +
-                         at.transposed_block(grid) * Format<sizeof(Out)>::kBlockBytes);
-    }
+    constexpr int kBytes = Format<sizeof(Out)>::kBlockBytes;
+    if (forms.top) top_.write_to(forms.top + at.block(grid) * kBytes);
+    if (forms.estimate) estimate_.write_to(forms.estimate + at.transposed_block(grid) * kBytes);
     const int c = threadIdx.x;
     if (forms.column_sums && c < kBlock && first_col + c < grid.cols && first_row < grid.rows) {
       forms.block_sums[at.row_block * grid.cols + first_col + c] =
@@ -143,19 +159,29 @@ class FormWriter {
     }
   }
 
-  StagedBlock<Out> estimate_;
+  StagedBlock<Out> top_, estimate_;
   TransposedBlock transposed_;
   float sums_[4][kBlock];
 };
 
 __device__ inline float& entry(Patch& patch, int i) { return entry(patch, i / 8, i % 8); }
 
-// A computed patch, whose FP8 scale comes from a `bound` on the whole matrix.
-// `Out` is FP8 or T. The 16-bit forms are those of the rounded values, as if they had been stored.
+template <class T>
+__device__ inline void round_to(Patch& patch) {
+#pragma unroll
+  for (int i = 0; i < 32; i += 2) {
+    const float2 pair = widen_pair<T>(round_pair<T>(entry(patch, i), entry(patch, i + 1)));
+    entry(patch, i) = pair.x;
+    entry(patch, i + 1) = pair.y;
+  }
+}
+
+// A computed patch. `Out` is FP8 or T. The 16-bit forms are those of the rounded values, as if they
+// had been stored.
 template <class T, class Out>
-__device__ inline void stage_result(FormWriter<Out>& writer, Patch& patch, float bound,
-                                    double factor, const Sp24Result& result, const BlockGrid& grid,
-                                    const PatchPosition& at, const uint64_t* noise_key = nullptr,
+__device__ inline void stage_result(FormWriter<Out>& writer, Patch& patch, float scale,
+                                    const Sp24Result& result, const BlockGrid& grid,
+                                    const PatchPosition& at, const uint64_t* noise_key,
                                     int draw = 0) {
   if (result.plain) {
     // Counted in elements, the address would lose its alignment, and be written word by word.
@@ -168,22 +194,14 @@ __device__ inline void stage_result(FormWriter<Out>& writer, Patch& patch, float
       }
     }
   }
-  if (sizeof(Out) == 2 && (result.forms.estimate || result.forms.column_sums)) {
-#pragma unroll
-    for (int i = 0; i < 32; i += 2) {
-      const float2 pair = widen_pair<T>(round_pair<T>(entry(patch, i), entry(patch, i + 1)));
-      entry(patch, i) = pair.x;
-      entry(patch, i + 1) = pair.y;
-    }
-  }
-  const float scale = scale_for(bound, factor);
-  if (result.forms.scale && blockIdx.x + threadIdx.x == 0) *result.forms.scale = scale;
-  writer.stage(patch, scale, result.forms, grid, at, noise_key, draw);
+  const Sp24Forms& forms = result.forms;
+  if (sizeof(Out) == 2 && (forms.top || forms.estimate || forms.column_sums)) round_to<T>(patch);
+  writer.stage(patch, scale, forms, grid, at, noise_key, draw);
 }
 
 // What has to wait for every block, for up to two matrices of one shape: the sums of the columns,
-// and moving the noise key on.
+// and moving the noise key on, past their estimates and any `other_draws`.
 Status finish_forms(const Sp24Queue& queue, int64_t rows, int64_t cols, uint64_t* noise_key,
-                    const Sp24Forms& first, const Sp24Forms& second = {});
+                    const Sp24Forms& first, const Sp24Forms& second = {}, int other_draws = 0);
 
 }  // namespace sp24

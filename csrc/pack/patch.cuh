@@ -87,6 +87,10 @@ struct PatchPosition {
     return moved;
   }
 
+  __device__ int64_t block(const BlockGrid& grid) const {
+    return int64_t{row_block} * grid.col_blocks + col_block;
+  }
+
   __device__ int64_t transposed_block(const BlockGrid& grid) const {
     return int64_t{col_block} * grid.row_blocks + row_block;
   }

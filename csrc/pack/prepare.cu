@@ -63,8 +63,8 @@ Status write_forms(const Sp24PrepareArgs& args) {
 }  // namespace
 
 Status finish_forms(const Sp24Queue& queue, int64_t rows, int64_t cols, uint64_t* noise_key,
-                    const Sp24Forms& first, const Sp24Forms& second) {
-  const int draws = bool(first.estimate) + bool(second.estimate);
+                    const Sp24Forms& first, const Sp24Forms& second, int other_draws) {
+  const int draws = other_draws + bool(first.estimate) + bool(second.estimate);
   const bool has_sums = first.column_sums || second.column_sums;
   if (!draws && !has_sums) return nullptr;
   const dim3 grid(has_sums ? ceil_div(cols, kFinishColumns) : 1, second.column_sums ? 2 : 1);

@@ -30,14 +30,9 @@ __global__ void __launch_bounds__(kThreads)
     amax = max_or_nan(amax, fabsf(float(source[i])));
   }
 
-  __shared__ uint32_t by_warp[kThreads / 32];
-  uint32_t bits = __reduce_max_sync(0xffffffff, __float_as_uint(amax));
-  if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = bits;
-  __syncthreads();
-  if (threadIdx.x > 0) return;
-  for (const uint32_t other : by_warp) bits = max(bits, other);
-  if (!pool_amax(counters, gridDim.x, bits)) return;
-  *out = factor ? scale_for(__uint_as_float(bits), factor) : __uint_as_float(bits);
+  float pooled[] = {amax};
+  if (!pool_amax<kThreads>(counters, pooled)) return;
+  *out = factor ? scale_for(pooled[0], factor) : pooled[0];
 }
 
 __global__ void __launch_bounds__(kThreads) sp24_sum_kernel(const Sp24SumArgs args) {

@@ -44,7 +44,9 @@ __global__ void __launch_bounds__(kPatchThreads, 5)
 
   float bound = 1.0f;
   if constexpr (sizeof(Out) == 1) bound = *args.tokens.amax * (scores ? *args.scores.amax : 1);
-  stage_result<T>(writer, patch, bound, args.factor, args.result, grid, at, args.noise_key);
+  const float scale = scale_for(bound, args.factor);
+  if (args.result.forms.scale && blockIdx.x + threadIdx.x == 0) *args.result.forms.scale = scale;
+  stage_result<T>(writer, patch, scale, args.result, grid, at, args.noise_key);
   __syncthreads();
   writer.write(args.result.forms, grid, at);
 }

@@ -85,18 +85,8 @@ __global__ void __launch_bounds__(kPatchThreads, kRule <= SP24_ROWWISE_ABS ? 5 :
   }
 
   if (out.packed) {
-#pragma unroll
-    for (int r = 0; r < 4; ++r) {
-      uint8_t* target = staged.group(4 * at.tile_row + r, at.tile_col);
-      const uint32_t left = tiles[0].groups[r], right = tiles[1].groups[r];
-      if constexpr (sizeof(Packed) == 2) {
-        *reinterpret_cast<uint2*>(target) = {left, right};
-      } else {
-        *reinterpret_cast<uint32_t*>(target) = __byte_perm(left, right, 0x5410);
-      }
-    }
-    *reinterpret_cast<uint32_t*>(&staged.tile_metadata[at.tile_row][at.tile_col]) =
-        __byte_perm(tiles[0].metadata, tiles[1].metadata, 0x5410);
+    staged.put_rows(at.tile_row, at.tile_col, tiles[0].groups, tiles[1].groups,
+                    __byte_perm(tiles[0].metadata, tiles[1].metadata, 0x5410));
   }
   if (out.packed_t) {
 #pragma unroll
@@ -114,7 +104,7 @@ __global__ void __launch_bounds__(kPatchThreads, kRule <= SP24_ROWWISE_ABS ? 5 :
 
 template <class Source, class Packed>
 Status launch(const Sp24SparsifyArgs& args) {
-  // Only weights are packed as FP8 under a rule, so the other rules are not compiled for it.
+  // The other rules are not offered in FP8, and so not compiled for it.
   constexpr Sp24Rule kLastRule = sizeof(Packed) == 2 ? SP24_CAUSAL : SP24_ROWWISE_ABS;
   return with_rule<kLastRule>(args.rule, [&](auto rule) {
     return BlockGrid(args.rows, args.cols, Format<sizeof(Packed)>::kBlocksPerStage)

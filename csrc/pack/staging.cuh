@@ -20,13 +20,28 @@ struct StagedBlock {
     return values + F::value_offset(row, group, kCoreStride, kCoreRowStride);
   }
 
+  // Stages the rows of a patch's two tiles. The low half of `metadata` is the left tile's.
+  __device__ void put_rows(unsigned tile_row, unsigned tile_col, const uint32_t* left,
+                           const uint32_t* right, uint32_t metadata) {
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      uint8_t* target = group(4 * tile_row + r, tile_col);
+      if constexpr (sizeof(T) == 2) {
+        *reinterpret_cast<uint2*>(target) = {left[r], right[r]};
+      } else {
+        *reinterpret_cast<uint32_t*>(target) = __byte_perm(left[r], right[r], 0x5410);
+      }
+    }
+    *reinterpret_cast<uint32_t*>(&tile_metadata[tile_row][tile_col]) = metadata;
+  }
+
   // Stages the four columns of a tile as rows of the transposed block.
   __device__ void put_columns(unsigned tile_row, unsigned tile_col, const uint32_t* groups,
                               uint32_t metadata) {
-    using Group = std::conditional_t<sizeof(T) == 2, uint32_t, uint16_t>;
+    using Pair = std::conditional_t<sizeof(T) == 2, uint32_t, uint16_t>;
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
-      *reinterpret_cast<Group*>(group(4 * tile_col + c, tile_row)) = groups[c];
+      *reinterpret_cast<Pair*>(group(4 * tile_col + c, tile_row)) = groups[c];
     }
     tile_metadata[tile_col][tile_row] = metadata;
   }

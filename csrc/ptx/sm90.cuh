@@ -226,17 +226,6 @@ __device__ inline uint32_t transpose_matrix(uint32_t pair) {
   return pair;
 }
 
-// Of two pairs of 16-bit values. NaN wins, and the signs of the result mean nothing.
-template <class T>
-__device__ inline uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
-  if constexpr (std::is_same_v<T, bf16>) {
-    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  } else {
-    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  }
-  return a;
-}
-
 // ---- Tensor cores ----
 
 // Describes an operand under the 128-byte swizzle, whose 8-line atoms are 1024 bytes apart.

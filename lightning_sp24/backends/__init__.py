@@ -22,6 +22,8 @@ _CHOICES = ("auto", "native", "cutlass", "cusparselt", "reference")
 # Below this many outputs in a layer's narrower GEMM, too few tiles exist to fill an H100, and
 # cuBLAS is as fast or faster. A fixed number, so that no result depends on a timing.
 FEWEST_OUTPUTS = 3 << 19
+# A pass that packs a 16-bit gradient costs what sparse GEMMs save at about this many inputs.
+FEWEST_INPUTS = 1024
 _GROUPED_MM_ALIGNMENT = 16  # of a row, in bytes
 
 
@@ -44,6 +46,12 @@ def for_layer(backend: str, requested: str, outputs: int) -> str:
     if requested == "auto" and backend == "native" and outputs < FEWEST_OUTPUTS:
         return _too_small()
     return backend
+
+
+@torch.compiler.assume_constant_result
+def sparsity_pays(requested: str, backend: str, device: torch.device, repays_packing: bool) -> bool:
+    """Whether to take a sparse GEMM that serves nothing but speed."""
+    return requested != "auto" or backend != "native" or (is_hopper(device) and repays_packing)
 
 
 @torch.compiler.assume_constant_result

@@ -1,9 +1,12 @@
 """The records that the backends take and give."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from lightning_sp24.activations import Activation
 
 FP8_LINE = 16
 """Dense FP8 operands have their lines zero-padded to a multiple of this."""
@@ -11,7 +14,7 @@ FP8_LINE = 16
 # Forward values need the precision of e4m3, and gradients the range of e5m2.
 FP8_FORWARD = torch.float8_e4m3fn
 FP8_BACKWARD = torch.float8_e5m2
-GRADIENT_HEADROOM = 2  # an entry of the estimate is the sum of two magnitudes
+HEADROOM = 2  # an entry of the estimate can be twice the largest magnitude
 
 
 class Packed(NamedTuple):
@@ -42,8 +45,8 @@ class Scaled(NamedTuple):
     scales: tuple[Tensor, Tensor]
     """Both multiply the result, before the bias is added."""
     fast_accum: bool = True
-    amax: Tensor | None = None
-    """The kernel writes here the largest magnitude of a 16-bit result."""
+    is_wgrad: bool = False
+    """Whether all terms of a sum may agree in sign, which calls for more care in adding them."""
 
 
 class Forms(NamedTuple):
@@ -51,6 +54,7 @@ class Forms(NamedTuple):
 
     cast: bool = False
     cast_t: bool = False
+    top: bool = False
     estimate: bool = False
     column_sums: bool = False
     plain: bool = False
@@ -63,8 +67,10 @@ class Prepared(NamedTuple):
     """The matrix in FP8, with padded lines."""
     cast_t: Tensor | None = None
     """Its transpose, likewise."""
+    top: Tensor | None = None
+    """The two largest magnitudes of each four in a row, packed."""
     estimate: Tensor | None = None
-    """The packed, unbiased 1:2 estimate of its transpose."""
+    """The packed, unbiased 2:4 estimate of its transpose."""
     column_sums: Tensor | None = None
     """In fp32 at least."""
     plain: Tensor | None = None
@@ -73,11 +79,35 @@ class Prepared(NamedTuple):
 
 
 class WithAmax(NamedTuple):
-    """A GEMM's contiguous result, whose rows are a multiple of eight long."""
+    """A contiguous matrix, whose rows are a multiple of eight long."""
 
     values: Tensor
     amax: Tensor | None
     """Its largest magnitude, if and only if what is made of it is to be FP8."""
+
+
+class Pruning(IntEnum):
+    """What forward does to an MLP's hidden values. The values are those of `Sp24Pruning`."""
+
+    NONE = 0
+    TOP = 1
+    TOP_WITH_GRADIENTS = 2
+    """No gradient flows back through a pruned value."""
+
+
+class Activating(NamedTuple):
+    """What happens between an MLP's layers."""
+
+    activation: Activation
+    is_fp8: bool = False
+    is_joined: bool = False
+    """Whether the factor is the right half of the source, which then has the one gradient."""
+    pruning: Pruning = Pruning.NONE
+
+
+def headroom_for(dtype: torch.dtype, estimates: bool) -> int:
+    """Gradients always get it, so that their scale does not depend on the GEMMs."""
+    return HEADROOM if estimates or dtype == FP8_BACKWARD else 1
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_sp24.backends import native
-from lightning_sp24.backends.base import Packed, WithAmax
+from lightning_sp24.backends.base import Packed
 from lightning_sp24.backends.kernels import SOURCE_DTYPES
 from lightning_sp24.backends.reference import ReferenceBackend
 from lightning_sp24.rules import Rule
@@ -18,8 +18,7 @@ def _native_in_16_bits(method: str, operand: int) -> Any:
     """A method that uses our kernels in 16 bits, and in fp32 torch, which may be set to TF32."""
 
     def call(self: ReferenceBackend, *args: Any) -> Any:
-        first = args[operand]
-        if (first.values if isinstance(first, WithAmax) else first).itemsize == 2:
+        if args[operand].itemsize == 2:
             return getattr(_NATIVE, method)(*args)
         return getattr(ReferenceBackend, method)(self, *args)
 

@@ -4,7 +4,7 @@ A stack is one matrix, in which the experts lie one below the other, or side by 
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,15 +12,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_sp24.backends import kernels, noise
-from lightning_sp24.backends.base import FP8_FORWARD, Forms, Operand, Prepared, WithAmax
+from lightning_sp24.backends.base import (
+    FP8_FORWARD,
+    Forms,
+    Operand,
+    Prepared,
+    WithAmax,
+    headroom_for,
+)
 from lightning_sp24.backends.kernels import CODES, Operation, address, launch
 from lightning_sp24.backends.native import NativeBackend
-from lightning_sp24.backends.reference import ReferenceBackend, fp8_factor, headroom_for, widen
+from lightning_sp24.backends.reference import ReferenceBackend, fp8_factor, scale_for, widen
 
 SIDE_MULTIPLE = 64
 """Our kernels need an expert's sides to be multiples of this, so that no block spans two."""
 _REFERENCE, _NATIVE = ReferenceBackend(), NativeBackend()
-_STACKED_ROWS, _STACKED_COLUMNS, _SUMS = range(3)
+_STACKED_ROWS, _DENSE_STACKED_ROWS, _SUMS = 0, 2, 4  # each stack of columns follows its rows
 _PLAIN = Forms(plain=True)
 
 
@@ -57,7 +64,9 @@ class ReferenceGrouped:
         if scores is not None:
             rows = widen(rows) * _take(scores.values.reshape(-1, 1), routing.choices)
             bound = None if bound is None or scores.amax is None else bound * scores.amax
-        return _REFERENCE.result(WithAmax(rows, bound), tokens.values.dtype, wanted, fp8)
+        headroom = headroom_for(fp8, wanted.estimate)
+        scale = None if bound is None else scale_for(bound, fp8, headroom)
+        return _REFERENCE.result(rows, tokens.values.dtype, wanted, fp8, scale)
 
     def combine(
         self, rows: Tensor, routing: Routing, scores: Tensor | None, dtype: torch.dtype
@@ -79,8 +88,7 @@ class ReferenceGrouped:
         ends: Tensor,
         shape: tuple[int, int],
         dtype: torch.dtype,
-        finds_amax: bool,
-    ) -> WithAmax:
+    ) -> Tensor:
         """Each expert's `rows @ matrix.T`, for matrices of this `shape`. What the result holds
         after the last expert's rows is undefined.
         """
@@ -89,7 +97,7 @@ class ReferenceGrouped:
         for index, span in _spans(ends):
             expert_rows = rows.data[span, : shape[1]]
             out[span] = _REFERENCE.dense_matmul(expert_rows, matrices[index], scales, None, dtype)
-        return WithAmax(out, _REFERENCE.amax(out) if finds_amax else None)
+        return out
 
     def sums(
         self, left: Operand, right: Operand, ends: Tensor, transposed: bool, dtype: torch.dtype
@@ -113,12 +121,11 @@ class DenseGrouped(ReferenceGrouped):
         ends: Tensor,
         shape: tuple[int, int],
         dtype: torch.dtype,
-        finds_amax: bool,
-    ) -> WithAmax:
+    ) -> Tensor:
         matrices = _matrices(stack.data, len(ends), shape)
         if not (matrices.is_contiguous() or matrices.mT.is_contiguous()):
             matrices = matrices.contiguous()
-        return WithAmax(F.grouped_mm(rows.data, matrices.mT, offs=ends), None)
+        return F.grouped_mm(rows.data, matrices.mT, offs=ends)
 
     def sums(
         self, left: Operand, right: Operand, ends: Tensor, transposed: bool, dtype: torch.dtype
@@ -144,7 +151,7 @@ class NativeGrouped(ReferenceGrouped):
         result, fields = _NATIVE.empty_result(like, shape, dtype, wanted)
         inputs = map(address, (like, tokens.amax, *(scores or (None, None))))
         key = noise.key(like.device) if wanted.estimate else None
-        factor = kernels.as_word(fp8_factor(fp8, headroom_for(fp8)))
+        factor = kernels.as_word(fp8_factor(fp8, headroom_for(fp8, wanted.estimate)))
         words = CODES[dtype], *inputs, factor, *map(address, (key, *fields))
         launch(Operation.GATHER, like, *_routed(routing, like), *words)
         return result
@@ -170,20 +177,25 @@ class NativeGrouped(ReferenceGrouped):
         ends: Tensor,
         shape: tuple[int, int],
         dtype: torch.dtype,
-        finds_amax: bool,
-    ) -> WithAmax:
-        out = rows.data.new_empty((len(rows.data), shape[0]), dtype=dtype)
-        amax = out.new_empty((), dtype=torch.float32) if finds_amax else None
-        grouping = _STACKED_COLUMNS if _height(stack) == shape[0] else _STACKED_ROWS
-        _launch_gemm(stack, rows, shape[0], ends, grouping, WithAmax(out, amax), True)
-        return WithAmax(out, amax)
+    ) -> Tensor:
+        out = rows.data.new_empty((_height(rows), shape[0]), dtype=dtype)
+        is_wide = _height(stack) == shape[0]
+        if rows.packed_rows is None:
+            sizes = shape[0], *rows.data.shape
+            _launch_gemm(stack, rows, sizes, ends, _STACKED_ROWS + is_wide, out, True)
+        else:
+            sizes = len(out), *shape
+            _launch_gemm(rows, stack, sizes, ends, _DENSE_STACKED_ROWS + is_wide, out, False)
+        return out
 
     def sums(
         self, left: Operand, right: Operand, ends: Tensor, transposed: bool, dtype: torch.dtype
     ) -> Tensor:
+        if right.packed_rows is not None:
+            left, right, transposed = right, left, not transposed
         height, width = (_height(left), _height(right))[:: -1 if transposed else 1]
         out = right.data.new_empty((len(ends) * height, width), dtype=dtype)
-        _launch_gemm(left, right, _height(left), ends, _SUMS, WithAmax(out, None), transposed)
+        _launch_gemm(left, right, (_height(left), *right.data.shape), ends, _SUMS, out, transposed)
         return out
 
 
@@ -193,21 +205,21 @@ GROUPED = {"native": NativeGrouped(), "dense": DenseGrouped(), "reference": Refe
 def _launch_gemm(
     left: Operand,
     right: Operand,
-    m: int,
+    sizes: Sequence[int],
     ends: Tensor,
     grouping: int,
-    result: WithAmax,
+    out: Tensor,
     out_transposed: bool,
 ) -> None:
-    """Fills an `Sp24GroupedGemmArgs`."""
-    (out, amax), (dense, *dense_layout) = result, kernels.aligned_lines(right.data)
+    """Fills an `Sp24GroupedGemmArgs`, whose m, n and k are the `sizes`."""
+    dense, *dense_layout = kernels.aligned_lines(right.data)
     is_packed = left.packed_rows is not None
     first, *layout = (left.data, 0, False) if is_packed else kernels.aligned_lines(left.data)
     dtypes = left.packed_dtype or first.dtype, dense.dtype, out.dtype
     operands = first.data_ptr(), dense.data_ptr(), *dense_layout
     written = out.data_ptr(), out.shape[1], out_transposed, 0, 0
-    fp8 = address(left.scale), address(right.scale), False, address(amax)
-    gemm = m, *dense.shape, *map(CODES.__getitem__, dtypes), *operands, *written, *fp8, 1, -1
+    fp8 = address(left.scale), address(right.scale), False, False
+    gemm = *sizes, *map(CODES.__getitem__, dtypes), *operands, *written, *fp8, 1, -1
     launch(Operation.GROUPED_GEMM, out, *gemm, grouping, len(ends), ends.data_ptr(), *layout)
 
 

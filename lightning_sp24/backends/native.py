@@ -7,18 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_sp24.activations import Activation
 from lightning_sp24.backends import kernels, noise
 from lightning_sp24.backends.base import (
     FP8_BACKWARD,
     FP8_FORWARD,
     FP8_LINE,
-    GRADIENT_HEADROOM,
+    Activating,
     Forms,
     Packed,
     Prepared,
     Scaled,
-    WithAmax,
+    headroom_for,
 )
 from lightning_sp24.backends.kernels import CODES, Operation, address, as_word, launch, strided
 from lightning_sp24.backends.reference import ReferenceBackend, fp8_factor
@@ -86,35 +85,37 @@ class NativeBackend(ReferenceBackend):
 
     def activate(
         self,
-        activation: Activation,
-        source: WithAmax,
-        factor: WithAmax | None,
+        how: Activating,
+        source: Tensor,
+        factor: Tensor | None,
         hidden: Forms,
-        grad: WithAmax | None = None,
+        grad: Tensor | None = None,
         gradients: Forms | None = None,
-        joined: bool = False,
+        used_rows: Tensor | None = None,
     ) -> list[Prepared]:
-        like, is_fp8 = source.values, source.amax is not None
-        rows, cols = like.shape
+        (rows, cols), joined = source.shape, how.is_joined
         # The first result that is as wide as `grad` takes its place.
-        spare = grad.values if grad is not None and joined else None
-        asked: list[Any] = [(cols // (1 + joined), hidden, FP8_FORWARD, spare)]
+        asked: list[Any] = [(cols // (1 + joined), hidden, FP8_FORWARD, grad if joined else None)]
         if grad is not None and gradients is not None:
-            asked += [(cols, gradients, FP8_BACKWARD, None if joined else grad.values)]
+            asked += [(cols, gradients, FP8_BACKWARD, None if joined else grad)]
             asked += [(cols, gradients, FP8_BACKWARD, None)] * (factor is not None)
         results, outputs = [], list[Tensor | None]()
         for width, wanted, fp8, spare in asked:
-            dtype = fp8 if is_fp8 else like.dtype
-            result, fields = self.empty_result(like, (rows, width), dtype, wanted, spare)
+            dtype = fp8 if how.is_fp8 else source.dtype
+            result, fields = self.empty_result(source, (rows, width), dtype, wanted, spare)
             results.append(result)
             outputs += fields
         outputs += [None] * (len(outputs) // len(asked) * (3 - len(asked)))
-        key = noise.key(like.device) if gradients and gradients.estimate else None
-        options = rows, cols // (1 + joined), CODES[like.dtype], activation
-        inputs = [part for term in (source, factor, grad) for part in term or (None, None)]
-        factors = fp8_factor(FP8_FORWARD, 1), fp8_factor(FP8_BACKWARD, GRADIENT_HEADROOM)
-        words = *map(address, inputs), *map(as_word, factors), *map(address, (key, *outputs))
-        launch(Operation.ACTIVATE, like, *options, *words, joined)
+        estimates = any(result.estimate is not None for result in results)
+        key = noise.key(source.device) if estimates else None
+        options = rows, cols // (1 + joined), CODES[source.dtype], how.activation, how.pruning
+        factors = [
+            as_word(fp8_factor(fp8, headroom_for(fp8, hidden.estimate)))
+            for fp8 in (FP8_FORWARD, FP8_BACKWARD)
+        ]
+        inputs = map(address, (source, factor, grad, used_rows))
+        words = *inputs, *factors, *map(address, (key, *outputs))
+        launch(Operation.ACTIVATE, source, *options, *words, joined)
         return results
 
     def add(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
@@ -180,7 +181,7 @@ class NativeBackend(ReferenceBackend):
         result = out.data_ptr(), out_stride, not sparse_first
         added = (0, 0) if bias is None else (bias.data_ptr(), CODES[bias.dtype])
         scaling = (*map(address, fp8.scales), not fp8.fast_accum) if fp8 else (0, 0, False)
-        options = *scaling, address(fp8.amax if fp8 else None), splits, self.gemm_kernel
+        options = *scaling, bool(fp8 and fp8.is_wgrad), splits, self.gemm_kernel
         sizes = rows, count, depth
         launch(Operation.GEMM, out, *sizes, *dtypes, *operands, *result, *added, *options)
         if splits > 1:
@@ -216,14 +217,14 @@ class NativeBackend(ReferenceBackend):
         """Room for a computed matrix's forms in `dtype`, and the fields of its `Sp24Result`."""
         plain = None if not wanted.plain else like.new_empty(shape) if plain is None else plain
         scale = like.new_empty((), dtype=torch.float32) if dtype.itemsize == 1 else None
-        result = Prepared(*self.empty_forms(like, shape, dtype, wanted)[:4], plain, scale)
+        result = self.empty_forms(like, shape, dtype, wanted)._replace(plain=plain, scale=scale)
         return result, (plain, scale, *_form_fields(result, shape[0]))
 
 
 def _form_fields(prepared: Prepared, rows: int) -> tuple[Tensor | None, ...]:
     """The forms as a kernel takes them, followed by its workspace for the column sums."""
     sums = prepared.column_sums
-    return *prepared[:4], None if sums is None else sums.new_empty((_blocks(rows), *sums.shape))
+    return *prepared[:5], None if sums is None else sums.new_empty((_blocks(rows), *sums.shape))
 
 
 def sparsify_into(

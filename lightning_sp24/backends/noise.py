@@ -11,6 +11,7 @@ from torch import Tensor
 
 _KEYS: dict[torch.device, Tensor] = {}
 _WORD = 0xFFFFFFFF
+_PATCH_COLUMNS = 8  # which share one word
 
 
 def seek(device: torch.device, seed: int, step: int, rank: int = 0) -> None:
@@ -34,8 +35,17 @@ def key(device: torch.device) -> Tensor:
     return _KEYS[device]
 
 
-def draw(device: torch.device, count: int) -> Tensor:
-    """`count` words of 32 bits: the same that `Noise` in `csrc/pack/forms.cuh` gives."""
+def uniform(device: torch.device, rows: int, cols: int) -> Tensor:
+    """Numbers strictly between 0 and 1: the same that `csrc/pack/forms.cuh` gives."""
+    patches = (cols + _PATCH_COLUMNS - 1) // _PATCH_COLUMNS
+    words = [_draw(device, rows * patches).view(rows, patches)]
+    for _ in range(_PATCH_COLUMNS):
+        words.append(words[-1] * 0x93D765DD & _WORD)
+    bits = torch.stack(words[1:], 2).flatten(1)[:, :cols] >> 9
+    return (bits + 0.5) * 2**-23
+
+
+def _draw(device: torch.device, count: int) -> Tensor:
     low, high = key(device) & _WORD, key(device) >> 32
     key(device).add_(1)
     inner = _scramble(low ^ _scramble(high))

@@ -12,18 +12,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_sp24 import masks
-from lightning_sp24.activations import Activation
-from lightning_sp24.backends import noise
+from lightning_sp24.backends import estimate
 from lightning_sp24.backends.base import (
     FP8_BACKWARD,
     FP8_FORWARD,
     FP8_LINE,
-    GRADIENT_HEADROOM,
+    Activating,
     Forms,
     Packed,
     Prepared,
+    Pruning,
     Scaled,
-    WithAmax,
+    headroom_for,
     round_up,
 )
 from lightning_sp24.backends.selection import select
@@ -60,10 +60,16 @@ class ReferenceBackend:
         def cast(lines: Tensor) -> Tensor:
             return _cast(F.pad(lines, (0, -lines.shape[1] % FP8_LINE)), dtype, scale).contiguous()
 
+        top = sampled = None
+        if forms.top:
+            top = self.sparsify(matrix, dtype, Rule.ROWWISE_ABS, True, False, scale).rows
+        if forms.estimate:
+            sampled = _cast(estimate.along_columns(widen(matrix)), dtype, scale).t().contiguous()
         return Prepared(
             cast(matrix) if forms.cast else None,
             cast(matrix.t()) if forms.cast_t else None,
-            _cast(_estimate(matrix), dtype, scale).t().contiguous() if forms.estimate else None,
+            top,
+            sampled,
             self.column_sums(matrix) if forms.column_sums else None,
         )
 
@@ -74,7 +80,7 @@ class ReferenceBackend:
         """The power of two that makes a matrix fit an FP8 dtype. Infinite if it is not finite."""
         if matrix.numel() == 0:
             return matrix.new_ones((), dtype=torch.float32)
-        return _scale_for(self.amax(matrix), dtype, headroom)
+        return scale_for(self.amax(matrix), dtype, headroom)
 
     def amax(self, matrix: Tensor) -> Tensor:
         """The largest magnitude, in fp32. NaN if there is one."""
@@ -95,53 +101,57 @@ class ReferenceBackend:
 
     def activate(
         self,
-        activation: Activation,
-        source: WithAmax,
-        factor: WithAmax | None,
+        how: Activating,
+        source: Tensor,
+        factor: Tensor | None,
         hidden: Forms,
-        grad: WithAmax | None = None,
+        grad: Tensor | None = None,
         gradients: Forms | None = None,
-        joined: bool = False,
+        used_rows: Tensor | None = None,
     ) -> list[Prepared]:
         """`activation(source) * factor`, then, with its `grad`, the gradients of `source` and of
-        `factor`. It may overwrite `grad`. The hidden values are plain, or else cast.
+        `factor`. It may overwrite `grad`. Rows from `used_rows` on may hold anything.
 
-        If they are `joined`, the factor is the right half of `source`, and there is one gradient.
+        Forward gives the forms of the hidden values' rows, and backward those of their columns.
         """
-        dtype, is_fp8 = source.values.dtype, source.amax is not None
-        if joined:
-            source, factor = (WithAmax(half, source.amax) for half in source.values.chunk(2, 1))
-
-        def widened(term: WithAmax | None) -> tuple[Any, Any]:
-            return (1, 1) if term is None else (widen(term.values), term.amax if is_fp8 else 1)
-
-        def result(values: Tensor, bound: Any, wanted: Any, fp8: torch.dtype) -> Prepared:
-            return self.result(WithAmax(values, bound if is_fp8 else None), dtype, wanted, fp8)
-
-        (x, x_bound), (y, y_bound), (g, g_bound) = map(widened, (source, factor, grad))
-        value, (value_bound, slope_bound) = activation.of(x), activation.bounds(x_bound)
-        parts = []
+        dtype = source.dtype
+        if how.is_joined:
+            source, factor = source.chunk(2, 1)
+        x, y = widen(source), 1 if factor is None else widen(factor)
+        value = how.activation.of(x)
+        parts, kept = [value * y], None
         if grad is not None:
-            parts.append((activation.backward(g * y, x), g_bound * y_bound * slope_bound))
-        if grad is not None and factor is not None:
-            parts.append((g * value, g_bound * value_bound))
-        if parts and joined:
-            halves, bounds = zip(*parts, strict=True)
-            parts = [(torch.cat(halves, 1), torch.maximum(*bounds) if is_fp8 else 1)]
-        # The factor's estimate is drawn first, as it is when the layers run one by one.
-        results = [result(*part, gradients, FP8_BACKWARD) for part in parts[::-1]]
-        return [result(value * y, value_bound * y_bound, hidden, FP8_FORWARD), *results[::-1]]
+            slopes = [how.activation.backward(widen(grad) * y, x)]
+            slopes += [] if factor is None else [widen(grad) * value]
+            parts += [torch.cat(slopes, 1)] if how.is_joined else slopes
+            if how.pruning:  # forward's mask again
+                ranked = parts[0] if how.is_fp8 else parts[0].to(dtype)
+                kept = masks.expand(select(ranked, Rule.ROWWISE_ABS), *ranked.shape)
+
+        results: dict[int, Prepared] = {}
+        # Estimates are drawn in the order of the layers' own backward passes.
+        for index in (0, *range(len(parts) - 1, 0, -1)):
+            part, fp8, scale = parts[index], FP8_BACKWARD if index else FP8_FORWARD, None
+            wanted: Any = gradients if index else hidden
+            if how.is_fp8:
+                scale = self.fp8_scale(part, fp8, headroom_for(fp8, wanted.estimate))
+            if kept is not None and (index == 0 or how.pruning == Pruning.TOP_WITH_GRADIENTS):
+                part = part * kept.tile(1, part.shape[1] // kept.shape[1])
+            results[index] = self.result(part, dtype, wanted, fp8, scale)
+        return [results[index] for index in range(len(parts))]
 
     def result(
-        self, wide: WithAmax, dtype: torch.dtype, wanted: Forms, fp8: torch.dtype
+        self,
+        wide: Tensor,
+        dtype: torch.dtype,
+        wanted: Forms,
+        fp8: torch.dtype,
+        scale: Tensor | None,
     ) -> Prepared:
-        """Computed values in the `wanted` forms: in `fp8` if they have a bound, else in `dtype`."""
-        plain = wide.values.to(dtype)
-        if wide.amax is None:
-            scale, prepared = None, self.prepare(plain, dtype, None, wanted)
-        else:
-            scale = _scale_for(wide.amax, fp8, headroom_for(fp8))
-            prepared = self.prepare(wide.values, fp8, scale, wanted)
+        """Computed values in the `wanted` forms: in `fp8` if they have a scale, else in `dtype`."""
+        plain = wide.to(dtype)
+        stored = (plain, dtype) if scale is None else (wide, fp8)
+        prepared = self.prepare(*stored, scale, wanted)
         return prepared._replace(plain=plain if wanted.plain else None, scale=scale)
 
     def add(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
@@ -159,6 +169,7 @@ class ReferenceBackend:
         return Prepared(
             new((rows, round_up(cols, FP8_LINE)), dtype=dtype) if forms.cast else None,
             new((cols, round_up(rows, FP8_LINE)), dtype=dtype) if forms.cast_t else None,
+            self.empty_storage(like, rows, cols, dtype) if forms.top else None,
             self.empty_storage(like, cols, rows, dtype) if forms.estimate else None,
             new((cols,), dtype=torch.float32) if forms.column_sums else None,
         )
@@ -193,10 +204,7 @@ class ReferenceBackend:
         if fp8 is not None:
             dense = dense[:, : storage.shape[1]]  # without the padding of its lines
         left, right = (storage, dense) if sparse_first else (dense, storage)
-        result = self.dense_matmul(left, right, fp8 and fp8.scales, bias, out_dtype or dense.dtype)
-        if fp8 is not None and fp8.amax is not None:
-            fp8.amax.copy_(self.amax(result))
-        return result
+        return self.dense_matmul(left, right, fp8 and fp8.scales, bias, out_dtype or dense.dtype)
 
     def dense_matmul(
         self,
@@ -232,16 +240,12 @@ def widen(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-def headroom_for(fp8: torch.dtype) -> int:
-    return GRADIENT_HEADROOM if fp8 == FP8_BACKWARD else 1
-
-
 def fp8_factor(dtype: torch.dtype, headroom: int) -> float:
     """A scale is the largest magnitude times this, rounded down to a power of two."""
     return 2 * headroom / torch.finfo(dtype).max
 
 
-def _scale_for(amax: Tensor, dtype: torch.dtype, headroom: int) -> Tensor:
+def scale_for(amax: Tensor, dtype: torch.dtype, headroom: int) -> Tensor:
     bound = amax.clamp(min=1e-24) * fp8_factor(dtype, headroom)
     return (bound.view(torch.int32) & 0x7F800000).view(torch.float32)
 
@@ -252,21 +256,6 @@ def _cast(matrix: Tensor, dtype: torch.dtype, scale: Tensor | None) -> Tensor:
     scaled = matrix.float() if scale is None else matrix.float() * scale.reciprocal()
     largest = torch.finfo(dtype).max
     return scaled.clamp(-largest, largest).to(dtype)
-
-
-def _estimate(matrix: Tensor) -> Tensor:
-    """Of each two neighbours in a column, one is kept, with a probability in proportion to its
-    magnitude, and takes the sum of both magnitudes. The expectation is the matrix itself.
-    """
-    rows, cols = matrix.shape
-    groups = (rows + 3) // 4
-    first, second = F.pad(widen(matrix), (0, 0, 0, -rows % 4)).reshape(groups, 2, 2, cols).unbind(2)
-    words = noise.draw(matrix.device, groups * cols).view(groups, cols)
-    uniform = (torch.stack((words & 0xFFFF, words >> 16), 1) + 0.5) / 65536
-    total = first.abs() + second.abs()
-    took_first = (second == 0) | (uniform * total < first.abs())
-    kept = total.copysign(first).where(took_first, 0), total.copysign(second).where(~took_first, 0)
-    return torch.stack(kept, 2).reshape(4 * groups, cols)[:rows]
 
 
 def _prune(matrix: Tensor, mask: Tensor) -> Tensor:

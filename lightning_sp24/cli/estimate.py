@@ -21,8 +21,8 @@ from lightning_sp24 import backends, tables
 from lightning_sp24.backends.native import is_hopper
 from lightning_sp24.conversion.convert import convert, sparse_layers
 from lightning_sp24.conversion.experts import named_layers, stacks_of
-from lightning_sp24.conversion.later_blocks import select_later_blocks
-from lightning_sp24.conversion.selection import Decision, Selection
+from lightning_sp24.conversion.selection import Decision, Selection, with_attention
+from lightning_sp24.conversion.structure import find_mlp_sides
 from lightning_sp24.errors import Sparse24Warning, warn
 from lightning_sp24.timing import device_times
 from lightning_sp24.training.driver import Driver
@@ -33,7 +33,7 @@ from lightning_sp24.weights.store import features
 Setting = tuple[Mapping[str, Any], float | None]
 """The callback's options, and their token efficiency from `benchmarks.equal_loss`."""
 SETTINGS: Sequence[Setting] = (
-    ({"fp8": "all"}, 0.95),  # with no recipe, the layers stay dense
+    ({"recipe": "dense", "fp8": "all"}, 0.95),
     ({"recipe": "speedup", "fp8": "all"}, 0.95),
     ({"recipe": "speedup"}, 0.95),
     ({"recipe": "sparse", "fp8": "all"}, 0.81),
@@ -55,17 +55,18 @@ class Shape:
 
 
 Shapes = Mapping[str, Counter[Shape]]
-"""The layers that "auto" and "all" select, and the "later blocks" of "speedup"."""
+"""The layers that "auto" and "all" select, those "with attention", and the MLPs' "first"."""
 
 
 class Work(NamedTuple):
-    """What one layer does. The last three are the fields of a `Phase`."""
+    """What one layer does. The last four are the arguments of `LayerConfig.gemms`."""
 
     shape: Shape
     fp8: bool
     enabled: bool = False
     gemms: str | None = None
     gradient: str = "ste"
+    opens_mlp: bool = False
 
 
 class Cost(NamedTuple):
@@ -126,10 +127,10 @@ def describe(
             at_equal_loss = f"{token_efficiency * speed:.2f}x" if token_efficiency else "-"
         name = ", ".join(f'{key}="{value}"' for key, value in options.items()) or "dense"
         times = f"{mean.gpu:.1f}", f"{mean.cpu:.1f}", f"{max(dense) / max(mean):.2f}x"
-        rows.append(["dense FP8" if [*options] == ["fp8"] else name, *times, whole, at_equal_loss])
+        rows.append([name, *times, whole, at_equal_loss])
     return (
         f"{tables.as_text(rows)}\n\n"
-        "These are means over a run from scratch, forward and backward under bf16 autocast.\n"
+        "These are means over a run, forward and backward under bf16 autocast.\n"
         f"An eager step of about {_CPU_TIME_OVER_LINEAR * dense.cpu:.0f} ms or less is CPU-bound, "
         "and gains nothing.\nFused MLPs and torch.compile make FP8 cheaper than shown.\n"
         "The last two columns need --step-ms. The last counts a small Llama's token efficiency, "
@@ -149,8 +150,13 @@ def layer_shapes(model: nn.Module, no_stacks: str = "") -> Shapes:
     stacks = [decision for decision in auto if isinstance(decision.module, Stack)]
     if left := [decision.reason for decision in stacks if not decision.target]:
         warn(f"The estimate leaves stacked experts dense ({left[0]}), as exclude='*.experts' does.")
-    later = select_later_blocks(model, auto)
-    return {"auto": count(auto), "all": count(every), "later blocks": count(later)}
+    firsts = {layer for layers, _ in find_mlp_sides(model) for layer in layers}
+    return {
+        "auto": count(auto),
+        "all": count(every),
+        "with attention": count(with_attention(model, auto)),
+        "first": count([decision for decision in auto if decision.module in firsts]),
+    }
 
 
 def _phases(options: Mapping[str, Any], shapes: Shapes) -> Iterator[tuple[Counter[Work], float]]:
@@ -158,16 +164,18 @@ def _phases(options: Mapping[str, Any], shapes: Shapes) -> Iterator[tuple[Counte
     checked, fp8 = Driver(**options)._options, "fp8" in options
     every = shapes["all"] | shapes["auto"]
     if checked.is_default:
-        yield Counter({Work(shape, fp8): count for shape, count in every.items()}), 1
+        yield Counter({Work(shape, False): count for shape, count in every.items()}), 1
         return
     recipe = checked.recipe_for(are_trained=False)
-    selected = shapes["later blocks" if checked.takes_later_blocks(recipe) else "auto"]
+    selected = shapes["with attention" if checked.takes_attention(recipe) else "auto"]
     timeline = Timeline.resolve(checked.phases(recipe, _RUN_STEPS), _RUN_STEPS)
     for phase, share in timeline.shares(_RUN_STEPS):
         assert not isinstance(phase.gemms, Mapping)
         layers = Counter({Work(shape, fp8): count for shape, count in (every - selected).items()})
         for shape, count in selected.items():
-            layers[Work(shape, fp8, phase.enabled, phase.gemms, phase.gradient)] += count
+            work = Work(shape, fp8, phase.enabled, phase.gemms, phase.gradient)
+            firsts = min(count, shapes["first"][shape])
+            layers += Counter({work: count - firsts, work._replace(opens_mlp=True): firsts})
         yield layers, share
 
 
@@ -247,8 +255,9 @@ def _forward_and_backward(
     layer = copy.deepcopy(dense, {id(parameter): parameter for parameter in dense.parameters()})
     if work.fp8 or work.enabled:
         convert(layer, fp8="all" if work.fp8 else False)
-        for state in (converted.sp24 for converted in sparse_layers(layer).values()):
-            state.gemms = state.config.gemms(work.enabled, work.gemms, work.gradient)
+        for index, converted in enumerate(sparse_layers(layer).values()):  # experts have two
+            state = converted.sp24
+            state.gemms = state.config.gemms(*work[2:5], work.opens_mlp and index == 0)
     leaves = [tensor for tensor in (*inputs, *layer.parameters()) if tensor.requires_grad]
 
     def call(times: int = 1) -> object:

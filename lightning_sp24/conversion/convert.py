@@ -13,7 +13,6 @@ from lightning_sp24.conversion.merge_guard import guard_merges, unguard_merges
 from lightning_sp24.conversion.report import LayerReport, Report
 from lightning_sp24.conversion.selection import (
     EXCLUDED,
-    FIRST_BLOCK,
     NOT_SELECTED,
     Decision,
     Layers,
@@ -46,8 +45,6 @@ class Converter:
         self.selection = Selection(layers, exclude)
         options = gradient, backend, weight_grad, fp8
         self.config = LayerConfig.parse("weight", rule_for_pattern(pattern), *options)
-        if "activation" in self.selection.targets.values():
-            LayerConfig.parse("activation", Rule.ROWWISE_ABS, *options)
 
     def config_for(self, target: Target) -> LayerConfig:
         # Row-wise keeps each token's activations independent of the others.
@@ -179,9 +176,8 @@ def _may_run_in_fp8(decision: Decision) -> bool:
 
     So do stacks that were never selected, as nothing has checked that we can run them.
     """
-    layer, reason = decision.module, decision.reason
-    is_left = reason == FIRST_BLOCK or (reason == NOT_SELECTED and decision.is_spare)
-    if not is_left or isinstance(layer, SparseLayer):
+    layer = decision.module
+    if decision.reason != NOT_SELECTED or not decision.is_spare or isinstance(layer, SparseLayer):
         return False
     return not any(size % FP8_LINE for size in features(layer))
 
@@ -190,7 +186,7 @@ def _leave_experts_dense(decisions: list[Decision]) -> None:
     """Warn of the selected stacks that cannot be taken, and undo any earlier conversion of them."""
     names = defaultdict(list)
     for decision in decisions:
-        is_refused = decision.reason not in (EXCLUDED, FIRST_BLOCK, NOT_SELECTED, "")
+        is_refused = decision.reason not in (EXCLUDED, NOT_SELECTED, "")
         if is_refused and isinstance(decision.module, Stack):
             names[decision.reason].append(decision.name)
             if isinstance(decision.module, SparseLayer):

@@ -16,7 +16,7 @@ from lightning_sp24.conversion.tracing import Step, Trace
 from lightning_sp24.internals.sharding import is_dtensor
 from lightning_sp24.nn.known_activations import identify
 from lightning_sp24.nn.linear import SparseLayer
-from lightning_sp24.nn.mlp import FusedMlp
+from lightning_sp24.nn.mlp import FusedMlp, PlainLayer
 
 # BERT and its relatives split an MLP over two modules, and join them in the second of these.
 _METHODS = ("forward", "feed_forward_chunk")
@@ -118,7 +118,7 @@ def _trace(module: nn.Module, name: str) -> Trace | str:
 def _join_mlps(trace: Trace) -> bool:
     """Replace the steps of each MLP by one. They have to be neighbours that nothing else reads."""
     readers = Counter([trace.result, *(source for step in trace.steps for source in step.inputs)])
-    layers = {step for step in trace.steps if isinstance(step.function, SparseLayer)}
+    layers = {step for step in trace.steps if _is_layer(step.function)}
     called = [step.function for step in trace.steps if isinstance(step.function, nn.Module)]
     steps: list[Step] = []
     for down in trace.steps:
@@ -129,12 +129,13 @@ def _join_mlps(trace: Trace) -> bool:
                 and all(readers[step] == 1 for step in inner)
                 and firsts[-1].inputs[0] is x[0]
                 and len(set(modules)) == len(modules)
+                and (members := _members(modules))
                 and (activation := identify(act.function, trace.guards)) is not None
             ):
-                if split := _split_mlp(modules, activation, act.function):
+                if split := members == modules and _split_mlp(modules, activation, act.function):
                     called = [module for module in called if module not in modules]
                 del steps[-len(inner) :]
-                down.function, down.inputs = split or FusedMlp(modules, activation, act.function), x
+                down.function, down.inputs = split or FusedMlp(members, activation, act.function), x
                 layers.remove(down)
                 break
         steps.append(down)
@@ -142,6 +143,24 @@ def _join_mlps(trace: Trace) -> bool:
         trace.guards.expect_plain_call(module)
     has_joined, trace.steps = len(steps) < len(trace.steps), steps
     return has_joined
+
+
+def _is_layer(function: object) -> bool:
+    cls = type(function)
+    return isinstance(function, SparseLayer) or cls is nn.Linear or structure.is_conv1d(cls)
+
+
+def _members(layers: list[Any]) -> list[Any]:
+    """The layers as an MLP takes them, or none. Plain ones can only feed sparse activations."""
+    if all(isinstance(layer, SparseLayer) for layer in layers):
+        return layers
+    if not (
+        isinstance(last := layers[-1], SparseLayer) and last.sp24.config.target == "activation"
+    ):
+        return []
+    return [
+        layer if isinstance(layer, SparseLayer) else PlainLayer(layer, last) for layer in layers
+    ]
 
 
 def _split_mlp(layers: list[Any], activation: Activation, activate: Any) -> FusedMlp | None:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import filterfalse
 from typing import cast, get_args
 
@@ -25,7 +25,7 @@ Patterns = str | Sequence[str] | None
 
 _REGEX_SYNTAX = re.compile(r"[\\^$|(+]|^\.\*|^re:")
 _KEYWORDS = ("auto", "mlp", "all")
-NOT_SELECTED, FIRST_BLOCK, EXCLUDED = "not selected", "first block", "excluded"
+NOT_SELECTED, EXCLUDED = "not selected", "excluded"
 ROUTER, _HEAD, _UNCALLED = "router", "head", "its weight is read directly"
 _PACKED, _TIED, _SUBCLASS = "packed for inference", "tied weight", "has its own behaviour"
 _REMEDIES = {  # by how a reason ends
@@ -52,7 +52,7 @@ class Decision:
     def is_spare(self) -> bool:
         """Whether the layer could be converted, and was only not asked for."""
         is_stack = isinstance(self.module, Stack)  # whose obstacle counts only once it is selected
-        return not is_stack and self.reason in (_HEAD, ROUTER, _UNCALLED, NOT_SELECTED, FIRST_BLOCK)
+        return not is_stack and self.reason in (_HEAD, ROUTER, _UNCALLED, NOT_SELECTED)
 
 
 class Selection:
@@ -121,6 +121,17 @@ class Selection:
             if doubts := coverage.doubts(model, selected, excluded & wanted.keys(), fallback):
                 warn(doubts)
         return decisions
+
+
+def with_attention(model: nn.Module, decisions: list[Decision]) -> list[Decision]:
+    """The decisions of "auto", with attention's projections added."""
+    attention = structure.find_attention_projections(model)
+    return [
+        replace(layer, target="weight", reason="")
+        if layer.reason == NOT_SELECTED and layer.module in attention
+        else layer
+        for layer in decisions
+    ]
 
 
 def names_chosen_by(model: nn.Module, patterns: Iterable[str], option: str) -> dict[str, set[str]]:

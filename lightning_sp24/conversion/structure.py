@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from lightning_sp24.conversion.experts import named_layers
+from lightning_sp24.conversion.experts import named_layers, stacks_of
 from lightning_sp24.conversion.unstacking import Expert
 from lightning_sp24.internals import pytorch
 from lightning_sp24.nn.linear import SparseLayer
@@ -108,6 +108,17 @@ def find_mlps(model: nn.Module) -> list[MlpLayers]:
 
 def find_mlp_layers(model: nn.Module) -> set[nn.Module]:
     return {layer for mlp in find_mlps(model) for layer in mlp.layers}
+
+
+def find_mlp_sides(model: nn.Module) -> list[tuple[list[nn.Module], nn.Module]]:
+    """The layers before the activation and the one after it, of each MLP and stack of experts."""
+    stacks = filter(None, map(stacks_of, model.modules()))
+    sides: list[Any] = [([first], last) for first, last in stacks]
+    for _, layers in find_mlps(model):
+        others = (layer for layer in layers if features(layer) != features(layers[0]))
+        last = next(others, layers[-1])
+        sides.append(([layer for layer in layers if layer is not last], last))
+    return sides
 
 
 def _is_whole_model(module: nn.Module) -> bool:

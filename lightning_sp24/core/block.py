@@ -9,15 +9,16 @@ This one definition serves every setting and backend. On our kernels it is recor
 """
 
 import math
+from collections.abc import Callable
 
 from torch import Tensor
 
 from lightning_sp24.backends import BACKENDS
-from lightning_sp24.backends.base import FP8_BACKWARD, Forms, Prepared, WithAmax
+from lightning_sp24.backends.base import Forms, Operand, Prepared, WithAmax
 from lightning_sp24.backends.grouped import GROUPED, Routing
 from lightning_sp24.core import linear, operands
 from lightning_sp24.core.linear import Layer
-from lightning_sp24.core.operands import Cast, Formats, Gradient, Saved, required
+from lightning_sp24.core.operands import Cast, Formats, Operands, Saved, required
 from lightning_sp24.core.plan import Plan
 from lightning_sp24.core.records import ForBackward, Gradients, Inputs, Outputs, Parameters
 
@@ -28,29 +29,31 @@ def forward(plan: Plan, inputs: Inputs) -> Outputs:
     weights: list[Saved] = []
     kept: list[Cast] = []
 
-    def project(index: int, rows: Cast, finds_amax: bool = False) -> WithAmax:
+    def project(index: int, rows: Operand) -> Tensor:
         layer, (weight, bias) = plan.layers[index], inputs.parameters[index]
         cast = _cast_weight(layer, weight, inputs.weight_casts[index])
         weights.append(saved_weight(layer, cast))
         kept.extend([cast] * layer.keeps_weight)
-        return linear.forward(layer, rows, cast, bias, tokens, routing and routing.ends, finds_amax)
+        return linear.forward(layer, rows, cast, bias, routing and routing.ends)
 
     if plan.routes:
-        x = _gather_input(first.input._replace(columns=None), inputs.x, required(routing))
+        x = required(_gather(first.input._replace(columns=None), inputs.x, required(routing)).rows)
         saved_x = Saved(None if first.weight_grad is None else inputs.x)  # to be gathered again
     else:
-        x = cast_input(first, inputs.x) if inputs.x_cast.rows is None else inputs.x_cast
-        saved_x = Saved(x.data, x.scale, x.mask)
-        kept.extend([x] * plan.keeps_input)
+        cast = cast_input(first, inputs.x) if inputs.x_cast.rows is None else inputs.x_cast
+        x, saved_x = operands.rows_of(first.input, cast, tokens), Saved(*cast[1:])
+        kept.extend([cast] * plan.keeps_input)
+        del cast
 
-    finds_amax = plan.activation is not None and first.gemms.forward.fp8
-    inner = [project(index, x, finds_amax) for index in range(len(plan.first_layers))]
+    inner = [project(index, x) for index in range(len(plan.first_layers))]
     del x
-    y = inner[0].values
+    y = inner[0]
     if plan.activation is not None:
-        (hidden,) = _activate(plan, inner, last.input._replace(columns=None).wanted)
-        y = project(-1, operands.as_cast(hidden)).values
-        del hidden
+        formats = last.input._replace(columns=None)
+        (hidden,) = _activate(plan, inner, routing, formats.wanted)
+        rows = operands.as_operands(formats, hidden, tokens, last.in_features).rows
+        y = project(-1, required(rows))
+        del hidden, rows
 
     outputs = y if plan.scores_grad else None
     if plan.routes:
@@ -60,8 +63,16 @@ def forward(plan: Plan, inputs: Inputs) -> Outputs:
     return Outputs(y.view(*inputs.x.shape[:-1], last.out_features), saved, kept)
 
 
-def backward(plan: Plan, grad: Tensor, scale: Tensor | None, saved: ForBackward) -> Gradients:
-    """The block's gradients. `scale` is that of `grad` in FP8, if a compiled graph found it."""
+def backward(
+    plan: Plan,
+    grad: Tensor,
+    scale: Tensor | None,
+    saved: ForBackward,
+    watch: Callable[[Tensor], None] | None = None,
+) -> Gradients:
+    """The block's gradients. `scale` is that of `grad` in FP8, if a compiled graph found it, and
+    `watch` is shown the gradient of the hidden values.
+    """
     first, last, routing = plan.layers[0], plan.layers[-1], saved.routing
     ends, grad_scores = routing and routing.ends, None
     if plan.routes:
@@ -69,18 +80,19 @@ def backward(plan: Plan, grad: Tensor, scale: Tensor | None, saved: ForBackward)
         if plan.scores_grad:
             grad_scores = grouped.score_gradients(required(saved.outputs), required(routing), grad)
             saved.outputs = None
-        grads = [_gather_gradient(last, grad, required(routing), saved.scores)]
+        grads = [_gather(last.gradient, grad, required(routing), saved.scores)]
     else:
         grads = [operands.prepare_gradient(last.gradient, grad, scale)]
 
     parameters = [Parameters(None, None)] * len(plan.layers)
     if plan.activation is not None:
-        parameters[-1], grads = _through_activation(plan, grads.pop(), saved)
+        parameters[-1], grads = _through_activation(plan, grads.pop(), saved, watch)
 
     grad_x = None
     if plan.input_grad is not None:
+        mask = saved.x.mask if first.gemms.masks_gradient_of("input") else None
         terms = [
-            linear.dgrad(first, grad_y, saved.weights[index], saved.x.mask, ends).values
+            linear.dgrad(first, grad_y, saved.weights[index], mask, ends)
             for index, grad_y in enumerate(grads)
         ]
         if plan.routes:
@@ -93,13 +105,14 @@ def backward(plan: Plan, grad: Tensor, scale: Tensor | None, saved: ForBackward)
         grad_x = grad_x.view(*grad.shape[:-1], first.in_features)
 
     masks = [weight.mask for weight in saved.weights]
-    saved.weights = []
+    saved.weights, x = [], None
     if plan.routes and first.weight_grad is not None:
         for_wgrad = first.input._replace(rows=None)
-        again = _gather_input(for_wgrad, required(saved.x.data), required(routing))
-        saved.x = Saved(again.data, again.scale)
+        x = _gather(for_wgrad, required(saved.x.data), required(routing)).columns
+    elif first.weight_grad is not None:
+        x = operands.columns_of(first.input, saved.x, (grads[0].tokens, first.in_features))
     for index, grad_y in enumerate(grads):
-        parameters[index] = _parameter_gradients(first, grad_y, saved.x, masks[index], ends)
+        parameters[index] = _parameter_gradients(first, grad_y, x, masks[index], ends)
     return Gradients(grad_x, grad_scores, parameters)
 
 
@@ -124,62 +137,62 @@ def _cast_weight(layer: Layer, weight: Tensor | None, given: Cast) -> Cast:
 
 
 def _through_activation(
-    plan: Plan, grad: Gradient, saved: ForBackward
-) -> tuple[Parameters, list[Gradient]]:
+    plan: Plan, grad: Operands, saved: ForBackward, watch: Callable[[Tensor], None] | None
+) -> tuple[Parameters, list[Operands]]:
     """The last layer's gradients, and those of the first layers' outputs."""
-    first, last = plan.layers[0], plan.layers[-1]
+    first, last, tokens = plan.layers[0], plan.layers[-1], grad.tokens
     ends, (data, scale, mask) = saved.routing and saved.routing.ends, saved.weights.pop()
-    hidden, results, grad_hidden = Cast(), list[Prepared](), None
+    hidden, results, grad_hidden = None, list[Prepared](), None
     if last.input_grad is not None:
-        weight, finds_amax = Saved(data, scale), first.gemms.forward.fp8
-        grad_hidden = linear.dgrad(last, grad, weight, None, ends, finds_amax)
-        del data, weight
+        grad_hidden = linear.dgrad(last, grad, Saved(data, scale), None, ends)
+        del data
+        if watch is not None:
+            watch(grad_hidden)
     if plan.saves_inner:
-        wanted = last.input._replace(rows=None).wanted, grad_hidden, first.gradient.wanted
-        again, *results = _activate(plan, saved.inner, *wanted)
-        hidden, saved.inner = operands.as_cast(again), []
-        del wanted, grad_hidden
-    parameters = _parameter_gradients(last, grad, Saved(hidden.data, hidden.scale), mask, ends)
-    shape = grad.tokens, first.out_features
-    return parameters, [operands.as_gradient(first.gradient, forms, *shape) for forms in results]
+        formats, slopes = last.input._replace(rows=None), first.gradient.wanted
+        again, *results = _activate(
+            plan, saved.inner, saved.routing, formats.wanted, grad_hidden, slopes
+        )
+        hidden = operands.as_operands(formats, again, tokens, last.in_features).columns
+        saved.inner = []
+        del grad_hidden
+    parameters = _parameter_gradients(last, grad, hidden, mask, ends)
+    shape = tokens, first.out_features
+    return parameters, [operands.as_operands(first.gradient, forms, *shape) for forms in results]
 
 
 def _parameter_gradients(
-    layer: Layer, grad: Gradient, x: Saved, mask: Tensor | None, ends: Tensor | None
+    layer: Layer, grad: Operands, x: Operand | None, mask: Tensor | None, ends: Tensor | None
 ) -> Parameters:
-    weight = None if layer.weight_grad is None else linear.wgrad(layer, grad, x, mask, ends)
+    weight = None if x is None else linear.wgrad(layer, grad, x, mask, ends)
     bias = None if layer.bias_grad is None else required(grad.column_sums).to(layer.bias_grad)
     return Parameters(weight, bias)
 
 
 def _activate(
     plan: Plan,
-    inner: list[WithAmax],
+    inner: list[Tensor],
+    routing: Routing | None,
     hidden: Forms,
-    grad: WithAmax | None = None,
+    grad: Tensor | None = None,
     gradients: Forms | None = None,
 ) -> list[Prepared]:
-    first, last = plan.layers[0], plan.layers[-1]
-    factor, is_joined = inner[1] if inner[1:] else None, first.out_features != last.in_features
-    return BACKENDS[first.backend].activate(
-        required(plan.activation), inner[0], factor, hidden, grad, gradients, is_joined
+    factor, used_rows = inner[1] if inner[1:] else None, routing and routing.ends[-1]
+    return BACKENDS[plan.layers[0].backend].activate(
+        plan.activating, inner[0], factor, hidden, grad, gradients, used_rows
     )
 
 
-def _gather_input(formats: Formats, x: Tensor, routing: Routing) -> Cast:
-    tokens = _with_amax(formats, x.to(formats.dtype).contiguous())
-    return operands.as_cast(GROUPED[formats.backend].gather(tokens, routing, None, formats.wanted))
-
-
-def _gather_gradient(
-    layer: Layer, grad: Tensor, routing: Routing, scores: Tensor | None
-) -> Gradient:
-    formats = layer.gradient
+def _gather(
+    formats: Formats, matrix: Tensor, routing: Routing, scores: Tensor | None = None
+) -> Operands:
+    """Each expert's rows of the input, or of the gradient times the scores."""
+    tokens = _with_amax(formats, matrix.to(formats.dtype).contiguous())
     factors = None if scores is None else _with_amax(formats, scores)
-    result = GROUPED[layer.backend].gather(
-        _with_amax(formats, grad), routing, factors, formats.wanted, FP8_BACKWARD
+    result = GROUPED[formats.backend].gather(
+        tokens, routing, factors, formats.wanted, formats.narrowest
     )
-    return operands.as_gradient(formats, result, len(routing.choices), layer.out_features)
+    return operands.as_operands(formats, result, len(routing.choices), matrix.shape[1])
 
 
 def _with_amax(formats: Formats, matrix: Tensor) -> WithAmax:

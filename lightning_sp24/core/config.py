@@ -10,6 +10,8 @@ from lightning_sp24.rules import Rule
 
 Target = Literal["weight", "activation"]
 Fp8 = bool | Literal["all"]
+TRAINING_ONLY = ("auto+wgrad", "auto", "none")
+"""The `gemms` of a phase in which the model is the plain dense one."""
 
 
 class LayerConfig(NamedTuple):
@@ -43,32 +45,38 @@ class LayerConfig(NamedTuple):
             option = f"fp8={fp8!r}" if fp8 else "weight_grad='mvue'"
             if backend == "cusparselt":
                 raise ValueError(f"{option} needs our own kernels. Use backend='auto' or 'native'.")
-            if target == "activation":
-                raise ValueError(
-                    f"{option} applies to sparse weights only. Map `layers` to 'weight', or "
-                    "remove it."
-                )
+            if fp8 and rule not in (Rule.OPTIMAL, Rule.ROWWISE_ABS):
+                raise ValueError(f"{option} needs the default `algo`, or 'optimal'.")
         return cls(target, rule, mode, backend, weight_grad, fp8)
 
     def gemms(
-        self, enabled: bool = True, named: str | None = None, gradient: str | None = None
+        self,
+        enabled: bool = True,
+        named: str | None = None,
+        gradient: str | None = None,
+        opens_mlp: bool = False,
     ) -> Gemms:
-        """The layer's GEMMs in a `Phase` that has these `enabled`, `gemms` and `gradient`."""
-        if named is None:
+        """The layer's GEMMs in a `Phase` that has these `enabled`, `gemms` and `gradient`.
+
+        A layer that `opens_mlp` feeds an activation, so its output's gradient may be nearly sparse.
+        """
+        if named is None or (self.target, named) == ("activation", "auto"):
             named = "forward+dgrad+wgrad" if self.weight_grad == MVUE else "forward+dgrad"
         sparse = named.split("+") if enabled and self.target else []
         fp8 = self.fp8 == "all" or bool(self.fp8 and sparse)
         dense = Gemm(fp8=fp8)
         wgrad = Gemm("gradient", MVUE, fp8) if "wgrad" in sparse else dense
+        if enabled and named in TRAINING_ONLY:
+            dgrad = dense.top_of("gradient") if opens_mlp and "auto" in sparse else dense
+            return Gemms(dense, dgrad, wgrad, training_only=True)
         if "forward" not in sparse:
             # No other GEMM shares this mask, so it need not be transposable.
             dgrad = Gemm("weight", Rule.ROWWISE_ABS, fp8) if "dgrad" in sparse else dense
             return Gemms(dense, dgrad, wgrad)
 
         forward = Gemm("weight" if self.target == "weight" else "input", self.rule, fp8)
-        # The transpose of a row-wise mask is not 2:4, so its GEMM unpacks the matrix.
-        transposed = forward if self.rule.transposable else Gemm()
         mode = GradientMode(gradient or self.gradient)
         if self.target == "weight":
-            return Gemms(forward, transposed, wgrad, mode)
-        return Gemms(forward, dense, transposed, mode)
+            # The transpose of a row-wise mask is not 2:4, so its GEMM unpacks the matrix.
+            return Gemms(forward, forward if self.rule.transposable else Gemm(), wgrad, mode)
+        return Gemms(forward, dense, forward if self.rule.transposable else wgrad, mode)

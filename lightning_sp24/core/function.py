@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_sp24 import ops
-from lightning_sp24.backends.base import FP8_BACKWARD, GRADIENT_HEADROOM
+from lightning_sp24.backends.base import FP8_BACKWARD, HEADROOM
 from lightning_sp24.backends.grouped import Routing
 from lightning_sp24.core import block, operators
 from lightning_sp24.core.operands import Cast, required
@@ -36,23 +36,24 @@ class _Eager(torch.autograd.Function):
         results = operators.run_forward(plan, usages, inputs)
         if plan.kept_casts:
             results, kept[:] = Outputs.take_kept(plan, results)
-        ctx.plan = plan
+        ctx.plan, ctx.usages = plan, usages
         ctx.save_for_backward(*results[1:])
         return results[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Flat:
+        plan, usages = ctx.plan, ctx.usages
         if torch.is_grad_enabled() or not ops.is_eager(grad):
-            return _Traced.backward(ctx, grad)
+            return _traced_backward(plan, [None] * len(usages), grad, ctx.saved_tensors)
         if not (grad.is_contiguous() and grad.data_ptr()) or grad.is_neg():
             # torch also has zeros without storage, and views that negate.
             grad = grad.new_empty(grad.shape).copy_(grad)
-        if not ctx.plan.routes:
-            return None, None, *operators.run_backward(ctx.plan, grad, None, ctx.saved_tensors)
+        if not plan.routes:
+            return None, None, *operators.run_backward(plan, usages, grad, None, ctx.saved_tensors)
         # Experts save so much that the peak memory depends on freeing it on the way.
-        saved = ForBackward.unflatten(ctx.plan, ctx.saved_tensors)
+        saved = ForBackward.unflatten(plan, ctx.saved_tensors)
         ctx.maybe_clear_saved_tensors()
-        return None, None, *block.backward(ctx.plan, grad, None, saved).flatten()
+        return None, None, *operators.call_backward(plan, usages, grad, None, saved)
 
 
 class _Traced(torch.autograd.Function):
@@ -68,24 +69,28 @@ class _Traced(torch.autograd.Function):
             constants = [*cast, *constants[len(cast) :]]
         y, *saved = operators.traced_forward(plan, tokens, (*tensors, *constants))
         ctx.plan = plan
-        ctx.save_for_backward(*saved)
+        ctx.save_for_backward(*tokens, *saved)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Flat:
-        if torch.is_grad_enabled():
-            raise RuntimeError(NO_SECOND_DERIVATIVE)
-        grad = grad.to_dense() if isinstance(grad, Sparse24Tensor) else grad
-        plan, scale, grad_bias = ctx.plan, None, None
-        last = plan.layers[-1]
-        matrix = grad.reshape(-1, last.out_features)
-        if last.gradient.narrowest.itemsize == 1:
-            scale = None if plan.routes else ops.fp8_scale(matrix, FP8_BACKWARD, GRADIENT_HEADROOM)
-        elif last.bias_grad is not None and not last.gradient.wanted.estimate:
-            grad_bias = matrix.sum(0, dtype=last.bias_grad)
-            plan = plan._replace(layers=(*plan.layers[:-1], last._replace(bias_grad=None)))
-        *gradients, summed = operators.traced_backward(plan, grad, scale, ctx.saved_tensors)
-        return None, None, *gradients, summed if grad_bias is None else grad_bias
+        count, saved = len(ctx.plan.layers), ctx.saved_tensors
+        return _traced_backward(ctx.plan, saved[:count], grad, saved[count:])
+
+
+def _traced_backward(plan: Plan, tokens: Flat, grad: Tensor, saved: Flat) -> Flat:
+    if torch.is_grad_enabled():
+        raise RuntimeError(NO_SECOND_DERIVATIVE)
+    grad = grad.to_dense() if isinstance(grad, Sparse24Tensor) else grad
+    last, scale, grad_bias = plan.layers[-1], None, None
+    matrix, forms = grad.reshape(-1, last.out_features), last.gradient.wanted
+    if last.gradient.narrowest.itemsize == 1:
+        scale = None if plan.routes else ops.fp8_scale(matrix, FP8_BACKWARD, HEADROOM)
+    elif last.bias_grad is not None and not (forms.top or forms.estimate):
+        grad_bias = matrix.sum(0, dtype=last.bias_grad)
+        plan = plan._replace(layers=(*plan.layers[:-1], last._replace(bias_grad=None)))
+    *gradients, summed = operators.traced_backward(plan, tokens, grad, scale, saved)
+    return None, None, *gradients, summed if grad_bias is None else grad_bias
 
 
 eager = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]

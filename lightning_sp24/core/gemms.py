@@ -20,6 +20,10 @@ class Gemm(NamedTuple):
     method: Method | None = None
     fp8: bool = False
 
+    def top_of(self, role: Role) -> "Gemm":
+        """The same, on the two largest magnitudes of each four in that operand."""
+        return Gemm(role, Rule.ROWWISE_ABS, self.fp8)
+
 
 class Gemms(NamedTuple):
     """A layer's GEMMs. What forward prunes, by a rule, is part of the model: backward multiplies by
@@ -34,6 +38,8 @@ class Gemms(NamedTuple):
     """Gradient times input."""
     gradient: GradientMode = GradientMode.STE
     """What flows back to the entries that forward prunes."""
+    training_only: bool = False
+    """Whether all this only makes training faster, and the model is the plain dense one."""
 
     @property
     def masks_weight(self) -> bool:
@@ -49,10 +55,12 @@ class Gemms(NamedTuple):
 
     def in_16_bits(self) -> "Gemms":
         forward, dgrad, wgrad = (Gemm(gemm.sparse, gemm.method) for gemm in self[:3])
-        return Gemms(forward, dgrad, wgrad, self.gradient)
+        return Gemms(forward, dgrad, wgrad, self.gradient, self.training_only)
 
     def on_dense_kernels(self) -> "Gemms":
         """The same model, without the approximations that only sparse or FP8 kernels repay."""
+        if self.training_only:
+            return Gemms(training_only=True)
         return Gemms(Gemm(self.forward.sparse, self.forward.method), gradient=self.gradient)
 
 

@@ -18,14 +18,14 @@ import torch
 from torch import Tensor
 
 from lightning_sp24.backends import BACKENDS
-from lightning_sp24.backends.base import FP8_BACKWARD, FP8_FORWARD, Operand, Scaled, WithAmax
+from lightning_sp24.backends.base import FP8_BACKWARD, FP8_FORWARD, Operand, Scaled
 from lightning_sp24.backends.grouped import GROUPED
 from lightning_sp24.core.gemms import DENSE, Gemm, Gemms, Role
 from lightning_sp24.core.operands import (
     Cast,
     Format,
     Formats,
-    Gradient,
+    Operands,
     Saved,
     columns_of,
     required,
@@ -99,56 +99,47 @@ class Layer(NamedTuple):
 
 
 def forward(
-    layer: Layer,
-    x: Cast,
-    weight: Cast,
-    bias: Tensor | None,
-    tokens: int,
-    ends: Tensor | None = None,
-    finds_amax: bool = False,
-) -> WithAmax:
-    """y = x W^T + b, as [T, O]."""
-    left = rows_of(layer.input, x, tokens)  # [T, I]
+    layer: Layer, x: Operand, weight: Cast, bias: Tensor | None, ends: Tensor | None = None
+) -> Tensor:
+    """y = x W^T + b, as [T, O], from x as [T, I]."""
     right = rows_of(layer.weight, weight, layer.weight_shape[0])  # [O, I]
     if ends is None:
-        return _matmul(layer, left, right, layer.dtype, bias, finds_amax)
+        return _matmul(layer, x, right, layer.dtype, bias)
     shape = layer.out_features, layer.in_features
-    return GROUPED[layer.backend].by_stack(left, right, ends, shape, layer.dtype, finds_amax)
+    return GROUPED[layer.backend].by_stack(x, right, ends, shape, layer.dtype)
 
 
 def dgrad(
     layer: Layer,
-    grad: Gradient,
+    grad: Operands,
     weight: Saved,
     input_mask: Tensor | None = None,
     ends: Tensor | None = None,
-    finds_amax: bool = False,
-) -> WithAmax:
-    """dx = g W, as [T, I]."""
+) -> Tensor:
+    """dx = g W, as [T, I], and zero outside any `input_mask`."""
     left = required(grad.rows)  # [T, O]
     right = columns_of(layer.weight, weight, layer.weight_shape)  # [I, O]
     if ends is not None:
         shape = layer.in_features, layer.out_features
-        return GROUPED[layer.backend].by_stack(left, right, ends, shape, layer.dtype, finds_amax)
-    result = _matmul(layer, left, right, layer.dtype, None, finds_amax)
-    if layer.gemms.masks_gradient_of("input"):
-        _zero_pruned_(layer, result.values, required(input_mask))
+        return GROUPED[layer.backend].by_stack(left, right, ends, shape, layer.dtype)
+    result = _matmul(layer, left, right, layer.dtype)
+    if input_mask is not None:
+        _zero_pruned_(layer, result, input_mask)
     return result
 
 
 def wgrad(
-    layer: Layer, grad: Gradient, x: Saved, weight_mask: Tensor | None, ends: Tensor | None = None
+    layer: Layer, grad: Operands, x: Operand, weight_mask: Tensor | None, ends: Tensor | None = None
 ) -> Tensor:
-    """dW = g^T x, in the weight's own shape and layout, so that autograd need not copy it."""
+    """dW = g^T x, from x as [I, T]. It has the weight's layout, so autograd need not copy it."""
     dtype = required(layer.weight_grad)
     left = required(grad.columns)  # [O, T]
-    right = columns_of(layer.input, x, (grad.tokens, layer.in_features))  # [I, T]
     if ends is not None:
-        result = GROUPED[layer.backend].sums(left, right, ends, layer.transposed, dtype)
+        result = GROUPED[layer.backend].sums(left, x, ends, layer.transposed, dtype)
     elif layer.transposed:
-        result = _matmul(layer, right, left, dtype).values
+        result = _matmul(layer, x, left, dtype, is_wgrad=True)
     else:
-        result = _matmul(layer, left, right, dtype).values
+        result = _matmul(layer, left, x, dtype, is_wgrad=True)
     if layer.gemms.masks_gradient_of("weight"):
         _zero_pruned_(layer, layer.weight.matrix(result), required(weight_mask))
     return result.unflatten(0, (layer.experts, -1)) if layer.experts else result
@@ -160,22 +151,16 @@ def _matmul(
     right: Operand,
     dtype: torch.dtype,
     bias: Tensor | None = None,
-    finds_amax: bool = False,
-) -> WithAmax:
+    is_wgrad: bool = False,
+) -> Tensor:
     """`left @ right.T + bias`, where either operand may be the packed one."""
     backend, sparse_first = BACKENDS[layer.backend], left.packed_rows is not None
     sparse, dense = (left, right) if sparse_first else (right, left)
     scales = None if sparse.scale is None else (sparse.scale, required(dense.scale))
     if (rows := sparse.packed_rows) is None:
-        result = backend.dense_matmul(left.data, right.data, scales and scales[::-1], bias, dtype)
-    elif scales is None:
-        result = backend.matmul(sparse.data, rows, dense.data, bias, sparse_first, dtype)
-    else:  # this kernel finds the amax as it writes its result
-        amax = scales[0].new_empty(()) if finds_amax else None
-        fp8 = Scaled(required(sparse.packed_dtype), scales, amax=amax)
-        result = backend.matmul(sparse.data, rows, dense.data, bias, sparse_first, dtype, fp8)
-        return WithAmax(result, amax)
-    return WithAmax(result, backend.amax(result) if finds_amax else None)
+        return backend.dense_matmul(left.data, right.data, scales and scales[::-1], bias, dtype)
+    fp8 = scales and Scaled(required(sparse.packed_dtype), scales, is_wgrad=is_wgrad)
+    return backend.matmul(sparse.data, rows, dense.data, bias, sparse_first, dtype, fp8)
 
 
 def _zero_pruned_(layer: Layer, gradient: Tensor, mask: Tensor) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_sp24 import ops
 from lightning_sp24.backends import BACKENDS
-from lightning_sp24.backends.base import FP8_BACKWARD, GRADIENT_HEADROOM, Forms, Operand, Prepared
+from lightning_sp24.backends.base import Forms, Operand, Prepared, headroom_for
 from lightning_sp24.core.gemms import MVUE, Method
 from lightning_sp24.rules import Rule
 
@@ -60,9 +60,10 @@ class Formats(NamedTuple):
         """What one pass of a kernel can write. Any other operand is made from the plain values."""
         is_fp8, dense = self.narrowest.itemsize == 1, Format(self.narrowest)
         cast, cast_t = is_fp8 and self.rows == dense, is_fp8 and self.columns == dense
+        top = self.rows == Format(self.narrowest, Rule.ROWWISE_ABS) and self.backend != "cusparselt"
         estimate = self.columns == Format(self.narrowest, MVUE)
-        plain = bool((self.rows and not cast) or (self.columns and not (cast_t or estimate)))
-        return Forms(cast, cast_t, estimate, self.column_sums, plain)
+        plain = (self.rows and not (cast or top)) or (self.columns and not (cast_t or estimate))
+        return Forms(cast, cast_t, top, estimate, self.column_sums, bool(plain))
 
     def matrix(self, stored: Tensor) -> Tensor:
         """The stored tensor as a matrix, with its axes of tokens or experts folded into rows."""
@@ -90,8 +91,8 @@ class Cast(NamedTuple):
     mask: Tensor | None = None
 
 
-class Gradient(NamedTuple):
-    """The gradient of a layer's output, ready for dgrad, for wgrad and for the bias."""
+class Operands(NamedTuple):
+    """An activation or a gradient, ready for its GEMMs, and for the gradient of a bias."""
 
     rows: Operand | None
     columns: Operand | None
@@ -155,37 +156,31 @@ def columns_of(formats: Formats, saved: Saved, shape: tuple[int, int]) -> Operan
     return _make(formats, columns, data, None, transposes=True)
 
 
-def prepare_gradient(formats: Formats, grad: Tensor, scale: Tensor | None) -> Gradient:
+def prepare_gradient(formats: Formats, grad: Tensor, scale: Tensor | None) -> Operands:
     """Make the operands of a layer's output gradient. A compiled graph supplies the `scale`."""
     backend, matrix, forms = BACKENDS[formats.backend], formats.matrix(grad), formats.wanted
     scale = _scale(formats, matrix) if scale is None else scale
-    if forms.cast or forms.cast_t or forms.estimate:
+    if forms.cast or forms.cast_t or forms.top or forms.estimate:
         prepared = backend.prepare(matrix, formats.narrowest, scale, forms)
     else:
         prepared = Prepared(column_sums=backend.column_sums(matrix) if forms.column_sums else None)
-    return as_gradient(formats, Prepared(*prepared[:4], matrix, scale), *matrix.shape)
+    return as_operands(formats, prepared._replace(plain=matrix, scale=scale), *matrix.shape)
 
 
-def as_gradient(formats: Formats, written: Prepared, tokens: int, features: int) -> Gradient:
-    """A gradient's operands, from what a kernel has written of `formats.wanted`."""
-    cast, cast_t, estimate, sums, plain, scale = written
+def as_operands(formats: Formats, written: Prepared, tokens: int, features: int) -> Operands:
+    """A matrix's operands, from what a kernel has written of `formats.wanted`."""
+    cast, cast_t, top, estimate, sums, plain, scale = written
 
     def operand(use: Format | None, form: Tensor | None, transposes: bool) -> Operand | None:
         if use is None:
             return None
         if form is None:
             return _make(formats, use, required(plain), scale, transposes)
-        return _as_operand(formats, use, form, scale, features)
+        return _as_operand(formats, use, form, scale, features if transposes else tokens)
 
     columns = operand(formats.columns, cast_t if estimate is None else estimate, True)
-    return Gradient(operand(formats.rows, cast, False), columns, sums, tokens)
-
-
-def as_cast(written: Prepared) -> Cast:
-    """A dense input's operands, from the forms in which a kernel has gathered or computed it."""
-    if written.scale is None:
-        return Cast(written.plain, written.plain)
-    return Cast(written.cast, written.cast_t, written.scale)
+    rows = operand(formats.rows, cast if top is None else top, False)
+    return Operands(rows, columns, sums, tokens)
 
 
 def _make(
@@ -225,5 +220,4 @@ def _scale(formats: Formats, matrix: Tensor) -> Tensor | None:
     if (dtype := formats.narrowest).itemsize > 1:
         return None
     estimates = Format(dtype, MVUE) in (formats.rows, formats.columns)
-    headroom = GRADIENT_HEADROOM if estimates or dtype == FP8_BACKWARD else 1
-    return ops.fp8_scale(matrix, dtype, headroom, formats.backend)
+    return ops.fp8_scale(matrix, dtype, headroom_for(dtype, estimates), formats.backend)

@@ -6,6 +6,7 @@ neither None nor one of its arguments.
 
 import ast
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,8 +16,7 @@ from torch import Tensor
 from lightning_sp24 import masks
 from lightning_sp24.activations import Activation
 from lightning_sp24.backends import BACKENDS, program
-from lightning_sp24.backends.base import WithAmax
-from lightning_sp24.core import block
+from lightning_sp24.core import block, energy
 from lightning_sp24.core.gemms import Gemm, Gemms
 from lightning_sp24.core.linear import Layer
 from lightning_sp24.core.operands import Cast, Formats, Saved, required
@@ -33,21 +33,46 @@ _NAMES: dict[str, Any] = {"torch": torch} | {kind.__name__: kind for kind in _TY
 
 def run_forward(plan: Plan, usages: Sequence[Usage | None], inputs: Flat) -> Flat:
     results = _run(_forward, plan, inputs)
+    x, scores = required(inputs[0]), inputs[1]
+    rows = math.prod(x.shape[:-1] if scores is None else scores.shape)
     for layer, usage in zip(plan.layers, usages, strict=True):
         if usage is None:
             continue
-        if not layer.counts_as_sparse:
+        if layer.input_grad or layer.weight_grad or usage.last_call is None:
+            usage.last_call = layer, rows
+        if layer.counts_as_sparse:
+            usage.calls += 1
+            usage.backend = layer.backend if layer.gemms.is_sparse else "dense"
+        else:
             usage.ran_dense_fp8 |= layer.gemms.forward.fp8
-            continue
-        usage.calls, usage.backend = usage.calls + 1, layer.backend
-        if usage.measures_energy:
-            mask = ForBackward.unflatten(plan, results[1:]).x.mask
-            usage.record_energy(required(inputs[0]), required(mask))
+    if usage is not None and usage.watched == "input":
+        saved = ForBackward.unflatten(plan, Outputs.take_kept(plan, results)[0][1:])
+        energy.of_input(plan, usage, x, saved)
     return results
 
 
-def run_backward(plan: Plan, grad: Tensor, scale: Tensor | None, saved: Flat) -> Flat:
-    return _run(_backward, plan, (grad, scale, *saved))
+def run_backward(
+    plan: Plan, usages: Sequence[Usage | None], grad: Tensor, scale: Tensor | None, saved: Flat
+) -> Flat:
+    if plan.replays and not _watches_gradient(usages):
+        return _run(_backward, plan, (grad, scale, *saved))
+    return call_backward(plan, usages, grad, scale, ForBackward.unflatten(plan, saved))
+
+
+def call_backward(
+    plan: Plan,
+    usages: Sequence[Usage | None],
+    grad: Tensor,
+    scale: Tensor | None,
+    saved: ForBackward,
+) -> Flat:
+    """The backward pass without a replay. It frees what is `saved` on its way."""
+    watch = energy.of_gradients(plan, usages, grad, saved) if _watches_gradient(usages) else None
+    return _detached(block.backward(plan, grad, scale, saved, watch).flatten())
+
+
+def _watches_gradient(usages: Sequence[Usage | None]) -> bool:
+    return usages[0] is not None and usages[0].watched == "gradient"
 
 
 def traced_forward(plan: Plan, tokens: Sequence[Tensor | None], inputs: Flat) -> Flat:
@@ -56,8 +81,10 @@ def traced_forward(plan: Plan, tokens: Sequence[Tensor | None], inputs: Flat) ->
     return _filled_in(_expected_outputs(plan, inputs), inputs, new)
 
 
-def traced_backward(plan: Plan, grad: Tensor, scale: Tensor | None, saved: Flat) -> Flat:
-    new = _block_backward(_as_text(plan), grad, scale, list(saved))
+def traced_backward(
+    plan: Plan, tokens: Flat, grad: Tensor, scale: Tensor | None, saved: Flat
+) -> Flat:
+    new = _block_backward(_as_text(plan), list(tokens), grad, scale, list(saved))
     return _filled_in(_expected_gradients(plan, grad, saved), (), new)
 
 
@@ -73,7 +100,11 @@ def _run(function: Callable[..., Flat], plan: Plan, tensors: Sequence[Any]) -> F
     """Replay a pass if the plan can, or else call it. The first tensor holds the tokens."""
     if plan.replays and tensors[0].numel():
         return program.replay(function, plan, *tensors)
-    first, *others = function(plan, *tensors)
+    return _detached(function(plan, *tensors))
+
+
+def _detached(results: Flat) -> Flat:
+    first, *others = results
     return None if first is None else first.detach(), *others  # a view could not be written to
 
 
@@ -90,14 +121,18 @@ def _block_forward(text: str, tokens: Flat, inputs: Flat) -> list[Tensor]:
     return _results(plan, run_forward(plan, list(map(Usage.of, tokens)), inputs), inputs)
 
 
-def _fake_backward(text: str, grad: Tensor, scale: Tensor | None, saved: Flat) -> list[Tensor]:
+def _fake_backward(
+    text: str, tokens: Flat, grad: Tensor, scale: Tensor | None, saved: Flat
+) -> list[Tensor]:
     return _only_new(_expected_gradients(_from_text(text), grad, saved), ())
 
 
 @operator(_fake_backward)
-def _block_backward(text: str, grad: Tensor, scale: Tensor | None, saved: Flat) -> list[Tensor]:
-    plan = _from_text(text)
-    return _results(plan, run_backward(plan, grad.contiguous(), scale, saved), ())
+def _block_backward(
+    text: str, tokens: Flat, grad: Tensor, scale: Tensor | None, saved: Flat
+) -> list[Tensor]:
+    plan, usages = _from_text(text), list(map(Usage.of, tokens))
+    return _results(plan, run_backward(plan, usages, grad.contiguous(), scale, saved), ())
 
 
 def _results(plan: Plan, results: Flat, arguments: Flat) -> list[Tensor]:
@@ -142,10 +177,7 @@ def _expected_outputs(plan: Plan, flat: Flat) -> Flat:
         weight, given = inputs.parameters[index].weight, inputs.weight_casts[index]
         cast = _expected_cast(layer.weight, weight, layer.weight_shape, given)
         weights.append(block.saved_weight(layer, cast))
-    inner = [
-        WithAmax(output_of(layer), _scalar(x) if layer.gemms.forward.fp8 else None)
-        for layer in (plan.first_layers if plan.saves_inner else ())
-    ]
+    inner = [output_of(layer) for layer in (plan.first_layers if plan.saves_inner else ())]
     outputs = output_of(last) if plan.scores_grad else None
     saved = ForBackward(saved_x, weights, inner, routing, inputs.scores, outputs)
     return Outputs(y, saved, ()).flatten()

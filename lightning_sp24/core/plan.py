@@ -8,10 +8,11 @@ import torch
 
 from lightning_sp24 import backends
 from lightning_sp24.activations import Activation
-from lightning_sp24.backends.base import FP8_LINE
-from lightning_sp24.core.gemms import Gemms
+from lightning_sp24.backends.base import FP8_LINE, Activating, Pruning
+from lightning_sp24.core.gemms import MVUE, Gemm, Gemms
 from lightning_sp24.core.linear import Layer
 from lightning_sp24.ops.gemm import under_autocast
+from lightning_sp24.rules import Rule
 
 Facts = tuple[torch.Size, torch.dtype, torch.device, bool]
 """A tensor's shape, dtype and device, and whether it requires a gradient."""
@@ -59,6 +60,14 @@ class Plan(NamedTuple):
         down = self.layers[-1]
         return self.activation is not None and (down.input_grad, down.weight_grad) != (None, None)
 
+    @property
+    def activating(self) -> Activating:
+        first, down = self.layers[0], self.layers[-1]
+        assert self.activation is not None
+        is_joined = first.out_features != down.in_features
+        pruning = (down.gemms.forward.sparse == "input") + down.gemms.masks_gradient_of("input")
+        return Activating(self.activation, first.gemms.forward.fp8, is_joined, Pruning(pruning))
+
 
 def make_plan(
     x: Facts,
@@ -76,16 +85,18 @@ def make_plan(
     """
     requests, routes = [Request(*request) for request in fields], scores_learn is not None
     firsts = requests if activation is None else requests[:-1]
-    layers = [_plan_layer(request, x, autocast, grad_enabled) for request in firsts]
+    is_alone = activation is None
+    layers = [_plan_layer(request, x, autocast, grad_enabled, is_alone) for request in firsts]
     first = layers[0]
     if activation is not None:
         learns = (first.input_grad, first.weight_grad, first.bias_grad) != (None, None, None)
         width = _features(requests[-1])[1] if routes else first.out_features
         hidden = torch.Size((*x[0][:-1], width)), first.dtype, x[2], learns
-        layers.append(_plan_layer(requests[-1], hidden, autocast, grad_enabled))
+        layers.append(_plan_layer(requests[-1], hidden, autocast, grad_enabled, is_alone))
         if math.prod(x[0]) == 0 or not _can_fuse(layers, routes):
             return None
-    if not (first.experts or all(layer.is_ours for layer in layers)):
+        layers = _with_sparse_hidden_values(layers)
+    if not (first.experts or any(layer.is_ours for layer in layers)):
         return None
     changes_dtype = first.gemms.forward.fp8 or x[1] != first.dtype
     keeps_input = shares_input and changes_dtype and first.gemms.forward.sparse != "input"
@@ -105,7 +116,7 @@ cached_plan = functools.lru_cache(maxsize=8192)(make_plan)
 
 
 def _plan_layer(
-    request: Request, x: Facts, autocast: torch.dtype | None, grad_enabled: bool
+    request: Request, x: Facts, autocast: torch.dtype | None, grad_enabled: bool, is_alone: bool
 ) -> Layer:
     _check(request, x, autocast)
     x_shape, x_dtype, _, x_learns = x
@@ -126,6 +137,12 @@ def _plan_layer(
         gemms = gemms.on_dense_kernels()
     elif not gemms.forward.sparse and (in_features % FP8_LINE or out_features % FP8_LINE):
         gemms = gemms.in_16_bits()
+    # In FP8 or in an MLP, the pass that packs a gradient runs in any case.
+    repays_packing = gemms.forward.fp8 or not is_alone or in_features >= backends.FEWEST_INPUTS
+    if gemms.training_only and not backends.sparsity_pays(
+        request.backend, backend, device, repays_packing
+    ):
+        gemms = gemms.on_dense_kernels()
 
     # The GEMM writes fp32 at no extra cost, so that autograd need not cast.
     weight_grad = torch.float32 if weight_dtype == torch.float32 else dtype
@@ -153,13 +170,27 @@ def _features(request: Request) -> tuple[int, int]:
     return (int(cols), int(rows)) if request.transposed else (int(rows), int(cols))
 
 
+def _with_sparse_hidden_values(layers: list[Layer]) -> list[Layer]:
+    """Take the sparse operands of an MLP from its hidden values, where that loses less."""
+    first, down = layers[0], layers[-1]
+    dgrad, wgrad = first.gemms.dgrad, down.gemms.wgrad
+    if wgrad.method == MVUE:  # they are sparser than the gradient of the MLP's output
+        down = down._replace(gemms=down.gemms._replace(wgrad=Gemm("input", MVUE, wgrad.fp8)))
+    if down.gemms.masks_gradient_of("input") and dgrad.sparse is None:  # which is 2:4 then
+        first = first._replace(gemms=first.gemms._replace(dgrad=dgrad.top_of("gradient")))
+    return [first] * (len(layers) - 1) + [down]
+
+
 def _can_fuse(layers: list[Layer], routes: bool) -> bool:
-    """Whether the activation kernel can stand between these layers. It writes dense inputs."""
+    """Whether the activation kernel can stand between these layers, and write their operands."""
     first, down = layers[0], layers[-1]
     fp8 = first.gemms.forward.fp8
+    if first.gemms.forward.sparse == "input":
+        return False
     for layer in layers:
-        forward, dgrad, wgrad, _ = layer.gemms
-        if layer.backend != first.backend or "input" in (forward.sparse, wgrad.sparse):
+        forward, dgrad, wgrad = layer.gemms[:3]
+        is_top = forward.method == Rule.ROWWISE_ABS and layer.backend != "dense"
+        if layer.backend != first.backend or (forward.sparse == "input" and not is_top):
             return False
         if forward.fp8 != fp8 or wgrad.fp8 != fp8 or (dgrad.fp8 and not fp8):
             return False

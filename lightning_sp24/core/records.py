@@ -10,7 +10,6 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from lightning_sp24.backends.base import WithAmax
 from lightning_sp24.backends.grouped import Routing
 from lightning_sp24.core.operands import Cast, Saved, required
 from lightning_sp24.core.plan import Plan
@@ -55,7 +54,7 @@ class ForBackward:
 
     x: Saved
     weights: list[Saved]
-    inner: list[WithAmax]
+    inner: list[Tensor]
     """The outputs of the first layers, which the activation reads."""
     routing: Routing | None
     scores: Tensor | None
@@ -63,7 +62,7 @@ class ForBackward:
     """The outputs of the experts, for the gradient of the scores."""
 
     def flatten(self) -> Flat:
-        records: list[Flat] = [self.x, *self.weights, *self.inner]
+        records: list[Flat] = [self.x, *self.weights, self.inner]
         if self.routing is not None:
             records += self.routing, (self.scores, self.outputs)
         return [tensor for record in records for tensor in record]
@@ -73,7 +72,7 @@ class ForBackward:
         rest = iter(flat)
         x, *weights = [Saved(*islice(rest, 3)) for _ in range(1 + len(plan.layers))]
         count = len(plan.first_layers) if plan.saves_inner else 0
-        inner = [WithAmax(required(next(rest)).contiguous(), next(rest)) for _ in range(count)]
+        inner = [required(matrix).contiguous() for matrix in islice(rest, count)]
         routing = _routing(plan, rest)
         scores, outputs = (None, None) if routing is None else rest
         return cls(x, weights, inner, routing, scores, outputs)

@@ -72,7 +72,8 @@ def _is_same(found: Any, expected: Any) -> bool:
     if isinstance(expected, dict):
         same = all(found.get(key) is value for key, value in expected.items())
         return same and len(found) == len(expected)
-    return found is None if expected is None else found == expected
+    # Dynamo 2.11 cannot trace `==` on a Python module.
+    return found is expected or (expected is not None and found == expected)
 
 
 def _typed_attribute(source: object, name: str) -> tuple[type, object]:

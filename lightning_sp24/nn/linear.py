@@ -174,6 +174,8 @@ class Sparse24ActivationLinear(_SparseLinear):
             gradient too, but couples four neighbouring tokens, across the samples of a batch and,
             unless it is "causal1122", backward in time.
         gradient: "ste" gives the input its whole gradient; "dense" and "sparse" mask it.
+        weight_grad: "mvue" speeds up the weight gradient under the default `algo` too.
+        fp8: Multiply in FP8; with "all", while switched off too. It needs a Hopper GPU.
         backend: "auto", or one to force.
     """
 
@@ -187,9 +189,12 @@ class Sparse24ActivationLinear(_SparseLinear):
         *,
         algo: str = "largest_abs_notranspose",
         gradient: str = "ste",
+        weight_grad: str = "exact",
+        fp8: Fp8 = False,
         backend: str = "auto",
     ) -> None:
-        config = LayerConfig.parse("activation", rule_for_algo(algo), gradient, backend)
+        rule = rule_for_algo(algo)
+        config = LayerConfig.parse("activation", rule, gradient, backend, weight_grad, fp8)
         super().__init__(config, in_features, out_features, bias, device, dtype)
 
 

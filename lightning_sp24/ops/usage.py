@@ -1,12 +1,10 @@
 """A record of what a layer really ran, which works from inside compiled graphs too."""
 
 import weakref
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-
-from lightning_sp24.ops.batched import tally
 
 FUSED = "fused"
 
@@ -18,7 +16,10 @@ class Usage:
     an operator, whose body runs outside the graph and finds this record by it.
     """
 
-    measures_energy = False
+    watched: Literal["input", "gradient"] | None = None
+    """The operand whose `energy` the calls are to measure."""
+    last_call: tuple[Any, int] | None = None
+    """The plan of the layer's latest training call, and its number of rows."""
     ran_dense_fp8 = False
     fusion = ""
     """`FUSED`, or why the layer's MLP runs layer by layer."""
@@ -27,17 +28,15 @@ class Usage:
         self.calls = 0
         self.backend: str | None = None
         self.energy: Tensor | None = None
-        """Squared norms of the kept entries and of all entries, at the last measured call."""
+        """For each sampled token, the squared norms of the kept entries and of all entries."""
         self._issue_token(device)
 
     @staticmethod
     def of(token: Tensor | None) -> "Usage | None":
-        usage = _BY_TOKEN.get(id(token))
-        return usage if usage is not None and usage.token is token else None
-
-    def record_energy(self, input: Tensor, mask: Tensor) -> None:
-        rows = torch.atleast_2d(input).flatten(0, -2)
-        self.energy = tally([rows], [mask], [mask], self.backend or "reference")[0, 2:]
+        # By its storage, since a tensor that was saved for backward comes back as another object.
+        storage = None if token is None else token.untyped_storage()
+        usage = _BY_TOKEN.get(id(storage))
+        return usage if usage is not None and usage.token.untyped_storage() is storage else None
 
     def follow(self, device: torch.device) -> None:
         """Keep the token beside the weight: CUDA graphs accept no input from another device."""
@@ -47,8 +46,11 @@ class Usage:
     def _issue_token(self, device: torch.device) -> None:
         with torch.inference_mode(False):
             self.token = torch.zeros(1, dtype=torch.uint8, device=device)
-        _BY_TOKEN[id(self.token)] = self
+        _BY_TOKEN[id(self.token.untyped_storage())] = self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"watched": None, "last_call": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, measures_energy=False)
+        self.__dict__.update(state)
         self._issue_token(self.token.device)

@@ -45,23 +45,23 @@ class Driver:
         """Train with 2:4 sparsity.
 
         Args:
-            recipe: A named set of defaults. "sparse" trains a 2:4 model from scratch;
-                "speedup" trains a dense one sooner, and never masks trained weights; "prune"
-                fine-tunes a pretrained model into 2:4, calibrated on the run's own batches; "keep"
-                trains weights that are already 2:4 under the masks that their zeros give, as
-                "prune" does too. With no recipe and no schedule the weights decide between
-                "sparse", "prune" and "keep".
+            recipe: A named set of defaults. "speedup" trains a dense model sooner, and never masks
+                a weight; "dense" does so without sparsity. "sparse" trains a 2:4 model from
+                scratch; "prune" fine-tunes a pretrained model into 2:4, calibrated on the run's own
+                batches; "keep" trains weights that are already 2:4 under the masks that their zeros
+                give, as "prune" does too. With no recipe and no schedule, 2:4 weights get "keep",
+                what is surely an initialisation gets "sparse", and all else "speedup".
             schedule: A list of `Phase`. Training is dense before the first one starts.
             layers: "auto" (the MLP blocks; with none, as "all"), "mlp", "all" (everything but
                 heads and tied weights), glob patterns, a callable `(name, module) -> bool`, or a
-                mapping from any of those strings to "weight" or "activation". Under "speedup" from
-                scratch, "auto" takes attention too, and leaves the first block dense.
+                mapping from any of those strings to "weight" or "activation". Under "speedup" and
+                "dense", "auto" takes attention too.
             exclude: Glob patterns of layers to leave dense.
             pattern: "transposable" speeds up the forward pass and the input gradient. "rowwise"
                 keeps more of each weight, and speeds up the forward pass only; it is the default
                 of "prune".
             weight_grad: "exact", or "mvue" to put the weight gradient on sparse tensor cores too,
-                from an unbiased estimate of the output gradient. By default "speedup" does, and
+                from an unbiased estimate of one operand. By default "speedup" does, and
                 "sparse" with fp8="all".
             fp8: True makes the sparse GEMMs FP8. "all" runs every eligible layer in FP8 in every
                 phase, sparse or dense. Both need a Hopper GPU.
@@ -128,15 +128,19 @@ class Driver:
 
 
 def _choice(run: Run) -> Iterator[str]:
-    options, recipe = run.setup.options, run.setup.recipe
-    never_masks = recipe.tail_from == 0
-    weights = "trained" if never_masks or recipe.calibrates else "untrained"
-    reason = "as in the checkpoint" if run.is_resumed else f"because the weights look {weights}"
-    if not options.is_default:
-        if never_masks and options.follows_weights:
-            yield f"'speedup' keeps the forward pass dense and prunes nothing, {reason}."
-    elif any(weight.prunes_weight and not weight.is_fixed for weight in run.weights.values()):
-        yield f"The recipe is {recipe.name!r}, {reason}. Pass `recipe` to choose another."
+    name = run.setup.recipe.name
+    is_moving = (weight.prunes_weight and not weight.is_fixed for weight in run.weights.values())
+    if not (run.setup.options.is_default and any(is_moving)):
+        return
+    if run.is_resumed:
+        yield f"The recipe is {name!r}, as in the checkpoint. Pass `recipe` to choose another."
+    elif name == "sparse":
+        yield "The recipe is 'sparse', as the weights are new. Pass `recipe` to choose another."
+    else:
+        yield (
+            "The recipe is 'speedup', because the weights may be trained, so the model stays "
+            "dense. For a 2:4 model, pass recipe='prune', or 'sparse' if the weights are new."
+        )
 
 
 def _plan(run: Run) -> Iterator[str]:
@@ -162,7 +166,7 @@ def _remarks(run: Run) -> Iterator[str]:
             "'keep' recipe: their masks are read from their zeros and never change."
         )
     yield f"The plan: {', then '.join(_plan(run))}."
-    if any(layer.is_constant for layer in layers):
+    if any(layer.is_constant and layer.schedule[0].masks_weight for layer in layers):
         yield (
             "PEFT's own merge gives weights that are not 2:4. lightning_sp24.merge_lora() keeps "
             "them 2:4."

@@ -57,7 +57,8 @@ def find_fixed_masks(
 ) -> tuple[list[Decision], dict[str, FixedMask]]:
     """The decisions, widened to the 2:4 layers that "auto" would let grow dense, and the masks."""
     if not options.keeps_masks:
-        if saved is None and options.converter.config.rule.transposable:
+        cuts = options.recipe not in ("speedup", "dense")
+        if saved is None and cuts and options.converter.config.rule.transposable:
             rowwise = [
                 decision.name
                 for decision in decisions

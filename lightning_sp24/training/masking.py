@@ -58,9 +58,6 @@ class Masking(Feature):
             group.update_masking()
             if expires:
                 group.refresh(masked)
-            if not group.weights[0].prunes_weight:
-                for weight in group.weights:
-                    weight.usage.measures_energy = batch.is_measured and batch.ends_step
         self._set_training(True)
 
     def before_update(self, stepped: Set[int]) -> None:
@@ -169,7 +166,8 @@ class Masking(Feature):
             if weight.is_used and weight.store.parameter.requires_grad
         )
         for weight in weights:
-            weight.gemms = weight.phase_gemms = weight.schedule[position.index if is_24 else -1]
+            weight.phase_gemms = weight.schedule[position.index if is_24 else -1]
+            weight.follow_phase()
         for group in self.groups:
             group.update_masking()
         return is_24
@@ -200,11 +198,13 @@ class Masking(Feature):
                 phases[index].mask_interval or not gemms[index].masks_weight for index in ahead
             )
             for weight in group.weights:
-                weight.gemms = weight.phase_gemms = gemms[position.index]
+                weight.phase_gemms = gemms[position.index]
 
     def _set_training(self, in_batch: bool) -> None:
-        self._trained.run_others_dense(in_batch)
         for weight in self._weights.values():
+            weight.is_in_batch = in_batch
+            weight.follow_phase()
             if weight.packed is not None:
                 weight.packed.is_open = in_batch
                 weight.packed.clear()
+        self._trained.run_others_dense(in_batch)

@@ -11,7 +11,6 @@ from lightning_sp24.errors import check_choice, is_positive_int, plain_number
 from lightning_sp24.training.recipes import (
     ACTIVATION_SPEEDUP,
     DEFAULT_RECIPE,
-    PRETRAINED_SPEEDUP,
     RECIPES,
     SPARSE_IN_FP8,
     Recipe,
@@ -52,11 +51,14 @@ class Options:
                 "The 'keep' recipe cannot have a dense phase, which would fill in the zeros. Start "
                 "the schedule at step 0, and leave every phase enabled."
             )
+        if recipe == "dense" and (phases or weight_grad == "mvue"):
+            raise ValueError(
+                "The 'dense' recipe has no sparse GEMM, so it takes neither a `schedule` nor "
+                "weight_grad='mvue'. Remove that, or use recipe='speedup'."
+            )
         self.recipe, self.pattern, self.distill = recipe, pattern, distill
         self.distills = distill is not False
         self.is_default = recipe is None and schedule is None
-        self.follows_weights = schedule is None and recipe in (None, "speedup")
-        """Whether trained weights get other defaults than an initialisation."""
         self.keeps_masks = recipe in ("keep", "prune") or self.is_default
         """Whether weights that are already 2:4 keep their masks."""
         self.selects_automatically = layers == "auto"
@@ -79,18 +81,16 @@ class Options:
         return "activation" in self.converter.selection.targets.values()
 
     def recipe_for(self, are_trained: bool) -> Recipe:
-        """The recipe of a new run, on weights that are trained or not."""
-        name = "prune" if self.is_default and are_trained else self.recipe or DEFAULT_RECIPE
+        """The recipe of a new run, on weights that may be trained, or surely are not."""
+        name = "speedup" if self.is_default and are_trained else self.recipe or DEFAULT_RECIPE
         if name == "speedup" and self.prunes_activations:
             return ACTIVATION_SPEEDUP
-        if name == "speedup" and are_trained:
-            return PRETRAINED_SPEEDUP
         if name == "sparse" and self.converter.config.fp8 == "all":
             return SPARSE_IN_FP8
         return RECIPES[name]
 
-    def takes_later_blocks(self, recipe: Recipe) -> bool:
-        return recipe.takes_later_blocks and self.selects_automatically and self._schedule is None
+    def takes_attention(self, recipe: Recipe) -> bool:
+        return recipe.takes_attention and self.selects_automatically and self._schedule is None
 
     def phases(
         self, recipe: Recipe, total_steps: int | None, begun: Sequence[int] = ()

@@ -11,7 +11,7 @@ ASSUMED_STEPS = 10_000
 
 @dataclass(frozen=True)
 class Recipe:
-    """A dense start, a phase under masks, and a tail without them. Any may get no step.
+    """A dense start, a main phase, and a tail without masks. Any may get no step.
 
     They start at fractions of the run. A run of unknown length has no dense start. A checkpoint
     stores these values, so a run ends under those that it began with.
@@ -22,9 +22,9 @@ class Recipe:
     longest_start: int = 1000
     """The most steps of the dense start, as a run that stops early may be far shorter."""
     gemms: str | None = None
-    """The sparse GEMMs of the phase under masks."""
+    """The sparse GEMMs of the main phase."""
     tail_from: float | None = None
-    """Where the masks are dropped, if anywhere. With 0 there is never a mask."""
+    """Where the tail starts, if anywhere. With 0 it takes the place of the main phase."""
     tail_gemms: str | None = None
     """The sparse GEMMs of the tail. None makes it dense."""
     is_frozen: bool = False
@@ -36,8 +36,8 @@ class Recipe:
     """Whether the first mask is calibrated on the steps before it."""
     forgets_pruned: bool = False
     """Whether the tail goes on from the masked weights, which spares it a jump in the loss."""
-    takes_later_blocks: bool = False
-    """Whether "auto" takes attention too, and leaves out the first block."""
+    takes_attention: bool = False
+    """Whether layers="auto" takes attention too."""
 
     def phases(self, total_steps: int | None, begun: Sequence[int] = ()) -> tuple[Phase, ...]:
         """A resumed run keeps the phases that have `begun` at these steps, whatever its length."""
@@ -53,14 +53,14 @@ class Recipe:
         if self.tail_from == 0:
             return (Phase(start, gemms=self.tail_gemms),)
         if self.is_frozen:
-            masked = Phase(start, "dense", mask_interval=None)
+            main = Phase(start, "dense", mask_interval=None)
         else:
             decay = self.masked_decay * min(max(steps - 2000, 0) / 8000, 1)
-            masked = Phase(start, masked_decay=decay, gemms=self.gemms)
+            main = Phase(start, masked_decay=decay, gemms=self.gemms)
         end = steps if self.tail_from is None else max(step_at(self.tail_from, steps), start + 1)
         end = min([end, *begun[1:2]]) if self.tail_from else end
         tail = Phase(end, enabled=self.tail_gemms is not None, gemms=self.tail_gemms)
-        return (masked, tail) if end < steps else (masked,)
+        return (main, tail) if end < steps else (main,)
 
     def with_exact_wgrad(self) -> "Recipe":
         def exact(gemms: str | None) -> str | None:
@@ -79,23 +79,13 @@ RECIPES = {
     for recipe in (
         Recipe("sparse", 0.15, masked_decay=_DECAY),
         Recipe(
-            "speedup",
-            0.1,
-            _TIMING_STEPS,
-            gemms="forward+dgrad+wgrad",
-            tail_from=0.5,
-            tail_gemms="dgrad+wgrad",
-            masked_decay=_DECAY,
-            forgets_pruned=True,
-            takes_later_blocks=True,
+            "speedup", 0.1, _TIMING_STEPS, "auto+wgrad", forgets_pruned=True, takes_attention=True
         ),
+        Recipe("dense", gemms="none", takes_attention=True),
         Recipe("prune", 0.1, is_frozen=True, pattern="rowwise", calibrates=True),
         Recipe("keep", is_frozen=True),
     )
 }
 SPARSE_IN_FP8 = replace(RECIPES["sparse"], longest_start=_TIMING_STEPS, gemms="forward+dgrad+wgrad")
-PRETRAINED_SPEEDUP = replace(RECIPES["speedup"], tail_from=0.0, takes_later_blocks=False)
-ACTIVATION_SPEEDUP = Recipe(
-    "speedup", 0.2, tail_from=0.85, masked_decay=_DECAY, forgets_pruned=True
-)
-"""Sparse activations have no form without a sparse forward pass, so their tail is dense."""
+ACTIVATION_SPEEDUP = Recipe("speedup", 0.2, gemms="auto", tail_from=0.85)
+"""Activations that the user names are pruned however dense they are, so the model needs a tail."""

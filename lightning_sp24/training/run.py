@@ -21,7 +21,7 @@ from lightning_sp24.training import outcome, support
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.distillation import distiller
 from lightning_sp24.training.feature import Batch, Feature
-from lightning_sp24.training.features import Calibrator, Fusion, Noise
+from lightning_sp24.training.features import Calibrator, Fusion, Noise, TrainingFp8
 from lightning_sp24.training.masking import Masking
 from lightning_sp24.training.metrics.feature import Metrics
 from lightning_sp24.training.metrics.statistics import Statistics
@@ -30,6 +30,7 @@ from lightning_sp24.training.optimizer_hooks import OptimizerHooks, ZeroHooks
 from lightning_sp24.training.options import Options
 from lightning_sp24.training.schedule import Position, Timeline, has_masks
 from lightning_sp24.training.setup import Setup
+from lightning_sp24.training.sparse_operands import SparseOperands
 from lightning_sp24.training.trained_layers import TrainedLayers
 from lightning_sp24.weights.stack import parent_of
 
@@ -59,11 +60,12 @@ class Run:
         for any schedule.
         """
         _release_abandoned_runs(model)
-        setup = self.setup = Setup(options, model, model if wrapper is None else wrapper, saved)
+        wrapper = model if wrapper is None else wrapper
+        setup = self.setup = Setup(options, model, wrapper, saved, optimizers)
         support.check_ranks(Ranks(world_size, None), [layer.name for layer in setup.chosen])
         phases = setup.phases(total_steps, saved)
         timeline = Timeline.for_trial(phases) if is_trial else Timeline.resolve(phases, total_steps)
-        gemms, roles = setup.gemms(timeline.phases), setup.roles(optimizers)
+        gemms, roles = setup.gemms(timeline.phases), setup.roles()
         if options.distills:
             distiller.check(setup, saved)
         if saved is None:
@@ -93,6 +95,8 @@ class Run:
             self._calibrator,
             self.metrics,
             self.masking,
+            SparseOperands(weights, setup.mlps, timeline, ranks),
+            TrainingFp8(setup, weights.values()),
             self._fusion,
         ]
         if saved is None:
@@ -253,7 +257,7 @@ class Run:
                 "callback, or plan a shorter run."
             )
         is_cut_off = is_early and ends_masked and self.position.phase.enabled and not self.is_sparse
-        if not (is_cut_off or self.awaits_sparsity):
+        if not (is_cut_off or (self.awaits_sparsity and self.setup.masks_weights)):
             return None
         due = last_start if is_cut_off else self.dense_until or steps
         return (

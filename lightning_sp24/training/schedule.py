@@ -7,10 +7,11 @@ from dataclasses import KW_ONLY, dataclass, field, fields
 from itertools import pairwise
 from typing import Any
 
+from lightning_sp24.core.config import TRAINING_ONLY
 from lightning_sp24.errors import check_choice, is_positive_int, plain_number, warn
 from lightning_sp24.gradient_mode import GradientMode
 
-GEMMS = ("forward+dgrad+wgrad", "forward+dgrad", "dgrad+wgrad", "dgrad", "wgrad")
+GEMMS = ("forward+dgrad+wgrad", "forward+dgrad", "dgrad+wgrad", "dgrad", "wgrad", *TRAINING_ONLY)
 
 
 def _is_number(value: object) -> bool:
@@ -29,8 +30,9 @@ class Phase:
         masked_decay: Adds `masked_decay * (1 - M) * W` to the unscaled, clipped gradient, once per
             optimizer step.
         gemms: Which GEMMs are sparse: "forward+dgrad+wgrad", "forward+dgrad", "dgrad+wgrad",
-            "dgrad" or "wgrad". Without "forward" there is no mask, and the model stays dense. A
-            mapping from the strings of `layers` to these leaves the layers that it does not name
+            "dgrad" or "wgrad". Without "forward" there is no mask, and the model stays dense.
+            "auto+wgrad" and "auto" are those of the "speedup" recipe, and "none" those of "dense".
+            A mapping from the strings of `layers` to these leaves the layers that it does not name
             dense. By default, forward and dgrad are sparse, and wgrad follows `weight_grad`.
     """
 

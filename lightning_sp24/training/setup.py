@@ -12,12 +12,11 @@ from torch.optim import Optimizer
 from lightning_sp24 import backends, distributed
 from lightning_sp24.conversion import fusion
 from lightning_sp24.conversion.experts import named_layers
-from lightning_sp24.conversion.later_blocks import select_later_blocks
 from lightning_sp24.conversion.merge_guard import unguard_merges
 from lightning_sp24.conversion.report import Report
-from lightning_sp24.conversion.selection import Decision
+from lightning_sp24.conversion.selection import NOT_SELECTED, Decision, with_attention
 from lightning_sp24.core.config import LayerConfig
-from lightning_sp24.core.gemms import Gemms
+from lightning_sp24.core.gemms import DENSE, Gemms
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.internals import deepspeed, sharding, styles
 from lightning_sp24.nn.linear import SparseLayer, make_dense
@@ -36,9 +35,17 @@ class Setup:
     """Which layers a run converts, and under which recipe. Making one changes nothing."""
 
     def __init__(
-        self, options: Options, model: nn.Module, wrapper: nn.Module, saved: SavedRun | None
+        self,
+        options: Options,
+        model: nn.Module,
+        wrapper: nn.Module,
+        saved: SavedRun | None,
+        optimizers: Iterable[Optimizer] = (),
     ) -> None:
         self.options, self.model, self.wrapper = options, model, wrapper
+        self._optimized = set[int]().union(*map(support.parameter_ids, optimizers))
+        if (engine := deepspeed.find_engine(wrapper)) is not None:
+            self._optimized = deepspeed.optimized_ids(engine)
         support.check_model(wrapper)
         distributed.reshard(wrapper)
         no_stacks = stacks.why_all_stay_dense(options, model, wrapper, saved)
@@ -53,16 +60,17 @@ class Setup:
         if saved is not None and options.recipe in (None, saved.recipe.name):
             self.recipe = saved.recipe
         else:
-            self.recipe = options.recipe_for(options.follows_weights and self._prunes_trained())
+            self.recipe = options.recipe_for(options.is_default and not self._are_new())
         self.converter = copy.copy(options.converter)
         rule = rule_for_pattern(options.pattern or self.recipe.pattern)
         config = self.converter.config = self.converter.config._replace(rule=rule)
-        if options.takes_later_blocks(self.recipe) and not self._is_settled(saved):
-            self.decisions = select_later_blocks(model, self.decisions)
+        if options.takes_attention(self.recipe) and not (self.fixed or self._is_converted()):
+            self.decisions = with_attention(model, self.decisions)
         if saved is not None and not any(layer.is_named for layer in self.decisions):
             self.decisions = _as_saved(self.decisions, saved)
 
-        support.check_adapters(model, {layer.module for layer in self._moving()})
+        if self.masks_weights:
+            support.check_adapters(model, {layer.module for layer in self._moving()})
         modules = [layer.module for layer in self.chosen]
         for device in {self.stores[module].device for module in modules}:
             backends.check_device(config.backend, device, bool(config.fp8))
@@ -72,6 +80,7 @@ class Setup:
         elif self.fixed:
             refuse_unkept(model, self.decisions, options.converter.selection.exclude)
         self._converted_by_user = {module for module in modules if isinstance(module, SparseLayer)}
+        self.mlps = phase_gemms.find_mlps(model, self.chosen)
         self._dense_fp8 = self.converter.dense_fp8_layers(self.decisions)
 
     @property
@@ -98,7 +107,7 @@ class Setup:
         """What each layer does in each phase, and last, at index -1, before the first."""
         configs = {layer.name: self._config_of(layer) for layer in self.chosen}
         stores = {layer.name: self.stores[layer.module] for layer in self.chosen}
-        gemms = phase_gemms.by_layer(self.model, configs, stores, phases)
+        gemms = phase_gemms.by_layer(self.model, configs, stores, self.mlps, phases)
         if phase := self.fixed_phase:
             for name in self.fixed:
                 gemms[name] = [configs[name].gemms(gradient=phase.gradient)] * (len(phases) + 1)
@@ -107,25 +116,19 @@ class Setup:
     def warn_of_damage(self) -> None:
         """Warns if a new run will prune trained weights without calibrating. A collective."""
         options = self.options
-        is_safe = options.follows_weights or self.recipe.calibrates or not self.masks_weights
-        if not is_safe and self._prunes_trained():
+        is_safe = options.is_default or self.recipe.calibrates or not self.masks_weights
+        if not is_safe and self._are_trained(self._at_stake()):
             cause = f"recipe={options.recipe!r}" if options.recipe else "`schedule`"
             warn(
-                f"These weights are trained, and because of {cause} half of them will be cut by "
+                f"These weights look trained, and because of {cause} half of them will be cut by "
                 "magnitude alone. A short run does not recover from that. Pass recipe='prune' for "
                 "a 2:4 model, or recipe='speedup' with no `schedule` for a dense one."
             )
 
-    def roles(self, optimizers: Iterable[Optimizer]) -> tuple[set[str], set[str]]:
+    def roles(self) -> tuple[set[str], set[str]]:
         """The layers that no optimizer trains and so stay dense, and those that are 2:4 anyway."""
-        optimized = set[int]().union(*map(support.parameter_ids, optimizers))
-        if (engine := deepspeed.find_engine(self.wrapper)) is not None:
-            optimized = deepspeed.optimized_ids(engine)
-        moving, idle = self._moving(), []
-        for layer in moving:
-            parameter = self.stores[layer.module].parameter
-            if not parameter.requires_grad or (optimized and id(parameter) not in optimized):
-                idle.append(layer)
+        moving = self._moving()
+        idle = list(filter(self._is_idle, moving))
         # A base that is partly 2:4 has its dense layers on purpose.
         bases = _peft_bases(self.model) if not self.fixed or self.options.recipe else set()
         adapted = {layer.name for layer in idle if layer.module in bases}
@@ -152,8 +155,10 @@ class Setup:
                 mask = self.fixed[decision.name].mask if decision.name in self.fixed else None
                 state = WeightState(layer.sp24, self.stores[layer], mask, layer in adapted)
                 state.schedule = tuple(gemms[decision.name])
+                if state.schedule[-1].training_only:
+                    state.gemms = DENSE
                 layer.sp24 = weights[decision.name] = state
-        for layer in self._fp8_only():
+        for layer in self.fp8_only():
             store = self.stores[layer]
             layer.sp24.repacks, layer.sp24.is_split = store.is_gathered, store.is_split
         for layer in self.stores:
@@ -181,7 +186,7 @@ class Setup:
 
     def finish(self) -> None:
         """Undoes the rest of the conversion, once every weight has been handed back."""
-        for layer in self._fp8_only():
+        for layer in self.fp8_only():
             make_dense(layer)
         if self._converted_by_user:
             fusion.fuse(self.model)
@@ -192,7 +197,7 @@ class Setup:
         config, fixed = self.converter.config_for(decision.target), self.fixed.get(decision.name)
         return config if fixed is None else config._replace(rule=fixed.rule)
 
-    def _fp8_only(self) -> list[SparseLayer]:
+    def fp8_only(self) -> list[SparseLayer]:
         """The layers converted for FP8 alone, unless the user has restored or converted them."""
         converted = [layer for layer in self._dense_fp8 if isinstance(layer, SparseLayer)]
         return [layer for layer in converted if layer.sp24.config.target is None]
@@ -202,22 +207,29 @@ class Setup:
         weights = (layer for layer in self.decisions if layer.target == "weight")
         return [layer for layer in weights if layer.name not in self.fixed]
 
-    def _prunes_trained(self) -> bool:
-        """Whether the weights to be pruned are trained. A frozen teacher has no say."""
-        moving, bases, stores = self._moving(), _peft_bases(self.model), self.stores
-        pruned = [
-            layer
-            for layer in moving
-            if stores[layer.module].parameter.requires_grad
-            or layer.is_named
-            or layer.module in bases
-        ]
-        return pretrained.are_trained([stores[layer.module] for layer in pruned or moving])
+    def _is_idle(self, layer: Decision) -> bool:
+        parameter = self.stores[layer.module].parameter
+        is_left_out = bool(self._optimized) and id(parameter) not in self._optimized
+        return is_left_out or not parameter.requires_grad
 
-    def _is_settled(self, saved: SavedRun | None) -> bool:
-        """Whether the run began with these layers, or the user has converted them already."""
-        if saved:
-            return saved.layers.keys() == {layer.name for layer in self.chosen}
+    def _at_stake(self) -> list[Decision]:
+        """The layers that masks would cut. A frozen teacher's are not among them."""
+        moving, bases = self._moving(), _peft_bases(self.model)
+        spared = (layer for layer in moving if not (layer.is_named or layer.module in bases))
+        idle = {layer.name for layer in spared if self._is_idle(layer)}
+        return [layer for layer in moving if layer.name not in idle] or moving
+
+    def _are_trained(self, layers: Sequence[Decision]) -> bool:
+        stores = [self.stores[layer.module] for layer in layers]
+        return bool(stores) and pretrained.are_trained(stores)
+
+    def _are_new(self) -> bool:
+        """Whether masks would cut nothing but an initialisation that is about to be trained."""
+        layers = self._at_stake()
+        return not (any(map(self._is_idle, layers)) or self._are_trained(layers))
+
+    def _is_converted(self) -> bool:
+        """Whether the user has converted layers already, and so chosen them."""
         return any(isinstance(layer.module, SparseLayer) for layer in self.chosen)
 
 
@@ -227,10 +239,10 @@ def _as_saved(decisions: list[Decision], saved: SavedRun) -> list[Decision]:
     for layer in decisions:
         entry: Any = saved.layers.get(layer.name)
         if layer.target and not entry:
-            changed[layer.name] = replace(layer, target=None, reason="not in the checkpoint")
+            changed[layer.name] = replace(layer, target=None, reason=NOT_SELECTED)
         elif layer.is_spare and entry:
             changed[layer.name] = replace(layer, target=entry.target, reason="")
-    if changed:
+    if changed and not saved.recipe.takes_attention:  # whose layers depend on the model's state
         warn(
             f"The run goes on with the layers that its checkpoint has, although `layers` now "
             f"decides otherwise on {listing(changed)}."

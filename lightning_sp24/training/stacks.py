@@ -31,8 +31,8 @@ def why_all_stay_dense(
     if saved:
         if saved.layers.keys().isdisjoint(stacks):
             return "the checkpoint's run left them dense"
-    elif options.recipe == "speedup" and (why := _why_no_gain(options, stacks.values())):
-        return f"{why}, so 'speedup' would gain nothing from them"
+    elif options.recipe in ("speedup", "dense") and (why := _why_no_gain(options, stacks.values())):
+        return f"{why}, so {options.recipe!r} would gain nothing from them"
     if deepspeed.find_engine(wrapper) is not None or any(map(sharding.is_fsdp1, wrapper.modules())):
         return "DeepSpeed and FSDP1 cannot train them in 2:4, as DDP and FSDP2 can"
     is_cut = any(map(_is_cut_otherwise, stacks.values()))

@@ -49,8 +49,7 @@ class TrainedLayers:
     def run_others_dense(self, in_batch: bool) -> None:
         """In a batch a trained layer runs sparse, so that its first call can be counted."""
         for weight in self._unproven:
-            is_ours = weight.is_trained if in_batch else weight.is_used
-            weight.gemms = weight.phase_gemms if is_ours else DENSE
+            weight.follow_phase(weight.is_trained if in_batch else weight.is_used)
 
     def see_update(self, stepped: Set[int]) -> None:
         """An optimizer that holds the `stepped` parameters is about to step. A collective."""
@@ -83,7 +82,8 @@ class TrainedLayers:
                 is_running = weight.is_trained and weight.phase_gemms.is_sparse
                 weight.known_used |= is_running and self._roles[weight] in used
         for weight in self._unproven:
-            weight.gemms = weight.phase_gemms if weight.known_used else weight.gemms
+            if weight.known_used and weight.gemms == DENSE:
+                weight.follow_phase()
         proven = {weight for weight in self._unproven if weight.known_used} - set(self._awaiting)
         self._unproven = [weight for weight in self._unproven if weight not in proven]
 
@@ -122,9 +122,11 @@ class TrainedLayers:
             )
         teachers, others = list[str](), list[str]()
         for name, weight in running.items():
-            if not (weight.is_used or _is_due_later(weight, stepped)):
+            # Where the model stays dense, such a layer is no surprise.
+            if not (weight.is_used or weight.phase_gemms.training_only):
                 is_frozen = not (weight.is_trained or weight.store.parameter.requires_grad)
-                (teachers if is_frozen else others).append(name)
+                names = teachers if is_frozen else others
+                names += [] if _is_due_later(weight, stepped) else [name]
         if teachers:
             warn(
                 f"These converted layers are frozen, as a teacher's are, so they stay dense until "

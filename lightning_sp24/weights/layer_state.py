@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_sp24.backends import noise
 from lightning_sp24.core.config import LayerConfig
-from lightning_sp24.core.gemms import MVUE, Gemm, Gemms
+from lightning_sp24.core.gemms import DENSE, MVUE, Gemm, Gemms
 from lightning_sp24.core.operands import Cast
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.internals import pytorch
@@ -97,7 +97,7 @@ class LayerState:
         return self
 
     def gemms_of_copy(self) -> Gemms:
-        return self.gemms
+        return DENSE if self.gemms.training_only else self.gemms
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.is_split:
@@ -105,7 +105,7 @@ class LayerState:
                 "A layer that tensor parallelism splits cannot be copied or pickled during a run. "
                 "Copy the model before the run starts, or use its state_dict()."
             )
-        *products, gradient = self.gemms_of_copy()
+        *products, gradient, _ = self.gemms_of_copy()
         gemms = [gemm._asdict() for gemm in products]  # type: ignore[union-attr]
         fields = self.config._asdict(), gemms, gradient, self.transposed, self.usage
         return _unpickle, (_PICKLE_VERSION, *fields)

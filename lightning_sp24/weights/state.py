@@ -40,7 +40,7 @@ class WeightState(LayerState):
     """Whether the layer is known to have run sparse on some rank, perhaps before a checkpoint."""
     is_presumed_used = True
     """Whether the layer counts as called, as all do until the first sparse step has shown."""
-    is_released = False
+    is_released = is_in_batch = False
     schedule: tuple[Gemms, ...] = ()
     """The layer's GEMMs in each phase, and last, at index -1, in the steps before the first."""
 
@@ -82,6 +82,11 @@ class WeightState(LayerState):
         """Whether to mask it now, on every rank. An uncalled layer's may be read directly."""
         is_ours = self.is_trained and (self.known_used or self.is_presumed_used)
         return is_ours and self.phase_gemms.masks_weight and not self.is_released
+
+    def follow_phase(self, is_ours: bool = True) -> None:
+        """Run as the phase asks, or else dense. What serves only training rests between batches."""
+        rests = self.phase_gemms.training_only and not self.is_in_batch
+        self.gemms = self.phase_gemms if is_ours and not rests else DENSE
 
     def is_in_charge(self, modules: Container[nn.Module]) -> bool:
         """Whether the model that has these `modules` still computes through this state."""
@@ -181,7 +186,7 @@ class WeightState(LayerState):
         if self.pruned and not (masked or self.is_merged or self.was_replaced_by_load()):
             ops.merge_(self.parts(), None, self.config.backend)
         self.set_mask(None)
-        self.is_released, self.usage.measures_energy = True, False
+        self.is_released, self.usage.watched = True, None
 
     def gemms_of_copy(self) -> Gemms:
         """A copy of a masked weight has its zeros, and as an EMA has to be free to fill them in."""

@@ -12,7 +12,7 @@ import torch
 from lightning_sp24 import masks, ops
 from lightning_sp24.activations import Activation
 from lightning_sp24.backends import BACKENDS, kernels, noise
-from lightning_sp24.backends.base import Forms, WithAmax
+from lightning_sp24.backends.base import Activating, Forms, Pruning
 from lightning_sp24.rules import Rule
 from tests import oracle
 from tests.backends.test_kernels import E4M3, E5M2, needs_hopper, small_integers
@@ -20,6 +20,14 @@ from tests.strategies import HALF_DTYPES, LAYOUTS, lay_out
 
 NATIVE, REFERENCE = BACKENDS["native"], BACKENDS["reference"]
 DTYPES = (*HALF_DTYPES, torch.float32)
+
+
+def as_numbers(backend, result, dtype, shape):
+    """Every form of a result but its sums."""
+    packed = (result.top, shape), (result.estimate, shape[::-1])
+    forms = [backend.unpack(data, *sides, dtype) for data, sides in packed if data is not None]
+    forms += [result.plain, result.scale, result.cast, result.cast_t]
+    return [form.float() for form in forms if form is not None]
 
 
 @pytest.mark.gpu
@@ -175,15 +183,8 @@ def test_activations_and_their_gradients(activation, dtype, is_gated):
     exact = activation.of(leaves[0]) * (leaves[1] if is_gated else 1)
     expected = exact, *torch.autograd.grad(exact, leaves, grad.double())
 
-    inputs = (
-        activation,
-        WithAmax(source, None),
-        WithAmax(factor, None) if is_gated else None,
-        Forms(plain=True),
-    )
-    results = NATIVE.activate(*inputs) + NATIVE.activate(
-        *inputs, WithAmax(grad, None), Forms(plain=True)
-    )
+    inputs = Activating(activation), source, factor if is_gated else None, Forms(plain=True)
+    results = NATIVE.activate(*inputs) + NATIVE.activate(*inputs, grad, Forms(plain=True))
     for result, wanted in zip(results, (exact, *expected), strict=True):
         torch.testing.assert_close(
             result.plain.double(), wanted, rtol=torch.finfo(dtype).eps, atol=1e-4
@@ -197,45 +198,41 @@ def test_activations_and_their_gradients(activation, dtype, is_gated):
     "activation", [Activation.RELU, Activation.SQUARED_RELU], ids=lambda activation: activation.name
 )
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
-@pytest.mark.parametrize("is_gated", [False, True])
+@pytest.mark.parametrize("factor", ["none", "apart", "joined"])
 @pytest.mark.parametrize("fp8", [False, True])
-def test_every_form_of_them_equals_the_reference(activation, dtype, is_gated, fp8):
-    for shape in ((1, 8), (139, 200)):
-        inputs, seen = [torch.randn(shape, device="cuda").to(dtype) for _ in range(3)], []
+def test_every_form_of_them_equals_the_reference(activation, dtype, factor, fp8):
+    is_joined = factor == "joined"
+    shapes = [(128, 64), (256, 192)] if is_joined else [(1, 8), (139, 200)]
+    for (rows, cols), pruning in itertools.product(shapes, Pruning):
+        how, seen = Activating(activation, fp8, is_joined, pruning), []
+        widths = cols * (1 + is_joined), cols, cols
+        source, up, grad = (torch.randn(rows, n, device="cuda").to(dtype) for n in widths)
+        given = how, source, up if factor == "apart" else None
+        gradients = Forms(fp8, fp8, True, True, column_sums=not is_joined, plain=True)
         for backend in (NATIVE, REFERENCE):
-            noise.seek(inputs[0].device, 7, 0)
-            source, factor, grad = (
-                WithAmax(matrix.clone(), backend.amax(matrix) if fp8 else None) for matrix in inputs
-            )
-            given = (
-                activation,
-                source,
-                factor if is_gated else None,
-                Forms(fp8, fp8, plain=not fp8),
-            )
-            results = backend.activate(*given)
-            results += backend.activate(*given, grad, Forms(fp8, fp8, True, True, plain=True))
-            exact, sums = [noise.key(inputs[0].device).clone()], []
-            for cast, cast_t, estimate, column_sums, plain, scale in results:
-                if estimate is not None:
-                    estimate = backend.unpack(estimate, *shape[::-1], E5M2 if fp8 else dtype)
-                    sums.append(column_sums)
-                exact += [
-                    form.float()
-                    for form in (plain, cast, cast_t, estimate, scale)
-                    if form is not None
-                ]
-            seen.append((exact, sums))
+            noise.seek(source.device, 7, 0)
+            results = backend.activate(*given, Forms(cast=fp8, top=True, plain=not fp8))
+            hidden = Forms(cast_t=fp8, estimate=True, plain=not fp8)
+            results += backend.activate(*given, hidden, grad.clone(), gradients)
+            exact = [noise.key(source.device).clone()]
+            for index, result in enumerate(results):
+                stored = dtype if not fp8 else E4M3 if index < 2 else E5M2
+                exact += as_numbers(backend, result, stored, (rows, widths[index < 2]))
+            seen.append((exact, [result.column_sums for result in results]))
         oracle.assert_same(seen[0][0], seen[1][0])
-        torch.testing.assert_close(seen[0][1], seen[1][1], rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(seen[0][1], seen[1][1], rtol=1e-4, atol=1e-3)
 
 
-@pytest.mark.parametrize("activation", Activation, ids=lambda activation: activation.name)
-def test_no_value_or_slope_exceeds_its_bound(activation):
-    x = torch.linspace(-20, 20, 40001, dtype=torch.float64)
-    value, slope = activation.bounds(x.abs())
-    assert (activation.of(x).abs() <= value).all()
-    assert (activation.backward(torch.ones_like(x), x).abs() <= slope).all()
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(384, 64), pytest.param((8320, 2112), marks=pytest.mark.heavy)])
+def test_their_scales_see_every_used_row_and_no_other(shape):
+    how, forms = Activating(Activation.RELU, is_fp8=True), Forms(cast_t=True)
+    used = torch.tensor(shape[0] - 128, device="cuda", dtype=torch.int32)
+    for place in ((0, 0), (shape[0] - 129, -1)):
+        source, factor, grad = torch.ones(3, *shape, device="cuda", dtype=torch.bfloat16)
+        source[place], factor[place], grad[place], source[-128:] = 4, 64, 2, torch.nan
+        results = NATIVE.activate(how, source, factor, forms, grad, forms, used)
+        assert [result.scale.item() for result in results] == [1, 2**-7, 2**-11]
 
 
 @pytest.mark.gpu

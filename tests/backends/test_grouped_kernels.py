@@ -7,13 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_sp24.activations import Activation
 from lightning_sp24.backends import BACKENDS, noise
 from lightning_sp24.backends.base import Forms, Operand, WithAmax
 from lightning_sp24.backends.grouped import GROUPED
 from lightning_sp24.core.routing import sort_choices
-from lightning_sp24.rules import Rule
 from tests import oracle
+from tests.backends.test_dense_kernels import as_numbers
 from tests.backends.test_kernels import E4M3, E5M2, leaving, needs_hopper
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -40,7 +39,8 @@ def operand(name, matrix, dtype, form, scale):
     """With the matrix that it stands for."""
     if form == "packed":
         matrix = matrix * oracle.rowwise_mask(matrix)
-        storage = BACKENDS[name].sparsify(matrix, dtype, Rule.ROWWISE_ABS, True, False).rows
+        source, one = matrix.to(FP16 if dtype == FP16 else BF16), scale_of(dtype, 1.0)
+        storage = BACKENDS[name].prepare(source, dtype, one, Forms(top=True)).top
         return Operand(storage, scale, len(matrix), dtype), matrix.double()
     data = matrix.t().contiguous().t() if form == "columns" else matrix.contiguous()
     return Operand(data.to(dtype), scale), matrix.double()
@@ -51,21 +51,19 @@ def spans(counts):
     return torch.tensor(ends).int(), list(map(slice, [0, *ends], ends))
 
 
-def check_by_stack(name, dtypes, form, is_wide, shape, counts):
+def check_by_stack(name, dtypes, form, is_wide, shape, counts, rows_form="rows"):
     (outputs, inputs), (ends, expert_rows) = shape, spans(counts)
     whole = (outputs, len(counts) * inputs) if is_wide else (len(counts) * outputs, inputs)
     stack, matrix = operand(name, integers(*whole), dtypes[0], form, scale_of(dtypes[0], 0.5))
     rows, x = operand(
-        name, integers(sum(counts) + 128, inputs), dtypes[1], "rows", scale_of(dtypes[1], 4.0)
+        name, integers(sum(counts) + 128, inputs), dtypes[1], rows_form, scale_of(dtypes[1], 4.0)
     )
     is_fp8 = rows.scale is not None
     dtype = BF16 if is_fp8 else dtypes[1]
-    found, amax = GROUPED[name].by_stack(rows, stack, ends, shape, dtype, True)
+    found = GROUPED[name].by_stack(rows, stack, ends, shape, dtype)
     parts = zip(expert_rows, matrix.chunk(len(counts), int(is_wide)), strict=True)
     expected = (torch.cat([x[span] @ expert.T for span, expert in parts]) * (1 + is_fp8)).to(dtype)
     oracle.assert_same(found[: sum(counts)], expected)
-    if sum(counts):
-        assert amax == expected.abs().max()
 
 
 @pytest.mark.parametrize("is_wide", [False, True], ids=["tall", "wide"])
@@ -82,9 +80,24 @@ def test_each_expert_multiplies_its_own_rows(name, dtypes, form, is_wide):
     check_by_stack(name, dtypes, form, is_wide, (64, 64), [0, 128])
 
 
+@pytest.mark.parametrize("is_wide", [False, True], ids=["tall", "wide"])
+@pytest.mark.parametrize(
+    ("dtypes", "form"),
+    [
+        *itertools.product([(BF16, BF16), (FP16, FP16)], ["rows", "columns"]),
+        *itertools.product([(E4M3, E4M3), (E4M3, E5M2)], ["rows"]),
+    ],
+    ids=str,
+)
+def test_the_rows_can_be_the_packed_operand(name, dtypes, form, is_wide):
+    check_by_stack(name, dtypes, form, is_wide, (320, 192), COUNTS, "packed")
+    check_by_stack(name, dtypes, form, is_wide, (64, 64), [0, 128], "packed")
+
+
 @pytest.mark.parametrize("counts", [[0, 0], [384], [0] * 70 + [256, 128]], ids=len)
 def test_none_or_all_of_the_rows(name, counts):
     check_by_stack(name, (BF16, BF16), "packed", False, (128, 64), counts)
+    check_by_stack(name, (BF16, BF16), "rows", False, (128, 64), counts, "packed")
 
 
 def check_sums(name, dtypes, form, transposed, dtype, shape, counts):
@@ -94,7 +107,7 @@ def check_sums(name, dtypes, form, transposed, dtype, shape, counts):
         name, integers(shape[0], tokens), dtypes[0], "rows", scale_of(dtypes[0], 0.5)
     )
     if form == "packed":
-        # Its pairs have one entry each, which the estimate keeps as it is.
+        # It is 2:4 already, which the estimate keeps as it is.
         grad[:, ::2] = 0
         source = grad.T.to(FP16 if dtypes[0] == FP16 else BF16).contiguous()
         forms, one = Forms(estimate=True), scale_of(dtypes[0], 1.0)
@@ -107,6 +120,8 @@ def check_sums(name, dtypes, form, transposed, dtype, shape, counts):
     )
     sums = [grad[:, span] @ x[:, span].T for span in expert_rows]
     expected = torch.cat([total.T if transposed else total for total in sums])
+    if dtypes[0] == E4M3:  # the packed input, which comes second
+        left, right, transposed = right, left, not transposed
     found = GROUPED[name].sums(left, right, ends, transposed, dtype)
     # Past a few stages, FP8 sums are carried in a way that rounds.
     slack = 0.25 if dtypes[0].itemsize == 1 else 0
@@ -115,8 +130,14 @@ def check_sums(name, dtypes, form, transposed, dtype, shape, counts):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("form", ["packed", "dense"])
-@pytest.mark.parametrize("dtypes", [(BF16, BF16), (FP16, FP16), (E5M2, E4M3)], ids=str)
+@pytest.mark.parametrize(
+    ("dtypes", "form"),
+    [
+        *itertools.product([(BF16, BF16), (FP16, FP16), (E5M2, E4M3)], ["packed", "dense"]),
+        ((E4M3, E5M2), "packed"),
+    ],
+    ids=str,
+)
 def test_each_expert_sums_its_own_columns(name, dtypes, form, transposed):
     for dtype in (FP16 if dtypes[0] == FP16 else BF16, torch.float32):
         check_sums(name, dtypes, form, transposed, dtype, (192, 320), COUNTS)
@@ -130,6 +151,7 @@ def test_a_cluster_takes_many_tiles_of_several_experts(form):
     with torch.device("cuda"), leaving(4):
         for dtypes in ((BF16, BF16), (E4M3, E4M3)):
             check_by_stack("native", dtypes, form, False, (576, 448), COUNTS)
+            check_by_stack("native", dtypes, "rows", form == "rows", (576, 448), COUNTS, "packed")
         for dtypes in ((BF16, BF16), (E5M2, E4M3)):
             check_sums("native", dtypes, form, False, BF16, (576, 320), COUNTS)
 
@@ -142,6 +164,7 @@ def test_several_bands_and_long_sums(form):
     with torch.device("cuda"):
         check_by_stack("native", (BF16, BF16), form, False, (8512, 512), [1152, 0, 2176])
         check_by_stack("native", (BF16, BF16), form, True, (512, 4160), [128] * 300)
+        check_by_stack("native", (BF16, BF16), "rows", True, (704, 512), [8832, 0, 128], "packed")
         check_sums("native", (BF16, BF16), form, True, torch.float32, (4416, 576), [8192, 0, 128])
 
 
@@ -186,15 +209,6 @@ def test_gathering_and_combining(name, dtype, cols):
     oracle.assert_same(grouped.score_gradients(poisoned, routing, x.to(dtype)), dots)
 
 
-def unpacked(name, result, dtype, shape):
-    """Every form of a result, as plain numbers."""
-    cast, cast_t, estimate, *_ = result
-    if estimate is not None:
-        estimate = BACKENDS[name].unpack(estimate, *shape[::-1], dtype)
-    parts = result.plain, result.scale, cast, cast_t, estimate
-    return [None if part is None else part.float() for part in parts]
-
-
 @needs_hopper
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, E4M3, E5M2], ids=str)
@@ -205,34 +219,10 @@ def test_a_gather_writes_the_references_forms(dtype):
     inputs = [
         WithAmax(matrix, matrix.abs().max().float() if is_fp8 else None) for matrix in (x, scores)
     ]
-    wanted = Forms(is_fp8, is_fp8, estimate=dtype != E4M3, plain=True)
+    wanted = Forms(is_fp8, is_fp8, estimate=True, plain=True)
     for name in ("native", "reference"):
         noise.seek(x.device, 0, 0)
         fp8 = dtype if is_fp8 else E4M3
         result = GROUPED[name].gather(inputs[0], routing, inputs[1], wanted, fp8)
-        results.append(unpacked(name, result, dtype, result.plain.shape))
-    oracle.assert_same(*results)
-
-
-@needs_hopper
-@pytest.mark.gpu
-@pytest.mark.parametrize("is_fp8", [False, True])
-@pytest.mark.parametrize("cols", [64, 192])
-def test_joined_halves_give_the_references_forms(cols, is_fp8):
-    with torch.device("cuda"):
-        inner, grad = integers(256, 2 * cols).to(BF16), integers(256, cols).to(BF16)
-    source, grad = (
-        WithAmax(matrix, matrix.abs().max().float() if is_fp8 else None) for matrix in (inner, grad)
-    )
-    hidden = Forms(is_fp8, is_fp8, plain=not is_fp8)
-    gradients, results = Forms(is_fp8, is_fp8, estimate=True, plain=True), []
-    for name in ("native", "reference"):
-        noise.seek(inner.device, 0, 0)
-        call = BACKENDS[name].activate
-        found = call(Activation.SQUARED_RELU, source, None, hidden, joined=True)
-        spent = grad._replace(values=grad.values.clone())
-        found += call(Activation.SQUARED_RELU, source, None, hidden, spent, gradients, True)
-        results.append(
-            [unpacked(name, prepared, E5M2 if is_fp8 else BF16, inner.shape) for prepared in found]
-        )
+        results.append(as_numbers(BACKENDS[name], result, dtype, result.plain.shape))
     oracle.assert_same(*results)

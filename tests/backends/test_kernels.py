@@ -1,6 +1,7 @@
 """What only the kernels can get wrong. `make sanitize` runs this file under compute-sanitizer."""
 
 import contextlib
+import itertools
 import subprocess
 import sys
 
@@ -144,25 +145,6 @@ def test_a_cta_that_computes_several_tiles(kernel, dtype, layout):
         oracle.assert_same(result, (expected + bias).to(dtype))
 
 
-@pytest.mark.parametrize("kernel", gemm_kernels()[1:])
-@pytest.mark.parametrize("dense_dtype", [E4M3, E5M2], ids=str)
-@pytest.mark.parametrize("dtype", HALF_DTYPES)
-def test_the_fp8_gemm_finds_its_amax(kernel, dense_dtype, dtype):
-    """The bias all but cancels each sum, so what lies past either edge would be larger."""
-    one, amax = torch.ones((), device="cuda"), torch.empty((), device="cuda")
-    storage = ops.sparsify(one.expand(330, 200).to(E4M3), E4M3, Rule.ROWWISE_ABS, "native").rows
-    for place, value in ((0, 2.0), (776, -8.0), (300, torch.nan)):
-        dense = torch.ones(777, 200, device="cuda")
-        dense[place, :4] = value
-        options = one.expand(330) * -100, False, dtype, Scaled(E4M3, (one, one), amax=amax)
-        with leaving(4):
-            result = NativeBackend(kernel).matmul(storage, 330, dense.to(dense_dtype), *options)
-        expected = torch.zeros_like(result).index_fill_(
-            0, torch.tensor(place).cuda(), 2 * value - 2
-        )
-        oracle.assert_same((result, amax), (expected, expected.abs().max().float()))
-
-
 @needs_hopper
 @pytest.mark.heavy
 @pytest.mark.parametrize("dtype", [torch.bfloat16, E4M3], ids=str)
@@ -249,13 +231,13 @@ def test_an_fp8_estimate_as_the_sparse_operand(kernel):
 @pytest.mark.parametrize("kernel", gemm_kernels()[1:])
 @pytest.mark.parametrize("depth", [2176, pytest.param(262144, marks=pytest.mark.heavy)])
 @pytest.mark.parametrize(
-    ("dtypes", "tolerance"),
-    [((E4M3, E4M3), 0.02), ((E4M3, E5M2), 0.02), ((E5M2, E4M3), 0.005)],
-    ids=["forward", "dgrad", "wgrad"],
+    ("dtypes", "is_wgrad"),
+    [((E4M3, E4M3), False), *itertools.product([(E4M3, E5M2), (E5M2, E4M3)], (False, True))],
+    ids=str,
 )
-def test_a_long_fp8_sum_keeps_its_size(kernel, depth, dtypes, tolerance):
+def test_a_long_fp8_sum_keeps_its_size(kernel, depth, dtypes, is_wgrad):
     """The `tolerance` is for the worst case, in which every term has one sign."""
-    one = torch.ones((), device="cuda")
+    one, tolerance = torch.ones((), device="cuda"), 0.005 if is_wgrad else 0.02
     for make, allowed in ((lambda matrix: matrix + 0.5, 0.005), (torch.abs, tolerance)):
         left, right = (make(torch.randn(n, depth, device="cuda")) for n in (130, 70))
         if dtypes[0] == E5M2:
@@ -265,7 +247,7 @@ def test_a_long_fp8_sum_keeps_its_size(kernel, depth, dtypes, tolerance):
             storage = ops.sparsify(left.to(E4M3), E4M3, Rule.ROWWISE_ABS, "native").rows
         right = right.to(dtypes[1])
         exact = ops.unpack(storage, 130, depth, dtypes[0], "native").double() @ right.double().t()
-        options = None, True, torch.bfloat16, Scaled(dtypes[0], (one, one))
+        options = None, True, torch.bfloat16, Scaled(dtypes[0], (one, one), is_wgrad=is_wgrad)
         result = NativeBackend(kernel).matmul(storage, 130, right, *options)
         assert abs((result * exact).sum() / exact.square().sum() - 1) < allowed
 
@@ -274,14 +256,18 @@ def test_a_long_fp8_sum_keeps_its_size(kernel, depth, dtypes, tolerance):
 @pytest.mark.parametrize("layout", ["contiguous", "transposed", "offset"])
 @pytest.mark.parametrize("source_dtype", HALF_DTYPES)
 def test_prepare_and_fp8_packing_equal_the_reference(shape, layout, source_dtype):
-    matrix = lay_out(torch.randn(shape, device="cuda", dtype=source_dtype), layout)
+    matrix = torch.randn(shape, device="cuda", dtype=source_dtype)
+    matrix[:, ::2] = matrix[:, ::2].round()  # for ties, and groups with few entries
+    matrix = lay_out(matrix, layout)
     for dtype in (source_dtype, E4M3, E5M2):
         is_fp8, results = dtype != source_dtype, []
         scale = ops.fp8_scale(matrix, dtype, headroom=2) if is_fp8 else None
         for backend in ("native", "reference"):
             noise.seek(matrix.device, 7, 0)
-            prepared = ops.prepare(matrix, dtype, scale, Forms(is_fp8, is_fp8, True, True), backend)
+            wanted = Forms(is_fp8, is_fp8, top=True, estimate=True, column_sums=True)
+            prepared = ops.prepare(matrix, dtype, scale, wanted, backend)
             forms = [ops.unpack(prepared.estimate, *shape[::-1], dtype, backend)]
+            forms.append(ops.unpack(prepared.top, *shape, dtype, backend))
             if is_fp8:
                 options = Rule.OPTIMAL, True, True, ops.fp8_scale(matrix, E4M3, backend=backend)
                 packed = BACKENDS[backend].sparsify(matrix.float(), E4M3, *options)

@@ -5,8 +5,7 @@ import torch
 import transformers
 
 from lightning_sp24.conversion.convert import Converter
-from lightning_sp24.conversion.later_blocks import select_later_blocks
-from lightning_sp24.conversion.selection import Selection
+from lightning_sp24.conversion.selection import Selection, with_attention
 from tests.conversion.dataflow import Dataflow, without_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_sp24.Sparse24Warning")
@@ -52,7 +51,7 @@ def test_no_keyword_takes_a_layer_that_does_something_else(name):
     with torch.device("meta"):
         model = cls(cls.config_class(**changes, use_cache=False))
     auto, every = (Selection(keyword, None).decide(model) for keyword in ("auto", "all"))
-    touched = taken(auto + every + select_later_blocks(model, auto))
+    touched = taken(auto + every + with_attention(model, auto))
     converter = Converter("auto", None, "transposable", "auto", "exact", fp8="all")
     touched.update(converter.dense_fp8_layers(auto))
     try:

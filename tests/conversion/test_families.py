@@ -12,8 +12,7 @@ import transformers
 from torch import nn
 
 from lightning_sp24 import Sparse24Callback, convert
-from lightning_sp24.conversion.later_blocks import select_later_blocks
-from lightning_sp24.conversion.selection import Selection
+from lightning_sp24.conversion.selection import Selection, with_attention
 from tests import models, oracle
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -136,13 +135,12 @@ def test_auto_selects_exactly_the_mlps(family):
     assert report.coverage == covered / sum(p.numel() for p in model.parameters())
 
 
-def test_speedup_takes_every_layer_of_the_later_blocks(family):
+def test_speedup_takes_every_layer_of_the_blocks(family):
     model = family.make()
-    in_blocks = {name: re.search(r"\.(\d)\.", name)[1] for name in linear_weights(model, r"\.\d\.")}
-    later = {name for name, index in in_blocks.items() if index == "1"} or in_blocks.keys()
-    decisions = select_later_blocks(model, Selection("auto", None).decide(model))
+    in_blocks = linear_weights(model, r"\.\d\.").keys()
+    decisions = with_attention(model, Selection("auto", None).decide(model))
     bypassed = {decision.name for decision in decisions if "never calls it" in decision.reason}
-    expected = later - bypassed or linear_weights(model, family.mlp).keys()
+    expected = in_blocks - bypassed or linear_weights(model, family.mlp).keys()
     assert {decision.name for decision in decisions if decision.target} == expected
 
 

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
@@ -46,6 +47,21 @@ def test_dynamic_token_counts_equal_eager(device, options):
         torch.testing.assert_close(run(compiled, model, x), run(model, model, x))
     assert counter.frame_count == 1
     assert [layer.calls for layer in report] == [6, 6]
+
+
+def test_an_mlp_that_calls_a_function_of_torch():
+    class Mlp(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = nn.Linear(40, 72), nn.Linear(72, 40)
+
+        def forward(self, x):
+            return self.down(F.silu(self.up(x)))
+
+    model = Mlp()
+    assert [layer.fusion for layer in convert(model)] == ["fused"] * 2
+    compiled, x = torch.compile(model, fullgraph=True, backend="aot_eager"), torch.randn(9, 40)
+    torch.testing.assert_close(run(compiled, model, x), run(model, model, x), rtol=0.01, atol=0.05)
 
 
 def test_one_token_across_a_switch_of_phase(device):

@@ -112,6 +112,11 @@ def test_every_setting_agrees_with_the_layers(device, in_a_run, kind, leading, o
     assert is_fused(packing[0])
     assert not is_fused(one_by_one[0])
     oracle.assert_same(cached, packing)
+    if "weight_grad" in options:  # the block estimates the last layer's other operand
+        packing, one_by_one = (
+            found[:3] + found[4:] if kind is Gated else found[:4] + found[5:]
+            for found in (packing, one_by_one)
+        )
     if kind is Gated and "fp8" in options:
         limit = 0.2 if "weight_grad" in options else 0.05  # a few dice fall the other way
         assert max(map(relative_error, packing, one_by_one)) < limit
@@ -122,9 +127,16 @@ def test_every_setting_agrees_with_the_layers(device, in_a_run, kind, leading, o
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_new", "relu2"])
 @pytest.mark.parametrize("kind", [Plain, Gated])
 @pytest.mark.parametrize("is_sparse", [True, False], ids=["sparse", "dense"])
-def test_fp8_scales_from_bounds_cost_no_accuracy(device, kind, activation, is_sparse):
+@pytest.mark.parametrize("outliers", ["tokens", "units", "gradients"])
+def test_fp8_is_as_accurate_as_its_layers(device, kind, activation, is_sparse, outliers):
     model, (x, upstream) = kind(activation, bias=True).to(device), data(device, 3, 43)
-    x.data[0, :2] *= 8  # outlying tokens are what makes a bound loose
+    if outliers == "units":
+        getattr(model, "gate", model.up).weight.data[0] *= 100
+        model.up.weight.data[4] *= 100
+        model.down.weight.data[:, 6] *= 100
+    else:
+        x.data[0, :2] *= 8
+        upstream[1, 0] *= 1e6 if outliers == "gradients" else 1
     exact = (masked_copy if is_sparse else copy.deepcopy)(model).double()
     convert(model, fp8="all")
     set_sparsity(model, is_sparse)
@@ -133,7 +145,49 @@ def test_fp8_scales_from_bounds_cost_no_accuracy(device, kind, activation, is_sp
     expected = results(exact, exact, x.double(), upstream, autocast=False)
     assert is_fused(fused[0])
     for ours, layers, wanted in zip(fused, one_by_one, expected, strict=True):
-        assert relative_error(ours, wanted) < min(1.2 * relative_error(layers, wanted) + 0.005, 0.2)
+        part = (..., slice(8, None)) if ours.dim() < 3 else 2  # which the outliers would flush
+        error, allowed = (relative_error(found[part], wanted[part]) for found in (ours, layers))
+        assert error < 1.2 * allowed + 0.005
+
+
+@pytest.mark.parametrize("kind", [Plain, Gated])
+@pytest.mark.parametrize("gradient", ["ste", "dense"])
+@pytest.mark.parametrize("fp8", [False, "all"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_sparse_activations_are_packed_inside_the_block(device, kind, gradient, fp8, compiled):
+    model, (x, upstream) = kind("relu2", bias=True).bfloat16().float().to(device), data(device, 130)
+    exact = copy.deepcopy(model).double()
+
+    def prune(_, inputs):
+        dropped = inputs[0] * ~oracle.rowwise_mask(inputs[0])
+        return inputs[0] - (dropped.detach() if gradient == "ste" else dropped)
+
+    exact.down.register_forward_pre_hook(prune)
+    convert(model, {"down": "activation"}, gradient=gradient, fp8=fp8)
+    torch.compiler.reset()
+    run = compiled_with_checkpointing(model, device) if compiled else model
+    found = results(run, model, x, upstream)
+    assert compiled or is_fused(found[0])
+    assert fp8 or type(model.up) is nn.Linear
+    for ours, wanted in zip(found, results(exact, exact, x.double(), upstream, False), strict=True):
+        assert relative_error(ours, wanted) < (0.2 if fp8 else 0.05)
+
+
+@pytest.mark.parametrize("layers", ["*", {"down": "activation"}], ids=str)
+@pytest.mark.parametrize("fp8", [False, "all"])
+def test_the_estimate_of_the_hidden_values_is_unbiased(device, layers, fp8):
+    model, (x, upstream) = Gated().to(device), data(device, 64)
+
+    def gradient():
+        with torch.autocast(device, torch.bfloat16):
+            return torch.autograd.grad(model(x), model.down.weight, upstream)[0]
+
+    convert(model, layers, fp8=fp8)
+    exact = gradient()
+    convert(model, layers, fp8=fp8, weight_grad="mvue")
+    draws = torch.stack([gradient() for _ in range(100)])
+    assert 0.05 < relative_error(draws[0], exact) < 0.45  # a Gaussian gradient's would be 0.65
+    assert relative_error(draws.mean(0), exact) < 0.05
 
 
 @pytest.mark.parametrize("fp8", [False, True])

@@ -34,22 +34,33 @@ def rounded(matrix, dtype, headroom=1):
     return (matrix.detach().double() / scale).float().to(dtype).double() * scale
 
 
+def least_variances(groups):
+    """Of each entry of an unbiased choice of two in a group, found by bisection: an entry is kept
+    with a probability in proportion to its size, up to 1, and those add up to 2.
+    """
+    low, high = torch.zeros_like(groups[..., :1]), groups.abs().sum(-1, keepdim=True)
+    for _ in range(60):
+        is_low = (groups.abs() / (level := (low + high) / 2)).clamp(max=1).sum(-1, True) > 2
+        low, high = level.where(is_low, low), high.where(is_low, level)
+    return (groups.abs() * low - groups.square()).clamp(min=0)
+
+
 @pytest.mark.parametrize("make", [nn.Linear, Conv1D])
 def test_the_estimate_is_unbiased_with_the_least_variance(device, make):
     layer, x, upstream = layer_and_data(device, make=make, weight_grad="mvue")
-    upstream = (
-        upstream * torch.rand_like(upstream) ** 3
-    )  # unequal pairs are where a bias would show
-    draws = torch.stack([gradients(layer, layer, x, upstream)[2] for _ in range(400)]).double()
+    x = torch.eye(37, 48, device=device).bfloat16().requires_grad_()  # so wgrad is the estimate
+    upstream *= torch.rand_like(upstream) ** 2 * (torch.rand_like(upstream) < 0.8)
+    draws = torch.stack([gradients(layer, layer, x, upstream)[2] for _ in range(600)]).double()
+    assert oracle.rows_are_24(draws.flatten(0, 1))
 
-    grad, inputs = (oracle.padded(t.detach().double())[:, :n] for t, n in ((upstream, 40), (x, 48)))
-    first, second = grad[0::2].t().unsqueeze(2), grad[1::2].t().unsqueeze(2)
-    gap = first.sign() * inputs[0::2] - second.sign() * inputs[1::2]
-    variance = ((first * second).abs() * gap.square()).sum(1)
-    scores = (draws.mean(0) - grad.t() @ inputs) / (variance / len(draws)).sqrt()
+    exact = torch.nn.functional.pad(upstream.double().t(), (0, 11))
+    variances = least_variances(exact.unflatten(1, (-1, 4))).flatten(1)
+    is_certain, is_common = variances == 0, variances < 30 * exact.square()
+    assert (draws == exact)[:, is_certain].float().mean() > 0.999
+    scores = ((draws.mean(0) - exact) / (variances / 600).sqrt())[is_common & ~is_certain]
     assert scores.abs().max() < 5
     assert 0.85 < scores.std() < 1.15
-    assert (draws.var(0).sum() / variance.sum()).item() == pytest.approx(1, abs=0.03)
+    assert (draws.var(0).sum() / variances.sum()).item() == pytest.approx(1, abs=0.02)
 
 
 def test_only_the_weight_gradient_is_estimated(device):
@@ -81,12 +92,13 @@ def test_noise_follows_the_seed_and_leaves_torchs_alone(device, options):
 
 def test_draws_are_uncorrelated_across_steps_calls_and_positions():
     cpu = torch.device("cpu")
-    words = []
+    draws = []
     for step in range(3):
         noise.seek(cpu, 0, step)
-        words += [noise.draw(cpu, 50_001) for _ in range(3)]
-    halves = [half for w in words for half in (w[1:] & 0xFFFF, w[1:] >> 16, w[:-1] >> 16)]
-    correlation = torch.corrcoef(torch.stack(halves).double()).fill_diagonal_(0)
+        draws += [noise.uniform(cpu, 50_001, 10) for _ in range(2)]
+    series = [column for draw in draws for column in (*draw[1:].t(), draw[:-1, 0])]
+    assert all(0 < draw.min() < draw.max() < 1 for draw in draws)
+    correlation = torch.corrcoef(torch.stack(series).double()).fill_diagonal_(0)
     assert correlation.abs().max() < 4.5 / 50_000**0.5
 
 
@@ -158,7 +170,6 @@ def test_empty_zero_and_overflowing_gradients(device, options):
         ({"weight_grad": "mvu"}, "Did you mean 'mvue'"),
         ({"fp8": "yes"}, "True or False"),
         ({"fp8": True, "backend": "cusparselt"}, "our own kernels"),
-        ({"weight_grad": "mvue", "layers": {"all": "activation"}}, "sparse weights only"),
     ],
 )
 def test_bad_options(options, message):

@@ -67,8 +67,8 @@ def test_wgrad_is_a_noisy_estimate_with_the_right_mean(device, in_a_run, fp8):
 @pytest.mark.parametrize("fp8", [False, "all"])
 @pytest.mark.parametrize("gemms", GEMMS)
 def test_a_fused_mlp_agrees_with_its_layers_and_the_dense_model(device, in_a_run, gemms, fp8, kind):
-    model, (x, upstream) = kind("relu").to(device), data(device, 3, 44)
-    upstream[:, 1::2] = 0
+    model, (x, upstream) = kind("relu", bias=False).to(device), data(device, 3, 44)
+    upstream[:, 1::2] = x.data[:, 1::2] = 0  # which makes the estimate of either operand exact
     exact = copy.deepcopy(model).double()
     in_a_run(model, gemms=gemms, fp8=fp8)
     fused = results(model, model, x, upstream)

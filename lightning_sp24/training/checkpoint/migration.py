@@ -16,7 +16,7 @@ _RECIPE = {
     "pattern": "transposable",
     "calibrates": False,
     "forgets_pruned": False,
-    "takes_later_blocks": False,
+    "takes_attention": False,
 }
 _UNTIL_FORMAT_5: dict[str, dict[str, Any]] = {
     "sparse": {"sparse_from": 0.15, "masked_decay": 2e-4},
@@ -38,7 +38,7 @@ _FIELDS_BY_FORMAT: dict[int, dict[str, dict[str, Any]]] = {
     5: {"run": {"teacher": None, "calibrates": False}},
     6: {"run": {"began_trained": False, "older_recipes": True}},
     7: {"calibration": {"stack_grams": {}, "stack_tokens": {}}},
-    8: {"run": {"steps_taken": None}, "calibration": {"calls": {}}},
+    8: {"run": {"steps_taken": None, "sparse_operands": {}}, "calibration": {"calls": {}}},
 }
 
 
@@ -79,7 +79,7 @@ def _recipe(run: Mapping[str, Any], options: Options) -> dict[str, Any]:
         return values
     if name == "speedup":
         is_trained = bool(run.get("began_trained"))
-        form = {"tail_from": 0.0 if is_trained else 0.5, "takes_later_blocks": not is_trained}
+        form = {"tail_from": 0.0 if is_trained else 0.5, "takes_attention": not is_trained}
         return values | _SPEEDUP | form
     is_in_fp8 = name == "sparse" and options.converter.config.fp8 == "all"
     return values | _ALL_SPARSE if is_in_fp8 else values

@@ -1,8 +1,9 @@
 """Measuring the sparsity of the converted layers. Only steps that log pay for it."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
+from lightning_sp24.core.gemms import DENSE
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.weights.group import WeightGroup
 from lightning_sp24.weights.state import WeightState
@@ -28,8 +29,7 @@ def measure(
     }
     for layer in weights.values():
         if not layer.prunes_weight and layer.phase_gemms.is_sparse and layer.is_used:
-            energy = layer.usage.energy
-            local[layer] = [0, 0, *([0, 0] if energy is None else energy.tolist())]
+            local[layer] = [0, 0, *_energy(layer)]
     names = [name for name, layer in weights.items() if layer in local]
     sums = ranks.sum([local[weights[name]] for name in names]) if names else []
 
@@ -45,7 +45,37 @@ def measure(
     model_sparsity = sum(pruned for _, pruned, *_ in masked) / max(model_parameters, 1)
     overall = {**_of_weights(masked), "model_sparsity": model_sparsity}
     overall |= _of_activations(activations) if activations else {}
+    overall |= _of_gemms([weight for weight in weights.values() if weight.is_trained], ranks)
     return {f"sp24/{key}": value for key, value in overall.items()}, by_layer
+
+
+def _energy(weight: WeightState) -> list[float]:
+    energy = weight.usage.energy
+    sums = [0.0, 0.0] if energy is None else energy.sum(0).tolist()
+    return sums if math.isfinite(sum(sums)) else [0.0, 0.0]
+
+
+def _of_gemms(weights: Sequence[WeightState], ranks: Ranks) -> dict[str, float]:
+    """From each layer's latest training call. One that torch ran counts as many rows as any."""
+    calls = {weight: call for weight in weights if (call := weight.usage.last_call)}
+    most_rows = max((rows for _, rows in calls.values()), default=0)
+    by_torch = (weight for weight in weights if weight not in calls and weight.phase_gemms == DENSE)
+    dense_work = sum(3 * most_rows * math.prod(weight.store.shape) for weight in by_torch)
+    work, gradients, hidden = [[0.0, dense_work]], [[0.0, 0.0]], [[0.0, 0.0]]
+    for weight, (layer, rows) in calls.items():
+        gemms = layer.gemms if weight.phase_gemms.is_sparse and layer.backend != "dense" else DENSE
+        size = rows * layer.in_features * layer.out_features
+        runs = zip(gemms[:3], (layer.dtype, layer.input_grad, layer.weight_grad), strict=True)
+        work += [[size * bool(gemm.sparse), size] for gemm, result in runs if result is not None]
+        if gemms.training_only and (gemms.forward.sparse or gemms.dgrad.sparse):
+            (hidden if gemms.forward.sparse else gradients).append(_energy(weight))
+    local = [list(map(sum, zip(*pairs, strict=True))) for pairs in (work, gradients, hidden)]
+    (sparse_work, all_work), (kept, whole), activations = ranks.sum(local)
+    return {
+        "sparse_flops": sparse_work / max(all_work, 1),
+        "gradient_dropped_energy": 1 - kept / whole if whole else 0.0,
+        **(_of_activations([activations]) if activations[1] else {}),
+    }
 
 
 def _of_weights(tallies: Iterable[tuple[float, ...]]) -> dict[str, float]:
@@ -57,6 +87,6 @@ def _of_weights(tallies: Iterable[tuple[float, ...]]) -> dict[str, float]:
     }
 
 
-def _of_activations(energies: Iterable[tuple[float, float]]) -> dict[str, float]:
+def _of_activations(energies: Iterable[Sequence[float]]) -> dict[str, float]:
     kept, whole = map(sum, zip(*energies, strict=True))
     return {"activation_dropped_energy": 1 - kept / whole}

@@ -13,7 +13,6 @@ from tests.training import loops
 
 MLPS = {f"{i}.mlp" for i in (0, 1)}
 BLOCKS = MLPS | {f"{i}.self_attn" for i in (0, 1)}
-LATER = {"1.mlp", "1.self_attn"}
 
 
 def parts(report):
@@ -30,10 +29,10 @@ def report_of(model, **options):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"recipe": "speedup"}, LATER),
-        ({"recipe": "speedup", "fp8": "all"}, LATER),
-        ({"recipe": "speedup", "exclude": "*.self_attn"}, {"1.mlp"}),
-        ({"recipe": "speedup", "exclude": "*.layers.1"}, BLOCKS - LATER),
+        ({"recipe": "speedup"}, BLOCKS),
+        ({"recipe": "dense", "fp8": "all"}, BLOCKS),
+        ({"recipe": "speedup", "exclude": "*.self_attn"}, MLPS),
+        ({"recipe": "speedup", "exclude": "*.layers.1"}, {"0.mlp", "0.self_attn"}),
         ({"recipe": "speedup", "layers": "mlp"}, MLPS),
         ({"recipe": "speedup", "layers": "all"}, BLOCKS),
         ({"recipe": "speedup", "schedule": [Phase(0)]}, MLPS),
@@ -42,12 +41,6 @@ def report_of(model, **options):
 )
 def test_the_recipe_has_a_say_only_where_the_user_leaves_the_choice(options, expected):
     assert parts(report_of(models.llama(), **options)) == expected
-
-
-def test_the_first_block_is_reported_and_runs_in_dense_fp8():
-    report = report_of(models.llama(intermediate_size=64), recipe="speedup", fp8="all")
-    first = [it for it in report if ".0." in it.name]
-    assert [(it.reason, it.dense_fp8) for it in first] == [("first block", True)] * 7
 
 
 def test_a_model_that_the_user_has_converted_ends_dense_throughout():
@@ -68,7 +61,7 @@ def test_a_run_resumes_exactly_with_the_layers_that_it_had(make_run, began_with,
 
     whole = run(began_with, "whole").fit()
     resumed = run("auto", "resumed").fit(whole.checkpoint(2))
-    assert parts(resumed.callback.report()) == (LATER if began_with == "auto" else MLPS)
+    assert parts(resumed.callback.report()) == (BLOCKS if began_with == "auto" else MLPS)
     oracle.assert_same(runs.weights(resumed.model), runs.weights(whole.model))
 
 

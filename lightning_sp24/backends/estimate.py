@@ -1,0 +1,36 @@
+"""The unbiased 2:4 estimate of least variance (MVUE). `csrc/pack/pick.cuh` rounds alike.
+
+Let S be the sum of a group's four magnitudes, and its level L = min(S / 2, S - the largest). An
+entry is kept with the probability min(1, size / L), and then has the magnitude max(size, L). Those
+probabilities add up to two. So if the entries are laid end to end, each cut to the length L, two
+points that are L apart pick two of them, from one random number.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_sp24.backends import noise
+
+
+def along_columns(matrix: Tensor) -> Tensor:
+    """Keep two of each four neighbours in a column, so that the expectation is the matrix."""
+    rows, cols = matrix.shape
+    groups = F.pad(matrix, (0, 0, 0, -rows % 4)).reshape((rows + 3) // 4, 4, cols)
+    a, b, c, d = (sizes := groups.abs()).unbind(1)
+    left, right = a + b, c + d
+    without_largest = (left + c.minimum(d)).minimum(right + a.minimum(b))
+    level = ((left + right) / 2).minimum(without_largest)
+
+    # Measuring each point from its own end makes the cutting needless.
+    uniform = noise.uniform(matrix.device, *level.shape)
+    from_left, from_right = uniform * level, (1 - uniform) * level
+    both_right = ~(from_left < left)
+    both_left = ~both_right & ~(from_right < right)
+    keeps_a = ~both_right & (both_left | (from_left < a))
+    keeps_d = ~both_left & (both_right | (from_right < d))
+    keeps_b, keeps_c = both_left | ~(both_right | keeps_a), both_right | ~(both_left | keeps_d)
+
+    kept = torch.stack((keeps_a, keeps_b, keeps_c, keeps_d), 1)
+    raised = sizes.maximum(level.unsqueeze(1)).copysign(groups)
+    return raised.where(kept, groups * 0).flatten(0, 1)[:rows]  # in which a NaN stays
