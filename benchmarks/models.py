@@ -18,9 +18,9 @@ class Workload(NamedTuple):
     config: Any
     batch: Callable[[], Batch]
 
-    def build(self) -> nn.Module:
+    def build(self, device: str = "cuda") -> nn.Module:
         torch.manual_seed(0)
-        with torch.device("cuda"):
+        with torch.device(device):
             return self.model_class(self.config).train()
 
 
@@ -53,6 +53,14 @@ def _llama(width: int, mlp: int, layers: int, heads: int = 32, sequences: int = 
     sizes = _sizes(width, mlp, layers, heads, num_key_value_heads=8, vocab_size=32000)
     config = transformers.LlamaConfig(**sizes, use_cache=False)
     return Workload(transformers.LlamaForCausalLM, config, text(sequences, 2048))
+
+
+def _with_squared_relu(llama: Workload) -> Workload:
+    """Arcee is Llama with an MLP that is not gated. 1.5 times as wide, it has as many weights."""
+    sizes = llama.config.to_diff_dict() | {"hidden_act": "relu2"}
+    sizes["intermediate_size"] = 3 * sizes["intermediate_size"] // 2
+    del sizes["model_type"]
+    return Workload(transformers.ArceeForCausalLM, transformers.ArceeConfig(**sizes), llama.batch)
 
 
 def classifier(width: int, mlp: int, layers: int, heads: int, length: int) -> Workload:
@@ -104,6 +112,7 @@ MODELS = {
     "Llama-1B": _llama(2048, 8192, 16),
     "Llama-8B-wide": _llama(4096, 14336, 8),
 }
+MODELS["Arcee-8B-wide"] = _with_squared_relu(MODELS["Llama-8B-wide"])
 if importlib.util.find_spec("diffusers"):
     MODELS["SD3.5-wide"] = Workload(_FlowMatching, _SD35_LARGE | {"num_layers": 8}, _latents)
 SMALL_BATCHES = {

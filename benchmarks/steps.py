@@ -11,7 +11,7 @@ from torch import nn
 
 from benchmarks.busy import busy_time, kernel_spans
 from benchmarks.clock import now
-from benchmarks.models import Workload, adamw, blocks
+from benchmarks.models import Batch, Workload, adamw, blocks
 from benchmarks.table import Table
 from lightning_sp24 import convert, set_sparsity
 
@@ -49,15 +49,17 @@ SETTINGS: dict[str, Callable[[nn.Module], object]] = {
 }
 if importlib.util.find_spec("torchao"):
     SETTINGS["torchao float8"] = _torchao_float8
-DENSE_FP8 = [name for name in ("torchao float8", "our dense FP8") if name in SETTINGS]
 
 
-def training_step(
-    workload: Workload,
-    setting: str,
-    compiled: bool = True,
-    on_start: Callable[[nn.Module, torch.optim.Optimizer], object] | None = None,
-) -> Callable[[], None]:
+def take_step(model: nn.Module, batch: Batch, optimizer: torch.optim.Optimizer) -> None:
+    with torch.autocast("cuda", torch.bfloat16, enabled=torch.cuda.is_available()):
+        loss = model(**batch).loss
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def training_step(workload: Workload, setting: str, compiled: bool = True) -> Callable[[], None]:
     """Already warmed up."""
     torch.compiler.reset()
     gc.collect()
@@ -65,17 +67,7 @@ def training_step(
     SETTINGS[setting](model)
     for block in blocks(model) if compiled else ():
         block.compile()
-    optimizer = adamw(model)
-    if on_start:
-        on_start(model, optimizer)
-
-    def step() -> None:
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = model(**batch).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
+    step = functools.partial(take_step, model, batch, adamw(model))
     for _ in range(WARM_UP):
         step()
     return step
@@ -113,13 +105,18 @@ def measure(step: Callable[[], None]) -> tuple[float, int]:
     return (now() - start) / TIMED, torch.cuda.max_memory_allocated()
 
 
-def _time_by_kind(step: Callable[[], None]) -> dict[str, float]:
+def kernel_seconds(step: Callable[[], None]) -> dict[str, float]:
+    """The time for which one step keeps the GPU busy, by kernel."""
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         step()
         torch.cuda.synchronize()
+    return busy_time(kernel_spans(profiler))
+
+
+def _time_by_kind(step: Callable[[], None]) -> dict[str, float]:
     milliseconds = dict.fromkeys(KERNEL_KINDS, 0.0)
-    for kernel, seconds in busy_time(kernel_spans(profiler)).items():
+    for kernel, seconds in kernel_seconds(step).items():
         name = "" if kernel.startswith("triton") else kernel
         kind = next(
             kind for kind, parts in KERNEL_KINDS.items() if any(part in name for part in parts)

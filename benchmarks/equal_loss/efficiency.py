@@ -1,54 +1,90 @@
 """Token efficiency: the fraction of the steps in which dense ends at a setting's loss."""
 
-import json
+import itertools
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import as_completed
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.equal_loss import sources
-from benchmarks.equal_loss.settings import DENSE
-from benchmarks.recipes import pretraining
-from benchmarks.recipes.pretraining import Pretraining, Scale
-from benchmarks.recipes.runs import Scores, worker_pool
+from benchmarks.equal_loss.record import Record
+from benchmarks.recipes.pretraining import Pretraining, Scale, build
+from benchmarks.recipes.runs import Scores, fit, worker_pool
+from lightning_sp24 import Sparse24Callback, Sparse24Session
 
-SHORTER = (0.7, 0.85)
-"""Dense also runs for these fractions of the steps, one a seed, each with a schedule of its own."""
+SHORTER = 0.8
+"""Dense also runs once for this fraction of the steps, with a schedule of that length."""
 
 
 class Run(NamedTuple):
     scale: Scale
     setting: Pretraining
-    seed: int
+    seed: int = 0
+
+    def shorter(self) -> "Run":
+        return self._replace(scale=self.scale._replace(steps=round(SHORTER * self.steps)))
+
+    @property
+    def steps(self) -> int:
+        return self.scale.steps or 0
 
 
 class Runs:
-    """Keeps each finished run in a file, so that a further setting costs only its own runs."""
+    """Trains only what the record lacks, so that a further setting costs only its own runs."""
 
-    def __init__(self, corpus: Path, record: Path, workers: int) -> None:
+    def __init__(self, corpus: Callable[[], Path], record: Record, workers: int) -> None:
         self._corpus, self._record, self._workers = corpus, record, workers
-        self._scores: dict[str, Scores] = json.loads(record.read_text()) if record.exists() else {}
 
-    def __getitem__(self, run: Run) -> Scores:
-        return self._scores[repr(run)]
+    def get(self, run: Run) -> Scores | None:
+        scores: Scores | None = self._record.get(self._key(run))
+        return scores
 
-    def train(self, runs: Sequence[Run]) -> None:
-        missing = {repr(run): run for run in runs if repr(run) not in self._scores}
+    def by_seed(self, run: Run) -> list[Scores]:
+        """The scores of every seed that has finished, from 0 up."""
+        kept = (self.get(run._replace(seed=seed)) for seed in itertools.count())
+        return list(filter(None, itertools.takewhile(bool, kept)))
+
+    def train(self, runs: Iterable[Run]) -> None:
+        if not (missing := {self._key(run): run for run in runs if not self.get(run)}):
+            return
+        corpus = self._corpus()
         with worker_pool(self._workers) as pool:
-            keys = {pool.submit(_score, self._corpus, run): key for key, run in missing.items()}
-            for finished in as_completed(keys):
-                if not finished.exception():
-                    self._scores[keys[finished]] = finished.result()
-                    self._record.write_text(json.dumps(self._scores, indent=1))
-        for future in keys:
+            started = {pool.submit(_score, corpus, run): run for run in missing.values()}
+            for finished in as_completed(started):
+                _, setting, seed = run = started[finished]
+                if not (outcome := finished.exception()):
+                    self._record.put(self._key(run), finished.result())
+                name = setting.architecture.activation, setting.options or setting.baseline
+                print(
+                    *name, f"{run.steps} steps, seed {seed}:", outcome or self.get(run), flush=True
+                )
+        for future in started:
             future.result()
 
+    def _key(self, run: Run) -> str:
+        return self._record.key(run.setting, "loss", run.scale, run.seed)
 
-def _score(corpus: Path, run: Run) -> Scores:
-    return pretraining.score(sources.load(corpus), *run)
+
+def _score(path: Path, run: Run) -> Scores:
+    corpus, model = sources.load(path), build(*run)
+    callback = fit(model, corpus.batches(run.scale.batch, run.seed, run.steps), run.setting)
+    return corpus.losses(model) | what_ran(callback)
+
+
+def what_ran(sparsity: Sparse24Callback | Sparse24Session | None) -> Scores:
+    """Shows whether the small model and the timed one got the same treatment."""
+    if sparsity is None:
+        return {}
+    layers = sparsity.report().layers
+    counts: Scores = {
+        "fused layers": sum(layer.fusion == "fused" for layer in layers),
+        "layers on our kernels": sum(layer.backend == "native" for layer in layers),
+    }
+    flops = sparsity.stats.get("sp24/sparse_flops")
+    return counts if flops is None else counts | {"sparse FLOPs": flops}
 
 
 class DenseCurve(NamedTuple):
@@ -58,56 +94,43 @@ class DenseCurve(NamedTuple):
     slope: float
 
     @classmethod
-    def fit(cls, losses: Sequence[tuple[float, float]]) -> "DenseCurve":
-        """From pairs of a fraction of the steps and a loss. It passes through the whole runs."""
-        whole = statistics.mean(loss for fraction, loss in losses if fraction == 1)
-        lengths = [math.log(fraction) for fraction, _ in losses]
-        excess = [loss - whole for _, loss in losses]
-        slope = statistics.linear_regression(lengths, excess, proportional=True).slope
-        if not slope < 0:
+    def through(cls, whole: Sequence[float], shorter: float) -> "DenseCurve":
+        loss = statistics.mean(whole)
+        if not shorter > loss:
             raise ValueError(
-                f"Dense does not gain from a longer run, so there is no yardstick: {losses}. "
-                "Lower the learning rate, or use more seeds."
+                f"Dense does not gain from a longer run, so there is no yardstick: it ends at "
+                f"{whole}, and at {shorter} in fewer steps. Lower the learning rate."
             )
-        return cls(whole, slope)
+        return cls(loss, (shorter - loss) / math.log(SHORTER))
 
     def efficiency(self, loss: float) -> float:
         return math.exp((loss - self.loss) / self.slope)
 
 
-def best_rate(runs: Runs, scale: Scale, rates: Sequence[float]) -> float:
-    trials = {rate: Run(scale, replace(DENSE, learning_rate=rate), 0) for rate in rates}
-    if len(trials) == 1:
-        return rates[0]
-    runs.train(list(trials.values()))
-    losses = {rate: runs[trial]["validation"] for rate, trial in trials.items()}
-    return min(rates, key=lambda rate: math.inf if math.isnan(losses[rate]) else losses[rate])
+def trials(dense: Run, rates: Sequence[float]) -> list[Run]:
+    return [dense._replace(setting=replace(dense.setting, learning_rate=rate)) for rate in rates]
 
 
-def measure(
-    runs: Runs, scale: Scale, settings: Mapping[str, Pretraining], rate: float, seeds: int
-) -> dict[str, list[Scores]]:
-    """Each setting's scores, by seed."""
-    assert scale.steps is not None
+def best_rate(runs: Runs, dense: Run, rates: Sequence[float]) -> float:
+    """By the validation loss of those of the `trials` that have finished without diverging."""
+    scores = zip(rates, map(runs.get, trials(dense, rates)), strict=True)
+    losses = {rate: score["validation"] for rate, score in scores if score}
+    finite = [rate for rate, loss in losses.items() if math.isfinite(loss)]
+    return min(finite, key=losses.__getitem__, default=rates[0])
 
-    def by_seed(setting: Pretraining) -> list[Run]:
-        return [Run(scale, replace(setting, learning_rate=rate), seed) for seed in range(seeds)]
 
-    whole = by_seed(DENSE)
-    dense = [(1.0, run) for run in whole]
-    for fraction, run in zip(SHORTER, whole, strict=False):
-        shorter = scale._replace(steps=round(fraction * scale.steps))
-        dense.append((fraction, run._replace(scale=shorter)))
-    planned = {name: by_seed(setting) for name, setting in settings.items()}
-    runs.train([run for _, run in dense] + [run for repeats in planned.values() for run in repeats])
-    curve = DenseCurve.fit([(fraction, runs[run]["held-out"]) for fraction, run in dense])
+def measure(runs: Runs, settings: Mapping[str, Run]) -> dict[str, list[Scores]]:
+    """The scores by seed of each setting that has finished runs, against that named "dense"."""
+    whole, shorter = runs.by_seed(settings["dense"]), runs.get(settings["dense"].shorter())
+    if not (whole and shorter):
+        return {}
+    curve = DenseCurve.through([scores["held-out"] for scores in whole], shorter["held-out"])
 
-    def scores(run: Run) -> Scores:
-        loss = runs[run]["held-out"]
-        return {
-            "validation": runs[run]["validation"],
-            "over dense": loss - curve.loss,
-            "token efficiency": curve.efficiency(loss),
-        }
+    def compared(loss: float) -> Scores:
+        return {"loss over dense": loss - curve.loss, "token efficiency": curve.efficiency(loss)}
 
-    return {name: list(map(scores, its_runs)) for name, its_runs in planned.items()}
+    return {
+        name: [compared(scores["held-out"]) for scores in by_seed]
+        for name, run in settings.items()
+        if (by_seed := runs.by_seed(run))
+    }

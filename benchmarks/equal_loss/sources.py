@@ -16,7 +16,8 @@ from benchmarks.recipes.text import Corpus
 
 SUFFIXES = {".py", ".pyi", ".h", ".hpp", ".cuh", ".c", ".cc", ".cpp", ".cu"}
 _ONE_FILE_IN = 100  # is for validation, and one more is held out
-_FILES_AT_ONCE = 2000
+_ONE_FILE_IN_BPE = 25  # of the training files is what the tokenizer learns from
+_FILES_AT_ONCE, _BATCHES_AT_ONCE = 1000, 3
 
 
 def read_files(folders: Iterable[Path]) -> list[str]:
@@ -29,16 +30,16 @@ def read_files(folders: Iterable[Path]) -> list[str]:
 
 
 def encode(texts: Sequence[str], scale: Scale) -> Corpus:
-    """Split by file, under a byte-level BPE that is learnt from a tenth of the training files."""
+    """Split by file, under a byte-level BPE, with no more training rows than one run takes."""
     spared = len(texts) // _ONE_FILE_IN
     if not spared:
         raise ValueError(
             f"The corpus needs {_ONE_FILE_IN} distinct files, and has {len(texts)}. Files count if "
-            f"they end in {', '.join(sorted(SUFFIXES))}."
+            f"they end in {', '.join(sorted(SUFFIXES))}. Add folders with --sources."
         )
     validation, held_out, train = texts[:spared], texts[spared : 2 * spared], texts[2 * spared :]
     learner = tokenizers.ByteLevelBPETokenizer()
-    learner.train_from_iterator(train[::10], scale.vocabulary, show_progress=False)
+    learner.train_from_iterator(train[::_ONE_FILE_IN_BPE], scale.vocabulary, show_progress=False)
     tokenizer = tokenizers.Tokenizer.from_str(learner.to_str())
 
     def tokens(files: Sequence[str]) -> Tensor:
@@ -46,32 +47,49 @@ def encode(texts: Sequence[str], scale: Scale) -> Corpus:
         ids = itertools.chain.from_iterable(encoding.ids for encoding in encodings)
         return torch.from_numpy(numpy.fromiter(ids, numpy.int32))
 
+    needed = scale.batch * (scale.steps or 1)
+
     def rows(files: Sequence[str]) -> Tensor:
-        starts = range(0, len(files), _FILES_AT_ONCE)
-        with ThreadPoolExecutor(3) as pool:  # so that one long file does not leave cores idle
-            batches = (files[start : start + _FILES_AT_ONCE] for start in starts)
-            ids = torch.cat(list(pool.map(tokens, batches)))
-        return ids[: len(ids) // scale.length * scale.length].view(-1, scale.length)
+        starts, parts = range(0, len(files), _FILES_AT_ONCE), []
+        # Several batches at once, so that one long file does not leave cores idle.
+        with ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:
+            for part in pool.map(tokens, (files[at : at + _FILES_AT_ONCE] for at in starts)):
+                parts.append(part)
+                if sum(map(len, parts)) >= needed * scale.length:
+                    pool.shutdown(cancel_futures=True)
+                    break
+        ids = torch.cat(parts)
+        count = min(len(ids) // scale.length, needed)
+        return ids[: count * scale.length].view(-1, scale.length)
 
-    return Corpus(rows(train), rows(validation), rows(held_out))
+    corpus = Corpus(rows(train), rows(validation), rows(held_out))
+    if len(corpus.train) < needed:
+        raise ValueError(
+            f"A run takes {needed * scale.length:,} tokens, and the corpus has "
+            f"{corpus.train.numel():,} to train on. Add folders of code with --sources."
+        )
+    return corpus
 
 
-def prepare(folders: Iterable[Path], scale: Scale, out: Path) -> Path:
-    """The file of the encoded corpus, which is named after its text."""
-    texts, digest = read_files(folders), hashlib.blake2b(digest_size=6)
-    for text in texts:
-        digest.update(text.encode())
-    if not (path := out / f"corpus-{digest.hexdigest()}.pt").exists():
-        corpus = encode(texts, scale)
-        if (held := len(corpus.train)) < (needed := scale.batch * (scale.steps or 1)):
-            raise ValueError(
-                f"A run takes {needed * scale.length:,} tokens, and the corpus has "
-                f"{held * scale.length:,} to train on."
-            )
-        torch.save(tuple(corpus), partial := path.with_suffix(".partial"))
-        partial.replace(path)
-    return path
+def prepare(folders: Sequence[Path], scale: Scale, out: Path) -> Path:
+    """The file of the encoded corpus. It is named after its text, which is read only once."""
+    request = repr((sorted(folder.resolve() for folder in folders), scale))
+    kept = out / f"corpus-of-{_digest([request])}"
+    if path := next(kept.glob("*.pt"), None):
+        return path
+    texts = read_files(folders)
+    corpus, path = encode(texts, scale), kept / f"{_digest(texts)}.pt"
+    kept.mkdir(parents=True, exist_ok=True)
+    torch.save(tuple(corpus), partial := path.with_suffix(".partial"))
+    return partial.replace(path)
 
 
 def load(path: Path) -> Corpus:
     return Corpus(*torch.load(path, mmap=True))
+
+
+def _digest(texts: Iterable[str]) -> str:
+    digest = hashlib.blake2b(digest_size=6)
+    for text in texts:
+        digest.update(text.encode())
+    return digest.hexdigest()

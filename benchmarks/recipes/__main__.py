@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("train", type=Path, help="the data to train and to validate on")
     parser.add_argument("held_out", type=Path, help="the data to report on")
     parser.add_argument("--model", help="a name or folder, for a study that fine-tunes one")
+    parser.add_argument("--settings", nargs="+", help="names of the study's; by default, all")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--workers", type=int, default=4, help="runs that share the GPU")
     parser.add_argument("--out", type=Path, default=Path("runs/recipes"), help="a folder")
@@ -41,6 +42,10 @@ def main() -> None:
 
     model = {"model": arguments.model} if arguments.model else {}
     study = STUDIES[arguments.study](arguments.train, arguments.held_out, **model)
+    names = arguments.settings or list(study.settings)
+    if unknown := [name for name in names if name not in study.settings]:
+        parser.error(f"{arguments.study} has the settings {list(study.settings)}, not {unknown}")
+    study = study._replace(settings={name: study.settings[name] for name in names})
     scores = compare(study, arguments.seeds, arguments.workers)
     (arguments.out / f"{arguments.study}.json").write_text(json.dumps(scores, indent=1))
     print(summarise(study.title, scores).format(digits=3))

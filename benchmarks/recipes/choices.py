@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.recipes import pretraining
-from benchmarks.recipes.pretraining import Pretraining, Scale
+from benchmarks.recipes.pretraining import SWIGLU, Pretraining, Scale
 from benchmarks.recipes.runs import Study
 from benchmarks.recipes.text import Corpus, read_lines
 from lightning_sp24 import Phase
@@ -32,9 +32,8 @@ SHORT_RUN = {
     "tail": _short(Phase(0), _TAIL),
     "all layers": _short(Phase(0), layers="all"),
     "8e-4, warm-up": _scheduled(8e-4, Phase(0.15)),
-    "8e-4, warm-up, masked tail": _scheduled(8e-4, Phase(0.15), _TAIL, recipe="speedup"),
-    "QK norm, dense": Pretraining(1.2e-3, normalises_attention=True),
-    "QK norm, all layers": Pretraining(1.2e-3, {"layers": "all"}, normalises_attention=True),
+    "QK norm, dense": Pretraining(1.2e-3, architecture=SWIGLU),
+    "QK norm, all layers": Pretraining(1.2e-3, {"layers": "all"}, architecture=SWIGLU),
 }
 
 _long = functools.partial(_scheduled, 2e-3)
@@ -48,7 +47,6 @@ LONG_RUN = {
     "warm-up, decay, interval 40": _long(Phase(0.15, mask_interval=40, masked_decay=2e-4)),
     "warm-up, decay, freeze": _long(_DECAYING, _FREEZE),
     "warm-up, decay, tail": _long(_DECAYING, _TAIL),
-    "warm-up, decay, masked tail": _long(_DECAYING, _TAIL, recipe="speedup"),
     "warm-up, decay, all layers": _long(_DECAYING, layers="all"),
 }
 

@@ -1,4 +1,4 @@
-"""Llamas trained from scratch, by default one of 6 layers for an epoch."""
+"""Decoders trained from scratch, by default one of 6 layers for an epoch."""
 
 import functools
 from collections.abc import Mapping
@@ -32,11 +32,23 @@ class Scale(NamedTuple):
 SIX_LAYERS = Scale(512, 6)
 
 
+class Architecture(NamedTuple):
+    model_type: str
+    activation: str
+    widening: float = 1
+    """Of the MLP. One that is not gated has as many weights at 1.5."""
+
+
+LLAMA = Architecture("llama", "silu")
+# These two normalise their queries and keys, and under `build` differ in their MLPs alone.
+SWIGLU = Architecture("qwen3", "silu")
+SQUARED_RELU = Architecture("apertus", "relu2", 1.5)
+
+
 @dataclass(frozen=True)
 class Pretraining(Setting):
     mlp_ratio: int = 4
-    normalises_attention: bool = False
-    """Whether queries and keys are normalised, as in Qwen3."""
+    architecture: Architecture = LLAMA
     baseline: str = "dense"
     """Which of `steps.SETTINGS` the model starts in."""
 
@@ -72,15 +84,20 @@ def load(train: Path, held_out: Path, scale: Scale) -> Corpus:
 def build(scale: Scale, setting: Pretraining, seed: int) -> nn.Module:
     """On a GPU its blocks and its loss are compiled."""
     heads = max(scale.width // 64, 2)
+    model_type, activation, widening = setting.architecture
     config = transformers.AutoConfig.for_model(
-        "qwen3" if setting.normalises_attention else "llama",
+        model_type,
+        hidden_act=activation,
         vocab_size=scale.vocabulary,
         hidden_size=scale.width,
-        intermediate_size=setting.mlp_ratio * scale.width,
+        intermediate_size=round(widening * setting.mlp_ratio * scale.width),
         num_hidden_layers=scale.layers,
         num_attention_heads=heads,
         num_key_value_heads=heads,
         head_dim=scale.width // heads,
+        rope_parameters={"rope_type": "default", "rope_theta": 10_000.0},
+        rms_norm_eps=1e-6,
+        pad_token_id=None,
         use_cache=False,
     )
     torch.manual_seed(seed)
@@ -88,12 +105,16 @@ def build(scale: Scale, setting: Pretraining, seed: int) -> nn.Module:
         model: Any = transformers.AutoModelForCausalLM.from_config(config)
     steps.SETTINGS[setting.baseline](model)
     if DEVICE == "cuda":
-        # One process compiles each phase of each setting that it is given.
-        torch._dynamo.config.recompile_limit = 64
         model.loss_function = torch.compile(model.loss_function, dynamic=False)
-        for block in blocks(model):
-            block.compile(dynamic=False)
+        compile_blocks(model)
     return model
+
+
+def compile_blocks(model: nn.Module) -> None:
+    # One process compiles each phase of each setting that it is given.
+    torch._dynamo.config.recompile_limit = 64
+    for block in blocks(model):
+        block.compile(dynamic=False)
 
 
 def score(corpus: Corpus, scale: Scale, setting: Pretraining, seed: int) -> Scores:

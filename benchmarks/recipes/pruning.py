@@ -16,6 +16,9 @@ OPTIONS: dict[str, Mapping[str, Any] | None] = {
 }
 
 
-def setting(name: str, learning_rate: float, layers: str, **overrides: Any) -> Setting:
+def setting(name: str, learning_rate: float, pruned_layers: str) -> Setting:
+    """A setting by its name. "speedup" prunes no layer, and so chooses its own."""
     options = OPTIONS[name]
-    return Setting(learning_rate, options and {**options, "layers": layers, **overrides})
+    if options and options.get("recipe") != "speedup":
+        options = {**options, "layers": pruned_layers}
+    return Setting(learning_rate, options)

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -16,6 +17,7 @@ import torch
 import transformers
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from torch import Tensor, nn
+from torch._inductor import config as inductor_config
 
 from benchmarks.models import Batch
 from benchmarks.table import Table
@@ -109,8 +111,14 @@ def evaluating() -> contextlib.ExitStack:
 
 
 def worker_pool(workers: int) -> ProcessPoolExecutor:
-    """One small run leaves a GPU partly idle, so several share it."""
-    return ProcessPoolExecutor(workers, get_context("spawn"), torch.set_num_threads, (1,))
+    """One small run leaves a GPU partly idle, so several share it, and the compiler's cache."""
+    cores = max((os.cpu_count() or 1) // workers, 1)
+    return ProcessPoolExecutor(workers, get_context("spawn"), _start_worker, (cores,))
+
+
+def _start_worker(cores: int) -> None:
+    torch.set_num_threads(1)
+    inductor_config.compile_threads = cores  # or each worker starts a compiler on every core
 
 
 def compare(study: Study, seeds: int, workers: int) -> dict[str, list[Scores]]:
