@@ -1,49 +1,115 @@
-"""Telling trained weights from an initialisation, by their values alone."""
+"""Telling an initialisation from weights that may have been trained."""
 
 import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 
 from lightning_sp24 import masks
+from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.weights.stack import Stack, by_expert
 from lightning_sp24.weights.store import WeightStore
 
-_MOST_SAMPLES = 16
-_LEAST_TRAINED_FRACTION = 0.25
-# Measured: the MLP layers of nine published models have 0.05 or more, and medians from 0.29.
-_LEAST_EXCESS = 0.03
-_STANDARD_DEVIATIONS = 8
+_FALSE_ALARMS = 2e-6  # the nominal chance that one of the tests fails on any layer of a fresh model
+_MOST_EXPERTS, _MOST_ROWS, _MOST_SORTED = 4, 256, 1 << 16
+_DTYPES = torch.bfloat16, torch.float16, torch.float32
+_NORMAL_MASSES = 1.0, math.erf(3 / math.sqrt(2)), math.erf(2 / math.sqrt(2))  # whole, or truncated
 
 
-def are_trained(stores: Sequence[WeightStore]) -> bool:
-    """Whether pruning by magnitude would undo training. A collective, if they are sharded."""
-    sample = stores[:: math.ceil(len(stores) / _MOST_SAMPLES) or 1]
-    sizes = {store: math.prod(store.shape) for store in sample}
-    trained = sum(size for store, size in sizes.items() if is_trained_and_dense(_sample(store)))
-    return trained > _LEAST_TRAINED_FRACTION * sum(sizes.values())
+def are_trained(stores: Sequence[WeightStore], model: nn.Module | None = None) -> bool:
+    """False only if pruning surely undoes no training. A collective, if the weights are sharded.
 
-
-def _sample(store: WeightStore) -> Tensor:
-    """The weight, or a stack's first expert: taken together, experts look independent."""
-    if isinstance(stack := store.layer, Stack):
-        return by_expert(store.read(), stack.experts, stack.is_transposed)[0]
-    return store.read()
-
-
-def is_trained_and_dense(matrix: Tensor) -> bool:
-    """Training correlates a weight's rows, which no initialisation does.
-
-    With independent entries of any distribution and a norm of 1, the squared norm of the Gram
-    matrix is 1/rows + 1/columns, to a relative deviation of 1/sqrt(entries). An orthogonal matrix
-    has less, and a constant one gives NaN.
+    The `model` knows two things more: whether its norms have moved, and its `initializer_range`.
     """
-    if masks.is_24(matrix):
-        return False
-    with torch.autocast(matrix.device.type, enabled=False):
-        wide = (matrix.t() if matrix.shape[0] > matrix.shape[1] else matrix).float()
-        wide = wide - wide.mean()
-        wide /= wide.norm()
-        excess = (wide @ wide.t()).square().sum() / sum(1 / side for side in wide.shape) - 1
-    return bool(excess > _LEAST_EXCESS + _STANDARD_DEVIATIONS / math.sqrt(wide.numel()))
+    deviations = math.sqrt(2 * math.log(max(len(stores), 1) / _FALSE_ALARMS))
+    modules = [] if model is None else list(model.modules())
+    has_moved = bool(stores and modules) and _have_norms_moved(modules, stores[0])
+    configs = (vars(module).get("config") for module in modules)
+    stds = {std for config in configs if (std := getattr(config, "initializer_range", None))}
+    for store in stores:
+        matrix, stack = store.read(), store.layer
+        if masks.is_24(_spread(matrix, _MOST_ROWS)):
+            continue
+        with torch.autocast(matrix.device.type, enabled=False):
+            matrices: Sequence[Tensor] = [matrix]
+            if isinstance(stack, Stack):
+                experts = by_expert(matrix, stack.experts, stack.is_transposed)
+                first_rows = torch.stack([expert[:4].flatten() for expert in experts]).float()
+                if len(experts) > 1 and _correlation(first_rows) > deviations:  # copies of one MLP
+                    return True
+                matrices = experts[:: math.ceil(len(experts) / _MOST_EXPERTS)]
+            if has_moved or not all(_is_fresh(part, stds, deviations) for part in matrices):
+                return True
+    return False
+
+
+def _have_norms_moved(modules: list[nn.Module], store: WeightStore) -> bool:
+    """Whether a norm that is being trained has left its constant, in any rank's part of it."""
+    norms = (module for module in modules if "Norm" in type(module).__name__)
+    gains = (dict(norm.named_parameters(recurse=False)).get("weight") for norm in norms)
+    trained = (gain.detach() for gain in gains if gain is not None and gain.requires_grad)
+    parts = (getattr(gain, "to_local", gain.flatten)().flatten() for gain in trained)
+    has_moved = any(bool((part != part[:1]).any()) for part in parts)
+    ranks = Ranks(dist.get_world_size() if store.is_sharded else 1, store.device)
+    return bool(ranks.sum([has_moved])[0])
+
+
+def _is_fresh(matrix: Tensor, stds: set[float], deviations: float) -> bool:
+    """Whether it is constant, orthogonal, or drawn entry by entry from one known distribution."""
+    rows = _spread(matrix.t() if len(matrix) > matrix.shape[1] else matrix, _MOST_ROWS).float()
+    rows = rows.masked_fill(rows == -2, 0)  # where trunc_normal_ puts one entry in 2**24
+    gram = rows @ rows.t()
+    error = gram / gram.diagonal().mean() - torch.eye(len(rows), device=rows.device)
+    if rows.min() == rows.max() or error.square().mean() * rows.shape[1] < 1e-4:
+        return True
+    magnitudes = rows.abs()
+    for means in magnitudes.mean(0), magnitudes.mean(1):
+        ratio = means.var() / magnitudes.var() * magnitudes.numel() / len(means)
+        if not _chi_squared_score(float(ratio), len(means) - 1) < deviations:
+            return False
+    entries = _spread(magnitudes.flatten(), _MOST_SORTED).cpu()
+    return abs(_correlation(rows)) < deviations and _fits(entries, matrix.shape, stds, deviations)
+
+
+def _correlation(rows: Tensor) -> float:
+    """How far the rows' squared cosines lie above those of independent rows, in deviations."""
+    directions, pairs = nn.functional.normalize(rows, eps=0), math.comb(len(rows), 2)
+    squares = float((directions @ directions.t()).triu(1).square().sum())
+    return _chi_squared_score(squares / pairs * rows.shape[1], pairs)
+
+
+def _fits(magnitudes: Tensor, shape: torch.Size, stds: set[float], deviations: float) -> bool:
+    """Whether every quantile lies where a uniform or a normal of a usual scale has it."""
+    exact = (dtype for dtype in _DTYPES if magnitudes.to(dtype).float().equal(magnitudes))
+    eps, count, inputs = torch.finfo(next(exact)).eps, len(magnitudes), shape[1]
+    places = torch.logspace(0, math.log2(0.9 * count), 40, base=2).long()  # dense at a hard bound
+    values = magnitudes.double().sort(descending=True).values[places - 1]
+    # As an angle, a quantile's level has the same deviation everywhere.
+    angles, margin = (places.double() / count).sqrt().asin(), deviations / math.sqrt(4 * count)
+    low, high = ((angles + side).clamp(0, math.pi / 2).cos() ** 2 for side in (margin, -margin))
+    levels = torch.stack([low - eps, high + eps]).clamp(0, 1)  # 16-bit draws are this coarse
+
+    def has_scale(quantiles: Tensor, scales: list[float], any_up_to: float = -1) -> bool:
+        least = float(((values - eps * values[0]) / quantiles[1]).max())
+        most = float(((values + eps * values[0]) / quantiles[0]).min())
+        return least <= min(most, any_up_to) or any(least <= scale <= most for scale in scales)
+
+    # The fewer the entries, the fewer scales they can tell apart. LeCun's, He's and Glorot's:
+    fans = (inputs, inputs / 2, sum(shape) / 2) if count >= 1 << 9 else ()
+    plain = [0.01, 0.02, 0.05, 0.1, 0.2, 1.0] if count >= 1 << 14 else []
+    bounds = [inputs**-0.5, *((3 / fan) ** 0.5 for fan in fans), *plain]
+    usual = [*stds, *(fan**-0.5 for fan in fans), *plain]
+    normals = ((mass * levels).erfinv() * 2**0.5 for mass in _NORMAL_MASSES)
+    return has_scale(levels, bounds) or any(has_scale(normal, usual, 0.02) for normal in normals)
+
+
+def _chi_squared_score(ratio: float, freedom: int) -> float:
+    """A chi-squared over its mean, in normal deviations, by Wilson and Hilferty's cube root."""
+    variance = 2 / (9 * freedom)
+    return (math.cbrt(ratio) - 1 + variance) / math.sqrt(variance)
+
+
+def _spread(tensor: Tensor, most: int) -> Tensor:
+    return tensor[:: math.ceil(len(tensor) / most)]

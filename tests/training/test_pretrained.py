@@ -7,11 +7,16 @@ import warnings
 import peft
 import pytest
 import torch
+import transformers
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from lightning_sp24 import Phase, Sparse24Session, Sparse24Warning
-from lightning_sp24.training.pretrained import is_trained_and_dense
-from tests import models, oracle
+from lightning_sp24.conversion.experts import named_layers
+from lightning_sp24.training.pretrained import are_trained
+from lightning_sp24.weights.stack import Stack
+from lightning_sp24.weights.store import WeightStore
+from tests import mixtures, models, oracle
 from tests.callbacks import runs
 from tests.distributed import loop
 from tests.training.test_loop import train_llama
@@ -20,16 +25,32 @@ fresh_llama = functools.partial(runs.small_llama, hidden_size=128, intermediate_
 
 DAMAGE = "These weights are trained"
 INITIALISERS = [
-    nn.init.normal_,
-    nn.init.uniform_,
+    functools.partial(nn.init.kaiming_uniform_, a=5**0.5),  # nn.Linear's
+    functools.partial(nn.init.normal_, std=0.003),
+    functools.partial(nn.init.trunc_normal_, std=0.02),
+    functools.partial(nn.init.trunc_normal_, std=0.02, a=-0.04, b=0.04),
+    nn.init.xavier_uniform_,
+    nn.init.xavier_normal_,
+    nn.init.kaiming_uniform_,
+    nn.init.kaiming_normal_,
     nn.init.orthogonal_,
     nn.init.eye_,
     nn.init.zeros_,
     nn.init.ones_,
-    nn.init.kaiming_uniform_,
-    functools.partial(nn.init.trunc_normal_, std=1e-4),
-    functools.partial(nn.init.sparse_, sparsity=0.3),
 ]
+ENCODER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+ENCODER["num_attention_heads"] = 2
+FRESH = {
+    "mlp": models.mlp,
+    "llama": models.llama,
+    "gpt2": models.gpt2,
+    "bert": lambda: transformers.BertModel(transformers.BertConfig(**ENCODER, vocab_size=64)),
+    "vit": lambda: transformers.ViTModel(transformers.ViTConfig(**ENCODER)),
+    "mixtral": mixtures.mixture,
+    "copied blocks": lambda: nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2
+    ),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -55,21 +76,97 @@ def session_for(model, **options):
     return Sparse24Session(model, optimizer, total_steps=12, **options), optimizer
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def stores_of(model):
+    layers = (layer for _, layer in named_layers(model))
+    return [WeightStore(layer) for layer in layers if isinstance(layer, nn.Linear | Conv1D | Stack)]
+
+
+def look_trained(*matrices):
+    layers = nn.ModuleList(nn.Linear(*matrix.shape[::-1]) for matrix in matrices)
+    for layer, matrix in zip(layers, matrices, strict=True):
+        layer.weight.data = matrix.detach()
+    return are_trained(stores_of(layers))
+
+
+def drawn(*shape):
+    return 0.02 * torch.randn(shape)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("initialise", INITIALISERS)
 def test_no_initialisation_looks_trained(initialise, dtype):
     torch.manual_seed(0)
-    for shape in [*torch.randint(1, 100, (60, 2)).tolist(), (512, 2048)]:
-        assert not is_trained_and_dense(initialise(torch.empty(shape)).to(dtype)), shape
+    shapes = [*(4 * torch.randint(6, 25, (8, 2))).tolist(), (600, 300)]
+    assert not look_trained(*(initialise(torch.empty(shape)).to(dtype) for shape in shapes))
 
 
-@pytest.mark.parametrize("scale", [1e-4, 1, 1e3])
-def test_trained_weights_look_so_at_any_scale_until_they_are_pruned(trained, scale):
-    for weight in models.mlp_weights(trained).values():
-        weight = (weight.detach() * scale).half()
+def test_the_accidents_of_torchs_generators_are_no_training():
+    torch.manual_seed(0)
+    (with_outlier := drawn(256, 128))[3, 5] = -2
+    assert not look_trained(with_outlier, torch.empty(256, 128).bfloat16().normal_(std=0.02))
+
+
+@pytest.mark.parametrize("build", FRESH.values(), ids=FRESH)
+def test_no_fresh_model_looks_trained(build):
+    torch.manual_seed(0)
+    model = build()
+    assert not are_trained(stores_of(model), model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_trained_weights_look_so_until_they_are_pruned(trained, dtype):
+    for weight in models.mlp_weights(trained.to(dtype)).values():
         with torch.autocast("cpu", torch.float16):
-            assert is_trained_and_dense(weight)
-        assert not is_trained_and_dense(weight * oracle.rowwise_mask(weight))
+            assert look_trained(weight)
+        assert not look_trained(weight * oracle.rowwise_mask(weight))
+
+
+@pytest.mark.parametrize(
+    ("optimizer_class", "width", "steps"),
+    [(torch.optim.Muon, 16, 30), (torch.optim.AdamW, 16, 2), (torch.optim.AdamW, 4, 30)],
+)
+def test_a_small_model_looks_trained_after_a_few_steps(optimizer_class, width, steps):
+    torch.manual_seed(0)
+    model, x = models.mlp(width, 4 * width), torch.randn(64, width)
+    optimizer = optimizer_class([model[0].weight, model[2].weight], 2e-3)
+    for _ in range(steps):
+        (model(x) - x.roll(1, 1)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert are_trained(stores_of(model))
+
+
+def test_a_spectrum_too_flat_for_chance_is_trained():
+    torch.manual_seed(0)
+    left, values, right = torch.linalg.svd(weight := drawn(128, 256), full_matrices=False)
+    flatter = left * values**0.8 @ right
+    assert look_trained(flatter * weight.norm() / flatter.norm())
+
+
+def test_one_gentle_step_shows_in_the_norms():
+    torch.manual_seed(0)
+    model = models.llama()
+    train_llama(model, torch.optim.AdamW(model.parameters(), 1e-6), 1)
+    assert are_trained(stores_of(model), model)
+    model.requires_grad_(False)  # as a teacher's norms are
+    assert not are_trained(stores_of(models.llama()), model)
+
+
+def test_a_grown_model_is_trained(trained):
+    torch.manual_seed(0)
+    old = trained.model.layers[0].mlp.up_proj.weight.detach()
+    assert look_trained(*drawn(20, 32, 32), old, *drawn(20, 32, 32))
+    (widened := drawn(1024, 512))[:256, :128] = old * 0.02 / old.std()
+    assert look_trained(widened)
+    assert look_trained(drawn(128, 128).repeat(2, 1))
+    assert look_trained(torch.cat([drawn(128, 128), 0.7 * drawn(128, 128)]))
+
+
+def test_an_upcycled_mixture_is_trained():
+    torch.manual_seed(0)
+    experts = (model := mixtures.mixture()).model.layers[-1].mlp.experts
+    experts.down_proj.data = 0.8 * experts.down_proj[0] + 0.6 * experts.down_proj.roll(1, 1)
+    assert are_trained(stores_of(model))
 
 
 @pytest.mark.parametrize("make_run", runs.RUNS.values())
