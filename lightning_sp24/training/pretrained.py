@@ -26,8 +26,8 @@ def are_trained(stores: Sequence[WeightStore], model: nn.Module | None = None) -
     deviations = math.sqrt(2 * math.log(max(len(stores), 1) / _FALSE_ALARMS))
     modules = [] if model is None else list(model.modules())
     has_moved = bool(stores and modules) and _have_norms_moved(modules, stores[0])
-    configs = (vars(module).get("config") for module in modules)
-    stds = {std for config in configs if (std := getattr(config, "initializer_range", None))}
+    ranges = (getattr(vars(module).get("config"), "initializer_range", None) for module in modules)
+    stds = {std for std in ranges if isinstance(std, float)}
     for store in stores:
         matrix, stack = store.read(), store.layer
         if masks.is_24(_spread(matrix, _MOST_ROWS)):
