@@ -149,7 +149,7 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
             # Resuming a finished run takes one more step, which must not choose new masks.
             step = min(state.global_step, state.max_steps - 1)
             interval = self._interval or state.logging_steps
-            measured = not self.stats or (interval > 0 and (step + 1) % interval == 0)
+            measured = interval > 0 and (step + 1) % interval == 0
             ends_step = self._micro_batch + 1 >= args.gradient_accumulation_steps
             run.begin_batch(step, ends_step, measured)
 

@@ -124,7 +124,7 @@ class Sparse24Callback(BaseCallback, Callback):
                 )
             self._step_at_batch_start = step
             fills_group = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
-            measured = not self.stats or self._log_is_due(trainer, step + 1)
+            measured = self._log_is_due(trainer, step + 1)
             self._ends_step = fills_group or trainer.is_last_batch
             run.begin_batch(step, self._ends_step, measured)
             if self._dense_bests is None and run.is_sparse:

@@ -221,7 +221,7 @@ class Setup:
 
     def _are_trained(self, layers: Sequence[Decision]) -> bool:
         stores = [self.stores[layer.module] for layer in layers]
-        return bool(stores) and pretrained.are_trained(stores)
+        return bool(stores) and pretrained.are_trained(stores, self.model)
 
     def _are_new(self) -> bool:
         """Whether masks would cut nothing but an initialisation that is about to be trained."""

@@ -50,9 +50,9 @@ class SparseOperands(Feature):
 
     def begin_batch(self, batch: Batch) -> None:
         is_due = (batch.step - self._timeline.starts[batch.position.index]) % _CHECK_INTERVAL == 0
-        is_logged = batch.is_measured and batch.ends_step
-        for weight in self._weights.values():
-            weight.usage.watched = "input" if is_logged and not weight.prunes_weight else None
+        watches = is_due or (batch.is_measured and batch.ends_step)
+        for weight in self._weights.values():  # sparse activations have a statistic too
+            weight.usage.watched = "input" if watches and not weight.prunes_weight else None
         mlps = list(filter(self._takes_part, self._mlps))
         self._due = mlps if is_due else []
         for firsts, last in mlps:
@@ -60,7 +60,7 @@ class SparseOperands(Feature):
                 weight = self._weights[name]
                 if is_due and batch.begins_step:
                     weight.usage.energy = None
-                if is_due or is_logged:
+                if watches:
                     weight.usage.watched = "input" if name == last else "gradient"
                 if not (gemms := weight.gemms).training_only:
                     continue
@@ -77,18 +77,18 @@ class SparseOperands(Feature):
             return
         due, self._due, names, local = self._due, [], [], []
         for firsts, last in due:
-            names.append((firsts[0], _MOST_DROPPED_GRADIENT, True))
+            names.append((firsts[0], _MOST_DROPPED_GRADIENT))
             local.append(sum(self._energy(name).sum(0) for name in firsts))
             if last:  # forward needs every token, not only those with the largest values
                 by_token = self._energy(last)
-                names.append((last, _MOST_DROPPED_HIDDEN, False))
+                names.append((last, _MOST_DROPPED_HIDDEN))
                 local.append((by_token / by_token[:, 1:]).nansum(0))
         sums = self._ranks.sum([part.tolist() for part in local])  # type: ignore[union-attr]
-        for (name, limit, at_first), (kept, whole) in zip(names, sums, strict=True):
+        for (name, limit), (kept, whole) in zip(names, sums, strict=True):
             if math.isfinite(kept + whole):  # fp16's loss scale overflows on purpose
-                limit *= _TOLERANCE if self._prunes.get(name, at_first) else 1
-                is_sparse = whole > 0 and 1 - kept / whole < limit
-                self._prunes[name] = is_sparse if whole else self._prunes.get(name, False)
+                prunes = self._prunes.get(name, False)
+                limit *= _TOLERANCE if prunes else 1
+                self._prunes[name] = 1 - kept / whole < limit if whole else prunes
 
     def save(self) -> dict[str, Any]:
         return {"sparse_operands": dict(self._prunes)}

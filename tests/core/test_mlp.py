@@ -113,10 +113,8 @@ def test_every_setting_agrees_with_the_layers(device, in_a_run, kind, leading, o
     assert not is_fused(one_by_one[0])
     oracle.assert_same(cached, packing)
     if "weight_grad" in options:  # the block estimates the last layer's other operand
-        packing, one_by_one = (
-            found[:3] + found[4:] if kind is Gated else found[:4] + found[5:]
-            for found in (packing, one_by_one)
-        )
+        down = 3 if kind is Gated else 4
+        packing, one_by_one = (found[:down] + found[down + 1 :] for found in (packing, one_by_one))
     if kind is Gated and "fp8" in options:
         limit = 0.2 if "weight_grad" in options else 0.05  # a few dice fall the other way
         assert max(map(relative_error, packing, one_by_one)) < limit
