@@ -258,9 +258,9 @@ struct Sp24GemmArgs {
   const void* bias;  // may be null
   Sp24Dtype bias_dtype;
   const float *sparse_scale, *dense_scale;  // FP8 only: both multiply the result
-  int64_t promote;  // FP8 only: move the tensor cores' short sums to fp32 every 128 terms
+  int64_t promote;   // FP8 only: move the tensor cores' short sums to fp32 every 128 terms
   int64_t is_wgrad;  // FP8 only: all terms of a sum may agree in sign, so carry it more often
-  int64_t splits;   // an fp32 `out` holds this many partial sums, one matrix after another
+  int64_t splits;    // an fp32 `out` holds this many partial sums, one matrix after another
   // An Sp24Kernel, or 0 for the mma.sp kernel, or one of Hopper's tiled kernels, which follow it up
   // to sp24_gemm_kernel_count().
   int64_t kernel;

@@ -63,11 +63,6 @@ __device__ inline float max_or_nan(float a, float b) {
   return a;
 }
 
-__device__ inline float min_or_nan(float a, float b) {
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-
 // Calls `body` with a value of the type that `dtype` names.
 template <class Body>
 Status with_16bit_type(Sp24Dtype dtype, Body body) {

@@ -79,10 +79,10 @@ Status launch(Problem p, int64_t tiles, int multiprocessors, Maps maps = {}) {
   constexpr int kBytes = sizeof(typename C::Dense);
   const int further = C::kGroups == Groups::kAlongM ? (p.groups - 1) * kBlock : 0;  // of a stack
   const int64_t n = args.n + further * p.group_row_blocks, k = args.k + further * p.group_k_blocks;
-  SP24_TRY(C::kDenseTransposed ? map_matrix(maps.dense, args.dense, kBytes, k, n,
-                                            args.dense_stride, kBlock / C::kCluster)
-                               : map_matrix(maps.dense, args.dense, kBytes, n, k,
-                                            args.dense_stride, C::kN / C::kCluster));
+  SP24_TRY(C::kDenseTransposed ? map_matrix(maps.dense, args.dense, kBytes, k, n, args.dense_stride,
+                                            kBlock / C::kCluster)
+                               : map_matrix(maps.dense, args.dense, kBytes, n, k, args.dense_stride,
+                                            C::kN / C::kCluster));
   if (args.out_dtype != SP24_FP32) {
     SP24_TRY(map_matrix(maps.out, args.out, 2,
                         args.splits * (args.out_transposed ? args.n : args.m),

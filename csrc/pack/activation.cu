@@ -102,19 +102,26 @@ __device__ inline Sp24Result without_sums(Sp24Result result) {
   return result;
 }
 
-// Finds forward's mask again. Multiplying keeps an overflow of a pruned entry's gradient visible.
-__device__ inline void prune(Patch& hidden, Patch& source_grad, Patch& factor_grad,
+// Finds forward's mask again, from the values as forward ranked them.
+template <class Out, bool kGated>
+__device__ inline void prune(Patch& hidden, float scale, Patch& source_grad, Patch& factor_grad,
                              bool masks_gradients) {
+  Twin<Out> twins[16];
+  make_twins<Out>(hidden, multiplier_for<Out>(scale), twins);
 #pragma unroll
-  for (int first = 0; first < 32; first += 4) {
-    const Pick pick = pick_top(row_group(hidden[first / 16], first % 16 / 4));
+  for (int i = 0; i < 16; ++i) {
+    const Twin<Out>* row = twins + i / 4 * 4;
+    const uint32_t kept = pick_top(row[0], row[1], row[2], row[3]).keeps(i % 4);
 #pragma unroll
-    for (int i = first; i < first + 4; ++i) {
-      const bool is_kept = pick.keeps(i % 4);
-      const float passed = is_kept || !masks_gradients;
-      if (!is_kept) hidden[i / 16][i % 16] = 0.0f;
-      source_grad[i / 16][i % 16] *= passed;
-      factor_grad[i / 16][i % 16] *= passed;
+    for (int t = 0; t < 2; ++t) {
+      const uint32_t mask = __byte_perm(kept, 0, t ? 0x3333 : 0x0000);
+      const auto keep = [&](float& value, uint32_t anyway) {
+        const auto masked = [](int bits, int mask, int anyway) { return bits & (mask | anyway); };
+        value = as<float>(bitwise(as<uint32_t>(value), mask, anyway, masked));
+      };
+      keep(hidden[t][i], 0);
+      keep(source_grad[t][i], masks_gradients ? 0 : ~0u);
+      if (kGated) keep(factor_grad[t][i], masks_gradients ? 0 : ~0u);
     }
   }
 }
@@ -125,14 +132,15 @@ constexpr int resident_blocks(bool fp8, Factor factor, bool backward) {
   return backward ? 3 : 5;
 #endif
   if (backward) return fp8 || factor == Factor::kNone ? 4 : 3;
-  return 6;
+  return factor == Factor::kNone ? 6 : 5;
 }
 
 template <class T, bool kFp8, Factor kFactor, bool kBackward>
 __global__ void __launch_bounds__(kPatchThreads, resident_blocks(kFp8, kFactor, kBackward))
     sp24_activation_kernel(BlockGrid grid, const __grid_constant__ Sp24ActivateArgs args) {
   constexpr bool kGated = kFactor != Factor::kNone, kJoined = kFactor == Factor::kJoined;
-  __shared__ FormWriter<std::conditional_t<kFp8, e4m3, T>> hidden_writer;
+  using Hidden = std::conditional_t<kFp8, e4m3, T>;
+  __shared__ FormWriter<Hidden> hidden_writer;
   __shared__ FormWriter<std::conditional_t<kFp8, e5m2, T>> source_writer, factor_writer;
   PatchPosition at(grid, blockIdx.x);
   if constexpr (kJoined && kBackward) at.height = 4, at.width = 8;  // known, which spares registers
@@ -149,13 +157,13 @@ __global__ void __launch_bounds__(kPatchThreads, resident_blocks(kFp8, kFactor, 
     entry(factor_grad, i) = of_factor;
   };
   for_each_result<T, kFactor, kBackward>(args, at, keep);
+  const auto scale_of = [](const Sp24Result& result) { return kFp8 ? *result.forms.scale : 1.0f; };
   if (kBackward && args.pruning != SP24_NO_PRUNING) {
-    if (!kFp8) round_to<T>(hidden);
-    prune(hidden, source_grad, factor_grad, args.pruning == SP24_PRUNE_AND_MASK);
+    prune<Hidden, kGated>(hidden, scale_of(hidden_result), source_grad, factor_grad,
+                          args.pruning == SP24_PRUNE_AND_MASK);
   }
 
   // The estimates are drawn in the order of the layers' own backward passes.
-  const auto scale_of = [](const Sp24Result& result) { return kFp8 ? *result.forms.scale : 1.0f; };
   const int drawn = hidden_result.forms.estimate != nullptr;
   stage_result<T>(hidden_writer, hidden, scale_of(hidden_result), hidden_result, grid, at,
                   args.noise_key);

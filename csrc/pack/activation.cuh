@@ -9,17 +9,30 @@ struct Point {
   float value, slope;
 };
 
+// One instruction each. `__fdividef` and `__expf` spend several more on subnormal numbers.
+__device__ inline float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+constexpr float kLog2E = 1.442695041f;
+
 // x * sigmoid(u), for a u whose slope is `du`.
 __device__ inline Point gated_by_sigmoid(float x, float u, float du) {
-  const float gate = __fdividef(1.0f, 1.0f + __expf(-u));
-  return {x * gate, gate == 0.0f || gate == 1.0f ? gate : gate * (1.0f + x * du * (1.0f - gate))};
+  const float gate = reciprocal(1.0f + power_of_two(-kLog2E * u)), value = x * gate;
+  return {value, fmaf(fmaf(-value, gate, value), du, gate)};
 }
 
 // The normal distribution's tail is its density times a polynomial, to within 7.5e-8 (Abramowitz
 // and Stegun, 26.2.17). The slope needs that density anyway.
 __device__ inline Point exact_gelu(float x) {
-  const float density = 0.3989422804f * __expf(-0.5f * x * x);
-  const float t = __fdividef(1.0f, 1.0f + 0.2316419f * fabsf(x));
+  const float density = 0.3989422804f * power_of_two(-0.5f * kLog2E * x * x);
+  const float t = reciprocal(1.0f + 0.2316419f * fabsf(x));
   const float tail =
       density * t *
       (0.319381530f +

@@ -16,57 +16,41 @@ __device__ inline uint32_t scramble(uint32_t x) {
 }
 
 // Counter-based, so the result depends on no launch order. backends/noise.py draws the same bits.
-struct Noise {
-  uint32_t inner, outer;
-
-  __device__ explicit Noise(uint64_t key) {
-    inner = scramble(uint32_t(key) ^ scramble(key >> 32));
-    outer = scramble(inner + uint32_t(key >> 32));
-  }
-  __device__ uint32_t at(uint32_t index) const { return scramble(scramble(index + inner) ^ outer); }
-};
-
-// One word serves a patch's eight columns in turn. Multiplying by an odd number keeps it uniform.
-__device__ inline float next_uniform(uint32_t& word) {
-  word *= 0x93d765dd;
-  return __uint_as_float(__funnelshift_r(word, 0x7f, 9)) - (1.0f - 0x1p-24f);
+__device__ inline uint32_t noise_at(uint64_t key, uint32_t index) {
+  return scramble(scramble(index ^ uint32_t(key >> 32)) + uint32_t(key) * 0x9e3779b9);
 }
 
-__device__ inline const Group& row_group(const Tile& tile, int r) {
-  return reinterpret_cast<const Group&>(tile[4 * r]);
-}
-
+// One word of `noise` serves the whole patch: it moves on by a bijection, and so stays uniform.
 template <class Out>
-__device__ inline void stage_estimate(const Patch& patch, float multiplier, uint32_t noise,
+__device__ inline void stage_estimate(const Twin<Out>* twins, uint32_t noise,
                                       const PatchPosition& at, StagedBlock<Out>& staged) {
+  uint32_t groups[2][4], metadata = 0;
 #pragma unroll
-  for (int t = 0; t < 2; ++t) {
-    uint32_t groups[4], metadata = 0;
-#pragma unroll
-    for (int c = 0; c < 4; ++c) {
-      const Group column = {patch[t][c], patch[t][4 + c], patch[t][8 + c], patch[t][12 + c]};
-      const Estimate estimate(column, next_uniform(noise));
-      const float2 kept = estimate.values(column);
-      groups[c] = round_pair<Out>(kept.x * multiplier, kept.y * multiplier);
-      metadata += estimate.pick.nibble(c);
-    }
-    staged.put_columns(at.tile_row, at.tile_col + t, groups, metadata);
+  for (int c = 0; c < 4; ++c, noise = (noise ^ noise >> 15) * 0x93d765dd) {
+    const auto pick = pick_estimate(twins[c], twins[4 + c], twins[8 + c], twins[12 + c], noise);
+    for (int t = 0; t < 2; ++t) groups[t][c] = pick.template stored<Out>(t);
+    pick.describe(metadata, c);
   }
+  staged.put_columns(at.tile_row, at.tile_col, groups[0], metadata);
+  staged.put_columns(at.tile_row, at.tile_col + 1, groups[1], metadata >> 16);
 }
 
 template <class Out>
-__device__ inline void stage_top(const Patch& patch, float multiplier, const PatchPosition& at,
+__device__ inline void stage_top(const Twin<Out>* twins, const PatchPosition& at,
                                  StagedBlock<Out>& staged) {
   uint32_t groups[2][4], metadata = 0;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const Group& row = row_group(patch[i / 4], i % 4);
-    const Pick pick = pick_top(row);
-    const float2 kept = pick.values(row);
-    groups[i / 4][i % 4] = round_pair<Out>(kept.x * multiplier, kept.y * multiplier);
-    metadata += pick.nibble(i);
+  for (int r = 0; r < 4; ++r, twins += 4) {
+    const auto pick = pick_top(twins[0], twins[1], twins[2], twins[3]);
+    for (int t = 0; t < 2; ++t) groups[t][r] = pick.template stored<Out>(t);
+    pick.describe(metadata, r);
   }
   staged.put_rows(at.tile_row, at.tile_col, groups[0], groups[1], metadata);
+}
+
+template <class Out>
+__device__ inline float multiplier_for(float scale) {
+  return sizeof(Out) == 1 ? __frcp_rn(scale) : 1.0f;
 }
 
 // Leaves each warp's sums of its 16 rows in `sums`.
@@ -96,16 +80,19 @@ class FormWriter {
   // The estimate, if there is one, takes the `draw`th key from `noise_key`.
   __device__ void stage(Patch& patch, float scale, const Sp24Forms& forms, const BlockGrid& grid,
                         const PatchPosition& at, const uint64_t* noise_key, int draw = 0) {
-    const float multiplier = sizeof(Out) == 1 ? __frcp_rn(scale) : 1.0f;
+    const float multiplier = multiplier_for<Out>(scale);
     if constexpr (sizeof(Out) == 1) {
       if (forms.cast || forms.cast_t) stage_casts(patch, multiplier, forms, grid, at);
     }
-    if (forms.top) stage_top(patch, multiplier, at, top_);
+    if (forms.column_sums) stage_column_sums(patch, sums_);
+    if (!forms.top && !forms.estimate) return;
+    Twin<Out> twins[16];
+    make_twins<Out>(patch, multiplier, twins);
+    if (forms.top) stage_top(twins, at, top_);
     if (forms.estimate) {
       const uint32_t index = (at.row >> 2) * ((grid.cols + 7) >> 3) + (at.col >> 3);
-      stage_estimate(patch, multiplier, Noise(*noise_key + draw).at(index), at, estimate_);
+      stage_estimate(twins, noise_at(*noise_key + draw, index), at, estimate_);
     }
-    if (forms.column_sums) stage_column_sums(patch, sums_);
   }
 
   __device__ void write(const Sp24Forms& forms, const BlockGrid& grid, const PatchPosition& at) {
@@ -166,16 +153,6 @@ class FormWriter {
 
 __device__ inline float& entry(Patch& patch, int i) { return entry(patch, i / 8, i % 8); }
 
-template <class T>
-__device__ inline void round_to(Patch& patch) {
-#pragma unroll
-  for (int i = 0; i < 32; i += 2) {
-    const float2 pair = widen_pair<T>(round_pair<T>(entry(patch, i), entry(patch, i + 1)));
-    entry(patch, i) = pair.x;
-    entry(patch, i + 1) = pair.y;
-  }
-}
-
 // A computed patch. `Out` is FP8 or T. The 16-bit forms are those of the rounded values, as if they
 // had been stored.
 template <class T, class Out>
@@ -194,9 +171,15 @@ __device__ inline void stage_result(FormWriter<Out>& writer, Patch& patch, float
       }
     }
   }
-  const Sp24Forms& forms = result.forms;
-  if (sizeof(Out) == 2 && (forms.top || forms.estimate || forms.column_sums)) round_to<T>(patch);
-  writer.stage(patch, scale, forms, grid, at, noise_key, draw);
+  if (sizeof(Out) == 2 && result.forms.column_sums) {
+#pragma unroll
+    for (int i = 0; i < 32; i += 2) {
+      const float2 pair = widen_pair<T>(round_pair<T>(entry(patch, i), entry(patch, i + 1)));
+      entry(patch, i) = pair.x;
+      entry(patch, i + 1) = pair.y;
+    }
+  }
+  writer.stage(patch, scale, result.forms, grid, at, noise_key, draw);
 }
 
 // What has to wait for every block, for up to two matrices of one shape: the sums of the columns,

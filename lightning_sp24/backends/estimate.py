@@ -14,16 +14,19 @@ from lightning_sp24.backends import noise
 
 
 def along_columns(matrix: Tensor) -> Tensor:
-    """Keep two of each four neighbours in a column, so that the expectation is the matrix."""
+    """Keep two of each four neighbours in a column, so that the expectation is the matrix.
+
+    It computes in the matrix's dtype, and is unbiased up to that dtype's rounding of the level.
+    """
     rows, cols = matrix.shape
     groups = F.pad(matrix, (0, 0, 0, -rows % 4)).reshape((rows + 3) // 4, 4, cols)
     a, b, c, d = (sizes := groups.abs()).unbind(1)
     left, right = a + b, c + d
     without_largest = (left + c.minimum(d)).minimum(right + a.minimum(b))
-    level = ((left + right) / 2).minimum(without_largest)
+    level = (left / 2 + right / 2).minimum(without_largest)
 
     # Measuring each point from its own end makes the cutting needless.
-    uniform = noise.uniform(matrix.device, *level.shape)
+    uniform = noise.uniform(level)
     from_left, from_right = uniform * level, (1 - uniform) * level
     both_right = ~(from_left < left)
     both_left = ~both_right & ~(from_right < right)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 _KEYS: dict[torch.device, Tensor] = {}
 _WORD = 0xFFFFFFFF
-_PATCH_COLUMNS = 8  # which share one word
 
 
 def seek(device: torch.device, seed: int, step: int, rank: int = 0) -> None:
@@ -35,22 +34,21 @@ def key(device: torch.device) -> Tensor:
     return _KEYS[device]
 
 
-def uniform(device: torch.device, rows: int, cols: int) -> Tensor:
-    """Numbers strictly between 0 and 1: the same that `csrc/pack/forms.cuh` gives."""
-    patches = (cols + _PATCH_COLUMNS - 1) // _PATCH_COLUMNS
-    words = [_draw(device, rows * patches).view(rows, patches)]
-    for _ in range(_PATCH_COLUMNS):
-        words.append(words[-1] * 0x93D765DD & _WORD)
-    bits = torch.stack(words[1:], 2).flatten(1)[:, :cols] >> 9
-    return (bits + 0.5) * 2**-23
+def uniform(like: Tensor) -> Tensor:
+    """A matrix of numbers strictly between 0 and 1: the same that `csrc/pack/forms.cuh` gives."""
+    (rows, cols), steps = like.shape, min(round(1 / torch.finfo(like.dtype).eps), 1 << 16)
+    patches = (cols + 7) // 8
+    words = [_draw(like.device, rows * patches).view(rows, patches)]
+    for _ in range(3):  # a word's halves serve the same column of a patch's two tiles
+        words.append((words[-1] ^ words[-1] >> 15) * 0x93D765DD & _WORD)
+    dice = torch.stack([*words, *(word >> 16 for word in words)], 2).flatten(1)[:, :cols]
+    return (((dice & steps - 1) + 0.5) / steps).to(like.dtype)
 
 
 def _draw(device: torch.device, count: int) -> Tensor:
     low, high = key(device) & _WORD, key(device) >> 32
     key(device).add_(1)
-    inner = _scramble(low ^ _scramble(high))
-    outer = _scramble(inner + high)
-    return _scramble(_scramble(torch.arange(count, device=device) + inner) ^ outer)
+    return _scramble(_scramble(torch.arange(count, device=device) ^ high) + low * 0x9E3779B9)
 
 
 def _scramble(x: Tensor) -> Tensor:

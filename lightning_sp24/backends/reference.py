@@ -61,10 +61,12 @@ class ReferenceBackend:
             return _cast(F.pad(lines, (0, -lines.shape[1] % FP8_LINE)), dtype, scale).contiguous()
 
         top = sampled = None
+        if forms.top or forms.estimate:
+            ranked = _as_ranked(matrix, dtype, scale)
         if forms.top:
-            top = self.sparsify(matrix, dtype, Rule.ROWWISE_ABS, True, False, scale).rows
+            top = self.sparsify(ranked, dtype, Rule.ROWWISE_ABS, True, False).rows
         if forms.estimate:
-            sampled = _cast(estimate.along_columns(widen(matrix)), dtype, scale).t().contiguous()
+            sampled = _cast(estimate.along_columns(ranked), dtype, None).t().contiguous()
         return Prepared(
             cast(matrix) if forms.cast else None,
             cast(matrix.t()) if forms.cast_t else None,
@@ -124,9 +126,6 @@ class ReferenceBackend:
             slopes = [how.activation.backward(widen(grad) * y, x)]
             slopes += [] if factor is None else [widen(grad) * value]
             parts += [torch.cat(slopes, 1)] if how.is_joined else slopes
-            if how.pruning:  # forward's mask again
-                ranked = parts[0] if how.is_fp8 else parts[0].to(dtype)
-                kept = masks.expand(select(ranked, Rule.ROWWISE_ABS), *ranked.shape)
 
         results: dict[int, Prepared] = {}
         # Estimates are drawn in the order of the layers' own backward passes.
@@ -135,8 +134,11 @@ class ReferenceBackend:
             wanted: Any = gradients if index else hidden
             if how.is_fp8:
                 scale = self.fp8_scale(part, fp8, headroom_for(fp8, wanted.estimate))
+            if index == 0 and grad is not None and how.pruning:  # forward's mask again
+                ranked = _as_ranked(part, fp8 if how.is_fp8 else dtype, scale)
+                kept = masks.expand(select(ranked, Rule.ROWWISE_ABS), *part.shape)
             if kept is not None and (index == 0 or how.pruning == Pruning.TOP_WITH_GRADIENTS):
-                part = part * kept.tile(1, part.shape[1] // kept.shape[1])
+                part = part.where(kept.tile(1, part.shape[1] // kept.shape[1]), 0)
             results[index] = self.result(part, dtype, wanted, fp8, scale)
         return [results[index] for index in range(len(parts))]
 
@@ -256,6 +258,11 @@ def _cast(matrix: Tensor, dtype: torch.dtype, scale: Tensor | None) -> Tensor:
     scaled = matrix.float() if scale is None else matrix.float() * scale.reciprocal()
     largest = torch.finfo(dtype).max
     return scaled.clamp(-largest, largest).to(dtype)
+
+
+def _as_ranked(matrix: Tensor, dtype: torch.dtype, scale: Tensor | None) -> Tensor:
+    """The values from which two of four are picked: in `dtype`, or scaled for it in fp16."""
+    return matrix.to(dtype) if scale is None else (matrix.float() * scale.reciprocal()).half()
 
 
 def _prune(matrix: Tensor, mask: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from itertools import starmap
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -72,8 +72,9 @@ def _is_same(found: Any, expected: Any) -> bool:
     if isinstance(expected, dict):
         same = all(found.get(key) is value for key, value in expected.items())
         return same and len(found) == len(expected)
-    # Dynamo 2.11 cannot trace `==` on a Python module.
-    return found is expected or (expected is not None and found == expected)
+    # Dynamo 2.11 can trace neither `==` on a Python module nor `is` on a list.
+    has_identity = expected is None or isinstance(expected, ModuleType)
+    return found is expected if has_identity else found == expected
 
 
 def _typed_attribute(source: object, name: str) -> tuple[type, object]:

@@ -95,7 +95,7 @@ def test_draws_are_uncorrelated_across_steps_calls_and_positions():
     draws = []
     for step in range(3):
         noise.seek(cpu, 0, step)
-        draws += [noise.uniform(cpu, 50_001, 10) for _ in range(2)]
+        draws += [noise.uniform(torch.empty(50_001, 10)) for _ in range(2)]
     series = [column for draw in draws for column in (*draw[1:].t(), draw[:-1, 0])]
     assert all(0 < draw.min() < draw.max() < 1 for draw in draws)
     correlation = torch.corrcoef(torch.stack(series).double()).fill_diagonal_(0)

@@ -55,7 +55,7 @@ def test_a_gated_mlp_prunes_its_inner_gradients(device, how):
     slopes = torch.autograd.grad(y, (gate, up), upstream)
     expected = top(slopes[0]) @ model.gate.weight + top(slopes[1]) @ model.up.weight
 
-    session, optimizer = session_for(model)
+    session, optimizer = session_for(model, backend="native" if device == "cuda" else "auto")
     if how == "layers":
         model.act.register_forward_hook(lambda *_: None)
     elif how == "compiled":
@@ -67,10 +67,19 @@ def test_a_gated_mlp_prunes_its_inner_gradients(device, how):
         )
     assert relative_error(found[0], y) < (0.01 if device == "cuda" else 1e-6)
     assert relative_error(found[1], expected) < (0.05 if device == "cuda" else 1e-3)
-    if how != "layers" or device == "cpu":  # on a GPU, packing does not pay for so narrow a layer
-        assert session.stats["sp24/sparse_flops"] == pytest.approx(5 / 9)
-        stat = session.stats["sp24/gradient_dropped_energy"]
-        assert stat == pytest.approx(dropped(*slopes), rel=0.02)
+    assert session.stats["sp24/sparse_flops"] == pytest.approx(5 / 9)
+    stat = session.stats["sp24/gradient_dropped_energy"]
+    assert stat == pytest.approx(dropped(*slopes), rel=0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("inputs", "fraction"), [(512, 0), (1024, 1 / 3)])
+def test_a_narrow_layer_does_not_repay_packing_its_gradient(inputs, fraction):
+    layer = nn.Linear(inputs, 64, device="cuda")
+    session, optimizer = session_for(layer)
+    with session:
+        step(layer, optimizer, *(torch.randn(256, n, device="cuda") for n in (inputs, 64)))
+    assert session.stats["sp24/sparse_flops"] == pytest.approx(fraction)
 
 
 def test_gradients_that_are_not_sparse_become_exact(device):
