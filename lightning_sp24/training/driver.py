@@ -135,7 +135,7 @@ def _choice(run: Run) -> Iterator[str]:
     if run.is_resumed:
         yield f"The recipe is {name!r}, as in the checkpoint. Pass `recipe` to choose another."
     elif name == "sparse":
-        yield "The recipe is 'sparse', as the weights are new. Pass `recipe` to choose another."
+        yield "The recipe is 'sparse', because the weights are new. Pass `recipe` for another."
     else:
         yield (
             "The recipe is 'speedup', because the weights may be trained, so the model stays "

@@ -141,6 +141,7 @@ class Run:
         ends_calibration = pending is not None and pending.expected_end(step) == step
         position = self.timeline.position(step) if ends_calibration else self._position_at(step)
         self.step, self.position, self._has_begun = step, position, True
+        measured |= step + 1 == self.total_steps
         batch = Batch(step, position, begins_step, ends_step, measured, ends_calibration)
         for feature in self._features:
             feature.begin_batch(batch)

@@ -206,8 +206,7 @@ class Sparse24Session(Driver):
             return
         # Judged by the last step. A wrong guess costs only a packing.
         ends_step = self._calls >= self._calls_per_step
-        is_last = self.step + 1 == self._total_steps
-        measured = is_last or (self.step + 1) % self._interval == 0
+        measured = (self.step + 1) % self._interval == 0
         with torch.autocast(run.device.type, enabled=False):  # which the loop may have on
             run.begin_batch(self.step, ends_step, measured)
 

@@ -120,7 +120,7 @@ class Setup:
         if not is_safe and self._are_trained(self._at_stake()):
             cause = f"recipe={options.recipe!r}" if options.recipe else "`schedule`"
             warn(
-                f"These weights look trained, and because of {cause} half of them will be cut by "
+                f"These weights may be trained, and because of {cause} half of them will be cut by "
                 "magnitude alone. A short run does not recover from that. Pass recipe='prune' for "
                 "a 2:4 model, or recipe='speedup' with no `schedule` for a dense one."
             )

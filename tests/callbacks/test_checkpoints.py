@@ -108,8 +108,8 @@ def test_the_stored_values_are_the_master_weights(make_run, tmp_path):
     bits = (entry["mask"].unsqueeze(-1).int() >> torch.arange(16)) & 1
     assert torch.equal(oracle.untile(bits.bool(), kept.shape), kept)
     assert torch.equal(entry["pruned"], live[2][~kept])
-    keys = "format seed step phase starts recipe layers calibration teacher steps_taken checksum"
-    assert " ".join(state) == keys
+    keys = "format seed step phase starts recipe layers calibration teacher sparse_operands"
+    assert " ".join(state) == f"{keys} steps_taken checksum"
     assert " ".join(entry) == (
         "target out_features in_features transposable enabled used fixed trained mask "
         "previous_mask pruned pruned_average input_norms kept"
@@ -170,7 +170,8 @@ def test_a_killed_run_resumes_exactly_and_loads_without_the_package(tmp_path):
 
 def test_a_dense_run_resumes_with_the_callback_added(make_run, tmp_path):
     dense = make_run(small_llama(), tmp_path / "dense", 2, dense=True).fit()
-    resumed = make_run(small_llama(), tmp_path / "resumed", 4).fit(dense.checkpoint(2))
+    resumed = make_run(small_llama(), tmp_path / "resumed", 4, recipe="sparse")
+    resumed.fit(dense.checkpoint(2))
     whole = make_run(small_llama(), tmp_path / "whole", 4, schedule=[Phase(2)]).fit()
     oracle.assert_same(resumed.model.state_dict(), whole.model.state_dict())
     assert is_24(resumed.load_plainly(resumed.checkpoint(4)))
@@ -181,14 +182,16 @@ def test_a_sparse_run_resumes_without_the_callback_and_leaves_no_stale_state(mak
     dense = make_run(small_llama(), tmp_path / "dense", 3, dense=True).fit(sparse.checkpoint(2))
     assert not is_24(dense.model)
     masks = {name: oracle.optimal_mask(w) for name, w in models.mlp_weights(dense.model).items()}
-    again = make_run(small_llama(), tmp_path / "again", 4).fit(dense.checkpoint(3))
+    again = make_run(small_llama(), tmp_path / "again", 4, recipe="sparse")
+    again.fit(dense.checkpoint(3))
     for name, weight in models.mlp_weights(again.model).items():
         assert torch.equal(weight != 0, masks[name])
 
 
 def test_resuming_with_another_length_moves_the_shares_and_says_so(make_run, tmp_path):
-    short = make_run(small_llama(), tmp_path, 5, recipe="speedup").fit()
-    longer = make_run(small_llama(), tmp_path / "longer", 10, recipe="speedup")
+    schedule = [Phase(0), Phase(0.5, gemms="wgrad")]
+    short = make_run(small_llama(), tmp_path, 5, schedule=schedule).fit()
+    longer = make_run(small_llama(), tmp_path / "longer", 10, schedule=schedule)
     with pytest.warns(Sparse24Warning, match=r"steps \[0, 2\].*\[0, 5\]"):
         longer.fit(short.checkpoint(2))
     assert {layer.calls for layer in longer.callback.report().converted} == {8}

@@ -151,16 +151,10 @@ def test_each_recipe_resumes_exactly_on_the_kernels(make_run, recipe, tmp_path):
     oracle.assert_same(weights(run("again").fit(whole.checkpoint(4)).model), weights(whole.model))
 
 
-def test_dense_fp8_takes_the_first_blocks_experts_for_the_run(tmp_path):
-    model = fresh(num_hidden_layers=2)
-    classes = list(map(type, model.modules()))
-    run = runs.LightningRun(model, tmp_path, 4, recipe="speedup", fp8="all").fit()
-    assert [it.dense_fp8 for it in run.callback.report() if it.experts] == [
-        True,
-        True,
-        False,
-        False,
-    ]
+def test_the_dense_recipe_runs_experts_in_fp8(tmp_path):
+    classes = list(map(type, (model := fresh()).modules()))
+    run = runs.LightningRun(model, tmp_path, 4, recipe="dense", fp8="all").fit()
+    assert [it.dense_fp8 for it in run.callback.report() if it.experts] == [True, True]
     assert list(map(type, model.modules())) == classes
 
 
@@ -257,12 +251,6 @@ def test_an_older_checkpoint_goes_on_with_the_attention_that_auto_took(make_run,
     oracle.assert_same(weights(again.model), weights(whole.model))
 
 
-def test_speedup_spares_the_first_blocks_experts(tmp_path):
-    run = runs.LightningRun(fresh(num_hidden_layers=2), tmp_path, 4, recipe="speedup").fit()
-    reasons = [it.reason for it in run.callback.report() if it.experts]
-    assert reasons == ["first block", "first block", "", ""]
-
-
 def test_speedup_on_a_gpu_leaves_experts_that_could_only_cost(device, tmp_path, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(stack_rules, "_why_no_gain", lambda *_: "no kernel")
@@ -336,13 +324,15 @@ def test_calibration_keeps_the_outputs_better_than_magnitude(family, has_memory,
 
 
 @layouts
-def test_trained_experts_are_calibrated_by_default(family, tmp_path):
+def test_trained_experts_stay_dense_by_default(family, tmp_path):
     for is_trained in (False, True):
         model = fresh(family, hidden_size=64, intermediate_size=64)
         for matrix in sparse_matrices(model) if is_trained else ():
             matrix += 0.1 * torch.randn(len(matrix), 1) * torch.randn(matrix.shape[1])
         run = runs.LightningRun(model, tmp_path / str(is_trained), 4).fit()
-        assert run.state(run.checkpoint(4))["recipe"]["calibrates"] == is_trained
+        assert run.state(run.checkpoint(4))["recipe"]["name"] == (
+            "speedup" if is_trained else "sparse"
+        )
 
 
 def test_frozen_experts_under_adapters_are_pruned_and_resume(tmp_path):

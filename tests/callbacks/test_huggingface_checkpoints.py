@@ -57,7 +57,7 @@ def test_a_best_model_from_before_the_callback_was_added_is_not_pruned(tmp_path)
 
     best = train([], 2)
     with pytest.warns(Sparse24Warning, match="from step 1, was written in a dense phase"):
-        oracle.assert_same(train([Sparse24TrainerCallback()], 4, resume=True), best)
+        oracle.assert_same(train([Sparse24TrainerCallback(recipe="sparse")], 4, True), best)
 
 
 @pytest.mark.parametrize("event", ["on_step_begin", "on_pre_optimizer_step", "on_step_end"])

@@ -250,7 +250,8 @@ def test_lora_trains_only_the_adapters(make_run, device, tmp_path):
 
 @pytest.mark.parametrize("make_base", [pruned_llama, small_llama])
 def test_lora_resumes_exactly(make_run, make_base, tmp_path, recwarn):
-    whole = make_run(with_lora(make_base()), tmp_path, 4).fit()
+    recipe = "sparse" if make_base is small_llama else None
+    whole = make_run(with_lora(make_base()), tmp_path, 4, recipe=recipe).fit()
     resumed = make_run(with_lora(make_base()), tmp_path / "b", 4).fit(whole.checkpoint(2))
     oracle.assert_same(resumed.model.state_dict(), whole.model.state_dict())
     loses_the_mask = make_run is HuggingFaceRun and make_base is small_llama
@@ -262,7 +263,7 @@ def test_lora_resumes_exactly(make_run, make_base, tmp_path, recwarn):
 
 def test_dora_needs_a_base_that_is_24(tmp_path):
     with pytest.raises(RuntimeError, match="does not support DoRA"):
-        HuggingFaceRun(with_lora(small_llama(), use_dora=True), tmp_path, 2).fit()
+        HuggingFaceRun(with_lora(small_llama(), use_dora=True), tmp_path, 2, recipe="prune").fit()
     sparse, dense = (
         HuggingFaceRun(with_lora(pruned_llama(), use_dora=True), tmp_path, 2, dense=flag).fit()
         for flag in (False, True)

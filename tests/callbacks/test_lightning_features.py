@@ -109,7 +109,7 @@ def test_iterable_data_of_unknown_length():
     assert calls(fit(module, options={"schedule": [Phase(1)]}, **length)) == 3
     assert is_24(module)
     with pytest.raises(ValueError, match="length is unknown"):
-        fit(Module(), options={"recipe": "speedup"}, **length)
+        fit(Module(), options={"schedule": [Phase(0.5)]}, **length)
     with pytest.warns(UserWarning, match="ended after 3 steps, before sparsity started"):
         fit(Module(), options={"schedule": [Phase(9)]}, **length)
 

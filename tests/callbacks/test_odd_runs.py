@@ -21,13 +21,13 @@ from tests.callbacks.regression import Regression, fit
 from tests.callbacks.runs import HuggingFaceRun, is_24, small_llama, weights
 
 
-def test_speedup_that_stops_early_says_that_the_model_is_24():
+def test_a_run_that_stops_before_its_dense_tail_says_that_the_model_is_24():
     class Module(Regression):
         def on_train_batch_end(self, *_):
             self.trainer.should_stop = self.global_step == 7
 
     with pytest.warns(Sparse24Warning, match="dropped at step 10. So the model is 2:4, not dense"):
-        fit(Module(), options={"recipe": "speedup"}, max_steps=20)
+        fit(Module(), options={"schedule": [Phase(0), Phase(10, enabled=False)]}, max_steps=20)
 
 
 def test_an_optimizer_of_another_model_changes_nothing():

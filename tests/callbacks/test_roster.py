@@ -63,7 +63,7 @@ def test_a_run_with_a_teacher_resumes_exactly(tmp_path):
 
 def test_a_frozen_layer_that_is_named_is_pruned_with_a_warning():
     with pytest.warns(Sparse24Warning, match=r"pruned all the same.*teacher\.0"):
-        fit(module := Distilling(), options={"layers": ["net", "teacher"]})
+        fit(module := Distilling(), options={"layers": ["net", "teacher"], "recipe": "sparse"})
     assert is_24(module.teacher)
 
 

@@ -17,7 +17,7 @@ from tests.callbacks import runs
 KEYS = {
     f"sp24/{key}"
     for key in ("enabled", "phase", "sparsity", "model_sparsity", "kept_energy", "flip_rate")
-}
+} | {"sp24/sparse_flops", "sp24/gradient_dropped_energy"}
 
 
 @pytest.fixture(params=["lightning", "huggingface"])
@@ -123,6 +123,8 @@ def test_a_whole_schedule_equals_masked_dense_training(fit, make, pattern, last_
             "sp24/model_sparsity": pruned / model.num_parameters(),
             "sp24/kept_energy": kept_energy if last_interval else 1,  # frozen masks hold nothing
             "sp24/flip_rate": flip_rate,
+            "sp24/sparse_flops": 2 / 3 if pattern == "transposable" else 1 / 3,
+            "sp24/gradient_dropped_energy": 0,
         },
         rel=1e-5,
     )
@@ -150,7 +152,7 @@ def test_speedup_ends_dense(fit, device):
     callback = fit(model, device, steps=10, recipe="speedup")
     assert all(weight.all() for weight in models.mlp_weights(model).values())
     assert {layer.calls for layer in callback.report().converted} == {9}
-    assert (callback.stats["sp24/phase"], callback.stats["sp24/sparsity"]) == (1, 0)
+    assert (callback.stats["sp24/phase"], callback.stats["sp24/sparsity"]) == (0, 0)
     assert callback.stats.keys() == KEYS
 
 
@@ -276,7 +278,7 @@ def test_the_final_model_is_the_last_one_evaluated(tmp_path):
     assert trainer.state.log_history[-2]["eval_loss"] == trainer.evaluate()["eval_loss"]
 
 
-def test_the_speedup_recipe_turns_dense_from_the_masked_weights(make_run, device, tmp_path):
+def test_a_schedule_under_speedup_turns_dense_from_the_masked_weights(make_run, device, tmp_path):
     model, seen = runs.small_llama(), {}
 
     def still(parameters):
@@ -285,7 +287,8 @@ def test_the_speedup_recipe_turns_dense_from_the_masked_weights(make_run, device
     def look(step):
         seen[step] = runs.logits(model)
 
-    run = make_run(model, tmp_path, 10, device, look, still, recipe="speedup").fit()
+    options = {"recipe": "speedup", "schedule": [Phase(1), Phase(5, enabled=False)]}
+    run = make_run(model, tmp_path, 10, device, look, still, **options).fit()
     assert run.callback.stats["sp24/sparsity"] == 0
     assert runs.is_24(model)
     torch.testing.assert_close(seen[10], seen[5], rtol=0.02, atol=2e-3)

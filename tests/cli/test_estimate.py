@@ -25,7 +25,7 @@ def test_shapes_are_counted_for_each_selection():
     mlp, attention = {(32, 128): 2, (128, 32): 2}, {(32, 96): 2, (32, 32): 2}
     shapes = {key: by_weight(counts) for key, counts in layer_shapes(models.gpt2()).items()}
     assert (shapes["auto"], shapes["all"]) == (mlp, mlp | attention)
-    assert shapes["later blocks"] == dict.fromkeys(mlp | attention, 1)
+    assert (shapes["with attention"], shapes["first"]) == (mlp | attention, {(32, 128): 2})
 
 
 def last_row(dense, sparse, step_ms):
@@ -52,7 +52,7 @@ def test_dense_fp8_stands_beside_the_recipes():
         return estimate.Cost(5 if work.fp8 else 10, 1)
 
     lines = describe(estimate.SETTINGS, layer_shapes(models.gpt2()), cost_of, None).splitlines()
-    assert lines[2].split() == ["dense", "FP8", "40.0", "8.0", "2.00x", "-", "-"]
+    assert lines[2].split() == ['recipe="dense",', 'fp8="all"', "40.0", "8.0", "2.00x", "-", "-"]
     assert [line.split()[-3] for line in lines[3:7]] == ["2.00x", "1.00x"] * 2
     assert "need --step-ms" in lines[-1]
 
@@ -87,9 +87,9 @@ def test_the_whole_command_with_the_gpu_replaced_by_the_cpu(folder, capsys, monk
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "CPU")
     assert main(["estimate", folder, "--tokens", "16"]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
-    # Of 14 layers, the second block's 7 are sparse after 20 steps of 3,000.
+    # All 14 layers are sparse after 20 steps of 3,000.
     assert ["dense", "28.0", "0.1", "1.00x", "-", "-"] in rows
-    assert ['recipe="speedup"', "21.0", "0.1", "1.33x", "-", "-"] in rows
+    assert ['recipe="speedup"', "14.1", "0.1", "1.99x", "-", "-"] in rows
 
 
 @pytest.mark.gpu
@@ -104,7 +104,7 @@ def test_a_module_of_experts_counts_as_one_layer():
     shapes = layer_shapes(mixture(num_hidden_layers=3))
     ((experts, count),) = shapes["auto"].items()
     assert (experts.sizes, count) == (((4, 32, 16), (4, 16, 16)), 3)
-    assert by_weight(shapes["later blocks"]) == {(4, 32, 16): 2, (16, 16): 8}
+    assert by_weight(shapes["with attention"]) == {(4, 32, 16): 3, (16, 16): 12}
 
 
 def test_it_says_why_it_leaves_stacked_experts_out():

@@ -23,9 +23,9 @@ CASES = {
     "speedup": {"recipe": "speedup", "weight_grad": "exact"},  # each rank has its own noise
     "prune": {"recipe": "prune", "schedule": [Phase(2, mask_interval=2)]},
     "keep": {"recipe": "keep"},
-    "trained": {},
+    "trained": {"weight_grad": "exact"},
 }
-CALIBRATED = "prune", "trained"
+CALIBRATED = ("prune",)
 
 
 class Mlp(nn.Module):

@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 
+from lightning_sp24.backends import estimate, noise, reference
+from lightning_sp24.core import plan
 from tests import oracle
 from tests.released import cases, runs
 from tests.released.cases import FOLDER, assert_close
@@ -33,6 +36,37 @@ def resumed(release, name, trainer, output):
     return model, torch.load(folder / "final_weights.pt")[trainer]
 
 
+@pytest.fixture
+def released_estimate(monkeypatch):
+    """The releases kept one of each two tokens of the gradient. With their estimate and their
+    random numbers, all else about a run can be compared exactly.
+    """
+
+    def one_of_two(matrix):
+        (rows, cols), key = matrix.shape, noise.key(matrix.device)
+        inner = noise._scramble(key ^ noise._scramble(key >> 32))
+        outer, indices = noise._scramble(inner + (key >> 32)), torch.arange((rows + 3) // 4 * cols)
+        words = noise._scramble(noise._scramble(indices + inner) ^ outer).view(-1, cols)
+        key += 1
+        uniform = (torch.stack((words & 0xFFFF, words >> 16), 1).flatten(0, 1) + 0.5) / 65536
+        pairs = F.pad(matrix, (0, 0, 0, -rows % 4)).reshape(-1, 2, cols)
+        total = pairs.abs().sum(1)
+        is_first = (pairs[:, 1] == 0) | (uniform * total < pairs[:, 0].abs())
+        kept = total.unsqueeze(1).copysign(pairs) * torch.stack((is_first, ~is_first), 1)
+        return kept.flatten(0, 1)[:rows]
+
+    def unrounded(matrix, _, scale):
+        return matrix.float() / (1 if scale is None else scale)
+
+    monkeypatch.setattr(estimate, "along_columns", one_of_two)
+    monkeypatch.setattr(reference, "_as_ranked", unrounded)
+    monkeypatch.setattr(plan, "_with_sparse_hidden_values", list)
+    plan.cached_plan.cache_clear()
+    yield
+    plan.cached_plan.cache_clear()
+
+
+@pytest.mark.usefixtures("released_estimate")
 @pytest.mark.parametrize("run", [run for run in RUNS if run not in CALIBRATING], ids="-".join)
 def test_a_checkpoint_continues_to_where_its_release_ended(run, tmp_path):
     model, expected = resumed(*run, tmp_path)

@@ -292,7 +292,7 @@ def test_a_loop_that_outlasts_its_length_is_warned():
         ({"optimizer": sgd(network().parameters())}, ValueError, "none of the model's parameters"),
         ({"total_steps": 0}, ValueError, "positive int"),
         ({"total_steps": 2.5}, ValueError, "positive int"),
-        ({"recipe": "speedup"}, ValueError, "total_steps"),
+        ({"schedule": [Phase(0.5)]}, ValueError, "total_steps"),
         ({"recipe": "sparce"}, ValueError, "Did you mean 'sparse'"),
     ],
 )

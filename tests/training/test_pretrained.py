@@ -23,7 +23,7 @@ from tests.training.test_loop import train_llama
 
 fresh_llama = functools.partial(runs.small_llama, hidden_size=128, intermediate_size=256)
 
-DAMAGE = "These weights are trained"
+DAMAGE = "These weights may be trained"
 INITIALISERS = [
     functools.partial(nn.init.kaiming_uniform_, a=5**0.5),  # nn.Linear's
     functools.partial(nn.init.normal_, std=0.003),
@@ -170,11 +170,11 @@ def test_an_upcycled_mixture_is_trained():
 
 
 @pytest.mark.parametrize("make_run", runs.RUNS.values())
-@pytest.mark.parametrize("recipe", ["prune", "sparse"])
+@pytest.mark.parametrize("recipe", ["speedup", "sparse"])
 def test_the_weights_choose_the_recipe_and_a_checkpoint_keeps_it(
     make_run, recipe, trained, tmp_path, capsys
 ):
-    start, fresh = (trained, fresh_llama())[:: 1 if recipe == "prune" else -1]
+    start, fresh = (trained, fresh_llama())[:: 1 if recipe == "speedup" else -1]
     named = make_run(copy.deepcopy(start), tmp_path / "named", 14, recipe=recipe).fit()
     assert "The recipe is" not in capsys.readouterr().out
     whole = make_run(start, tmp_path / "whole", 14).fit()
@@ -195,18 +195,31 @@ def test_an_initialisation_that_was_saved_and_loaded_is_still_one(tmp_path, caps
 
 def test_the_distributed_case_is_one_of_trained_weights(capsys):
     loop.alone("trained")
-    assert "The recipe is 'prune'" in capsys.readouterr().out
+    assert "The recipe is 'speedup'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("how", ["under adapters", "in no optimizer"])
+def test_new_weights_that_are_not_being_trained_are_not_cut(how, capsys):
+    model = fresh_llama()
+    if how == "under adapters":
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    trained = [it for name, it in model.named_parameters() if "lora" in name or "norm" in name]
+    with Sparse24Session(model, optimizer := models.adamw(trained), total_steps=2) as session:
+        train_llama(model, optimizer, 2)
+    assert "The recipe is 'speedup'" in capsys.readouterr().out
+    assert all(it.all() for name, it in model.named_parameters() if "lora" not in name)
+    assert how != "under adapters" or session.stats["sp24/sparse_flops"] > 0.2
 
 
 def test_a_named_pattern_stays(trained):
-    session, optimizer = session_for(trained, pattern="transposable")
+    session, optimizer = session_for(trained, recipe="prune", pattern="transposable")
     with session:
         train_llama(trained, optimizer, 12)
     assert runs.is_24(trained)
     assert all(it["input_norms"] is not None for it in session.state_dict()["layers"].values())
 
 
-@pytest.mark.parametrize(("frozen", "recipe"), [("teacher", "sparse"), ("student", "prune")])
+@pytest.mark.parametrize(("frozen", "recipe"), [("teacher", "sparse"), ("student", "speedup")])
 def test_a_frozen_model_beside_the_trained_one_has_no_say(trained, frozen, recipe, capsys):
     pair = nn.ModuleDict({"teacher": trained, "student": fresh_llama()})
     pair[frozen].requires_grad_(False)
@@ -220,7 +233,6 @@ def test_speedup_leaves_trained_weights_whole_and_a_checkpoint_keeps_that(
 ):
     whole = make_run(trained, tmp_path / "whole", 4, recipe="speedup").fit()
     printed = capsys.readouterr().out
-    assert "prunes nothing, because the weights look trained" in printed
     assert "dense forward with 2:4 backward to the end" in printed
     assert "2:4 weight" not in printed
     assert all(it.calls for it in whole.callback.report().converted)

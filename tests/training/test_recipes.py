@@ -11,9 +11,8 @@ from lightning_sp24.training.schedule import Timeline, has_masks, parse_schedule
 
 
 def test_a_recipe_scales_with_the_run():
-    masked, tail = "forward+dgrad+wgrad", "dgrad+wgrad"
-    assert RECIPES["speedup"].phases(100) == (Phase(10, gemms=masked), Phase(50, gemms=tail))
-    assert RECIPES["speedup"].phases(1000) == (Phase(20, gemms=masked), Phase(500, gemms=tail))
+    assert RECIPES["speedup"].phases(100) == (Phase(10, gemms="auto+wgrad"),)
+    assert RECIPES["speedup"].phases(1000) == (Phase(20, gemms="auto+wgrad"),)
     assert RECIPES["prune"].phases(1000) == (Phase(100, "dense", mask_interval=None),)
 
 
@@ -22,7 +21,9 @@ def test_every_phase_runs_however_short_the_run(recipe, steps):
     with warnings.catch_warnings():
         warnings.simplefilter("error", Sparse24Warning)
         timeline = Timeline.resolve(parse_schedule(recipe.phases(steps)), steps)
-    assert has_masks(timeline.position(steps - 1).phase) == (recipe.tail_from is None or steps == 1)
+    assert has_masks(timeline.position(steps - 1).phase) == (
+        recipe.name not in ("speedup", "dense")
+    )
 
 
 @pytest.mark.parametrize(
@@ -31,9 +32,9 @@ def test_every_phase_runs_however_short_the_run(recipe, steps):
         ({"recipe": "sparse", "fp8": True}, [None]),
         ({"recipe": "sparse", "fp8": "all"}, ["forward+dgrad+wgrad"]),
         ({"fp8": "all", "weight_grad": "exact"}, ["forward+dgrad"]),
-        ({"recipe": "speedup", "weight_grad": "exact"}, ["forward+dgrad", "dgrad"]),
-        ({"recipe": "speedup", "backend": "cusparselt"}, ["forward+dgrad", "dgrad"]),
-        ({"recipe": "speedup", "layers": {"mlp": "activation"}}, [None, None]),
+        ({"recipe": "speedup", "weight_grad": "exact"}, ["auto"]),
+        ({"recipe": "speedup", "backend": "cusparselt"}, ["auto"]),
+        ({"recipe": "speedup", "layers": {"mlp": "activation"}}, ["auto", None]),
     ],
     ids=str,
 )
@@ -54,8 +55,7 @@ def test_masked_decay_grows_with_the_run():
 def test_a_run_of_unknown_length_is_sparse_throughout():
     assert RECIPES["sparse"].phases(None) == (Phase(0, masked_decay=2e-4),)
     assert RECIPES["prune"].phases(None) == (Phase(0, "dense", mask_interval=None),)
-    with pytest.raises(ValueError, match="length is unknown"):
-        RECIPES["speedup"].phases(None)
+    assert RECIPES["speedup"].phases(None) == (Phase(0, gemms="auto+wgrad"),)
 
 
 @pytest.mark.parametrize(
