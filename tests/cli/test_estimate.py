@@ -120,7 +120,7 @@ def test_it_says_why_it_leaves_stacked_experts_out():
 def test_experts_are_timed(family, tmp_path, capsys, recwarn):
     wide_mixture(family, num_hidden_layers=2).config.save_pretrained(tmp_path)
     assert main(["estimate", str(tmp_path), "--tokens", "256"]) == 0
-    assert capsys.readouterr().out.count("recipe=") == 4
+    assert capsys.readouterr().out.count("recipe=") == 5
     assert not any("stacked experts" in str(warning.message) for warning in recwarn)
 
 
