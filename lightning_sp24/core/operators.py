@@ -6,7 +6,6 @@ neither None nor one of its arguments.
 
 import ast
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,8 +32,7 @@ _NAMES: dict[str, Any] = {"torch": torch} | {kind.__name__: kind for kind in _TY
 
 def run_forward(plan: Plan, usages: Sequence[Usage | None], inputs: Flat) -> Flat:
     results = _run(_forward, plan, inputs)
-    x, scores = required(inputs[0]), inputs[1]
-    rows = math.prod(x.shape[:-1] if scores is None else scores.shape)
+    rows = Inputs.rows(plan, inputs)
     for layer, usage in zip(plan.layers, usages, strict=True):
         if usage is None:
             continue
@@ -47,7 +45,7 @@ def run_forward(plan: Plan, usages: Sequence[Usage | None], inputs: Flat) -> Fla
             usage.ran_dense_fp8 |= layer.gemms.forward.fp8
     if usage is not None and usage.watched == "input":
         saved = ForBackward.unflatten(plan, Outputs.take_kept(plan, results)[0][1:])
-        energy.of_input(plan, usage, x, saved)
+        energy.of_input(plan, usage, required(inputs[0]), saved)
     return results
 
 

@@ -3,6 +3,7 @@
 Autograd, operators and replays take flat lists. The order of each is written here, and only here.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -38,6 +39,12 @@ class Inputs(NamedTuple):
     def constants(casts: Iterable[Cast], routing: Routing | None) -> Flat:
         """What follows the tensors that can have a gradient. The input's cast comes first."""
         return [tensor for record in (*casts, routing or ()) for tensor in record]
+
+    @staticmethod
+    def rows(plan: Plan, flat: Flat) -> int:
+        """How many rows each layer multiplies: the tokens, or their choices of experts."""
+        x, places = required(flat[0]), flat[-1]
+        return required(places).numel() if plan.layers[0].experts else math.prod(x.shape[:-1])
 
     @classmethod
     def unflatten(cls, plan: Plan, flat: Flat) -> Self:

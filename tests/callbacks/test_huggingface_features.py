@@ -77,7 +77,8 @@ def test_fp16_with_a_grad_scaler_follows_fp32(fused, tmp_path):
     assert {layer.backend for layer in callback.report().converted} == {"native"}
     full, reference = train(tmp_path, "cuda", optimizer, **options)
     assert_alike(half, full, exact=False)
-    assert callback.stats == pytest.approx(reference.stats, abs=5e-3)
+    on_sparse_cores = {"sp24/sparse_flops": 2 / 3}  # which fp32 does not reach
+    assert callback.stats == pytest.approx(reference.stats | on_sparse_cores, abs=5e-3)
 
 
 def test_iterable_data_of_unknown_length(tmp_path):

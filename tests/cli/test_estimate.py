@@ -96,7 +96,7 @@ def test_the_whole_command_with_the_gpu_replaced_by_the_cpu(folder, capsys, monk
 def test_every_setting_gets_a_row(folder, capsys):
     assert main(["estimate", folder, "--tokens", "256", "--step-ms", "1000"]) == 0
     rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("recipe=")]
-    assert len(rows) == (4 if torch.cuda.get_device_capability()[0] == 9 else 2)
+    assert len(rows) == (5 if torch.cuda.get_device_capability()[0] == 9 else 2)
     assert all(row.count("x") >= 2 for row in rows)
 
 
