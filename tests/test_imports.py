@@ -10,7 +10,7 @@ PACKAGE = Path(lightning_sp24.__file__).parent
 LAYERS = [
     {"__init__", "__main__", "_released"},
     {"callbacks"},
-    {"cli", "compat"},
+    {"cli", "compat", "huggingface"},
     *({name} for name in ("training", "pruning", "serving", "distributed", "conversion")),
     *({name} for name in ("nn", "weights", "core", "tensor", "ops", "backends")),
 ]

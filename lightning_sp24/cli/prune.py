@@ -20,8 +20,6 @@ from lightning_sp24.pruning.oneshot import sampling
 from lightning_sp24.pruning.oneshot.prune import prune, select_layers, usable_device
 from lightning_sp24.serving.packed_file import save_packed
 
-PACKED_NAME = "model.sp24.safetensors"
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, default = parser.add_argument, "default: %(default)s"
@@ -35,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokens", type=int, help="how many to calibrate and score on (default: by the model)")
     add("--sequence-length", type=int, help=f"default: up to {budget.SAMPLE_LENGTH}")
     add("--device", help="where the work is done (default: the GPU, if there is one)")
-    add("--packed", action="store_true", help=f"write the weights compact, as {PACKED_NAME}")
+    add("--packed", action="store_true", help="write the weights compact, for serving")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -93,10 +91,7 @@ def _save(model: Any, tokenizer: Any, out: Path, is_packed: bool) -> None:
     with atomic.replacing(out) as folder:
         folder.mkdir()
         if is_packed:
-            save_packed(model, folder / PACKED_NAME)
-            model.config.save_pretrained(folder)
-            if model.can_generate():
-                model.generation_config.save_pretrained(folder)
+            save_packed(model, folder)
         else:
             try:
                 model.save_pretrained(folder)

@@ -19,7 +19,7 @@ Slot = tuple[nn.Module, str]
 @torch.no_grad()
 def computed_buffers(model: nn.Module) -> dict[Slot, Tensor]:
     """The non-persistent buffers on the meta device, as `from_pretrained` would compute them."""
-    if not _is_pretrained_model(model):
+    if not is_pretrained_model(model):
         return dict(ChainMap(*map(computed_buffers, model.children())))
     memo: dict[int, Tensor] = {}
     blanks = {
@@ -39,18 +39,30 @@ def computed_buffers(model: nn.Module) -> dict[Slot, Tensor]:
 def _initialize(module: nn.Module, model: Any) -> None:
     """As `initialize_weights` does, but also in modules that are marked as initialised."""
     for child in module.children():
-        _initialize(child, child if _is_pretrained_model(child) else model)
+        _initialize(child, child if is_pretrained_model(child) else model)
     model._init_weights(module)
 
 
-def _is_pretrained_model(module: nn.Module) -> bool:
+def is_pretrained_model(module: nn.Module) -> bool:
     return any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__)
 
 
 def kept_in_fp32(model: nn.Module, dtypes: Iterable[torch.dtype]) -> set[str]:
     """The parts of names that mark what `from_pretrained` keeps in fp32 in a model of `dtypes`."""
-    models: Iterable[Any] = filter(_is_pretrained_model, model.modules())
+    models: Iterable[Any] = filter(is_pretrained_model, model.modules())
     return {part for inner in models for dtype in dtypes for part in inner._get_dtype_plan(dtype)}
+
+
+def ignore_on_load(model: Any, patterns: set[str]) -> None:
+    """Keep `from_pretrained` from reporting a checkpoint's keys that match as unexpected."""
+    known = model._keys_to_ignore_on_load_unexpected or ()
+    model._keys_to_ignore_on_load_unexpected = {*known, *patterns}
+
+
+def follow_class(module: nn.Module) -> None:
+    """Let the hook that a `device_map` has put on a module call the `forward` of its new class."""
+    if "_old_forward" in vars(module):
+        vars(module)["_old_forward"] = type(module).forward.__get__(module)
 
 
 def divisors(model: nn.Module) -> dict[Slot, int]:

@@ -2,23 +2,25 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from lightning_sp24 import atomic
 from lightning_sp24.conversion import experts, structure
 from lightning_sp24.conversion.convert import disable_fused_evaluation, sparse_layers
+from lightning_sp24.conversion.selection import Decision
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.internals import huggingface
 from lightning_sp24.nn.experts import GroupedExperts
 from lightning_sp24.nn.linear import SparseLayer
-from lightning_sp24.serving import inference, packed_format
+from lightning_sp24.serving import inference, packed_folder
 from lightning_sp24.serving.packed import DTYPES, PackedLayer
 from lightning_sp24.serving.packed_experts import StackMatrix
-from lightning_sp24.serving.packed_format import POSITIONS, VALUES, Matrix, Reader
+from lightning_sp24.serving.packed_format import Contents, Matrix, Reader
 from lightning_sp24.weights.stack import Stack, parent_of
 from lightning_sp24.weights.store import is_transposed, oriented
 
@@ -42,41 +44,55 @@ class _Slot(NamedTuple):
 
 
 def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Write the model's whole state to one safetensors file, with its 2:4 weights compact.
+    """Write the model's whole state, with its 2:4 weights compact, and leave the model unchanged.
 
     Those are the weights that are packed, or else those that `pack_for_inference` would pack,
-    and stacks of experts. The model is not changed, and the file appears whole or not at all.
+    and stacks of experts. A save that fails leaves what was there before.
+
+    Args:
+        path: One safetensors file to write. For a transformers model it may be a folder that
+            exists, which `from_pretrained` then loads after `import lightning_sp24.huggingface`.
     """
-    path, slots = Path(path), dict(_slots(model))
-    if path.is_dir() or not path.parent.is_dir():
-        raise FileNotFoundError(f"{path} must name a file in a folder that exists.")
+    path = Path(path)
+    if path.is_dir():
+        packed_folder.write(structure.uncompiled(model), path, contents(model))
+    elif path.parent.is_dir():
+        with atomic.replacing(path) as partial:
+            next(contents(model, shards=False)).write(partial)
+    else:
+        raise FileNotFoundError(f"{path} must name a folder that exists, or a file in one.")
+
+
+def contents(model: nn.Module, shards: bool = True) -> Iterator[Contents]:
+    """Yield what each file of the model holds, so that the CPU needs room for only one."""
+    slots = dict(_slots(model))
     _check_plain(model, slots)
     if absent := [name for name, slot in slots.items() if slot.tensor.is_meta]:
         raise ValueError(f"These tensors are on the meta device; load them: {listing(absent, 3)}.")
     compact, divisors = _compact_slots(model), huggingface.divisors(model)
-    tensors, matrices, aliases = {}, {}, {}
-    first_names: dict[object, str] = {}
-    storages: set[int] = set()
+    tied_names = defaultdict(list)
     for name, slot in slots.items():
-        first = first_names.setdefault(slot if slot in compact else id(slot.tensor), name)
-        if first != name:
-            aliases[name] = first
-        elif slot in compact:
-            matrices[name], matrix = _matrix(slot)
-            values, positions = packed_format.compress(matrix)
-            tensors[name + VALUES], tensors[name + POSITIONS] = values.cpu(), positions.cpu()
+        tied_names[slot if slot in compact else id(slot.tensor)].append(name)
+    file, storages = Contents(), set[int]()
+    for name, *aliases in tied_names.values():
+        if shards and file.nbytes >= packed_folder.SHARD_BYTES:
+            yield file
+            file = Contents()
+        file.aliases |= dict.fromkeys(aliases, name)
+        file.derived += [known_as for known_as in (name, *aliases) if slots[known_as].is_derived]
+        if (slot := slots[name]) in compact:
+            file.add_matrix(name, *_matrix(slot))
         else:
             tensor = slot.tensor.detach().cpu().contiguous()
             tensor = tensor * divisors[slot] if slot in divisors else tensor
             storage = tensor.untyped_storage().data_ptr()  # safetensors refuses views of one
-            tensors[name] = tensor.clone() if storage in storages else tensor
+            file.add(name, tensor.clone() if storage in storages else tensor)
             storages.add(storage)
-    derived = [name for name, slot in slots.items() if slot.is_derived]
-    packed_format.write(path, tensors, matrices, aliases, derived)
+    yield file
 
 
 def load_packed(model: Model, path: str | os.PathLike[str]) -> Model:
-    """Load what `save_packed` wrote, as `load_state_dict` would, and pack its 2:4 weights.
+    """Load the file or folder that `save_packed` wrote, and pack its 2:4 weights.
 
     `model` has the saved one's architecture, and is returned in evaluation mode. On the meta
     device it gets its tensors on the CPU. A file that is refused leaves it as it was.
@@ -97,13 +113,38 @@ def load_packed(model: Model, path: str | os.PathLike[str]) -> Model:
             module.load_state_dict(module.state_dict())
         for part in group:
             left |= loader.pack(part)
+    finish_loading(model, left)
+    return model.eval()
+
+
+def pack_loaded(module: nn.Module, decisions: Sequence[Decision]) -> dict[str, str]:
+    """Pack a module whose weights a file had compact, or return why each of them cannot be."""
+    chosen, skipped = inference.choose(decisions)
+    for name, layer in chosen.items():
+        if layer.weight.dtype not in DTYPES:
+            skipped[name] = f"{layer.weight.dtype}, and only bf16 and fp16 can be packed"
+    if not skipped:
+        inference.pack_module(module)
+    return skipped
+
+
+def decisions_by_module(model: nn.Module) -> dict[nn.Module, list[Decision]]:
+    """The decision for each linear layer, and those for the stacks of each module of experts."""
+    decisions = defaultdict(list)
+    for decision in inference.decide(model):
+        decisions[parent_of(decision.module)].append(decision)
+    return decisions
+
+
+def finish_loading(model: nn.Module, left: Mapping[str, str]) -> None:
+    """Make a loaded model what `pack_for_inference` gives, and warn of the layers `left` dense."""
+    packed_folder.forget_folder(model)
     disable_fused_evaluation(model)
     if left:
         warn(
             "These 2:4 layers or experts take their full memory and time, as they are loaded "
             f"dense, with their zeros: {inference.explain(left)}."
         )
-    return model.eval()
 
 
 class _Loader:
@@ -122,9 +163,7 @@ class _Loader:
             for slot in slots.values()
             if slot.is_derived and not slot.tensor.is_meta
         }
-        self._decisions = defaultdict(list)
-        for decision in inference.decide(model):
-            self._decisions[parent_of(decision.module)].append(decision)
+        self._decisions = decisions_by_module(model)
         self._sources = self._match(slots)
         self._dtypes = _dtypes(model, slots, file)
         self._divisors = huggingface.divisors(model)
@@ -154,13 +193,7 @@ class _Loader:
         """Pack the module if the file has its weights compact, or return why that cannot be."""
         if not any(self._sources.get(slot) in self._file.matrices for slot in _own_slots(module)):
             return {}
-        chosen, skipped = inference.choose(self._decisions[module])
-        for name, layer in chosen.items():
-            if layer.weight.dtype not in DTYPES:
-                skipped[name] = f"{layer.weight.dtype}, and only bf16 and fp16 can be packed"
-        if not skipped:
-            inference.pack_module(module)
-        return skipped
+        return pack_loaded(module, self._decisions[module])
 
     def _match(self, slots: Mapping[str, _Slot]) -> dict[_Slot, str]:
         """For each of the model's tensors that is to be read, its name in the file."""

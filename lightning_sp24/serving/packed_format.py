@@ -6,8 +6,9 @@ Nothing here knows of a model or of the kernels.
 import json
 import zlib
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,12 +16,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lightning_sp24 import atomic, masks
+from lightning_sp24 import masks
 
 VERSIONS = (1, 2)
 """The second adds stacks of experts. A file without any is written as the first."""
 METADATA_KEY = "lightning_sp24"
 VALUES, POSITIONS = ":values", ":positions"
+FILE_NAME = "model.sp24.safetensors"
+"""The packed file of a model folder. If there are shards, their list has `LIST_SUFFIX` added."""
+LIST_SUFFIX = ".index.json"
 
 
 class Matrix(NamedTuple):
@@ -54,69 +58,75 @@ class Matrix(NamedTuple):
         return {key: value for key, value in self._asdict().items() if key != "experts" or value}
 
 
-def compress(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The values and positions of an [outputs, inputs] matrix that is 2:4 along its rows."""
-    values, positions = masks.two_of_four(masks.in_groups(matrix))
-    nibbles = (positions[..., 0] | positions[..., 1] << 2).flatten()
-    low, high = F.pad(nibbles, (0, len(nibbles) % 2)).view(-1, 2).unbind(1)
-    return values.flatten(1), low | high << 4
+@dataclass
+class Contents:
+    """What one file holds: contiguous CPU tensors, and the entries of their index."""
 
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    matrices: dict[str, Matrix] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
+    """Further names of a tied tensor, each with the name that it is stored under."""
+    derived: list[str] = field(default_factory=list)
+    """Buffers that a state dict leaves out, and that a model on the meta device lacks."""
+    nbytes: int = 0
 
-def write(
-    path: Path,
-    tensors: Mapping[str, Tensor],
-    matrices: Mapping[str, Matrix],
-    aliases: Mapping[str, str],
-    derived: list[str],
-) -> None:
-    """Write contiguous CPU tensors and their index. The file appears whole, or not at all."""
-    index = {
-        "version": 2 if any(matrix.experts for matrix in matrices.values()) else 1,
-        "matrices": {name: matrix.as_entry() for name, matrix in matrices.items()},
-        "aliases": aliases,
-        "derived": derived,
-        "crc32": {name: _checksum(tensor) for name, tensor in tensors.items()},
-    }
-    index["index_crc32"] = _index_checksum(index, tensors)
-    with atomic.replacing(path) as partial:
-        partial.touch()
-        mode = partial.stat().st_mode  # safetensors would let only its user read it
+    def add(self, name: str, tensor: Tensor) -> None:
+        self.tensors[name] = tensor.cpu()
+        self.nbytes += tensor.nbytes
+
+    def add_matrix(self, name: str, entry: Matrix, matrix: Tensor) -> None:
+        """Add a [rows, inputs] matrix that is 2:4 along its rows, as values and positions."""
+        values, positions = masks.two_of_four(masks.in_groups(matrix))
+        nibbles = (positions[..., 0] | positions[..., 1] << 2).flatten()
+        low, high = F.pad(nibbles, (0, len(nibbles) % 2)).view(-1, 2).unbind(1)
+        self.matrices[name] = entry
+        self.add(name + VALUES, values.flatten(1))
+        self.add(name + POSITIONS, low | high << 4)
+
+    def write(self, path: Path) -> int:
+        """Write a new file, and return its index's checksum, which covers all of the file."""
+        index = {
+            "version": 2 if any(matrix.experts for matrix in self.matrices.values()) else 1,
+            "matrices": {name: matrix.as_entry() for name, matrix in self.matrices.items()},
+            "aliases": self.aliases,
+            "derived": self.derived,
+            "crc32": {name: _checksum(tensor) for name, tensor in self.tensors.items()},
+        }
+        index["index_crc32"] = checksum = _index_checksum(index, self.tensors)
+        path.touch()
+        mode = path.stat().st_mode  # safetensors would let only its user read it
         try:
-            save_file(dict(tensors), partial, {METADATA_KEY: json.dumps(index)})
+            save_file(self.tensors, path, {METADATA_KEY: json.dumps(index)})
         except SafetensorError as error:
-            raise OSError(f"{path} could not be written: {error}") from error
-        partial.chmod(mode)
+            raise OSError(f"{path.name} could not be written: {error}") from error
+        path.chmod(mode)
+        return checksum
 
 
 class Reader:
-    """Maps a packed file and checks all of it, so that reading a tensor cannot fail halfway."""
-
-    matrices: dict[str, Matrix]
-    aliases: dict[str, str]
-    """Further names of a tied tensor, each with the name that it is stored under."""
-    derived: set[str]
-    """Buffers that a state dict leaves out, and that a model on the meta device lacks."""
-    shapes: dict[str, tuple[int, ...]]
-    """The shape of each tensor that `read` gives, as the model holds it."""
-    dtypes: dict[str, torch.dtype]
+    """Maps a packed file or its shards and checks them, so that no read can fail halfway."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        if not path.is_file():
-            raise FileNotFoundError(f"{path} is not a file. Name one that save_packed wrote.")
+        self.matrices: dict[str, Matrix] = {}
+        self.aliases: dict[str, str] = {}
+        self.derived: set[str] = set()
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of what `read` gives, as the model holds it
+        self.dtypes: dict[str, torch.dtype] = {}
+        self._tensors: dict[str, Tensor] = {}
+        self.path = whole = path / FILE_NAME if path.is_dir() else path
+        shards = whole.with_name(whole.name + LIST_SUFFIX)
+        if not (whole.is_file() or shards.is_file()):
+            raise FileNotFoundError(f"{whole} is not a file. Name what save_packed wrote.")
         try:
-            file = safe_open(path, "pt")
-            if (index := (file.metadata() or {}).get(METADATA_KEY)) is None:
-                raise ValueError(
-                    f"{path} was not written by save_packed. Load it as you would any checkpoint, "
-                    "then call pack_for_inference(model)."
-                )
-            self._tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
-            self._check(json.loads(index))
+            listed = {whole.name: None} if whole.is_file() else _listed_checksums(shards)
+            for name, checksum in listed.items():
+                self.path = whole.with_name(name)
+                self._open(checksum)
         except SafetensorError as error:
             raise self._damaged(f"it is cut short, or is not safetensors ({error})") from error
         except (json.JSONDecodeError, RecursionError, KeyError, TypeError, AttributeError) as error:
             raise self._damaged(f"its index cannot be read ({error!r})") from error
+        self.path = path
 
     def read(self, name: str, device: torch.device | str = "cpu") -> Tensor:
         """A copy of a tensor, with the zeros in place if it is a 2:4 weight."""
@@ -128,46 +138,67 @@ class Reader:
         dense = dense[:, : matrix.inputs].unflatten(0, matrix.shape[:-1])
         return dense.mT if matrix.transposed else dense
 
+    def stored_bytes(self, name: str) -> int:
+        """The size of a 2:4 weight in the file, which is about its size once it is packed."""
+        return self._tensors[name + VALUES].nbytes + self._tensors[name + POSITIONS].nbytes
+
     def _pairs(self, name: str, device: torch.device | str = "cpu") -> Tensor:
         """The two positions in each group of a 2:4 weight, as [rows, groups, 2]."""
         matrix, positions = self.matrices[name], self._tensors[name + POSITIONS].to(device)
         pairs = torch.stack([positions >> shift & 3 for shift in (0, 2, 4, 6)], 1).view(-1, 2)
         return pairs[: matrix.rows * matrix.groups].view(matrix.rows, matrix.groups, 2)
 
-    def _check(self, index: dict[str, Any]) -> None:
-        if index["version"] not in VERSIONS:
+    def _open(self, listed_checksum: int | None) -> None:
+        file = safe_open(self.path, "pt")
+        if (text := (file.metadata() or {}).get(METADATA_KEY)) is None:
+            raise ValueError(
+                f"{self.path} was not written by save_packed. Load it as you would any checkpoint, "
+                "then call pack_for_inference(model)."
+            )
+        if (index := json.loads(text))["version"] not in VERSIONS:
             raise ValueError(
                 f"{self.path} has version {index['version']!r} of the packed format, and this "
                 f"release reads up to version {VERSIONS[-1]}. Upgrade lightning_sp24."
             )
-        self.matrices = {name: Matrix(**entry) for name, entry in index["matrices"].items()}
-        self.aliases, self.derived = index["aliases"], set(index["derived"])
-        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
-        self.dtypes = {name: tensor.dtype for name, tensor in self._tensors.items()}
-        if self.shapes.keys() != index["crc32"].keys():
+        tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+        if tensors.keys() != index["crc32"].keys():
             raise self._damaged("its tensors are not those that its index lists")
-        for name, tensor in self._tensors.items():
+        for name, tensor in tensors.items():
             if _checksum(tensor) != index["crc32"][name]:
                 raise self._damaged(f"{name} fails its checksum")
-        for name, matrix in self.matrices.items():
-            stored = self.shapes.pop(name + VALUES), self.shapes.pop(name + POSITIONS)
-            expected = (matrix.rows, 2 * matrix.groups), (-(-matrix.rows * matrix.groups // 2),)
-            if stored != expected or tuple(map(type, matrix)) != (int, int, bool, int):
-                raise self._damaged(f"{name} does not have the shape that its index gives")
-            self.shapes[name], self.dtypes[name] = matrix.model_shape, self.dtypes[name + VALUES]
-            has_byte_positions = self.dtypes[name + POSITIONS] == torch.uint8
-            if not (has_byte_positions and self.dtypes[name].is_floating_point):
-                raise self._damaged(f"{name} has the wrong dtypes")
-            if not torch.lt(*self._pairs(name).unbind(-1)).all():
-                raise self._damaged(f"the positions of {name} do not ascend")
+            self._tensors[name] = tensor
+            self.shapes[name], self.dtypes[name] = tuple(tensor.shape), tensor.dtype
+        for name, entry in index["matrices"].items():
+            self._add_matrix(name, Matrix(**entry))
+        self.aliases |= index["aliases"]
+        self.derived.update(index["derived"])
         if not set(self.aliases.values()) <= self.shapes.keys():
             raise self._damaged("it lacks a tensor that others are tied to")
-        # The first releases wrote none.
-        if index.pop("index_crc32", None) not in (None, _index_checksum(index, self._tensors)):
+        checksum = index.pop("index_crc32", None)  # the first releases wrote none
+        if checksum not in (None, _index_checksum(index, tensors)):
             raise self._damaged("its index fails its checksum")
+        if listed_checksum not in (None, checksum):
+            raise self._damaged("it is from another save than the list of shards")
+
+    def _add_matrix(self, name: str, matrix: Matrix) -> None:
+        self.matrices[name] = matrix
+        stored = self.shapes.pop(name + VALUES), self.shapes.pop(name + POSITIONS)
+        expected = (matrix.rows, 2 * matrix.groups), (-(-matrix.rows * matrix.groups // 2),)
+        if stored != expected or tuple(map(type, matrix)) != (int, int, bool, int):
+            raise self._damaged(f"{name} does not have the shape that its index gives")
+        self.shapes[name], self.dtypes[name] = matrix.model_shape, self.dtypes[name + VALUES]
+        has_byte_positions = self.dtypes[name + POSITIONS] == torch.uint8
+        if not (has_byte_positions and self.dtypes[name].is_floating_point):
+            raise self._damaged(f"{name} has the wrong dtypes")
+        if not torch.lt(*self._pairs(name).unbind(-1)).all():
+            raise self._damaged(f"the positions of {name} do not ascend")
 
     def _damaged(self, cause: str) -> ValueError:
         return ValueError(f"{self.path} is damaged: {cause}. Copy it or save it again.")
+
+
+def _listed_checksums(shards: Path) -> dict[str, int | None]:
+    return json.loads(shards.read_bytes())["metadata"]["index_crc32"]
 
 
 def _checksum(tensor: Tensor) -> int:

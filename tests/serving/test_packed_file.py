@@ -271,6 +271,8 @@ def test_what_a_file_cannot_hold_is_refused(file):
             save_packed(model, file)
     with pytest.raises(FileNotFoundError, match="folder that exists"):
         save_packed(pruned(models.mlp()), file / "inside")
+    with pytest.raises(ValueError, match="only a transformers model"):
+        save_packed(pruned(models.mlp()), file.parent)
     with pytest.raises(FileNotFoundError, match="not a file"):
         load_packed(models.mlp(), file)
     assert not [*file.parent.iterdir()]
