@@ -90,7 +90,8 @@ class PackedQuantizer(HfQuantizer):
                 with torch.inference_mode(False):
                     values = file.read(source, device).to(blank.dtype).contiguous()
                     setattr(module, attribute, nn.Parameter(values, blank.requires_grad))
-            left |= packed_file.pack_loaded(module, self._decisions[module])
+            entries = [file.matrices[source] for source in sources.values()]
+            left |= packed_file.pack_loaded(module, self._decisions[module], entries)
             huggingface.follow_class(module)
         # transformers ties only what the configuration does, and leaves the rest random.
         for alias, module, attribute in _find(model, file, file.aliases):

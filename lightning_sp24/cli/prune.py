@@ -18,7 +18,7 @@ from lightning_sp24.cli import _pretrained
 from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.oneshot import sampling
 from lightning_sp24.pruning.oneshot.prune import prune, select_layers, usable_device
-from lightning_sp24.serving.packed_file import save_packed
+from lightning_sp24.serving import packed_file, packed_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sequence-length", type=int, help=f"default: up to {budget.SAMPLE_LENGTH}")
     add("--device", help="where the work is done (default: the GPU, if there is one)")
     add("--packed", action="store_true", help="write the weights compact, for serving")
+    add("--fp8", action="store_true", help="as --packed, with the 2:4 weights in FP8")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     if importlib.util.find_spec("transformers") is None:
         raise ValueError("This command needs transformers: pip install transformers.")
     texts = None if args.data is None else data_files.read_texts(args.data, args.column)
-    model, tokenizer = _pretrained.load(args.model, in_16_bits=args.packed)
+    model, tokenizer = _pretrained.load(args.model, in_16_bits=args.packed or args.fp8)
     options = {"layers": args.layers, "exclude": args.exclude, "pattern": args.pattern}
     choice = select_layers(model, **options)
 
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         rows = _pretrained.encode(texts, tokenizer, tokens, length)
     report = prune(model, sampling.as_batches(rows), device=device, **options)
     print(f"\n{report}\n")
-    _save(model, tokenizer, out, args.packed)
+    _save(model, tokenizer, out, args.packed, args.fp8)
     print(f"The model is in {args.out}.")
     return 0
 
@@ -86,12 +87,12 @@ def _check_folder(folder: Path) -> Path:
     return out
 
 
-def _save(model: Any, tokenizer: Any, out: Path, is_packed: bool) -> None:
+def _save(model: Any, tokenizer: Any, out: Path, is_packed: bool, fp8: bool) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic.replacing(out) as folder:
         folder.mkdir()
-        if is_packed:
-            save_packed(model, folder)
+        if is_packed or fp8:
+            packed_folder.write(model, folder, packed_file.contents(model, fp8=fp8))
         else:
             try:
                 model.save_pretrained(folder)

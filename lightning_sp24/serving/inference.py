@@ -1,6 +1,5 @@
 """Packing a model's 2:4 weights for inference."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,7 +28,7 @@ from lightning_sp24.weights.stack import Stack, parent_of
 from lightning_sp24.weights.store import oriented
 
 _NOT_24 = "not 2:4"
-_PROMISED_FRACTION = 0.57
+_SPARE_BITS = 0.16  # of each weight, which padding may take without a warning
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,7 +55,7 @@ class PackingReport:
 
 
 def pack_for_inference(
-    model: nn.Module, layers: Layers | None = None, *, exclude: Patterns = None
+    model: nn.Module, layers: Layers | None = None, *, exclude: Patterns = None, fp8: bool = False
 ) -> PackingReport:
     """Replace 2:4 weights by their packed form only, in place, and return what was done.
 
@@ -67,7 +66,11 @@ def pack_for_inference(
         layers: By default, every linear layer and stack of experts that is 2:4. Otherwise as for
             `convert`, and a selected weight that is not 2:4 is an error.
         exclude: Glob patterns of layers to leave as they are.
+        fp8: Round the weights to e4m3 for good, and each call's input too, with a scale for each
+            output and each token. That takes 5 bits a weight instead of 9.
     """
+    if not isinstance(fp8, bool):
+        raise TypeError(f"`fp8` must be True or False, not {fp8!r}.")
     if any(isinstance(module, PackedLayer) for module in model.modules()):
         raise ValueError("The model is packed already. To pack other layers, restore(model) first.")
     chosen, skipped = choose(decide(model, layers, exclude))
@@ -85,6 +88,8 @@ def pack_for_inference(
             f"{chosen[wide[0]].weight.dtype}: {_names(wide)}. Call model.to(torch.bfloat16) first, "
             "or `exclude` them."
         )
+    if fp8 and (broken := [name for name in chosen if not chosen[name].weight.isfinite().all()]):
+        raise ValueError(f"FP8 cannot hold inf or NaN, which these weights have: {_names(broken)}.")
     if left:
         warn(note)
 
@@ -94,7 +99,7 @@ def pack_for_inference(
             layer.prune_()
             make_dense(layer)
     for module in dict.fromkeys(map(parent_of, chosen.values())):
-        pack_module(module)
+        pack_module(module, fp8)
     fusion.unfuse(model)
     fusion.fuse(model)  # any MLP that is still converted
     unguard_merges(model)
@@ -102,22 +107,26 @@ def pack_for_inference(
 
     modules = model.named_modules()
     matrices = {name: module for name, module in modules if isinstance(module, PackedLayer)}
-    packed_bytes = sum(matrix.packed.nbytes for matrix in matrices.values())
-    if packed_bytes > _PROMISED_FRACTION * dense_bytes:
-        padded = [name for name in matrices if math.gcd(*matrices[name].matrix_shape) % 64]
+    stored_bytes = sum(matrix.packed.nbytes for matrix in matrices.values())
+    packed_bytes = sum(held.nbytes for matrix in matrices.values() for held in matrix.buffers())
+    bits, line = (5, 128) if fp8 else (9, 64)
+    if 16 * stored_bytes > (bits + _SPARE_BITS) * dense_bytes:
+        shapes = {name: matrix.matrix_shape for name, matrix in matrices.items()}
+        padded = [name for name, (rows, cols) in shapes.items() if rows % 64 or cols % line]
         warn(
             f"The packed weights take {packed_bytes / dense_bytes:.0%} of their dense bytes, not "
-            f"56%, as these layers are padded to multiples of 64 both ways: {_names(padded)}."
+            f"{bits / 16:.0%}, as these layers are padded to multiples of 64 outputs and {line} "
+            f"inputs: {_names(padded)}."
         )
     return PackingReport(tuple(chosen), skipped, dense_bytes, packed_bytes)
 
 
-def pack_module(module: nn.Module) -> None:
+def pack_module(module: nn.Module, fp8: bool) -> None:
     """Pack a dense linear layer, or both stacks of a module of experts, in place."""
     if stacks := experts.stacks_of(module):
-        packed_experts.make_packed(stacks)
+        packed_experts.make_packed(stacks, fp8)
     else:
-        make_packed(module)
+        make_packed(module, fp8)
 
 
 def decide(

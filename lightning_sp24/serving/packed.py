@@ -1,21 +1,18 @@
 """The layer that holds only the packed form of a 2:4 weight."""
 
 import copy
-import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 
-from lightning_sp24 import backends, masks, ops
-from lightning_sp24.backends import blocks, program
+from lightning_sp24 import masks, ops
 from lightning_sp24.conversion.subclasses import ignores_bias
 from lightning_sp24.errors import warn
 from lightning_sp24.nn.linear import allow_fused_evaluation, forward_nested, mixed_class
 from lightning_sp24.nn.packed_base import PackedMatrix
-from lightning_sp24.ops.registry import operator
-from lightning_sp24.rules import Rule
+from lightning_sp24.serving import packed_gemm
 from lightning_sp24.weights.store import is_transposed, oriented
 
 DTYPES = (torch.bfloat16, torch.float16)
@@ -29,6 +26,8 @@ class PackedLayer(PackedMatrix):
 
     dense_class: ClassVar[type[nn.Module]]
     packed: Tensor
+    packed_scales: Tensor | None
+    """In FP8, each output's scale."""
     bias: nn.Parameter | None
     matrix_shape: tuple[int, int]
     """The numbers of outputs and inputs."""
@@ -44,6 +43,10 @@ class PackedLayer(PackedMatrix):
             return oriented(self, self._matrix())
         shape = self.matrix_shape[::-1] if is_transposed(self) else self.matrix_shape
         return _AbsentWeight(shape, self.weight_dtype, self.packed.device)
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.packed_scales is not None
 
     def forward(self, input: Tensor) -> Tensor:
         if input.is_nested:
@@ -66,18 +69,19 @@ class PackedLayer(PackedMatrix):
         check_dtype(input, dtype)
 
         x = input if input.dtype == dtype else input.to(dtype)
-        learns = x.requires_grad or (bias is not None and bias.requires_grad)
-        needs_grad = learns and torch.is_grad_enabled()
-        if not needs_grad and ops.is_eager(x) and x.numel() and _has_kernels(device):
-            return program.replay(_launches, rows, x.contiguous(), packed, bias)[0]
-        gemm = _FrozenLinear.apply if needs_grad else _gemm
-        return gemm(x.reshape(-1, cols), packed, rows, bias).view(*shape[:-1], rows)
+        return packed_gemm.linear(x, packed, self._buffers["packed_scales"], rows, bias)
 
     def extra_repr(self) -> str:
-        return ", ".join(filter(None, (super().extra_repr(), f"2:4 packed, {self.weight_dtype}")))
+        kind = f"2:4 packed{' in FP8' * self.is_fp8}, {self.weight_dtype}"
+        return ", ".join(filter(None, (super().extra_repr(), kind)))
 
     def _matrix(self) -> Tensor:
-        return _unpack_blocks(self.packed, *self.matrix_shape, self.weight_dtype)
+        held = self.packed, self.packed_scales
+        return packed_gemm.unpack_blocks(*held, *self.matrix_shape, self.weight_dtype)
+
+    def _hold(self, storage: Tensor, scales: Tensor | None) -> None:
+        self.register_buffer("packed", storage, persistent=False)
+        self.register_buffer("packed_scales", scales, persistent=False)
 
     def dense_weight(self) -> Tensor:
         return oriented(self, self._matrix()).contiguous()
@@ -85,7 +89,8 @@ class PackedLayer(PackedMatrix):
     def unpack(self) -> None:
         with torch.inference_mode(False):  # so that the weight can be trained
             weight = nn.Parameter(self.dense_weight(), self.weight_requires_grad)
-        del self.packed, self.matrix_shape, self.weight_dtype, self.weight_requires_grad
+        del self.packed, self.packed_scales
+        del self.matrix_shape, self.weight_dtype, self.weight_requires_grad
         vars(self).pop("ignores_bias", None)
         # The weight comes first, as an optimizer's saved state goes by position.
         self._parameters = {"weight": weight, **self._parameters}
@@ -93,8 +98,8 @@ class PackedLayer(PackedMatrix):
         allow_fused_evaluation(self)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        packed = self.packed
-        target = fn(packed.new_empty(0, dtype=self.weight_dtype))
+        storage, scales = self.packed, self.packed_scales
+        target = fn(storage.new_empty(0, dtype=self.weight_dtype))
         if target.dtype not in DTYPES:
             warn(
                 f"Only bf16 and fp16 can be packed, so the cast to {target.dtype} has made the "
@@ -103,11 +108,13 @@ class PackedLayer(PackedMatrix):
             self.unpack()
             return self._apply(fn, recurse)
         if target.dtype != self.weight_dtype:
-            packed = pack(self._matrix().to(target.dtype))
-            self.packed, self.weight_dtype = packed, target.dtype
+            storage, scales = packed_gemm.pack(self._matrix().to(target.dtype), self.is_fp8)
+            self._hold(storage, scales)
+            self.weight_dtype = target.dtype
         super()._apply(fn, recurse)
-        if self.packed.dtype != packed.dtype:  # Module.type() casts even bytes
-            self.packed = packed.to(target.device)
+        if self.packed.dtype != storage.dtype:  # Module.type() casts even integers
+            device = target.device
+            self._hold(storage.to(device), None if scales is None else scales.to(device))
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -141,9 +148,12 @@ class PackedLayer(PackedMatrix):
                     f"{key} is not 2:4, and its layer is packed. Call restore(model) first."
                 )
             elif assigns:
-                self.packed = pack(matrix)
-            else:
-                self.packed.copy_(pack(matrix))  # in place, for captured CUDA graphs
+                self._hold(*packed_gemm.pack(matrix, self.is_fp8))
+            else:  # in place, for captured CUDA graphs
+                storage, scales = packed_gemm.pack(matrix, self.is_fp8)
+                self.packed.copy_(storage)
+                if self.packed_scales is not None and scales is not None:
+                    self.packed_scales.copy_(scales)
         super()._load_from_state_dict(
             others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
@@ -155,7 +165,7 @@ class PackedLayer(PackedMatrix):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.packed = pack(self.packed)
+        self._hold(*packed_gemm.pack(self.packed, self._buffers.get("packed_scales") is not None))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedLayer":
         """Copy it packed: pickling would hold every dense weight until the model is copied."""
@@ -172,10 +182,10 @@ def check_dtype(input: Tensor, dtype: torch.dtype) -> None:
         )
 
 
-def make_packed(layer: Any) -> PackedLayer:
+def make_packed(layer: Any, fp8: bool) -> PackedLayer:
     """Change a dense layer's class in place, which keeps its bias, hooks and every reference."""
     matrix = oriented(layer, layer.weight).detach()
-    layer.register_buffer("packed", pack(matrix), persistent=False)
+    PackedLayer._hold(layer, *packed_gemm.pack(matrix, fp8))
     layer.ignores_bias = ignores_bias(layer)
     layer.matrix_shape = tuple(matrix.shape)
     layer.weight_dtype, layer.weight_requires_grad = matrix.dtype, layer.weight.requires_grad
@@ -203,65 +213,3 @@ class _AbsentWeight(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<packed 2:4 weight: {tuple(self.shape)}, {self.dtype}, {self.device}>"
-
-
-class _FrozenLinear(torch.autograd.Function):
-    """A frozen packed weight's GEMM. The input's gradient is exact, on dense kernels."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(packed)
-        ctx.matrix = rows, x.shape[1], x.dtype
-        return _gemm(x, packed, rows, bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        for_input, _, _, for_bias = ctx.needs_input_grad
-        grad_x = grad @ _unpack_blocks(ctx.saved_tensors[0], *ctx.matrix) if for_input else None
-        return grad_x, None, None, grad.sum(0) if for_bias else None
-
-
-def _launches(rows: int, x: Tensor, packed: Tensor, bias: Tensor | None) -> tuple[Tensor, None]:
-    *leading, cols = x.shape
-    matrix = x.view(x.numel() // cols, cols)
-    return _gemm(matrix, packed, rows, bias).view(*leading, rows), None
-
-
-def _gemm(x: Tensor, packed: Tensor, rows: int, bias: Tensor | None) -> Tensor:
-    if _has_kernels(x.device):
-        return ops.matmul(packed, rows, x, bias, False, "native")
-    matrix = _unpack_blocks(packed, rows, x.shape[1], x.dtype)
-    return ops.matmul(matrix, rows, x, bias, False, "reference")
-
-
-@torch.compiler.assume_constant_result
-def _has_kernels(device: torch.device) -> bool:
-    obstacle = backends.device_obstacle(device)
-    if obstacle:
-        warn_of_unpacking(obstacle)
-    return not obstacle
-
-
-@functools.cache  # so that each reason is given once
-def warn_of_unpacking(obstacle: str) -> None:
-    warn(
-        f"Packed layers give the same results and save memory here, but no speed-up: {obstacle}. "
-        "They unpack their weight at every call, which is slower than dense; restore(model) "
-        "makes them dense again."
-    )
-
-
-def pack(matrix: Tensor) -> Tensor:
-    with torch.inference_mode(False):  # so that it can be loaded into, and saved for backward
-        if backends.device_obstacle(matrix.device):
-            return blocks.pack(matrix)
-        packed = ops.sparsify(matrix, matrix.dtype, Rule.ROWWISE_ABS, "native").rows
-    assert packed is not None
-    return packed
-
-
-@operator(lambda packed, rows, cols, dtype: packed.new_empty((rows, cols), dtype=dtype))
-def _unpack_blocks(packed: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
-    if backends.device_obstacle(packed.device):
-        return blocks.unpack(packed, rows, cols, dtype)
-    return backends.BACKENDS["native"].unpack(packed, rows, cols, dtype)

@@ -18,7 +18,7 @@ from lightning_sp24.nn.experts import GroupedExperts
 from lightning_sp24.nn.packed_base import PackedModule
 from lightning_sp24.nn.routing import Call
 from lightning_sp24.rules import Rule
-from lightning_sp24.serving import packed
+from lightning_sp24.serving import packed, packed_gemm, row_scaling
 from lightning_sp24.weights.stack import Stack
 
 _GEMMS = Gemms(Gemm("weight", Rule.ROWWISE_ABS))
@@ -85,7 +85,11 @@ class PackedExperts(GroupedExperts, PackedModule):
         matrices: list[Any] = [self._modules[_CHILD.format(name)] for name in names]
         for matrix in matrices:
             packed.check_dtype(x, matrix.weight_dtype)
-        backend, is_eager = _backend_for(x.device), ops.is_eager(x)
+        backend, is_eager = _backend_for(x.device, matrices[0].is_fp8), ops.is_eager(x)
+        if matrices[0].is_fp8:
+            if activation is not None:  # each projection rounds its own input
+                return None
+            x = row_scaling.rounded(x)
         requests = [
             Request(_GEMMS, backend, False, False, False, matrix.facts(), None)
             for matrix in matrices
@@ -127,16 +131,17 @@ class PackedExperts(GroupedExperts, PackedModule):
 
 
 @torch.compiler.assume_constant_result
-def _backend_for(device: torch.device) -> str:
-    if obstacle := backends.grouped_obstacle("auto", device, (SIDE_MULTIPLE, SIDE_MULTIPLE)):
-        packed.warn_of_unpacking(obstacle)
-    return "reference" if backends.device_obstacle(device) else "auto"
+def _backend_for(device: torch.device, fp8: bool) -> str:
+    obstacle = backends.grouped_obstacle("auto", device, (SIDE_MULTIPLE, SIDE_MULTIPLE))
+    if obstacle or fp8:
+        packed_gemm.warn_of_unpacking(obstacle or "no kernel multiplies by packed FP8 experts")
+    return "reference" if fp8 or backends.device_obstacle(device) else "auto"
 
 
-def make_packed(stacks: Sequence[Stack]) -> None:
+def make_packed(stacks: Sequence[Stack], fp8: bool) -> None:
     """Pack both stacks of a module of experts, whose class changes in place."""
     parent = stacks[0].parent
-    matrices = [packed.make_packed(StackMatrix(stack)) for stack in stacks]
+    matrices = [packed.make_packed(StackMatrix(stack), fp8) for stack in stacks]
     parent.sp24_parameters = list(parent._parameters)
     for stack, matrix in zip(stacks, matrices, strict=True):
         matrix.weight_requires_grad = parent._parameters.pop(stack.attribute).requires_grad

@@ -63,8 +63,11 @@ def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
         raise FileNotFoundError(f"{path} must name a folder that exists, or a file in one.")
 
 
-def contents(model: nn.Module, shards: bool = True) -> Iterator[Contents]:
-    """Yield what each file of the model holds, so that the CPU needs room for only one."""
+def contents(model: nn.Module, shards: bool = True, fp8: bool = False) -> Iterator[Contents]:
+    """Yield what each file of the model holds, so that the CPU needs room for only one.
+
+    With `fp8`, every compact 16-bit weight is stored as if it had been packed in FP8.
+    """
     slots = dict(_slots(model))
     _check_plain(model, slots)
     if absent := [name for name, slot in slots.items() if slot.tensor.is_meta]:
@@ -81,7 +84,11 @@ def contents(model: nn.Module, shards: bool = True) -> Iterator[Contents]:
         file.aliases |= dict.fromkeys(aliases, name)
         file.derived += [known_as for known_as in (name, *aliases) if slots[known_as].is_derived]
         if (slot := slots[name]) in compact:
-            file.add_matrix(name, *_matrix(slot))
+            entry, matrix = _matrix(slot)
+            is_fp8 = isinstance(slot.module, PackedLayer) and slot.module.is_fp8
+            if is_fp8 or (fp8 and matrix.dtype in DTYPES):
+                entry = entry._replace(fp8_of=str(matrix.dtype))
+            file.add_matrix(name, entry, matrix)
         else:
             tensor = slot.tensor.detach().cpu().contiguous()
             tensor = tensor * divisors[slot] if slot in divisors else tensor
@@ -117,14 +124,16 @@ def load_packed(model: Model, path: str | os.PathLike[str]) -> Model:
     return model.eval()
 
 
-def pack_loaded(module: nn.Module, decisions: Sequence[Decision]) -> dict[str, str]:
+def pack_loaded(
+    module: nn.Module, decisions: Sequence[Decision], entries: Sequence[Matrix]
+) -> dict[str, str]:
     """Pack a module whose weights a file had compact, or return why each of them cannot be."""
     chosen, skipped = inference.choose(decisions)
     for name, layer in chosen.items():
         if layer.weight.dtype not in DTYPES:
             skipped[name] = f"{layer.weight.dtype}, and only bf16 and fp16 can be packed"
     if not skipped:
-        inference.pack_module(module)
+        inference.pack_module(module, all(entry.fp8_of for entry in entries))
     return skipped
 
 
@@ -191,9 +200,9 @@ class _Loader:
 
     def pack(self, module: nn.Module) -> dict[str, str]:
         """Pack the module if the file has its weights compact, or return why that cannot be."""
-        if not any(self._sources.get(slot) in self._file.matrices for slot in _own_slots(module)):
-            return {}
-        return pack_loaded(module, self._decisions[module])
+        sources = (self._sources.get(slot, "") for slot in _own_slots(module))
+        entries = list(filter(None, map(self._file.matrices.get, sources)))
+        return pack_loaded(module, self._decisions[module], entries) if entries else {}
 
     def _match(self, slots: Mapping[str, _Slot]) -> dict[_Slot, str]:
         """For each of the model's tensors that is to be read, its name in the file."""
@@ -262,6 +271,7 @@ def _slots(model: nn.Module) -> Iterator[tuple[str, _Slot]]:
             prefix, slots = prefix.rpartition(".")[0], {module.attribute: _Slot(module, "weight")}
         elif isinstance(module, PackedLayer):
             del slots["packed"]
+            slots.pop("packed_scales", None)
             slots["weight"] = _Slot(module, "weight")
         for name, slot in slots.items():
             yield structure.clean_name(f"{prefix}.{name}".lstrip(".")), slot

@@ -17,14 +17,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lightning_sp24 import masks
+from lightning_sp24.backends.base import FP8_FORWARD
+from lightning_sp24.serving import row_scaling
 
-VERSIONS = (1, 2)
-"""The second adds stacks of experts. A file without any is written as the first."""
+VERSIONS = (1, 2, 3)
+"""The second adds stacks of experts, and the third FP8. A file has the first that can hold it."""
 METADATA_KEY = "lightning_sp24"
-VALUES, POSITIONS = ":values", ":positions"
+VALUES, POSITIONS, SCALES = ":values", ":positions", ":scales"
 FILE_NAME = "model.sp24.safetensors"
 """The packed file of a model folder. If there are shards, their list has `LIST_SUFFIX` added."""
 LIST_SUFFIX = ".index.json"
+_FLOATS = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16)}
 
 
 class Matrix(NamedTuple):
@@ -36,6 +39,8 @@ class Matrix(NamedTuple):
     """Whether the model holds it as [inputs, outputs]. The file never does."""
     experts: int = 0
     """How many such matrices the model stacks on a leading axis. 0 if there is no such axis."""
+    fp8_of: str = ""
+    """If its values are FP8, the name of the dtype that they stand for."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,8 +59,13 @@ class Matrix(NamedTuple):
         """The number of groups of four in each row."""
         return -(-self.inputs // 4)
 
-    def as_entry(self) -> dict[str, int]:
-        return {key: value for key, value in self._asdict().items() if key != "experts" or value}
+    @property
+    def version(self) -> int:
+        return 3 if self.fp8_of else 2 if self.experts else 1
+
+    def as_entry(self) -> dict[str, object]:
+        optional = self._field_defaults
+        return {key: value for key, value in self._asdict().items() if value or key not in optional}
 
 
 @dataclass
@@ -79,14 +89,17 @@ class Contents:
         values, positions = masks.two_of_four(masks.in_groups(matrix))
         nibbles = (positions[..., 0] | positions[..., 1] << 2).flatten()
         low, high = F.pad(nibbles, (0, len(nibbles) % 2)).view(-1, 2).unbind(1)
-        self.matrices[name] = entry
-        self.add(name + VALUES, values.flatten(1))
+        self.matrices[name], values = entry, values.flatten(1)
+        if entry.fp8_of:
+            values, scales = row_scaling.quantize(values)
+            self.add(name + SCALES, scales)
+        self.add(name + VALUES, values)
         self.add(name + POSITIONS, low | high << 4)
 
     def write(self, path: Path) -> int:
         """Write a new file, and return its index's checksum, which covers all of the file."""
         index = {
-            "version": 2 if any(matrix.experts for matrix in self.matrices.values()) else 1,
+            "version": max((matrix.version for matrix in self.matrices.values()), default=1),
             "matrices": {name: matrix.as_entry() for name, matrix in self.matrices.items()},
             "aliases": self.aliases,
             "derived": self.derived,
@@ -133,6 +146,9 @@ class Reader:
         if (matrix := self.matrices.get(name)) is None:
             return self._tensors[name].to(device, copy=True)
         values, pairs = self._tensors[name + VALUES].to(device), self._pairs(name, device)
+        if matrix.fp8_of:
+            scales = self._tensors[name + SCALES].to(device)
+            values = row_scaling.dequantize(values, scales, self.dtypes[name])
         groups = values.new_zeros(matrix.rows, matrix.groups, 4)
         dense = groups.scatter_(2, pairs.long(), values.view(pairs.shape)).flatten(1)
         dense = dense[:, : matrix.inputs].unflatten(0, matrix.shape[:-1])
@@ -184,12 +200,17 @@ class Reader:
         self.matrices[name] = matrix
         stored = self.shapes.pop(name + VALUES), self.shapes.pop(name + POSITIONS)
         expected = (matrix.rows, 2 * matrix.groups), (-(-matrix.rows * matrix.groups // 2),)
-        if stored != expected or tuple(map(type, matrix)) != (int, int, bool, int):
+        if stored != expected or tuple(map(type, matrix)) != (int, int, bool, int, str):
             raise self._damaged(f"{name} does not have the shape that its index gives")
         self.shapes[name], self.dtypes[name] = matrix.model_shape, self.dtypes[name + VALUES]
         has_byte_positions = self.dtypes[name + POSITIONS] == torch.uint8
         if not (has_byte_positions and self.dtypes[name].is_floating_point):
             raise self._damaged(f"{name} has the wrong dtypes")
+        if matrix.fp8_of:
+            scaling = self.shapes.pop(name + SCALES), self.dtypes[name + SCALES], self.dtypes[name]
+            if scaling != ((matrix.rows,), torch.float32, FP8_FORWARD):
+                raise self._damaged(f"{name} is not e4m3 with an fp32 scale for each row")
+            self.dtypes[name] = _FLOATS[matrix.fp8_of]
         if not torch.lt(*self._pairs(name).unbind(-1)).all():
             raise self._damaged(f"the positions of {name} do not ascend")
 

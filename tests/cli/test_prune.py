@@ -6,7 +6,8 @@ import pytest
 import torch
 import transformers
 
-from lightning_sp24 import cli, load_packed
+import lightning_sp24.huggingface  # noqa: F401
+from lightning_sp24 import cli, load_packed, pack_for_inference, restore
 from lightning_sp24.cli import _pretrained
 from tests import models, oracle
 from tests.callbacks.test_prune import t5
@@ -50,6 +51,17 @@ def test_a_packed_folder_loads_and_generates(source, tmp_path):
     assert repr(model).count("2:4 packed") == 7
     ids = model.generate(torch.tensor([[1, 2]]), min_new_tokens=3, max_new_tokens=3)
     assert ids.shape == (1, 5)
+
+
+def test_fp8_writes_what_packing_in_fp8_gives(source, tmp_path):
+    assert run(source, tmp_path / "16", "--packed") == run(source, tmp_path / "8", "--fp8") == 0
+    wanted, found = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / bits) for bits in ("16", "8")
+    )
+    restore(wanted)
+    pack_for_inference(wanted, fp8=True)
+    assert repr(found).count("2:4 packed in FP8") == 3
+    oracle.assert_same(found.state_dict(), wanted.state_dict())
 
 
 def test_each_kind_of_data_file_gives_the_same_model(source, tmp_path):

@@ -9,9 +9,10 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_sp24 import convert, ops
 from lightning_sp24.activations import Activation
-from lightning_sp24.backends import blocks, cusparselt
+from lightning_sp24.backends import cusparselt
 from lightning_sp24.nn.block import call
 from lightning_sp24.rules import Rule
+from lightning_sp24.serving import packed_gemm
 from tests import oracle
 
 E4M3 = torch.float8_e4m3fn
@@ -75,10 +76,9 @@ def example_calls(backend, device):
     yield "apply_mask", (x, mask, backend, 2.0, 0.5)
     yield "matmul", (storage, 70, x[:9], bias, False, backend, None)
     yield "matmul", (storage, 70, x[:9], None, True, backend, torch.float32)
-    yield (
-        "unpack_blocks",
-        (blocks.pack(x.cpu() * oracle.rowwise_mask(x.cpu())).to(device), 70, 44, x.dtype),
-    )
+    for is_fp8 in (False, True):
+        packed = packed_gemm.pack(x * oracle.rowwise_mask(x), is_fp8)
+        yield "unpack_blocks", (*packed, 70, 44, x.dtype)
     yield "observe", (x, x, None, torch.tensor([-1]))
     yield from block_calls(backend, device)
     if backend != "cusparselt":

@@ -22,7 +22,7 @@ from lightning_sp24 import (
     restore,
 )
 from lightning_sp24.backends import blocks
-from lightning_sp24.serving import packed
+from lightning_sp24.serving import packed, packed_gemm
 from tests import models, oracle
 from tests.strategies import HALF_DTYPES, matrices
 
@@ -305,7 +305,7 @@ def test_bad_inputs_and_autocast(device):
 
 
 def test_a_cpu_says_once_that_it_is_slower(recwarn):
-    packed.warn_of_unpacking.cache_clear()
+    packed_gemm.warn_of_unpacking.cache_clear()
     model, _ = pair(models.mlp())
     model(model(torch.ones(16, dtype=BF16)))
     assert sum("slower than dense" in str(warning.message) for warning in recwarn) == 1

@@ -234,7 +234,7 @@ def equal_positions(tensors, index):
         (lambda path: torch.save({}, path), "is not safetensors"),
         (lambda path: save_file(models.mlp().state_dict(), path), "not written by save_packed"),
         (lambda path: save_file({}, path, {"lightning_sp24": "[1"}), "index cannot be read"),
-        (edited(lambda _, index: index.update(version=3)), "version 3 .* Upgrade"),
+        (edited(lambda _, index: index.update(version=4)), "version 4 .* Upgrade"),
         (edited(lambda _, index: index.pop("aliases")), "index cannot be read"),
         (edited(lambda _, index: index["aliases"].update(a="b")), "tied to"),
         (edited(lambda _, index: index["matrices"]["0.weight"].update(inputs=4)), "the shape"),

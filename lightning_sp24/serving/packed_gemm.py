@@ -1,0 +1,116 @@
+"""Packing a 2:4 matrix for good, and multiplying by it.
+
+A packed matrix is its storage, and in FP8 the `scales` of its rows. Those are held as the int32
+bits of fp32 numbers, which no cast of a model's buffers touches.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_sp24 import backends, ops
+from lightning_sp24.backends import blocks, program
+from lightning_sp24.backends.base import FP8_FORWARD
+from lightning_sp24.errors import warn
+from lightning_sp24.ops.registry import operator
+from lightning_sp24.rules import Rule
+from lightning_sp24.serving import row_scaling
+
+
+def pack(matrix: Tensor, fp8: bool) -> tuple[Tensor, Tensor | None]:
+    """The storage of a matrix that is 2:4 along its rows, and its scales if it is to be FP8."""
+    with torch.inference_mode(False):  # so that it can be loaded into, and saved for backward
+        if fp8:
+            values, scales = row_scaling.quantize(matrix)
+            return blocks.pack(values), scales.view(torch.int32)
+        if backends.device_obstacle(matrix.device):
+            return blocks.pack(matrix), None
+        storage = ops.sparsify(matrix, matrix.dtype, Rule.ROWWISE_ABS, "native").rows
+    assert storage is not None
+    return storage, None
+
+
+@operator(lambda storage, _, rows, cols, dtype: storage.new_empty((rows, cols), dtype=dtype))
+def unpack_blocks(
+    storage: Tensor, scales: Tensor | None, rows: int, cols: int, dtype: torch.dtype
+) -> Tensor:
+    source = blocks if backends.device_obstacle(storage.device) else backends.BACKENDS["native"]
+    if scales is None:
+        return source.unpack(storage, rows, cols, dtype)
+    values = source.unpack(storage, rows, cols, FP8_FORWARD)
+    return row_scaling.dequantize(values, scales.view(torch.float32), dtype)
+
+
+def linear(
+    x: Tensor, storage: Tensor, scales: Tensor | None, rows: int, bias: Tensor | None
+) -> Tensor:
+    """`F.linear` with a packed weight of `rows` outputs. It trusts its arguments."""
+    learns = x.requires_grad or (bias is not None and bias.requires_grad)
+    needs_grad = learns and torch.is_grad_enabled()
+    is_plain = not needs_grad and scales is None and ops.is_eager(x)
+    if is_plain and x.numel() and _has_kernels(x.device, False):
+        return program.replay(_launches, rows, x.contiguous(), storage, bias)[0]
+    gemm = _FrozenLinear.apply if needs_grad else _gemm
+    return gemm(x.reshape(-1, x.shape[-1]), storage, scales, rows, bias).view(*x.shape[:-1], rows)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """A frozen packed weight's GEMM. The input's gradient is exact, on dense kernels."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, storage: Tensor, scales: Tensor | None, rows: int, bias: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(storage, scales)
+        ctx.matrix = rows, x.shape[1], x.dtype
+        return _gemm(x, storage, scales, rows, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        for_input, *_, for_bias = ctx.needs_input_grad
+        grad_x = grad @ unpack_blocks(*ctx.saved_tensors, *ctx.matrix) if for_input else None
+        return grad_x, None, None, None, grad.sum(0) if for_bias else None
+
+
+def _launches(rows: int, x: Tensor, storage: Tensor, bias: Tensor | None) -> tuple[Tensor, None]:
+    *leading, cols = x.shape
+    matrix = x.view(x.numel() // cols, cols)
+    return _gemm(matrix, storage, None, rows, bias).view(*leading, rows), None
+
+
+def _gemm(
+    x: Tensor, storage: Tensor, scales: Tensor | None, rows: int, bias: Tensor | None
+) -> Tensor:
+    if not _has_kernels(x.device, scales is not None):
+        matrix = unpack_blocks(storage, scales, rows, x.shape[1], x.dtype)
+        x = x if scales is None else row_scaling.rounded(x)
+        return ops.matmul(matrix, rows, x, bias, False, "reference")
+    if scales is None:
+        return ops.matmul(storage, rows, x, bias, False, "native")
+    # bf16 has the range for the unscaled sums, and powers of two round nothing afterwards.
+    values, token_scales = row_scaling.quantize(x)
+    one = token_scales.new_ones(())
+    sums = ops.matmul(storage, rows, values, None, False, "native", torch.bfloat16, one, one)
+    y = sums * token_scales.unsqueeze(1) * scales.view(torch.float32)
+    return (y if bias is None else y + bias).to(x.dtype)
+
+
+@torch.compiler.assume_constant_result
+def _has_kernels(device: torch.device, fp8: bool) -> bool:
+    obstacle = backends.device_obstacle(device)
+    if fp8 and not obstacle and not backends.is_hopper(device):
+        obstacle = "2:4 FP8 needs a Hopper GPU"
+    if obstacle:
+        warn_of_unpacking(obstacle)
+    return not obstacle
+
+
+@functools.cache  # so that each reason is given once
+def warn_of_unpacking(obstacle: str) -> None:
+    warn(
+        f"Packed layers give the same results and save memory here, but no speed-up: {obstacle}. "
+        "They unpack their weight at every call, which is slower than dense; restore(model) "
+        "makes them dense again."
+    )
