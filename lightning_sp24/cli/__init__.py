@@ -8,7 +8,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from lightning_sp24.cli import estimate, info, inspect, prune
+from lightning_sp24.cli import estimate, info, inspect, prune, run
 from lightning_sp24.version import __version__
 
 
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (estimate, info, inspect, prune):
+    for module in (estimate, info, inspect, prune, run):
         description = module.__doc__ or ""
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],

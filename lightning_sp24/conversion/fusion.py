@@ -85,7 +85,7 @@ def fuse(model: nn.Module) -> list[Override]:
             continue
         reason = ""
         for name in (name for name in _METHODS if hasattr(type(module), name)):
-            if not isinstance(trace := _trace(module, name), str):
+            if not isinstance(trace := trace_mlps(module, name), str):
                 fused.append(FusedMethod(module, name, trace))
                 break
             reason = trace
@@ -101,8 +101,10 @@ def unfuse(model: nn.Module) -> None:
         override.remove()
 
 
-def _trace(module: nn.Module, name: str) -> Trace | str:
-    """The trace of a method with its MLPs joined, or why there is none to join."""
+def trace_mlps(
+    module: nn.Module, name: str, kind: type = SparseLayer, mlp: type = FusedMlp
+) -> Trace | str:
+    """A method's trace with each MLP of `kind` layers as one `mlp`, or why there is none."""
     method = f"{type(module).__name__}.{name}"
     if not vars(module).keys().isdisjoint((name, "__getstate__")):
         return f"another tool has replaced {method}"
@@ -112,13 +114,13 @@ def _trace(module: nn.Module, name: str) -> Trace | str:
         trace = Trace(module, name)
     except Exception as error:  # the model's own code ran, on arguments that it may not expect
         return f"{method} is not a known MLP: {error}"
-    return trace if _join_mlps(trace) else _NO_MLP
+    return trace if _join_mlps(trace, kind, mlp) else _NO_MLP
 
 
-def _join_mlps(trace: Trace) -> bool:
+def _join_mlps(trace: Trace, kind: type, mlp: type) -> bool:
     """Replace the steps of each MLP by one. They have to be neighbours that nothing else reads."""
     readers = Counter([trace.result, *(source for step in trace.steps for source in step.inputs)])
-    layers = {step for step in trace.steps if isinstance(step.function, SparseLayer)}
+    layers = {step for step in trace.steps if isinstance(step.function, kind)}
     called = [step.function for step in trace.steps if isinstance(step.function, nn.Module)]
     steps: list[Step] = []
     for down in trace.steps:
@@ -134,7 +136,7 @@ def _join_mlps(trace: Trace) -> bool:
                 if split := _split_mlp(modules, activation, act.function):
                     called = [module for module in called if module not in modules]
                 del steps[-len(inner) :]
-                down.function, down.inputs = split or FusedMlp(modules, activation, act.function), x
+                down.function, down.inputs = split or mlp(modules, activation, act.function), x
                 layers.remove(down)
                 break
         steps.append(down)

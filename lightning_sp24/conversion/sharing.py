@@ -4,6 +4,7 @@ That is right only if nothing writes to the input between their calls, which a w
 would do unseen. So they share it only inside a known `forward`, and only while they have no hooks.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,11 +20,8 @@ from lightning_sp24.weights.layer_state import KeptCast
 class _SharingForward(Override):
     def __init__(self, attention: nn.Module, layers: list[SparseLayer]) -> None:
         super().__init__(attention, "forward")
-        self._cast, self._guards = KeptCast(), Guards()
-        self._guards.pin_attribute(type(attention), "forward")
-        self._guards.expect_item(vars(attention), "_modules", dict(attention._modules))
+        self._cast, self._guards = KeptCast(), guards_of(attention, layers)
         for layer in layers:
-            self._guards.expect_plain_call(layer)
             layer.sp24.shared_input = self._cast
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -35,6 +33,16 @@ class _SharingForward(Override):
         finally:
             self._cast.is_open = False
             self._cast.clear()
+
+
+def guards_of(attention: nn.Module, layers: Sequence[nn.Module]) -> Guards:
+    """While these hold, nothing but a known attention's own code runs between its layers' calls."""
+    guards = Guards()
+    guards.pin_attribute(type(attention), "forward")
+    guards.expect_item(vars(attention), "_modules", dict(attention._modules))
+    for layer in layers:
+        guards.expect_plain_call(layer)
+    return guards
 
 
 def share_inputs(model: nn.Module) -> list[Override]:

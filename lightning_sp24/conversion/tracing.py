@@ -19,6 +19,7 @@ from lightning_sp24.conversion import blocks
 from lightning_sp24.nn.guards import Guards, class_attribute, full_name, is_unpatched
 from lightning_sp24.nn.known_activations import identify
 from lightning_sp24.nn.linear import SparseLayer
+from lightning_sp24.nn.packed_base import PackedMatrix
 
 _CONSTANTS = (bool, float, int, str, type(None))
 _INSTRUCTIONS = re.compile(
@@ -147,7 +148,8 @@ class Trace:
             self.guards.expect_plain_call(callee)
             return args[0]
         is_leaf = _CALLED.fullmatch(full_name(cls)) and is_unpatched(cls) and not callee._modules
-        if (is_leaf or cls.forward is SparseLayer.forward) and len(args) == 1 and not kwargs:
+        is_layer = cls.forward is SparseLayer.forward or isinstance(callee, PackedMatrix)
+        if (is_leaf or is_layer) and len(args) == 1 and not kwargs:
             return Step(self.steps, callee, *args)
         if "forward" in vars(callee):
             raise TypeError(f"the forward of its {cls.__name__} has been replaced")

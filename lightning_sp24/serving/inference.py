@@ -22,7 +22,7 @@ from lightning_sp24.conversion.selection import (
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.internals import huggingface
 from lightning_sp24.nn.linear import SparseLayer, is_users_subclass, make_dense
-from lightning_sp24.serving import packed_experts
+from lightning_sp24.serving import joining, packed_experts
 from lightning_sp24.serving.packed import DTYPES, PackedLayer, make_packed
 from lightning_sp24.weights.stack import Stack, parent_of
 from lightning_sp24.weights.store import oriented
@@ -102,6 +102,7 @@ def pack_for_inference(
         pack_module(module, fp8)
     fusion.unfuse(model)
     fusion.fuse(model)  # any MLP that is still converted
+    joining.join(model)
     unguard_merges(model)
     disable_fused_evaluation(model)
 

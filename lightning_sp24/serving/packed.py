@@ -35,6 +35,8 @@ class PackedLayer(PackedMatrix):
     weight_requires_grad: bool
     """Whether the weight that unpacking gives back is trained."""
     ignores_bias = False
+    joint: Any = None
+    """The `JointLayers` that it is one of, if any. A copy or a pickle is on its own."""
 
     @property
     def weight(self) -> Tensor:
@@ -51,10 +53,18 @@ class PackedLayer(PackedMatrix):
     def forward(self, input: Tensor) -> Tensor:
         if input.is_nested:
             return forward_nested(self.forward, input)
+        if (joint := self.joint) is not None and joint.is_open and joint.takes(input):
+            return joint.result_of(self, input)
         # Decoding is CPU-bound, and nn.Module's own look-up costs a microsecond each time.
-        packed: Any = self._buffers["packed"]
-        bias, dtype = None if self.ignores_bias else self._parameters["bias"], self.weight_dtype
-        (rows, cols), shape, device = self.matrix_shape, input.shape, packed.device
+        held: Any = self._buffers
+        rows, bias = self.matrix_shape[0], None if self.ignores_bias else self._parameters["bias"]
+        x = self.checked(input, rows, bias)
+        return packed_gemm.linear(x, held["packed"], held["packed_scales"], rows, bias)
+
+    def checked(self, input: Tensor, rows: int, bias: Tensor | None) -> Tensor:
+        """The input in the weight's dtype. Raises unless it fits, and so does a bias of `rows`."""
+        storage: Any = self._buffers["packed"]
+        cols, shape, device = self.matrix_shape[1], input.shape, storage.device
         if not shape or shape[-1] != cols:
             raise RuntimeError(
                 f"A layer with {cols} input features got an input of shape {tuple(shape)}."
@@ -66,10 +76,8 @@ class PackedLayer(PackedMatrix):
                 f"A {tuple(bias.shape)} bias on {bias.device} does not fit a layer with {rows} "
                 f"outputs on {device}."
             )
-        check_dtype(input, dtype)
-
-        x = input if input.dtype == dtype else input.to(dtype)
-        return packed_gemm.linear(x, packed, self._buffers["packed_scales"], rows, bias)
+        check_dtype(input, dtype := self.weight_dtype)
+        return input if input.dtype == dtype else input.to(dtype)
 
     def extra_repr(self) -> str:
         kind = f"2:4 packed{' in FP8' * self.is_fp8}, {self.weight_dtype}"
@@ -96,6 +104,8 @@ class PackedLayer(PackedMatrix):
         self._parameters = {"weight": weight, **self._parameters}
         self.__class__ = self.dense_class  # type: ignore[assignment]
         allow_fused_evaluation(self)
+        if (joint := vars(self).pop("joint", None)) is not None:
+            joint.lay_out()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         storage, scales = self.packed, self.packed_scales
@@ -115,6 +125,8 @@ class PackedLayer(PackedMatrix):
         if self.packed.dtype != storage.dtype:  # Module.type() casts even integers
             device = target.device
             self._hold(storage.to(device), None if scales is None else scales.to(device))
+        if self.joint is not None:
+            self.joint.lay_out()
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -149,6 +161,8 @@ class PackedLayer(PackedMatrix):
                 )
             elif assigns:
                 self._hold(*packed_gemm.pack(matrix, self.is_fp8))
+                if self.joint is not None:
+                    self.joint.lay_out()
             else:  # in place, for captured CUDA graphs
                 storage, scales = packed_gemm.pack(matrix, self.is_fp8)
                 self.packed.copy_(storage)
@@ -162,6 +176,9 @@ class PackedLayer(PackedMatrix):
         state = self.__getstate__()
         state["_buffers"] = self._buffers | {"packed": self._matrix()}
         return _blank_layer, (self.dense_class,), state
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "joint"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -17,7 +17,7 @@ from lightning_sp24.errors import listing, warn
 from lightning_sp24.internals import huggingface
 from lightning_sp24.nn.experts import GroupedExperts
 from lightning_sp24.nn.linear import SparseLayer
-from lightning_sp24.serving import inference, packed_folder
+from lightning_sp24.serving import inference, joining, packed_folder
 from lightning_sp24.serving.packed import DTYPES, PackedLayer
 from lightning_sp24.serving.packed_experts import StackMatrix
 from lightning_sp24.serving.packed_format import Contents, Matrix, Reader
@@ -148,6 +148,7 @@ def decisions_by_module(model: nn.Module) -> dict[nn.Module, list[Decision]]:
 def finish_loading(model: nn.Module, left: Mapping[str, str]) -> None:
     """Make a loaded model what `pack_for_inference` gives, and warn of the layers `left` dense."""
     packed_folder.forget_folder(model)
+    joining.join(model)
     disable_fused_evaluation(model)
     if left:
         warn(

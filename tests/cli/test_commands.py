@@ -1,5 +1,6 @@
 import pytest
 import torch
+import transformers
 
 from lightning_sp24 import backends, cli
 
@@ -28,3 +29,13 @@ def test_info_notices_a_wrong_gemm(factor, capsys, monkeypatch):
         monkeypatch.setattr(backend, "matmul", lambda *a, right=backend.matmul: right(*a) * factor)
     assert cli.main(["info"]) == 1
     assert "FAILED" in capsys.readouterr().out
+
+
+def test_run_starts_another_packages_command_with_packed_folders_known(capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", [])
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["run", "accelerate", "launch", "--help"])
+    assert "--num_processes" in capsys.readouterr().out
+    assert "lightning_sp24" in transformers.quantizers.auto.AUTO_QUANTIZER_MAPPING
+    assert cli.main(["run", "absent"]) == 1
+    assert "has the command absent" in capsys.readouterr().err
