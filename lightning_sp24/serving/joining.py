@@ -90,21 +90,16 @@ class JointLayers:
 
     def _is_laid_out(self) -> bool:
         pairs = zip(self._layers, self._parts, strict=False)
-        return len(self._parts) > 0 and all(
-            layer._buffers.get("packed") is part for layer, part in pairs
-        )
+        are_held = (layer._buffers.get("packed") is part for layer, part in pairs)
+        return len(self._parts) > 0 and all(are_held)
 
 
 def _kind(layer: nn.Module) -> tuple[object, ...] | None:
     """What joint layers must have in common, or None for a layer that cannot be one of them."""
     if not isinstance(layer, PackedLayer) or layer.ignores_bias:
         return None
-    rows, cols = layer.matrix_shape
-    return (
-        None
-        if rows % _BLOCK_ROWS
-        else (cols, layer.weight_dtype, layer.is_fp8, layer.packed.device)
-    )
+    kind = layer.matrix_shape[1], layer.weight_dtype, layer.is_fp8, layer.packed.device
+    return None if layer.matrix_shape[0] % _BLOCK_ROWS else kind
 
 
 class _PackedMlp:
