@@ -40,7 +40,7 @@ class PackedQuantizer(HfQuantizer):
     requires_calibration = True  # so that transformers never hands it a dense model
 
     def validate_environment(self, *_: object, device_map: object = None, **__: object) -> None:
-        places = {str(place) for place in device_map.values()} if type(device_map) is dict else ()
+        places = set(map(str, device_map.values() if isinstance(device_map, dict) else ()))
         if "disk" in places or ("cpu" in places and len(places) > 1):
             raise ValueError(
                 "A packed model cannot be offloaded, and this device_map puts parts of it on "
@@ -65,14 +65,14 @@ class PackedQuantizer(HfQuantizer):
             self._file = file = Reader(Path(options["checkpoint_files"][0]).parent)
         self._decisions = packed_file.decisions_by_module(model)
         self._withheld: dict[nn.Module, dict[str, str]] = defaultdict(dict)
-        self._orders = {module: list(module._parameters) for module in self._decisions}
         for source, module, attribute in _find(model, file, file.matrices):
             if module not in self._decisions:
                 raise ValueError(f"{file.path} has {source} packed, and it is no linear layer's.")
             self._withheld[module][attribute] = source
         for module, sources in self._withheld.items():
             for attribute in sources:  # as a plain attribute, it is initialised at no cost
-                vars(module)[attribute] = module._parameters.pop(attribute)
+                vars(module)[attribute] = module._parameters[attribute]
+                module._parameters[attribute] = None  # which keeps its place in their order
             size = sum(map(file.stored_bytes, sources.values()))
             module.register_buffer(_ROOM, torch.empty(size, dtype=torch.uint8), persistent=False)
         unread = {r":\w+$", *(f"{re.escape(name)}$" for name in file.derived)}
@@ -80,15 +80,16 @@ class PackedQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
         file, left = self._file, dict[str, str]()
+        kept_in_fp32 = huggingface.kept_in_fp32(model, [model.config.dtype])
         for module, sources in self._withheld.items():
             device = module.get_buffer(_ROOM).device
             delattr(module, _ROOM)
-            # In their first order, as an optimizer's saved state goes by position.
-            module._parameters = dict.fromkeys(self._orders[module]) | module._parameters
             for attribute, source in sources.items():
                 blank = vars(module).pop(attribute)
+                is_wide = any(f".{part}." in f".{source}." for part in kept_in_fp32)
+                dtype = torch.float32 if is_wide else blank.dtype
                 with torch.inference_mode(False):
-                    values = file.read(source, device).to(blank.dtype).contiguous()
+                    values = file.read(source, device).to(dtype).contiguous()
                     setattr(module, attribute, nn.Parameter(values, blank.requires_grad))
             entries = [file.matrices[source] for source in sources.values()]
             left |= packed_file.pack_loaded(module, self._decisions[module], entries)
@@ -99,7 +100,7 @@ class PackedQuantizer(HfQuantizer):
                 getattr(module, attribute).detach().copy_(file.read(source))
         packed_file.finish_loading(model, left)
         self.remove_quantization_config(model)
-        del self._file, self._decisions, self._withheld, self._orders
+        del self._file, self._decisions, self._withheld
 
     def is_serializable(self) -> bool:
         return True

@@ -116,6 +116,15 @@ def test_other_dtypes(saved, tmp_path):
     oracle.assert_same(wide.state_dict(), saved.float().state_dict())
 
 
+def test_t5_keeps_its_fp32_layers_in_fp16(tmp_path):
+    (model := pruned(t5(), torch.float32)).save_pretrained(tmp_path / "plain")
+    save_packed(model, tmp_path)
+    wanted = type(model).from_pretrained(tmp_path / "plain", dtype=torch.float16)
+    with pytest.warns(Sparse24Warning, match=r"wo \(torch.float32"):
+        found = type(model).from_pretrained(tmp_path, dtype=torch.float16)
+    oracle.assert_same(found.state_dict(), wanted.state_dict())
+
+
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_a_model_that_is_spread_over_devices(family, tmp_path):
     """Two spellings of the CPU are enough for accelerate to hook every module."""
@@ -130,6 +139,7 @@ def test_a_model_that_is_spread_over_devices(family, tmp_path):
 def test_what_cannot_be_loaded_is_refused(saved, tmp_path):
     for options, message in [
         ({"device_map": {"model": "cpu", "lm_head": "disk"}}, "cannot be offloaded"),
+        ({"device_map": "auto", "max_memory": {"cpu": 10_000}}, "cannot be offloaded"),
         ({"intermediate_size": 8}, "configuration that it was saved with"),
     ]:
         with pytest.raises(ValueError, match=message):
