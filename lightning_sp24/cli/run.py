@@ -20,6 +20,8 @@ def run(args: argparse.Namespace) -> int:
     programs = importlib.metadata.entry_points(group="console_scripts")
     if args.program not in programs.names:
         raise ValueError(f"No package here has the command {args.program}. Install it first.")
-    importlib.import_module("lightning_sp24.huggingface")
+    # The processes that it spawns, such as the one that `transformers serve` loads the model in,
+    # start by importing the main module.
+    sys.modules["__main__"] = importlib.import_module("lightning_sp24.huggingface")
     sys.argv = [args.program, *args.arguments]
     return programs[args.program].load()() or 0

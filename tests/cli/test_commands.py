@@ -1,3 +1,6 @@
+import sys
+from multiprocessing import spawn
+
 import pytest
 import torch
 import transformers
@@ -33,9 +36,11 @@ def test_info_notices_a_wrong_gemm(factor, capsys, monkeypatch):
 
 def test_run_starts_another_packages_command_with_packed_folders_known(capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", [])
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     with pytest.raises(SystemExit, match="0"):
         cli.main(["run", "accelerate", "launch", "--help"])
     assert "--num_processes" in capsys.readouterr().out
     assert "lightning_sp24" in transformers.quantizers.auto.AUTO_QUANTIZER_MAPPING
+    assert spawn.get_preparation_data("")["init_main_from_name"] == "lightning_sp24.huggingface"
     assert cli.main(["run", "absent"]) == 1
     assert "has the command absent" in capsys.readouterr().err
