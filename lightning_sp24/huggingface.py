@@ -80,7 +80,7 @@ class PackedQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
         file, left = self._file, dict[str, str]()
-        kept_in_fp32 = huggingface.kept_in_fp32(model, [model.config.dtype])
+        kept_in_fp32 = huggingface.kept_in_fp32(model, [model.dtype])
         for module, sources in self._withheld.items():
             device = module.get_buffer(_ROOM).device
             delattr(module, _ROOM)
