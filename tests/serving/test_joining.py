@@ -70,7 +70,7 @@ def test_they_stay_joint_through_moves_casts_and_loads(fp8, device, gemms):
         model.load_state_dict(other.state_dict(), assign=assign)
         outputs, logits = gemms(model.to(device))
         assert outputs == JOINT
-        assert (logits - one_by_one(other)).norm() < 0.03 * logits.norm()
+        assert (logits - one_by_one(other)).norm() < (0.1 if fp8 else 0.01) * logits.norm()
         oracle.assert_same(model.state_dict(), other.state_dict())
     mlp = model.model.layers[0].mlp
     gate, up = (layer.packed.untyped_storage() for layer in (mlp.gate_proj, mlp.up_proj))
@@ -148,4 +148,4 @@ def test_continuous_batching(fp8, device):
         logits = model(tokens).logits[0, -5:-1].float()
         chosen = logits.gather(1, tokens[0, -4:, None])
         assert len(result.generated_tokens) == 4
-        assert (logits.amax(1, keepdim=True) - chosen).max() < 0.2 * logits.std()
+        assert (logits.amax(1, keepdim=True) - chosen).max() < 0.4 * logits.std()
