@@ -53,6 +53,7 @@ Status dispatch(const Sp24Launch* launch, const Sp24Queue* queue) {
     case SP24_MERGE: return call(merge, launch, queue);
     case SP24_SPLIT: return call(split, launch, queue);
     case SP24_REFRESH: return call(refresh, launch, queue);
+    case SP24_CAST_ROWS: return call(cast_rows, launch, queue);
     default: return "there is no such operation";
   }
 }

@@ -13,6 +13,13 @@
 
 enum Sp24Dtype : int64_t { SP24_BF16, SP24_FP16, SP24_FP32, SP24_E4M3, SP24_E5M2 };
 
+// As a GEMM's `sparse_dtype`, this is e4m3 whose `sparse_scale` has an entry for each row of S, or
+// of a stack of them. `dense_scale` then has one for each row of D, and `out` is D S^T in 16 bits.
+// D is e4m3, or has up to SP24_MOST_CAST_ROWS rows in the dtype of `out`, and a k that is a
+// multiple of 8. The GEMM casts those itself, as SP24_CAST_ROWS does.
+constexpr auto SP24_E4M3_BY_ROW = Sp24Dtype(16);
+constexpr int SP24_MOST_CAST_ROWS = 4;
+
 enum Sp24Rule : int64_t {
   SP24_GIVEN_MASK,
   SP24_OPTIMAL,
@@ -33,7 +40,7 @@ enum Sp24Activation : int64_t {
 
 enum Sp24Kernel : int64_t {
   SP24_ANY_KERNEL = -1,        // chosen by device and shape
-  SP24_STREAMING_KERNEL = -2,  // Hopper's for few tokens: 16-bit D S^T only, from rows of D
+  SP24_STREAMING_KERNEL = -2,  // Hopper's for few tokens: a packed layer's D S^T only
   // For tests, SP24_STREAMING_KERNEL - 8 * tile - splits forces one of its configurations.
 };
 
@@ -225,6 +232,20 @@ struct Sp24WeightsArgs {
   double* tallies;
 };
 
+// Casts each row to e4m3, divided by its own scale: the least power of two that makes it fit. A
+// `gated` source has 2 * cols columns, and stands for act(left half) * right half. It needs Hopper.
+struct Sp24CastRowsArgs {
+  Sp24Queue queue;
+  int64_t rows, cols;  // `cols` is a multiple of 8
+  Sp24Dtype dtype;
+  const void* source;  // it starts on 16 bytes, and so does each of its rows
+  int64_t stride;
+  int64_t gated;
+  Sp24Activation activation;
+  uint8_t* out;  // contiguous
+  float* scales;
+};
+
 struct Sp24UnpackArgs {
   Sp24Queue queue;
   int64_t rows, cols;
@@ -320,6 +341,7 @@ enum Sp24Operation : int64_t {
   SP24_MERGE,
   SP24_SPLIT,
   SP24_REFRESH,
+  SP24_CAST_ROWS,
 };
 
 // A program is a run of launches that ends in SP24_END. Each header is followed by the words of its

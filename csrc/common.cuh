@@ -17,6 +17,7 @@ using bf16 = __nv_bfloat16;
 using fp16 = __half;
 using e4m3 = __nv_fp8_e4m3;
 using e5m2 = __nv_fp8_e5m2;
+struct e4m3_by_row : e4m3 {};  // SP24_E4M3_BY_ROW
 
 // Null on success, else a static message.
 using Status = const char*;
@@ -120,6 +121,7 @@ Status merge(const Sp24WeightsArgs& args);
 Status split(const Sp24WeightsArgs& args);
 Status refresh(const Sp24WeightsArgs& args);
 Status tally(const Sp24WeightsArgs& args);
+Status cast_rows(const Sp24CastRowsArgs& args);
 Status dense_gemm(const Sp24DenseGemmArgs& args);
 Status gemm(const Sp24GemmArgs& args);
 Status grouped_gemm(const Sp24GroupedGemmArgs& args);

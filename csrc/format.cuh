@@ -14,6 +14,7 @@
 //             With FP8 it covers groups 8 (q / 2) onward of row 16w + g + 8 (q % 2).
 //
 // An FP8 matrix is padded to an even number of blocks both ways, as the GEMM takes two at a time.
+// Readers need that only along a row, and a matrix that is packed for inference has no more.
 // A group that keeps fewer than two entries stores zeros in the spare slots.
 #pragma once
 

@@ -23,7 +23,9 @@ class Epilogue {
     m_ = m;
     n_ = n;
     group_ = split;
-    if constexpr (C::kFp8) {
+    if constexpr (std::is_same_v<typename C::Sparse, e4m3_by_row>) {
+      scale_by_row(sums);
+    } else if constexpr (C::kFp8) {
 #pragma unroll
       for (float& sum : sums) sum *= scale_;
     }
@@ -68,6 +70,28 @@ class Epilogue {
   __device__ static int lane() { return threadIdx.x % 32; }
   __device__ int first_row() const { return m_ + 16 * warp() + lane() / 4; }
   __device__ int first_col() const { return n_ + 2 * (lane() % 4); }
+
+  // Past an edge, the last scale is repeated. The store drops those results.
+  template <int kSums>
+  __device__ void scale_by_row(float (&sums)[kSums]) const {
+    const int m = args_.m, n = args_.n;
+    const float* of_rows = args_.sparse_scale + (C::kGroups == Groups::kAlongN ? group_ * m : 0);
+    const float upper = of_rows[min(first_row(), m - 1)];
+    const float lower = of_rows[min(first_row() + 8, m - 1)];
+    // A warp loads 32 scales at once, and each lane then fetches the eight that it needs.
+    float loaded[kSums / 16];
+#pragma unroll
+    for (int i = 0; i < kSums / 16; ++i) {
+      loaded[i] = args_.dense_scale[min(n_ + 32 * i + lane(), n - 1)];
+    }
+#pragma unroll
+    for (int j = 0; j < kSums / 2; ++j) {
+      const int source = 8 * (j / 2 % 4) + 2 * (lane() % 4) + j % 2, i = 4 * (j / 2) + j % 2;
+      const float of_column = __shfl_sync(0xffffffff, loaded[j / 8], source);
+      sums[i] = sums[i] * upper * of_column;
+      sums[i + 2] = sums[i + 2] * lower * of_column;
+    }
+  }
 
   template <int kSums>
   __device__ void add_bias(float (&sums)[kSums]) const {

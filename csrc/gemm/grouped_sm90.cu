@@ -64,6 +64,9 @@ Status launch_along_n(const Sp24GroupedGemmArgs& args) {
   if (!args.gemm.out_transposed || args.gemm.out_dtype == SP24_FP32) {
     return "groups of rows need a 16-bit, transposed result";
   }
+  if (sparse == SP24_E4M3_BY_ROW && dense == SP24_E4M3 && form_of(args) == Form::kPacked) {
+    return launch<e4m3_by_row, e4m3, false, kGroups, Form::kPacked>(args);
+  }
   if (sparse == SP24_E4M3 && dense == SP24_E4M3) {
     return launch_either<e4m3, e4m3, false, kGroups, Form::kRows>(args);
   }

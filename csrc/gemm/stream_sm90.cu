@@ -9,7 +9,7 @@
 namespace sp24 {
 namespace {
 
-using sm90::stream::kMaxSplits, sm90::stream::Tile;
+using sm90::stream::kMaxSplits, sm90::stream::Operands, sm90::stream::Tile;
 
 constexpr int kAlwaysStreamedTokens = 64;
 constexpr int kMostStreamedTokens = 4096;
@@ -29,20 +29,41 @@ constexpr float kPerStoredToken = 4.18f, kPerDealtToken = 8.97f;  // for each wa
 constexpr float kPerTiledUnit = 5.263f, kPerTiledLaunch = 2079.0f;
 }  // namespace nanoseconds
 
+bool is_fp8(const Sp24GemmArgs& args) { return args.sparse_dtype == SP24_E4M3_BY_ROW; }
+bool needs_cast(const Sp24GemmArgs& args) { return is_fp8(args) && args.dense_dtype != SP24_E4M3; }
+
+template <class S>
+Status launch(const Sp24GemmArgs& args, int splits) {
+  return with_16bit_type(args.out_dtype, [&](auto type) {
+    return sm90::stream::launch<S, decltype(type)>(args, splits);
+  });
+}
+
 struct Candidate {
-  Status (*launch)(const Sp24GemmArgs&, int splits);
+  using Launch = Status (*)(const Sp24GemmArgs&, int splits);
+  Launch launch_16bit, launch_fp8, launch_casting;
   int tokens, warpgroups;
   bool shares_sm;
+
+  // Null if this tile does not take these operands.
+  Launch launcher(const Sp24GemmArgs& args) const {
+    return needs_cast(args) ? launch_casting : is_fp8(args) ? launch_fp8 : launch_16bit;
+  }
 };
 
 template <class S>
 constexpr Candidate candidate() {
-  const auto launch = [](const Sp24GemmArgs& args, int splits) {
-    return with_16bit_type(args.dense_dtype, [&](auto type) {
-      return sm90::stream::launch<S, decltype(type)>(args, splits);
-    });
-  };
-  return {launch, S::kTokens, S::kWarpgroups, S::kSharesSm};
+  Candidate c = {launch<S>, nullptr, nullptr, S::kTokens, S::kWarpgroups, S::kSharesSm};
+  // Larger tiles have no registers for a second set of sums.
+  if constexpr (S::kTokens <= 160 && S::kTokens * S::kWarpgroups <= 256) {
+    using InFp8 = Tile<S::kTokens, S::kWarpgroups, S::kStages, Operands::kFp8>;
+    static_assert(InFp8::kSharesSm == S::kSharesSm);
+    c.launch_fp8 = launch<InFp8>;
+  }
+  if constexpr (S::kTokens == 8) {
+    c.launch_casting = launch<Tile<8, S::kWarpgroups, S::kStages, Operands::kFp8Casting>>;
+  }
+  return c;
 }
 
 // Every CTA reads its tokens from L2, so a taller tile reads less. A lower one fills more SMs.
@@ -78,7 +99,7 @@ float predicted_time(const Candidate& c, int splits, int64_t ctas, int sms,
   const float work =
       c.warpgroups * (kPerProduct * c.tokens + kPerLoadedBlock) + kPerLoadedToken * tokens;
   const float step = std::max(ctas_per_sm * work, waves * kShortestStep);
-  const float bytes = float(args.m) * args.k * sm90::stream::kBlockBytes / (kBlock * kBlock);
+  const float bytes = float(args.m) * args.k * Format<2>::kBlockBytes / (kBlock * kBlock);
   const int64_t reads = bytes > kCachedBytes ? std::min(token_tiles, waves) : 1;
   const float loop =
       soft_maximum(ceil_div(args.k, kBlock * splits) * step, reads * bytes * kPerWeightByte);
@@ -91,11 +112,12 @@ float predicted_time(const Candidate& c, int splits, int64_t ctas, int sms,
 Plan fastest_plan(const Sp24GemmArgs& args, int multiprocessors) {
   const int most_splits =
       std::clamp<int64_t>(ceil_div(args.k, kBlock) / kFewestStepsPerSplit, 1, kMaxSplits);
-  Plan best = {std::end(kCandidates) - 1, 1, std::numeric_limits<float>::infinity()};
+  Plan best = {is_fp8(args) ? kCandidates : std::end(kCandidates) - 1, 1,
+               std::numeric_limits<float>::infinity()};
   for (const Candidate& c : kCandidates) {
     // Neither mostly empty, nor so narrow that the weight is read again and again.
     if (c.tokens >= 2 * std::max<int64_t>(args.n, 8)) break;
-    if (args.n > c.tokens * c.tokens / 4) continue;
+    if (!c.launcher(args) || args.n > c.tokens * c.tokens / 4) continue;
     const int64_t tiles = ceil_div(args.m, kBlock * c.warpgroups) * ceil_div(args.n, c.tokens);
     if (args.n > kAlwaysStreamedTokens && tiles > kMostTilesPerSm * multiprocessors) continue;
     for (int splits = 1; splits <= most_splits; ++splits) {
@@ -109,9 +131,18 @@ Plan fastest_plan(const Sp24GemmArgs& args, int multiprocessors) {
 }
 
 bool is_layer_gemm(const Sp24GemmArgs& args) {
-  const Sp24Dtype dtype = args.dense_dtype;
-  return (dtype == SP24_BF16 || dtype == SP24_FP16) && args.sparse_dtype == dtype &&
-         args.out_dtype == dtype && args.out_transposed && !args.dense_transposed;
+  const Sp24Dtype dtype = args.out_dtype;
+  if ((dtype != SP24_BF16 && dtype != SP24_FP16) || !args.out_transposed) return false;
+  if (args.dense_transposed) return false;
+  if (!is_fp8(args)) return args.sparse_dtype == dtype && args.dense_dtype == dtype;
+  return !needs_cast(args) ||
+         (args.dense_dtype == dtype && args.n <= SP24_MOST_CAST_ROWS && args.k % 8 == 0);
+}
+
+// The times are those of 16-bit steps. So an FP8 GEMM is planned as one with as many of those.
+Sp24GemmArgs as_planned(Sp24GemmArgs args) {
+  if (is_fp8(args)) args.k = ceil_div(args.k, 2 * kBlock) * kBlock;
+  return args;
 }
 
 }  // namespace
@@ -120,20 +151,24 @@ bool streaming_is_faster(const Sp24GemmArgs& args, int multiprocessors) {
   using namespace nanoseconds;
   if (!is_layer_gemm(args) || args.n > kMostStreamedTokens) return false;
   if (args.n <= kAlwaysStreamedTokens) return true;
-  const float tiled = kPerTiledLaunch + kPerTiledUnit * gemm_sm90_time(args, multiprocessors);
-  return fastest_plan(args, multiprocessors).nanoseconds < tiled;
+  const Sp24GemmArgs planned = as_planned(args);
+  const float tiled = kPerTiledLaunch + kPerTiledUnit * gemm_sm90_time(planned, multiprocessors);
+  return fastest_plan(planned, multiprocessors).nanoseconds < tiled;
 }
 
 Status gemm_stream_sm90(const Sp24GemmArgs& args, int multiprocessors) {
-  if (!is_layer_gemm(args)) return "that kernel computes only D S^T, in 16 bits, from rows of D";
+  if (!is_layer_gemm(args))
+    return "that kernel computes only a packed layer's D S^T, from rows of D";
+  const Sp24GemmArgs planned = as_planned(args);
   if (args.kernel >= SP24_STREAMING_KERNEL) {
-    const Plan plan = fastest_plan(args, multiprocessors);
-    return plan.candidate->launch(args, plan.splits);
+    const Plan plan = fastest_plan(planned, multiprocessors);
+    return plan.candidate->launcher(args)(args, plan.splits);
   }
   const uint64_t forced = SP24_STREAMING_KERNEL - 1 - args.kernel;
   if (forced >= std::size(kCandidates) * kMaxSplits) return "there is no such kernel";
-  const int64_t splits = std::min<int64_t>(forced % kMaxSplits + 1, ceil_div(args.k, kBlock));
-  return kCandidates[forced / kMaxSplits].launch(args, splits);
+  const int64_t splits = std::min<int64_t>(forced % kMaxSplits + 1, ceil_div(planned.k, kBlock));
+  const auto launch_forced = kCandidates[forced / kMaxSplits].launcher(args);
+  return launch_forced ? launch_forced(args, splits) : "that tile does not take these operands";
 }
 
 }  // namespace sp24

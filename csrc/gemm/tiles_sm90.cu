@@ -38,6 +38,7 @@ Status launch_shape(const Sp24GemmArgs& args, int multiprocessors, int64_t whole
     return launch<decltype(config)>(args, multiprocessors, whole_columns);
   };
   const Sp24Dtype sparse = args.sparse_dtype, dense = args.dense_dtype;
+  if (sparse == SP24_E4M3_BY_ROW && dense == SP24_E4M3) return run(Config<S, e4m3_by_row, e4m3>{});
   if (sparse == SP24_E4M3 && dense == SP24_E4M3) return run(Config<S, e4m3, e4m3>{});
   if (sparse == SP24_E5M2 && dense == SP24_E4M3) return run(Config<S, e5m2, e4m3>{});
   if (sparse == SP24_E4M3 && dense == SP24_E5M2) return run(Config<S, e4m3, e5m2>{});

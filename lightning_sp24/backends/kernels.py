@@ -21,13 +21,18 @@ CODES = {
     dtype: code
     for code, dtype in enumerate((*SOURCE_DTYPES, torch.float8_e4m3fn, torch.float8_e5m2))
 }
+E4M3_BY_ROW: Any = "e4m3 by row"
+"""In place of a packed matrix's dtype: both operands have a scale for each of their rows."""
+CODES[E4M3_BY_ROW] = 16
+MOST_CAST_ROWS = 4  # of a 16-bit operand that such a GEMM casts itself
 _CUBLAS_WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
 _TALLY_SLICES = 256
 
 Operation = IntEnum(
     "Operation",
     "END SPARSIFY PREPARE COPY UNPACK SCALE SUM GEMM DENSE_GEMM SELECT_MASKS DECAY TALLY "
-    "ACTIVATE ADD GROUPED_GEMM GATHER COMBINE SCORE_GRADIENTS DIVERGENCE MERGE SPLIT REFRESH",
+    "ACTIVATE ADD GROUPED_GEMM GATHER COMBINE SCORE_GRADIENTS DIVERGENCE MERGE SPLIT REFRESH "
+    "CAST_ROWS",
     start=0,
 )
 
@@ -75,6 +80,17 @@ def fp8_scale(matrix: Tensor, factor: float) -> Tensor:
     source = values.numel(), CODES[values.dtype], values.data_ptr()
     launch(Operation.SCALE, scale, *source, as_word(factor), scale.data_ptr())
     return scale
+
+
+def cast_rows(matrix: Tensor, activation: int | None) -> tuple[Tensor, Tensor]:
+    """Each row in e4m3, and its scale. With an `activation`, of `act(left half) * right half`."""
+    source, stride, _ = aligned_lines(matrix.contiguous())
+    rows, cols = matrix.shape[0], matrix.shape[1] // (1 if activation is None else 2)
+    out = matrix.new_empty((rows, cols), dtype=torch.float8_e4m3fn)
+    scales = matrix.new_empty((rows,), dtype=torch.float32)
+    read = CODES[matrix.dtype], source.data_ptr(), stride, activation is not None, activation or 0
+    launch(Operation.CAST_ROWS, out, rows, cols, *read, out.data_ptr(), scales.data_ptr())
+    return out, scales
 
 
 def divergence(

@@ -103,20 +103,28 @@ def _kind(layer: nn.Module) -> tuple[object, ...] | None:
 
 
 class _PackedMlp:
-    """An MLP whose first layers are one GEMM."""
+    """An MLP whose first layers are one GEMM. In FP8, the last one's cast applies the gate."""
 
     def __init__(
         self, layers: list[Any], activation: Activation, activate: Callable[[Tensor], Tensor]
     ) -> None:
         *self._firsts, self._down = layers
         self._joint, self._activate = JointLayers(self._firsts), activate
+        self._activation = int(activation)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._joint.takes(x):
-            gate, *up = self._joint.split(self._joint(x))
-        else:
+        down = self._down
+        if not self._joint.takes(x):
             gate, *up = [layer(x) for layer in self._firsts]
-        return self._down(self._activate(gate) * up[0] if up else self._activate(gate))
+        else:
+            gate, *up = self._joint.split(both := self._joint(x))
+            is_gated = both.shape[-1] == 2 * gate.shape[-1]
+            if is_gated and down.is_fp8 and packed_gemm.has_kernels(x.device, True):
+                rows, bias = down.matrix_shape[0], None if down.ignores_bias else down.bias
+                down.checked(gate, rows, bias)
+                weight = down.packed, down.packed_scales, rows, bias
+                return packed_gemm.linear(both, *weight, self._activation)
+        return down(self._activate(gate) * up[0] if up else self._activate(gate))
 
 
 class _JointAttention(Override):

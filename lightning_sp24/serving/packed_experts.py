@@ -85,11 +85,15 @@ class PackedExperts(GroupedExperts, PackedModule):
         matrices: list[Any] = [self._modules[_CHILD.format(name)] for name in names]
         for matrix in matrices:
             packed.check_dtype(x, matrix.weight_dtype)
-        backend, is_eager = _backend_for(x.device, matrices[0].is_fp8), ops.is_eager(x)
-        if matrices[0].is_fp8:
+        if (first := matrices[0]).is_fp8:
             if activation is not None:  # each projection rounds its own input
                 return None
+            needs_grad = x.requires_grad and torch.is_grad_enabled()
+            if not needs_grad and packed_gemm.has_kernels(x.device, True):
+                weight = first.packed, first.packed_scales, first.out_features // first.experts
+                return packed_gemm.matmul_fp8(x, *weight, None, None, sorting.ends)
             x = row_scaling.rounded(x)
+        backend, is_eager = _backend_for(x.device, first.is_fp8), ops.is_eager(x)
         requests = [
             Request(_GEMMS, backend, False, False, False, matrix.facts(), None)
             for matrix in matrices
@@ -134,7 +138,7 @@ class PackedExperts(GroupedExperts, PackedModule):
 def _backend_for(device: torch.device, fp8: bool) -> str:
     obstacle = backends.grouped_obstacle("auto", device, (SIDE_MULTIPLE, SIDE_MULTIPLE))
     if obstacle or fp8:
-        packed_gemm.warn_of_unpacking(obstacle or "no kernel multiplies by packed FP8 experts")
+        packed_gemm.warn_of_unpacking(obstacle or "gradients pass through FP8 experts")
     return "reference" if fp8 or backends.device_obstacle(device) else "auto"
 
 

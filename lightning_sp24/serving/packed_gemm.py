@@ -5,18 +5,22 @@ bits of fp32 numbers, which no cast of a model's buffers touches.
 """
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_sp24 import backends, ops
-from lightning_sp24.backends import blocks, program
-from lightning_sp24.backends.base import FP8_FORWARD
+from lightning_sp24.backends import blocks, kernels, program
+from lightning_sp24.backends.base import FP8_FORWARD, FP8_LINE, Operand, Scaled
+from lightning_sp24.backends.grouped import GROUPED
 from lightning_sp24.errors import warn
 from lightning_sp24.ops.registry import operator
 from lightning_sp24.rules import Rule
 from lightning_sp24.serving import row_scaling
+
+_NATIVE = backends.BACKENDS["native"]
 
 
 def pack(matrix: Tensor, fp8: bool) -> tuple[Tensor, Tensor | None]:
@@ -36,7 +40,7 @@ def pack(matrix: Tensor, fp8: bool) -> tuple[Tensor, Tensor | None]:
 def unpack_blocks(
     storage: Tensor, scales: Tensor | None, rows: int, cols: int, dtype: torch.dtype
 ) -> Tensor:
-    source = blocks if backends.device_obstacle(storage.device) else backends.BACKENDS["native"]
+    source = blocks if backends.device_obstacle(storage.device) else _NATIVE
     if scales is None:
         return source.unpack(storage, rows, cols, dtype)
     values = source.unpack(storage, rows, cols, FP8_FORWARD)
@@ -44,15 +48,24 @@ def unpack_blocks(
 
 
 def linear(
-    x: Tensor, storage: Tensor, scales: Tensor | None, rows: int, bias: Tensor | None
+    x: Tensor,
+    storage: Tensor,
+    scales: Tensor | None,
+    rows: int,
+    bias: Tensor | None,
+    activation: int | None = None,
 ) -> Tensor:
-    """`F.linear` with a packed weight of `rows` outputs. It trusts its arguments."""
+    """`F.linear` with a packed weight of `rows` outputs. It trusts its arguments.
+
+    Only `matmul_fp8` takes an `activation`, and so that needs its kernels and no gradients.
+    """
     learns = x.requires_grad or (bias is not None and bias.requires_grad)
-    needs_grad = learns and torch.is_grad_enabled()
-    is_plain = not needs_grad and scales is None and ops.is_eager(x)
-    if is_plain and x.numel() and _has_kernels(x.device, False):
-        return program.replay(_launches, rows, x.contiguous(), storage, bias)[0]
-    gemm = _FrozenLinear.apply if needs_grad else _gemm
+    needs_grad, is_fp8 = learns and torch.is_grad_enabled(), scales is not None
+    replays = not needs_grad and ops.is_eager(x) and x.numel() and has_kernels(x.device, is_fp8)
+    if replays and not (is_fp8 and x.shape[-1] % FP8_LINE):
+        how = rows, activation
+        return program.replay(_launches, how, x.contiguous(), storage, scales, bias)[0]
+    gemm = _FrozenLinear.apply if needs_grad else functools.partial(_gemm, activation=activation)
     return gemm(x.reshape(-1, x.shape[-1]), storage, scales, rows, bias).view(*x.shape[:-1], rows)
 
 
@@ -74,31 +87,56 @@ class _FrozenLinear(torch.autograd.Function):
         return grad_x, None, None, None, grad.sum(0) if for_bias else None
 
 
-def _launches(rows: int, x: Tensor, storage: Tensor, bias: Tensor | None) -> tuple[Tensor, None]:
-    *leading, cols = x.shape
+def _launches(how: tuple[int, int | None], x: Tensor, *weights: Any) -> tuple[Tensor, None]:
+    (rows, activation), (storage, scales, bias), (*leading, cols) = how, weights, x.shape
     matrix = x.view(x.numel() // cols, cols)
-    return _gemm(matrix, storage, None, rows, bias).view(*leading, rows), None
+    return _gemm(matrix, storage, scales, rows, bias, activation).view(*leading, rows), None
 
 
 def _gemm(
-    x: Tensor, storage: Tensor, scales: Tensor | None, rows: int, bias: Tensor | None
+    x: Tensor,
+    storage: Tensor,
+    scales: Tensor | None,
+    rows: int,
+    bias: Tensor | None,
+    activation: int | None = None,
 ) -> Tensor:
-    if not _has_kernels(x.device, scales is not None):
+    if not has_kernels(x.device, scales is not None):
         matrix = unpack_blocks(storage, scales, rows, x.shape[1], x.dtype)
         x = x if scales is None else row_scaling.rounded(x)
         return ops.matmul(matrix, rows, x, bias, False, "reference")
     if scales is None:
         return ops.matmul(storage, rows, x, bias, False, "native")
-    # bf16 has the range for the unscaled sums, and powers of two round nothing afterwards.
-    values, token_scales = row_scaling.quantize(x)
-    one = token_scales.new_ones(())
-    sums = ops.matmul(storage, rows, values, None, False, "native", torch.bfloat16, one, one)
-    y = sums * token_scales.unsqueeze(1) * scales.view(torch.float32)
-    return (y if bias is None else y + bias).to(x.dtype)
+    return matmul_fp8(x, storage, scales, rows, bias, activation, None)
+
+
+@operator(lambda x, storage, scales, rows, *_: x.new_empty((x.shape[0], rows)))
+def matmul_fp8(
+    x: Tensor,
+    storage: Tensor,
+    scales: Tensor,
+    rows: int,
+    bias: Tensor | None,
+    activation: int | None,
+    ends: Tensor | None,
+) -> Tensor:
+    """On Hopper, cast each token and multiply it by the weight, or with `ends` by its expert's.
+
+    With an `activation`, a token is `act(left half) * right half` of a row of `x`.
+    """
+    dtype, token_scales = x.dtype, cast(Tensor, None)
+    x = F.pad(x, (0, -x.shape[1] % FP8_LINE)) if x.shape[1] % FP8_LINE else x
+    if x.shape[0] > kernels.MOST_CAST_ROWS or activation is not None or ends is not None:
+        x, token_scales = kernels.cast_rows(x, activation)
+    if ends is None:
+        scaled = Scaled(kernels.E4M3_BY_ROW, (scales, token_scales))
+        return _NATIVE.matmul(storage, rows, x.contiguous(), bias, False, dtype, scaled)
+    operands = Operand(x, token_scales), Operand(storage, scales, len(scales), kernels.E4M3_BY_ROW)
+    return GROUPED["native"].by_stack(*operands, ends, (rows, x.shape[1]), dtype, False).values
 
 
 @torch.compiler.assume_constant_result
-def _has_kernels(device: torch.device, fp8: bool) -> bool:
+def has_kernels(device: torch.device, fp8: bool) -> bool:
     obstacle = backends.device_obstacle(device)
     if fp8 and not obstacle and not backends.is_hopper(device):
         obstacle = "2:4 FP8 needs a Hopper GPU"

@@ -79,6 +79,8 @@ def example_calls(backend, device):
     for is_fp8 in (False, True):
         packed = packed_gemm.pack(x * oracle.rowwise_mask(x), is_fp8)
         yield "unpack_blocks", (*packed, 70, 44, x.dtype)
+    if backend == "native":
+        yield "matmul_fp8", (x[:9], *packed, 70, bias, None, None)
     yield "observe", (x, x, None, torch.tensor([-1]))
     yield from block_calls(backend, device)
     if backend != "cusparselt":
@@ -112,6 +114,7 @@ def test_every_operator_passes_opcheck(backend, device):
     registered = {
         n for n in torch._C._dispatch_get_all_op_names() if n.startswith("lightning_sp24::")
     }
+    registered -= {"lightning_sp24::matmul_fp8"} if device == "cpu" else set()  # only a kernel
     assert checked == registered or backend == "cusparselt"
 
 
