@@ -98,8 +98,8 @@ def test_kernels_that_overlap_keep_the_gpu_busy_once():
 @pytest.mark.filterwarnings("ignore::lightning_sp24.Sparse24Warning")
 def test_generation_is_timed_packed_and_dense():
     rows = generation.run(models.llama().config, torch.device("cpu"), new_tokens=2).rows
-    ratio = rows["packed"]["tokens a second"] / rows["dense"]["tokens a second"]
-    assert rows["packed"]["over dense x"] == pytest.approx(ratio)
+    speeds = {name: row["generate tokens a second"] for name, row in rows.items()}
+    assert rows["packed FP8"]["generate x"] == pytest.approx(speeds["packed FP8"] / speeds["dense"])
 
 
 @pytest.mark.usefixtures("quick_solvers")
