@@ -1,4 +1,4 @@
-"""A short run that passes through every phase of a long one, found by watching a session."""
+"""A short run that passes through every phase of a long one."""
 
 import contextlib
 import io
@@ -47,19 +47,15 @@ class ShortRun(NamedTuple):
 
 
 def steps_by_phase(setting: Pretraining, total_steps: int) -> dict[int, range]:
-    """Optimizer steps without gradients take a session on a tiny model through the whole run."""
+    """The phases that a session plans for a tiny model. The one before the first has index -1."""
     if setting.options is None:
         return {0: range(total_steps)}
     model = build(_TINY, setting, 0)
-    optimizer, phases = adamw(model), []
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore", Sparse24Warning)
-        with Sparse24Session(
-            model, optimizer, total_steps=total_steps, **setting.options
-        ) as session:
-            for _ in range(total_steps):
-                optimizer.step()
-                phases.append(max(session.summary().step_seconds))
-    lengths = {phase: len(list(steps)) for phase, steps in itertools.groupby(phases)}
-    bounds = itertools.pairwise(itertools.accumulate(lengths.values(), initial=0))
-    return dict(zip(lengths, itertools.starmap(range, bounds), strict=True))
+        session = Sparse24Session(model, adamw(model), total_steps=total_steps, **setting.options)
+        with session:
+            assert session._run is not None
+            starts = session._run.timeline.starts
+    bounds = itertools.pairwise(min(step, total_steps) for step in (0, *starts, total_steps))
+    return {phase: range(*ends) for phase, ends in enumerate(bounds, -1) if ends[0] < ends[1]}
