@@ -64,7 +64,8 @@ class Metrics(Feature):
     def summary(self, is_sparse: bool, phase: int) -> Summary:
         has_arrived = phase == len(self._gemms) - 2
         is_dense = has_arrived and not any(layer.masks_weight for layer in self._gemms[phase])
-        return summarise(self.pace, is_sparse, is_dense_by_plan=is_dense)
+        uses_sparsity = any(layer.is_sparse for layers in self._gemms for layer in layers)
+        return summarise(self.pace, is_sparse, is_dense, uses_sparsity)
 
 
 def _phase_names(phases: Sequence[Phase], gemms: Sequence[Sequence[Gemms]]) -> list[str]:

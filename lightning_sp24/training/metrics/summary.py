@@ -25,7 +25,7 @@ class Summary:
         return f"lightning_sp24: {self._text or vars(self)}"
 
 
-def summarise(pace: Pace, is_sparse: bool, is_dense_by_plan: bool) -> Summary:
+def summarise(pace: Pace, is_sparse: bool, is_dense_by_plan: bool, uses_sparsity: bool) -> Summary:
     """Waits for the GPU, and puts the run's results into words."""
     pace.collect(wait=True)
     timed = [stretch for stretch in pace.stretches if stretch.timed_steps]
@@ -38,7 +38,7 @@ def summarise(pace: Pace, is_sparse: bool, is_dense_by_plan: bool) -> Summary:
         dict(sorted({stretch.phase: stretch.median() for stretch in reversed(timed)}.items())),
         dense and dense / pace.median("sparse"),
         is_sparse,
-        f"the selected weights are {state}.\n{table}\n{_saving(pace, dense)}",
+        f"the selected weights are {state}.\n{table}" + f"\n{_saving(pace, dense)}" * uses_sparsity,
         tuple(stretch.trace() for stretch in timed),
     )
 
