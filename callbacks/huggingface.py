@@ -62,8 +62,7 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
             link.save_with_optimizer(lambda: self._collect(args))
             Patch(link.trainer, "training_step", self._training_step)
             if run.distiller:
-                mix = run.distiller.mix
-                Patch(link.trainer, "compute_loss", lambda loss, *a, **kw: mix(loss(*a, **kw)))
+                link.mix_losses(run.distiller.mix)
             _warn_of_reference(link.trainer, run)
 
     def on_step_begin(

@@ -112,6 +112,23 @@ class TrainerLink:
 
         Patch(trainer, _SAVE_OPTIMIZER, save_both)
 
+    def mix_losses(self, mix: Callable[[Any, float], Any]) -> None:
+        """Passes each loss through `mix`, with its share of the step if it is scaled to that."""
+        trainer: Any = self.trainer
+
+        def mixed(compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            loss = compute(*args, **kwargs)
+            # As `training_step` decides whether to divide the loss for accumulation.
+            if (is_scaled := getattr(trainer, "loss_is_scaled_for_ga", None)) is None:
+                is_counted = kwargs.get("num_items_in_batch") is not None
+                is_scaled = (is_counted and trainer.model_accepts_loss_kwargs) or bool(
+                    trainer.compute_loss_func
+                )
+            steps = getattr(trainer, "current_gradient_accumulation_steps", 1)
+            return mix(loss, 1 / steps if is_scaled else 1)
+
+        Patch(trainer, "compute_loss", mixed)
+
     def let_go(self) -> None:
         for method in list(vars(self.trainer).values()):
             if isinstance(method, Patch):

@@ -527,11 +527,7 @@ def test_without_labels_the_divergence_is_the_whole_loss():
             step_in_session(llama(), given, alone, distill=distill)
 
 
-def test_outputs_that_are_no_logits_are_refused_before_the_first_update():
-    module = Classifying(classifier(), lambda output, _: F.mse_loss(output, output + 1))
-    with pytest.raises(ValueError, match=r"needs the logits .* Classifying gave none"):
-        fit(module, True)
-    assert not module.trainer.optimizers[0].seen
+def test_logits_that_are_no_distribution_are_refused():
     with pytest.raises(ValueError, match="cross-entropy over the logits of Llama"):
         step_in_session(
             llama(),

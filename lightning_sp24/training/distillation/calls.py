@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,6 +15,8 @@ from lightning_sp24.ops import is_in_backward
 from lightning_sp24.ops.gemm import autocast_on
 from lightning_sp24.pruning.isolation import deep_map
 from lightning_sp24.pruning.padding import member
+from lightning_sp24.training.distillation import fused
+from lightning_sp24.training.distillation.head import Head
 
 
 class Call(NamedTuple):
@@ -26,10 +28,26 @@ class Call(NamedTuple):
     output: Any
     autocast: torch.dtype | None
     is_training: bool
+    scoring: "Scoring | None" = None
 
     def argument(self, name: str) -> Any:
+        """The argument of that name, or the entry of a batch that is passed as one mapping."""
         names = list(inspect.signature(type(self.module).forward).parameters)[1:]
-        return dict(zip(names, self.args, strict=False)).get(name, self.kwargs.get(name))
+        batch = self.args[0] if self.args and isinstance(self.args[0], Mapping) else {}
+        return {**batch, **dict(zip(names, self.args, strict=False)), **self.kwargs}.get(name)
+
+    def copy(self) -> "Call":
+        args, kwargs = tree_map(_copied, (self.args, self.kwargs))
+        return self._replace(args=args, kwargs=kwargs)
+
+
+class Scoring(NamedTuple):
+    """A fused loss inside a call."""
+
+    call: Call
+    """The innermost call that gave it, whose labels and mask line up with the hidden states."""
+    hidden: Tensor
+    node: Any
 
 
 class Recorder:
@@ -37,6 +55,8 @@ class Recorder:
 
     student: nn.Module | None = None
     """The module that returns the logits. Once it is known, no other is recorded."""
+    _backbone_output: Any = None
+    _scoring: Scoring | None = None
 
     def __init__(
         self, model: nn.Module, layer: nn.Module, device: torch.device, undo: ExitStack
@@ -47,7 +67,12 @@ class Recorder:
         for module in _around(model, layer):
             undo.push(module.register_forward_pre_hook(_Hook(self._enter), with_kwargs=True))
             undo.push(module.register_forward_hook(_Hook(self._leave)))
-            if "loss_type" in vars(module) and is_decoder(module):
+            # Ahead of FSDP's hook, which frees the head.
+            join = _Hook(self._join)
+            undo.push(module.register_forward_hook(join, prepend=True, with_kwargs=True))
+            if has_head(module):
+                self._decoder = module
+                undo.push(module.base_model.register_forward_hook(_Hook(self._keep_hidden)))
                 # In a compiled model, transformers' cross-entropy would be hidden from autograd.
                 undo.callback(setattr, module, "loss_function", module.loss_function)
                 module.loss_function = partial(_uncompiled, module.loss_function)
@@ -61,7 +86,22 @@ class Recorder:
     def _leave(self, module: nn.Module, _: object, output: Any) -> None:
         if self._inputs[module]:
             args, kwargs = self._inputs[module].pop()
-            self.calls.append(Call(module, args, kwargs, output, self._autocast, module.training))
+            modes = self._autocast, module.training
+            scoring = self._scoring if fused.is_fused(output) else None
+            self.calls.append(Call(module, args, kwargs, output, *modes, scoring))
+
+    def _keep_hidden(self, _: nn.Module, __: object, output: Any) -> None:
+        self._backbone_output, self._scoring = output, None
+
+    def _join(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if fused.is_fused(output) and self._backbone_output is not None:
+            states, self._backbone_output = self._backbone_output, None
+            call = Call(module, args, kwargs, None, self._autocast, module.training)
+            node = fused.join(output, states[0], Head(self._decoder, states))
+            self._scoring = Scoring(call, states[0], node)
+
+    def clear(self) -> None:
+        self.calls, self._backbone_output, self._scoring = [], None, None
 
 
 class _Hook:
@@ -106,6 +146,11 @@ def is_decoder(module: Any) -> bool:
     return hasattr(module, "can_generate") and module.can_generate() and not _has_encoder(module)
 
 
+def has_head(module: nn.Module) -> bool:
+    """Whether it is such a model itself, and not a wrapper that passes its attributes on."""
+    return "loss_type" in vars(module) and is_decoder(module)
+
+
 def _has_encoder(module: Any) -> bool:
     return getattr(getattr(module, "config", None), "is_encoder_decoder", False)
 
@@ -121,7 +166,18 @@ def real_tokens(call: Call, logits: Tensor) -> Tensor | None:
         if mask.shape == rows:
             return mask.to(logits.device) != 0
         mask = None if mask.all() else mask
-    return logits.new_ones(rows, dtype=torch.bool) if mask is None or len(rows) == 1 else None
+    return logits.new_ones(rows, dtype=torch.bool) if mask is None or len(rows) <= 1 else None
+
+
+def counted_tokens(call: Call, output: Tensor) -> Tensor:
+    """The `real_tokens`, for a term that has no labels to go by."""
+    if (counted := real_tokens(call, output)) is None:
+        raise ValueError(
+            "`distill` cannot tell which tokens are padding, as the attention mask does not line "
+            f"up with an output of the shape {tuple(output.shape)}. Give the model batches without "
+            "padding. One with logits can instead get labels, and train on its loss."
+        )
+    return counted
 
 
 def check_classes(module: Any, logits: Tensor) -> None:

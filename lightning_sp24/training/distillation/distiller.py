@@ -1,6 +1,6 @@
 """One run's distillation: when there is a teacher, and how its term joins the user's loss."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from lightning_sp24.internals import sharding
 from lightning_sp24.internals.pytorch import tree_map_only
 from lightning_sp24.pruning.padding import member
 from lightning_sp24.training.checkpoint.format import START_AFRESH, CheckpointError, SavedRun
-from lightning_sp24.training.distillation import calls, losses, teacher, weighting
+from lightning_sp24.training.distillation import calls, features, fused, losses, teacher, weighting
 from lightning_sp24.training.feature import Batch, Feature
 from lightning_sp24.training.setup import Setup
 from lightning_sp24.weights.stack import parent_of
@@ -24,6 +24,8 @@ from lightning_sp24.weights.store import WeightStore
 
 # As in Adaptive Sparse Training (arXiv:2407.20584).
 TEACHERS_WEIGHT, TEMPERATURE = 2 / 3, 2.0
+_OVER_USERS = TEACHERS_WEIGHT / (1 - TEACHERS_WEIGHT)
+_BY_SQUARED_ERROR = "shows `distill` no logits, so it learns its teacher's output by squared error."
 
 
 def check(setup: Setup, saved: SavedRun | None) -> None:
@@ -61,6 +63,10 @@ def check(setup: Setup, saved: SavedRun | None) -> None:
 
 
 class Distiller(Feature):
+    _imitates = False
+    """Whether the student has turned out to have no logits."""
+    _teacher_repeats = False
+
     def __init__(self, setup: Setup, stores: Collection[WeightStore], ranks: Ranks) -> None:
         """`stores` are those of the student's converted layers."""
         self._model, self._wrapper, self._ranks = setup.model, setup.wrapper, ranks
@@ -76,7 +82,7 @@ class Distiller(Feature):
         if not self._is_given:
             teacher.watch_hooks(setup.model, self._undo)
         self._latest = torch.zeros(2)
-        """The sum of the divergences, and their number, in the last pass that backward reached."""
+        """The term's sum and its divisor, in the last pass that backward reached."""
         self.has_reached_backward = False
         """Whether backward has reached any loss that passed through here."""
 
@@ -87,29 +93,31 @@ class Distiller(Feature):
             self._snapshot = teacher.take_snapshot(self._model, self._device)
 
     def end_batch(self, ends_step: bool) -> None:
-        self.recorder.calls.clear()
+        self.recorder.clear()
 
-    def mix(self, loss: Any) -> Any:
+    def mix(self, loss: Any, share: float = 1) -> Any:
         """The same value as `loss`, with the gradient of its mixture with the teacher's term.
 
-        It may be whatever a trainer's step returns: a tensor, or a mapping with a "loss".
+        It may be whatever a trainer's step returns: a tensor, or a mapping with a "loss". `share`
+        is what the trainer has multiplied it by so far, which only a cross-entropy would show.
         """
         if isinstance(loss, Mapping) and "loss" in loss:
-            return {**loss, "loss": self.mix(loss["loss"])}
+            return {**loss, "loss": self.mix(loss["loss"], share)}
         if not (isinstance(loss, Tensor) and loss.requires_grad):
             return loss
         recorder, used = self.recorder, list[calls.Call]()
-        for call in reversed(recorder.calls):  # so the outermost module comes first
-            for logits in calls.candidates(call.output):
-                if recorder.student not in (None, call.module):
-                    break
-                readers = weighting.find_readers(loss, call, logits)
-                if readers or (readers == [] and logits is member(call.output, "logits")):
-                    loss = self._teach(loss, call, logits, readers)
-                    used.append(call)
-                    break
-        if recorder.student is None:
-            raise _without_logits(recorder.calls)
+        for call in () if self._imitates else reversed(recorder.calls):  # the outermost first
+            is_student = recorder.student in (None, call.module)
+            if is_student and (taught := self._teach(loss, call)) is not None:
+                loss = taught
+                used.append(call)
+        if recorder.student is None or self._imitates:
+            used = [call for call in self._without_logits(loss) if features.used_places(loss, call)]
+            if used and self._has_teacher():
+                error = self._squared_error(
+                    [(call, features.used_places(loss, call)[0]) for call in used]
+                )
+                loss = loss + (error - error.detach()).to(loss.dtype) * (share * _OVER_USERS)
         # Another loss may yet come from the others. If none does, they were evaluations.
         others = (call for call in recorder.calls if all(call is not taught for taught in used))
         recorder.calls = [call for call in others if call.module is recorder.student]
@@ -124,36 +132,31 @@ class Distiller(Feature):
                 "distill=True has no teacher until the model is pruned, so a dense step needs a "
                 "loss of your own. Pass the dense model as `distill`."
             )
-        heard, self.recorder.calls = self.recorder.calls, []
+        heard = self.recorder.calls
         named = [call for call in heard if member(call.output, "logits") is not None]
-        if heard and not named:
-            raise _without_logits(heard)
-        modes = [(call.module, call.is_training) for call in named]
+        latest = named or (heard and self._without_logits(None))
+        self.recorder.clear()
+        modes = [(call.module, call.is_training) for call in latest]
         if not modes or modes.count(modes[-1]) > 1:
             raise RuntimeError(
                 "`divergence()` needs exactly one call of the model before it, with gradients on. "
                 "Give that call no labels, or its own loss takes the teacher's term, and evaluate "
                 "under torch.no_grad()."
             )
-        call, logits = named[-1], member(named[-1].output, "logits")
+        call, logits = latest[-1], member(latest[-1].output, "logits")
+        if logits is None:
+            return self._watched(self._squared_error([(call, features.used_places(None, call)[0])]))
         calls.check_classes(call.module, logits)
-        self.recorder.student = call.module
-        if (counted := calls.real_tokens(call, logits)) is None:
-            raise ValueError(
-                "`divergence()` cannot tell which tokens are padding, as the attention mask does "
-                f"not line up with logits of the shape {tuple(logits.shape)}. Give the model "
-                "batches without padding, or labels and train on its loss."
-            )
+        self.recorder.student, counted = call.module, calls.counted_tokens(call, logits)
         if calls.is_decoder(call.module) and call.argument("attention_mask") is not None:
             counted = counted & F.pad(counted[:, 1:], (0, 1))  # the next token is real too
-        total = losses.divergence(logits, self._predict(call, logits), counted, 1, self._backend)
-        latest = torch.stack([total.detach(), counted.sum()])
-        total.register_hook(lambda _: setattr(self, "_latest", latest))
-        return self._watched(total / counted.sum().clamp(min=1))
+        targets = teacher.predict(self._teacher_for(call), call, logits)
+        total = losses.divergence(logits, targets, counted, 1, self._backend)
+        return self._watched(self._mean(total, counted.sum().clamp(min=1)))
 
     def statistics(self) -> dict[str, float]:
         total, count = self._ranks.sum(self._latest.tolist())
-        return {"sp24/divergence": total / max(count, 1)}
+        return {"sp24/divergence": total / (count or 1)}
 
     def save(self) -> dict[str, Any]:
         return {"teacher": tree_map_only(Tensor, Tensor.cpu, self._snapshot)}
@@ -165,7 +168,7 @@ class Distiller(Feature):
 
     def finish(self, remember: bool) -> None:
         self._undo.close()
-        self.recorder.calls.clear()
+        self.recorder.clear()
         self._snapshot, self._teacher = self.save()["teacher"] if remember else None, None
 
     def _has_teacher(self) -> bool:
@@ -176,7 +179,27 @@ class Distiller(Feature):
             loss.register_hook(lambda _: setattr(self, "has_reached_backward", True))
         return loss
 
-    def _teach(
+    def _mean(self, total: Tensor, divisor: Tensor) -> Tensor:
+        total.register_hook(partial(self._report, divisor, total.detach()))
+        return total / divisor
+
+    def _report(self, divisor: Tensor, total: Tensor, *_: object) -> None:
+        self._latest = torch.stack([total, divisor])
+
+    def _teach(self, loss: Tensor, call: calls.Call) -> Tensor | None:
+        """The loss with this call's term in its backward pass, or None if it uses no logits."""
+        if call.scoring and weighting.edges_down_to(loss, call.scoring.node):
+            self.recorder.student = call.module
+            if self._has_teacher():
+                call.scoring.node.term = self._fused_term(call, call.scoring)
+            return loss
+        for logits in calls.candidates(call.output):
+            readers = weighting.find_readers(loss, call, logits)
+            if readers or (readers == [] and logits is member(call.output, "logits")):
+                return self._teach_logits(loss, call, logits, readers)
+        return None
+
+    def _teach_logits(
         self, loss: Tensor, call: calls.Call, logits: Tensor, readers: weighting.Readers
     ) -> Tensor:
         calls.check_classes(call.module, logits)
@@ -191,36 +214,80 @@ class Distiller(Feature):
             return loss
         real = calls.real_tokens(call, logits)
         is_mean = call.kwargs.get("num_items_in_batch") is None
-        both = logits.detach(), self._predict(call, logits)
-        term = partial(self._gradient, both, real, is_mean)
-        return weighting.add_gradient(loss, logits, readers, term)
+        both = logits.detach(), teacher.predict(self._teacher_for(call), call, logits)
 
-    def _gradient(
-        self,
-        logits: tuple[Tensor, Tensor],
-        real: Tensor | None,
-        is_mean: bool,
-        labelled: Tensor,
-        weight: Tensor,
-    ) -> Tensor:
-        """The teacher's term's gradient, if the user's share gives its `labelled` rows `weight`."""
-        counted = labelled if real is None else labelled & real
-        total, gradient = losses.with_gradient(*logits, counted, TEMPERATURE, self._backend)
-        self._latest = torch.stack([total, counted.sum()])
-        per_token = weight / (counted if is_mean else labelled).sum().clamp(min=1)
-        return gradient.mul_(per_token * TEMPERATURE * TEACHERS_WEIGHT / (1 - TEACHERS_WEIGHT))
+        def gradient(labelled: Tensor, weight: Tensor) -> Tensor:
+            counted, factor = _weigh(labelled, real, is_mean)
+            total, gradient = self._divergence(*both, counted)
+            self._report(counted.sum(), total)
+            return gradient.mul_(weight * factor)
 
-    def _predict(self, call: calls.Call, students: Tensor) -> Tensor:
+        return weighting.add_gradient(loss, logits, readers, gradient)
+
+    def _fused_term(self, call: calls.Call, scoring: calls.Scoring) -> fused.Term:
+        inner, hidden = scoring.call, scoring.hidden
+        labelled = fused.labelled(inner.argument("labels"), inner.argument("shift_labels"))
+        head, theirs = teacher.hidden_states(self._teacher_for(call), call, hidden)
+        is_whole = all(map(Tensor.numel, (*head.weights, *scoring.node.head.weights)))
+        if labelled is None or labelled.shape != hidden.shape[:-1] or not is_whole:
+            raise ValueError(
+                "Beside a fused loss, `distill` needs a label for each hidden state, and heads "
+                "that ZeRO 3 has not split. Use FSDP2, or the model's own loss."
+            )
+        labelled, items = labelled.to(hidden.device), inner.argument("num_items_in_batch")
+        counted, factor = _weigh(labelled, calls.real_tokens(inner, hidden), items is None)
+        factors = [factor if items is None else factor * labelled.sum() / items]
+        if (has_label := member(call.output, "label_mask")) is not None:
+            factors.append(factor * has_label)  # the other `log_probs` are constant zeros
+        dtype, report = teacher.compute_dtype(call, hidden), partial(self._report, counted.sum())
+        return fused.Term(head, theirs, counted, dtype, factors, self._divergence, report)
+
+    def _divergence(self, own: Tensor, theirs: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
+        return losses.with_gradient(own, theirs, counted, TEMPERATURE, self._backend)
+
+    def _without_logits(self, loss: Tensor | None) -> list[calls.Call]:
+        """The calls of a student that has no logits: the outermost module that the loss uses."""
+        recorder = self.recorder
+        if not self._imitates:
+            used = [call for call in recorder.calls if features.is_used(loss, call.output)]
+            has_logits = any(features.names_logits(call.output) for call in recorder.calls)
+            if has_logits or not used or not features.used_places(loss, used[-1]):
+                raise _unreadable(used or recorder.calls)
+            recorder.student, self._imitates = used[-1].module, True
+            if self._ranks.index == 0:
+                print(f"{type(recorder.student).__name__} {_BY_SQUARED_ERROR}", flush=True)
+        return [call for call in recorder.calls if call.module is recorder.student]
+
+    def _squared_error(self, outputs: Sequence[tuple[calls.Call, int]]) -> Tensor:
+        """The relative squared error over these calls, each with a place among its features."""
+        pairs = []
+        for call, place in outputs:
+            own, model = features.of(call.output)[place], self._teacher_for(call)
+            if not self._teacher_repeats:
+                teacher.check_repeats(model, call, own)
+                self._teacher_repeats = True
+            pairs.append(features.pair(call, place, teacher.answer(model, call, own)))
+        return self._mean(*features.squared_error(pairs))
+
+    def _teacher_for(self, call: calls.Call) -> nn.Module:
         if self._teacher is None:
             assert self._snapshot is not None
             self._teacher = teacher.frozen_copy(call.module, self._model, self._snapshot)
-        return teacher.predict(self._teacher, call, students)
+        return self._teacher
 
 
-def _without_logits(heard: list[calls.Call]) -> ValueError:
+def _weigh(labelled: Tensor, real: Tensor | None, is_mean: bool) -> tuple[Tensor, Tensor]:
+    """The rows that count, and a factor from all labelled rows' weight to one row's gradient."""
+    counted = labelled if real is None else labelled & real
+    return counted, TEMPERATURE * _OVER_USERS / (counted if is_mean else labelled).sum().clamp(
+        min=1
+    )
+
+
+def _unreadable(heard: list[calls.Call]) -> ValueError:
     found = f"{type(heard[-1].module).__name__} gave none" if heard else "no call was heard"
     return ValueError(
-        f"`distill` needs the logits of a language model or a classifier, and {found}. Call a "
-        "module that returns them under the name 'logits', or as the tensor that goes into the "
-        "cross-entropy. A fused loss, such as Liger's or that of TRL's SFTTrainer, gives none."
+        f"`distill` needs logits, or another output that the loss is computed from, and {found}. "
+        "Call a module that returns one. Of the losses that make no logits, it knows only Liger's "
+        "and that of TRL's SFTTrainer."
     )

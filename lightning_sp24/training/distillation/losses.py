@@ -29,6 +29,11 @@ def with_gradient(
     student: Tensor, teacher: Tensor, counted: Tensor, temperature: float, backend: str
 ) -> tuple[Tensor, Tensor]:
     """The `divergence`, and its gradient over the temperature, in the student's shape."""
+    if student.shape != teacher.shape:
+        raise ValueError(
+            f"The student has {student.shape[-1]} classes, and the teacher {teacher.shape[-1]}. "
+            "Use a teacher with the same vocabulary."
+        )
     compute = kernels.divergence if _suits_kernel(student, teacher, backend) else _in_chunks
     rows = student.flatten(0, -2), teacher.to(student.device).flatten(0, -2), counted.flatten()
     by_row, gradient = compute(*rows, temperature)

@@ -19,11 +19,13 @@ from lightning_sp24.nn.experts import SparseExperts
 from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.ops.usage import Usage
 from lightning_sp24.pruning.isolation import bare_copy
-from lightning_sp24.training.distillation import calls
+from lightning_sp24.training.distillation import calls, features
+from lightning_sp24.training.distillation.head import Head
 from lightning_sp24.weights.layer_state import LayerState
 
 Snapshot = dict[str, Tensor]
 """A model's parameters and persistent buffers, whole, by name."""
+_FOR_FUSED_LOSSES = ("labels", "shift_labels", "fused_lm_head", "skip_logits")
 # Their hooks and wrappers shard, cast or speed up a model, and leave its predictions alone.
 _NEUTRAL = re.compile(
     r"(lightning_sp24|torch\.(distributed|_dynamo|amp)|(pytorch_)?lightning(_fabric)?"
@@ -100,22 +102,31 @@ def frozen_copy(network: nn.Module, model: nn.Module, snapshot: Mapping[str, Ten
     return copy
 
 
-def predict(teacher: nn.Module, call: calls.Call, students: Tensor) -> Tensor:
-    """The teacher's logits, in evaluation mode, for the call that gave the `students` logits."""
+def compute_dtype(call: calls.Call, students: Tensor) -> torch.dtype | None:
+    """FSDP's mixed precision casts the student's weights without autocast."""
+    return call.autocast or (students.dtype if students.itemsize == 2 else None)
+
+
+def answer(teacher: nn.Module, call: calls.Call, students: Tensor) -> Any:
+    """The teacher's output, in evaluation mode, for the call that gave the `students` tensor."""
     kwargs = call.kwargs
     if calls.is_decoder(call.module) and calls.is_decoder(teacher):
         kwargs = kwargs | {"use_cache": False}
         # For a loss it would copy its logits to fp32. But labels can shape a composite's logits.
         if not call.module.config.sub_configs:
             kwargs = {name: value for name, value in kwargs.items() if not name.endswith("labels")}
-    # FSDP's mixed precision casts the student's weights without autocast.
-    dtype = call.autocast or (students.dtype if students.itemsize == 2 else None)
+    dtype = compute_dtype(call, students)
     autocast = torch.autocast(students.device.type, dtype, enabled=dtype is not None)
     with ExitStack() as undo, torch.no_grad(), autocast:
         for module in filter(lambda module: module.training, teacher.modules()):
             undo.callback(setattr, module, "training", True)
             module.training = False
-        found = calls.candidates(teacher(*call.args, **kwargs))
+        return teacher(*call.args, **kwargs)
+
+
+def predict(teacher: nn.Module, call: calls.Call, students: Tensor) -> Tensor:
+    """The teacher's logits for the call that gave the `students` logits."""
+    found = calls.candidates(answer(teacher, call, students))
     for logits in found:
         if logits.shape == students.shape:
             return logits
@@ -124,6 +135,33 @@ def predict(teacher: nn.Module, call: calls.Call, students: Tensor) -> Tensor:
         f"The student's logits have the shape {tuple(students.shape)}, and the teacher gives "
         f"{gives}. Use a teacher with the same vocabulary or classes."
     )
+
+
+def hidden_states(teacher: nn.Module, call: calls.Call, students: Tensor) -> tuple[Head, Tensor]:
+    """The teacher's head, and its input for the call that gave the `students` hidden states."""
+    kwargs = {name: value for name, value in call.kwargs.items() if name not in _FOR_FUSED_LOSSES}
+    decoder: Any = next(filter(calls.has_head, teacher.modules()), None)
+    found: list[Any] = []
+    if decoder is not None:
+        with decoder.base_model.register_forward_hook(lambda *ended: found.append(ended[-1])):
+            answer(teacher, call._replace(kwargs=kwargs | {"logits_to_keep": 1}), students)
+    if len(found) != 1 or found[0][0].shape[:-1] != students.shape[:-1]:
+        raise ValueError(
+            "Beside a fused loss, the teacher has to be a causal language model of transformers "
+            "with a hidden state for each of the student's. Use another, or the model's own loss."
+        )
+    return Head(decoder, found[0]), found[0][0]
+
+
+def check_repeats(teacher: nn.Module, call: calls.Call, students: Tensor) -> None:
+    """Refuse a model that draws noise inside its call, as the student drew other noise."""
+    first, second = (features.of(answer(teacher, call.copy(), students)) for _ in range(2))
+    for once, again in zip(first, second, strict=True):
+        if once.float().dist(again.float()) > 0.01 * once.float().norm():
+            raise ValueError(
+                f"`distill` compares outputs, but {type(teacher).__name__} gives others at each "
+                "call, even in evaluation mode. Draw its noise outside, and pass that in."
+            )
 
 
 def refuse_wrappers(model: nn.Module) -> None:

@@ -21,19 +21,28 @@ Reader = Callable[[tuple[Tensor, ...]], tuple[Tensor, Tensor]]
 Readers = list[tuple[Edge, Reader]]
 
 
+def edges_down_to(loss: Tensor, goal: Any) -> list[Edge]:
+    """The edges of the loss's graph that are no older than the node `goal`, if it reaches that."""
+    pending: list[Edge] = [(loss.grad_fn, loss.output_nr)]
+    edges = dict[Edge, None]()
+    while pending and goal:
+        edge = pending.pop()
+        node = edge[0]
+        # An older node cannot depend on the goal.
+        if node and edge not in edges and node._sequence_nr() >= goal._sequence_nr():
+            edges[edge] = None
+            pending += node.next_functions
+    return list(edges) if any(node is goal for node, _ in edges) else []
+
+
+def depends(loss: Tensor, output: Tensor) -> bool:
+    return bool(edges_down_to(loss, _source(output)[0]))
+
+
 def find_readers(loss: Tensor, call: calls.Call, logits: Tensor) -> Readers | None:
     """Find each cross-entropy that `loss` takes of `logits`, or None if it does not use them."""
     goal, rows = _source(logits), logits.shape[:-1]
-    pending: list[Edge] = [(loss.grad_fn, loss.output_nr)]
-    edges = dict[Edge, None]()
-    while pending and goal[0]:
-        edge = pending.pop()
-        node = edge[0]
-        # A node that is older than the logits cannot depend on them.
-        if node and edge not in edges and node._sequence_nr() >= goal[0]._sequence_nr():
-            edges[edge] = None
-            pending += node.next_functions
-    if all(node is not goal[0] for node, _ in edges):
+    if not (edges := edges_down_to(loss, goal[0])):
         return None
     labels, readers = call.argument("labels"), Readers()
     # Apart from its decoders, transformers' models take a mean over their labels as they are.
