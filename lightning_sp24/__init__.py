@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 from lightning_sp24 import _released, callbacks  # noqa: F401
 from lightning_sp24.conversion.convert import convert, restore, set_sparsity
-from lightning_sp24.conversion.lora import merge_lora
 from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.nn.linear import Sparse24ActivationLinear, Sparse24Linear
+from lightning_sp24.pruning.lora import merge_lora
 from lightning_sp24.pruning.oneshot.prune import prune
 from lightning_sp24.serving.inference import pack_for_inference
 from lightning_sp24.serving.packed_file import load_packed, save_packed

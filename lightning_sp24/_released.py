@@ -21,6 +21,7 @@ _MOVED = {
     },
     "autograd.config": "_released",
     "conversion.inference": "serving.inference",
+    "conversion.lora": "pruning.lora",
     "nn.inference": "serving.inference",
     "nn.packed": "serving.packed",
     "nn.packed_experts": "serving.packed_experts",

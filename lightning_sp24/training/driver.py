@@ -8,6 +8,7 @@ from torch import nn
 from lightning_sp24.conversion.report import Report
 from lightning_sp24.conversion.selection import Layers, Patterns
 from lightning_sp24.core.config import Fp8
+from lightning_sp24.training import adapter_files, learning_rate
 from lightning_sp24.training.metrics.history import History
 from lightning_sp24.training.metrics.pace import Trace
 from lightning_sp24.training.metrics.plot import plot_run
@@ -102,6 +103,11 @@ class Driver:
         self.stats, self.layer_stats = {}, {}
         if not run.is_resumed:
             self._history = History()
+        if run.setup.recipe.calibrates:
+            layers = run.weights.values()
+            pruned = [weight for weight in layers if weight.prunes_weight and not weight.is_fixed]
+            adapter_files.include_bases(run.model, pruned)
+            learning_rate.warn_if_too_low(pruned, run.optimizers)
         if run.ranks.index == 0:
             print(run.report, *_choice(run), *_remarks(run), sep="\n", flush=True)
 

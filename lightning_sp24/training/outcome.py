@@ -36,9 +36,10 @@ def is_sparse(weights: Mapping[str, WeightState]) -> bool:
 
 
 def has_pruned_base(weights: Mapping[str, WeightState]) -> bool:
-    """Whether the run has changed frozen weights that lie under adapters."""
+    """Whether the run has changed frozen weights that their adapters are saved without."""
     bases = (weight for weight in weights.values() if weight.is_constant)
-    return any(weight.mask is not None and not weight.is_fixed for weight in bases)
+    unsaved = (weight for weight in bases if not weight.is_saved_with_adapters)
+    return any(weight.mask is not None and not weight.is_fixed for weight in unsaved)
 
 
 def conclude(weights: Mapping[str, WeightState], optimizers: Sequence[Optimizer]) -> bool:

@@ -105,6 +105,7 @@ class Run:
         engine = deepspeed.find_engine(setup.wrapper)
         self.hooks = ZeroHooks(masking, engine, weights) if engine else OptimizerHooks(masking)
         self.hooks.watch_modes(masking, optimizers)
+        self.optimizers = weakref.WeakSet(optimizers)
         _UNFINISHED.add(self)
 
     @property

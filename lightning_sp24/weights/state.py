@@ -41,6 +41,7 @@ class WeightState(LayerState):
     is_presumed_used = True
     """Whether the layer counts as called, as all do until the first sparse step has shown."""
     is_released = False
+    is_saved_with_adapters = False
     schedule: tuple[Gemms, ...] = ()
     """The layer's GEMMs in each phase, and last, at index -1, in the steps before the first."""
 

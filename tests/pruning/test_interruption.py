@@ -14,7 +14,7 @@ from tests.mixtures import mixture
 from tests.pruning.test_oneshot import everything, quick, token_batches
 
 FOLDER = str(Path(pruning.__file__).parent)
-CHANGING = {"__enter__", "restore", "placed", "intercepted", "prune", "_write", "__init__"}
+CHANGING = {"__enter__", "restore", "placed", "intercepted", "prune", "write", "__init__"}
 """The functions that change the model, or put it back."""
 
 

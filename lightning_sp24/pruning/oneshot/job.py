@@ -25,6 +25,8 @@ from lightning_sp24.pruning.solve.statistics import Statistics, real_rows
 from lightning_sp24.rules import Rule
 from lightning_sp24.weights.store import WeightStore, oriented
 
+Rules = Mapping[str, Rule | Tensor]
+"""For each layer's name, what chooses its mask, or the entries that it keeps."""
 _SPREAD = "the MLP's layers do not lie in one block"
 
 
@@ -32,9 +34,9 @@ class Job:
     """Prunes the layers block by block, and leaves their weights in the runner's `staged`."""
 
     def __init__(
-        self, runner: Runner, names: Mapping[nn.Module, str], batches: Sequence[Batch], rule: Rule
+        self, runner: Runner, names: Mapping[nn.Module, str], batches: Sequence[Batch], rules: Rules
     ) -> None:
-        self._runner, self._names, self._batches, self._rule = runner, names, batches, rule
+        self._runner, self._names, self._batches, self._rules = runner, names, batches, rules
         dense_runner = copy.copy(runner)
         dense_runner.staged = {}
         self._replay, self._dense_replay = Replay(runner, batches), Replay(dense_runner, batches)
@@ -65,7 +67,9 @@ class Job:
     def _prune(self, block: nn.Module, names: Mapping[Any, str]) -> None:
         statistics, device, ranks = self.statistics, self._runner.device, Ranks(1, None)
         prunable = {
-            name: Prunable(WeightStore(layer), self._rule, "auto", partial(_set_weight, layer))
+            name: Prunable(
+                WeightStore(layer), self._rules[name], "auto", partial(_set_weight, layer)
+            )
             for layer, name in names.items()
         }
         samples = MlpSamples(block, names, ranks, len(self._batches), device)

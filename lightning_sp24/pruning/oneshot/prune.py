@@ -17,7 +17,7 @@ from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.isolation import Scratch, plain_torch
 from lightning_sp24.pruning.oneshot import sampling, whole_model
 from lightning_sp24.pruning.oneshot.batches import Batch, read_batches
-from lightning_sp24.pruning.oneshot.job import Job
+from lightning_sp24.pruning.oneshot.job import Job, Rules
 from lightning_sp24.pruning.oneshot.runner import Runner
 from lightning_sp24.pruning.report import PruningReport, describe_scores, warn_of_underfed
 from lightning_sp24.rules import Rule, rule_for_pattern
@@ -27,7 +27,7 @@ from lightning_sp24.weights.store import features, oriented
 class Choice(NamedTuple):
     layers: dict[nn.Module, str]
     """The layers to prune, with their names."""
-    rule: Rule
+    rules: Rules
     skipped: dict[str, str]
     """The names of the others, with the reasons."""
     experts: list[unstacking.Unstacked]
@@ -67,13 +67,21 @@ def prune(
     try:
         choice = select_layers(model, layers, exclude, pattern)
         device = next(model.parameters()).device if device is None else usable_device(device)
-        report, weights = _solve(model, batches, choice, device)
-        _write(weights)
+        if batches is None:
+            text = sampling.sample_text(model, choice.default_tokens(device), None, device)
+            batches = sampling.as_batches(text)
+        report, weights = solve(model, batches, choice, device)
+        if unseen := [name for layer, name in choice.layers.items() if layer not in weights]:
+            warn(
+                f"The batches gave these layers no finite, non-zero input, so they stay dense: "
+                f"{listing(unseen)}. Pass batches that reach them, or `exclude` them."
+            )
+        write(weights)
         print(f"lightning_sp24: {describe_scores(report)}", flush=True)
         return report
     except KeyboardInterrupt as interrupt:  # which may have cut either of these short
         scratch.restore()
-        _write(weights)
+        write(weights)
         interrupt.add_note(f"The model is {'wholly pruned' if weights else 'as it was'}.")
         raise
 
@@ -120,7 +128,7 @@ def select_layers(model: nn.Module, layers: Layers, exclude: Patterns, pattern: 
     if stacks and not selection.targets.keys().isdisjoint(("all", "mlp")):  # "auto" has warned
         warn(f"3-D parameters that are not transformers' experts stay dense: {listing(stacks, 3)}.")
     needed = [mixture for mixture in experts if chosen.keys() & mixture.layers]
-    return Choice(chosen, rule, skipped, needed)
+    return Choice(chosen, dict.fromkeys(chosen.values(), rule), skipped, needed)
 
 
 def _is_24(layer: Any, rule: Rule) -> bool:
@@ -130,14 +138,11 @@ def _is_24(layer: Any, rule: Rule) -> bool:
     return masks.is_24(matrix) and (not rule.transposable or masks.is_24(matrix.t()))
 
 
-def _solve(
-    model: nn.Module, batches: Iterable[Any] | None, choice: Choice, device: torch.device
+def solve(
+    model: nn.Module, batches: Iterable[Any], choice: Choice, device: torch.device
 ) -> tuple[PruningReport, dict[nn.Module, Tensor]]:
     """Finds the pruned weights, and leaves the model as it is."""
-    began, (chosen, rule, skipped, mixtures) = time.perf_counter(), choice
-    if batches is None:
-        text = sampling.sample_text(model, choice.default_tokens(device), None, device)
-        batches = sampling.as_batches(text)
+    began, (chosen, rules, skipped, mixtures) = time.perf_counter(), choice
     read = read_batches(model, batches)
     held_out = budget.held_out_batches(len(read))
     calibration, scored = read[: len(read) - held_out], read[-held_out:]
@@ -147,7 +152,7 @@ def _solve(
             mixture.install()
         runner = Runner(model, device)
         before = _score_dense(runner, scored).double()
-        job = Job(runner, chosen, calibration, rule)
+        job = Job(runner, chosen, calibration, rules)
         job.run()
         after = whole_model.score(runner, scored).double()
     unseen = [name for layer, name in chosen.items() if layer not in runner.staged]
@@ -160,11 +165,6 @@ def _solve(
         raise ValueError(
             "The pruned model's output is not finite, so the model is left as it was. If it is in "
             "fp16, it may have overflowed: try bf16."
-        )
-    if unseen:
-        warn(
-            f"The batches gave these layers no finite, non-zero input, so they stay dense: "
-            f"{listing(unseen)}. Pass batches that reach them, or `exclude` them."
         )
     underfed = job.statistics.underfed()
     warn_of_underfed(underfed, "Pass more batches, or more varied ones.")
@@ -208,6 +208,6 @@ def _score_dense(runner: Runner, batches: Sequence[Batch]) -> Tensor:
     return score
 
 
-def _write(staged: Mapping[Any, Tensor]) -> None:
+def write(staged: Mapping[Any, Tensor]) -> None:
     for layer, weight in staged.items():
         layer.weight.detach().copy_(weight)

@@ -120,21 +120,24 @@ def regress(gram: Tensor, cross: Tensor, damping: float) -> Tensor | None:
 
 
 def prune(
-    weight: Tensor, inputs: Curvature, outputs: Curvature, rule: Rule, backend: str
+    weight: Tensor, inputs: Curvature, outputs: Curvature, rule: Rule | Tensor, backend: str
 ) -> Tensor:
-    """The 2:4 matrix, in fp32, that best replaces `weight`."""
+    """The 2:4 matrix, in fp32, that best replaces `weight`. `rule` may be the entries to keep."""
     rows, cols = weight.shape
     scale = torch.outer(outputs.norms.flatten(), inputs.norms.flatten())
-    dense = scale * F.pad(weight.float(), (0, scale.shape[1] - cols, 0, scale.shape[0] - rows))
+    padding = 0, scale.shape[1] - cols, 0, scale.shape[0] - rows
+    dense = scale * F.pad(weight.float(), padding)
+    if isinstance(rule, Tensor):
+        rule = F.pad(rule.to(dense.device), padding)
     if inputs.vectors is None:
-        sparse = _keep_largest(dense, rule, backend)
+        sparse = _masked(dense, rule, backend)
     else:
         sparse = _compensate(dense, inputs, outputs, rule, backend)
     return sparse.div_(scale)[:rows, :cols]
 
 
 def _compensate(
-    dense: Tensor, inputs: Curvature, outputs: Curvature, rule: Rule, backend: str
+    dense: Tensor, inputs: Curvature, outputs: Curvature, rule: Rule | Tensor, backend: str
 ) -> Tensor:
     right, left = inputs.vectors, outputs.vectors
     assert right is not None
@@ -149,12 +152,14 @@ def _compensate(
         offset = _multiply(None if left is None else left.mT, offset, right)
         offset /= curvature.div(penalty).add_(1)
         target = dual.add_(dense).add_(_multiply(left, offset, right.mT))
-        sparse = _keep_largest(target, rule, backend)
+        sparse = _masked(target, rule, backend)
         dual = target.sub_(sparse)
     return sparse
 
 
-def _keep_largest(matrix: Tensor, rule: Rule, backend: str) -> Tensor:
+def _masked(matrix: Tensor, rule: Rule | Tensor, backend: str) -> Tensor:
+    if isinstance(rule, Tensor):
+        return matrix * rule
     return ops.apply_mask(matrix, ops.select_mask(matrix.square(), rule, backend), backend)
 
 

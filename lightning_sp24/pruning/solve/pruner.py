@@ -27,7 +27,8 @@ _FAILED = "refitting failed, as a warning has said"
 
 class Prunable(NamedTuple):
     store: WeightStore
-    rule: Rule
+    rule: Rule | Tensor
+    """What chooses the mask or, in a single process, the [out, in] entries to keep."""
     backend: str
     adopt: Callable[[Tensor, Tensor], None]
     """Takes the whole pruned matrix and its inputs' norms. A refit calls it a second time."""

@@ -1,19 +1,24 @@
 """Merging LoRA adapters into a 2:4 base without making it dense."""
 
 import math
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lightning_sp24 import masks
-from lightning_sp24.conversion import structure
+from lightning_sp24.conversion import structure, unstacking
 from lightning_sp24.conversion.convert import sparse_layers
 from lightning_sp24.conversion.experts import stacks_of
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.internals.sharding import is_dtensor
 from lightning_sp24.nn.linear import make_dense
-from lightning_sp24.weights.stack import Stack
+from lightning_sp24.nn.packed_base import PackedModule
+from lightning_sp24.pruning.isolation import Scratch
+from lightning_sp24.pruning.oneshot import prune as oneshot
+from lightning_sp24.pruning.report import describe_scores
+from lightning_sp24.weights.stack import Stack, parent_of
 from lightning_sp24.weights.store import oriented
 
 
@@ -26,17 +31,21 @@ class MergedLora(NamedTuple):
 
 
 @torch.no_grad()
-def merge_lora(model: nn.Module) -> MergedLora:
+def merge_lora(model: nn.Module, batches: Iterable[Any] | None = None) -> MergedLora:
     """PEFT's `merge_and_unload`, except that weights which are 2:4 keep their zeros.
 
-    The part of each update that falls on pruned weights is dropped, so the outputs change: a
-    warning and the result say by how much. Adapters on other layers are merged exactly.
+    Adapters on other layers are merged exactly. Packed layers become ordinary ones again.
 
     Args:
-        model: A `PeftModel`. It is changed in place.
+        model: A `PeftModel`. It is changed in place. After an error it still has its adapters.
+        batches: As for `prune`. The kept weights are fitted to the adapted model's outputs on
+            them. Without any, the part of each update that falls on pruned weights is dropped, and
+            a warning says how much that is.
     """
     peft_model: Any = model
     wrappers = _mergeable_wrappers(model)
+    for packed in [module for module in model.modules() if isinstance(module, PackedModule)][::-1]:
+        packed.unpack()  # a stack before its module of experts
     bases = {name: _adapted_weight(wrapper) for name, wrapper in wrappers.items()}
     layers = sparse_layers(model).values()
     converted = [layer for layer in layers if layer.sp24.config.target == "weight"]
@@ -51,23 +60,67 @@ def merge_lora(model: nn.Module) -> MergedLora:
     for layer in converted:  # one left converted would choose a new mask from the merged weight
         layer.prune_()
         make_dense(layer)
+    parents = {parent_of(bases[name]) for name in sparse}
+    fitted = {} if batches is None else _fit(model, wrappers.values(), parents, batches)
     energies = {}
     for name, wrapper in wrappers.items():
         if name in sparse:
             energies[name] = _merge_under_mask(wrapper, bases[name])
         else:
             wrapper.merge()
+    if fitted:
+        named = _matrices(model, parents)[0]
+        oneshot.write({named[name]: weight for name, weight in fitted.items()})
 
     dropped = _fraction(*map(sum, zip(*energies.values(), strict=True)))
     by_layer = {name: _fraction(*energy) for name, energy in energies.items()}
-    if dropped:
+    if dropped and not fitted:
         worst = max(by_layer, key=by_layer.__getitem__)
         warn(
             f"Keeping {len(sparse)} layers 2:4 dropped {dropped:.1%} of their adapters' update, by "
             f"squared norm ({by_layer[worst]:.1%} in {worst}), so the outputs have changed. "
-            "Evaluate the merged model; the 'keep' recipe can fine-tune it further."
+            "Pass `batches`, and the kept weights make up for most of that."
         )
     return MergedLora(peft_model.unload(), dropped, by_layer)
+
+
+def _fit(
+    model: nn.Module, wrappers: Iterable[Any], bases: Collection[nn.Module], batches: Iterable[Any]
+) -> dict[str, Tensor]:
+    """Prunes an exact merge, which does not last, under the masks that the `bases` have."""
+    layers = _matrices(model, bases)[0].items()
+    kept = {
+        name: oriented(layer, layer.weight != 0).cpu() for name, layer in layers if _is_24(layer)
+    }
+    with Scratch(model):
+        for wrapper in wrappers:
+            base, wrapper.merged_adapters = wrapper.get_base_layer(), []
+            for name, weight in list(base.named_parameters(recurse=False)):
+                setattr(base, name, nn.Parameter(weight.clone(), requires_grad=False))
+            wrapper.merge()
+        merged, experts = _matrices(model, bases)
+        names = {merged[name]: name for name in kept}
+        choice, device = oneshot.Choice(names, kept, {}, experts), next(model.parameters()).device
+        report, weights = oneshot.solve(model, batches, choice, device)
+    if report.skipped:
+        warn(
+            f"The batches did not reach {listing(report.skipped, 3)}, so the part of their update "
+            "that falls on pruned weights is dropped. Pass batches that reach them."
+        )
+    print(f"lightning_sp24: merged the adapters; {describe_scores(report)}", flush=True)
+    return {names[layer]: weight for layer, weight in weights.items()}
+
+
+def _matrices(
+    model: nn.Module, bases: Collection[nn.Module]
+) -> tuple[dict[str, Any], list[unstacking.Unstacked]]:
+    """The linear layers in the `bases` by name, with one for each matrix of their stacks."""
+    experts = [mixture for base in bases for mixture in unstacking.unstack(base)]
+    with Scratch(model):
+        for mixture in experts:
+            mixture.install()
+        inside = {part for base in bases for part in filter(structure.is_linear, base.modules())}
+        return {name: part for name, part in model.named_modules() if part in inside}, experts
 
 
 def _mergeable_wrappers(model: Any) -> dict[str, Any]:
