@@ -7,7 +7,7 @@ context length. Every linear layer of the blocks is pruned row-wise, on the same
 
 import argparse
 import copy
-import sys
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,17 +16,15 @@ import torch
 import transformers
 from torch import Tensor
 
-from benchmarks import baselines, generation, inference, recovery
+from benchmarks import baselines, generation, inference
 from benchmarks.clock import now
 from benchmarks.models import MODELS
-from benchmarks.recovery import perplexity
-from benchmarks.sampling import sample
 from benchmarks.table import Table
-from lightning_sp24 import data_files
+from lightning_sp24 import data_files, prune
 from lightning_sp24.cli import _pretrained
 from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.oneshot import sampling
-from lightning_sp24.pruning.oneshot.prune import prune, usable_device
+from lightning_sp24.pruning.oneshot.prune import usable_device
 
 LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32}
 BLOCKS_OF_7B = 32
@@ -38,6 +36,12 @@ def windows_of(path: Path, tokenizer: Any, length: int) -> Tensor:
     if len(ids) < length:
         raise SystemExit(f"{path} has fewer than {length} tokens.")
     return ids.unfold(0, length, length)
+
+
+@torch.no_grad()
+def perplexity(model: Any, windows: Tensor) -> float:
+    losses = [float(model(ids, labels=ids).loss) for ids in windows.to(model.device).split(1)]
+    return math.exp(sum(losses) / len(losses))
 
 
 def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Table]:
@@ -55,7 +59,7 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Tabl
         return _pretrained.encode(texts, tokenizer, tokens, length)
 
     batches = other_text((options.sequences + HELD_OUT) * length).to(device).split(1)
-    calibration = batches[: len(batches) - budget.held_out_batches(len(batches))]
+    calibration = budget.split_held_out(batches)[0]
 
     source = options.calibration or "text that the model sampled"
     table = Table(
@@ -77,28 +81,20 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Tabl
         seconds, score = now(device) - began, perplexity(model, windows)
         table.rows[name] = row(score, seconds)
     yield table
-    if not options.recovery_seconds:
+    if not options.recover_tokens:
         return
 
-    began = now(device)
-    if options.calibration is None:
-        rows = sample(dense, -(-options.recovery_text // length), length)
-    else:
-        rows = other_text(options.recovery_text)
-    rows = torch.cat([part.to(device) for part in (rows, *further)])
-    source = " and of ".join(map(str, [source, *options.recover_on]))
-    for network in (model, dense):
-        recovery.streamline(network)
-    if (preparing := now(device) - began) >= options.recovery_seconds:
-        raise SystemExit(f"Getting the text took {preparing:.0f} s. Ask for less --recovery-text.")
-    left = options.recovery_seconds - preparing
-    training = recovery.Training(left, options.batch, options.learning_rate)
-    table = Table(f"The last, distilled on {rows.numel():,} distinct tokens of {source}")
-    table.rows["0 tokens"] = row(score, preparing)
-    for tokens, seconds in recovery.recover(model, dense, rows, training):
-        score = perplexity(model, windows)
-        table.rows[f"{tokens:,} tokens"] = row(score, preparing + seconds)
-        print(f"{tokens:,} tokens: perplexity {score:.2f}", file=sys.stderr, flush=True)
+    texts = " and ".join(map(str, [source, *options.recover_on]))
+    table, model, began = (
+        Table(f"The last, distilled on {texts}"),
+        copy.deepcopy(dense),
+        now(device),
+    )
+    given = [*batches, *(row for text in further for row in text.split(1))]
+    recovery = {"recover_tokens": options.recover_tokens, "sampled_tokens": options.sampled_tokens}
+    report = prune(model, given, layers="all", **recovery)
+    seconds = now(device) - began  # pruning, sampling and compiling included
+    table.rows[f"{report.recovered_tokens:,} tokens"] = row(perplexity(model, windows), seconds)
     yield table
 
 
@@ -146,20 +142,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--sequences", type=int, default=128, help="to calibrate on")
     add("--length", type=int, help="of a sequence (default: the model's context, up to 2048)")
     add("--windows", type=int, help="score only so many")
-    add("--recovery-seconds", type=float, default=295, help="to get text and distil; 0 for none")
-    add("--recovery-text", type=int, default=6_000_000, help="distinct tokens, which it repeats")
+    add("--recover-tokens", type=int, default=72_000_000, help="to distil on; 0 for none")
+    add("--sampled-tokens", type=int, default=6_000_000, help="how many of those to sample")
     add("--recover-on", type=Path, nargs="+", default=[], metavar="FILE", help="more such text")
-    add("--batch", type=int, default=32, help="sequences in each step")
-    add("--learning-rate", type=float, default=4e-4)
     add("--blocks", type=int, default=3, choices=range(2, 33), metavar="N", help="to time")
     add("--device", default="cuda")
     options = parser.parse_args(argv)
     if options.only in (None, "accuracy") and options.test is None:
         parser.error("name the text to score with --test, or pass --only cost or --only serving")
-    if options.recovery_seconds < 0 or min(options.batch, options.recovery_text) < 1:
-        parser.error(
-            "--batch and --recovery-text must be positive, and --recovery-seconds 0 or more"
-        )
+    if min(options.recover_tokens, options.sampled_tokens) < 0:
+        parser.error("--recover-tokens and --sampled-tokens must be 0 or more")
     try:
         device = usable_device(options.device)
     except ValueError as error:

@@ -8,7 +8,7 @@ from lightning_sp24.errors import Sparse24Warning
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.nn.linear import Sparse24ActivationLinear, Sparse24Linear
 from lightning_sp24.pruning.lora import merge_lora
-from lightning_sp24.pruning.oneshot.prune import prune
+from lightning_sp24.recovery.prune import prune
 from lightning_sp24.serving.inference import pack_for_inference
 from lightning_sp24.serving.packed_file import load_packed, save_packed
 from lightning_sp24.tensor import Sparse24Tensor, sparsify24, sparsify24_like, sparsify24_ste

@@ -11,6 +11,7 @@ LAYERS = [
     {"__init__", "__main__", "_released"},
     {"callbacks"},
     {"cli", "compat"},
+    {"recovery"},
     *({name} for name in ("training", "pruning", "serving", "distributed", "conversion")),
     *({name} for name in ("nn", "weights", "core", "tensor", "ops", "backends")),
 ]

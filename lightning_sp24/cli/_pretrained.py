@@ -48,15 +48,16 @@ def load(name: str, in_16_bits: bool) -> tuple[Any, Any]:
     return model, transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
-def encode(texts: Sequence[str], tokenizer: Any, tokens: int, length: int) -> Tensor:
-    """Draws sequences from all over the joined texts, and tokenizes no more than it needs."""
+def encode(texts: Sequence[str], tokenizer: Any, tokens: int, length: int, most: int = 0) -> Tensor:
+    """Draws sequences from all over the joined texts: `tokens`, or up to `most` if there are."""
+    most = max(tokens, most)
     text, step = "\n".join(texts), _CHARACTERS_PER_TOKEN * length
     starts = list(range(0, len(text), step))
     random.Random(0).shuffle(starts)
     ids: list[int] = []
     for start in starts:
         ids += tokenizer.encode(text[start : start + step], add_special_tokens=False, verbose=False)
-        if len(ids) >= tokens:
+        if len(ids) >= most:
             break
     if len(ids) < FEWEST_TOKENS:
         raise ValueError(
@@ -70,5 +71,5 @@ def encode(texts: Sequence[str], tokenizer: Any, tokens: int, length: int) -> Te
     split = next(i for i in range(len(framed)) if framed[i : i + len(bare)] == bare)
     prefix, suffix = framed[:split], framed[split + len(bare) :]
     size = min(length - len(prefix) - len(suffix), len(ids) // 2)
-    starts = list(range(0, min(len(ids), max(tokens, 2 * size)) - size + 1, size))
+    starts = list(range(0, min(len(ids), max(most, 2 * size)) - size + 1, size))
     return torch.tensor([prefix + ids[start : start + size] + suffix for start in starts])

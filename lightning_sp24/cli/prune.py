@@ -1,23 +1,34 @@
-"""Prune a pretrained transformers model to 2:4, with no training.
+"""Prune a pretrained transformers model to 2:4 and, with --recover-tokens, distil it back.
 
 It calibrates on --data, or else on text that a causal language model samples itself. The model
 stays in CPU memory, and the GPU gets one block at a time. The folder appears whole, or not at all.
+
+Recovery saves its progress beside --out, and the same command goes on from there. Under
+`torchrun -m lightning_sp24 prune`, FSDP2 shards it.
 """
 
 import argparse
+import contextlib
 import importlib.util
+import io
+import os
+import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from safetensors import SafetensorError
 
 from lightning_sp24 import atomic, data_files
 from lightning_sp24.cli import _pretrained
 from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.oneshot import sampling
-from lightning_sp24.pruning.oneshot.prune import prune, select_layers, usable_device
+from lightning_sp24.pruning.oneshot.prune import select_layers, usable_device
+from lightning_sp24.pruning.report import describe_scores
+from lightning_sp24.recovery.prune import Plan, prune, prune_and_recover
 from lightning_sp24.serving.packed_file import save_packed
 
 PACKED_NAME = "model.sp24.safetensors"
@@ -34,6 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--pattern", choices=("rowwise", "transposable"), default="rowwise", help=default)
     add("--tokens", type=int, help="how many to calibrate and score on (default: by the model)")
     add("--sequence-length", type=int, help=f"default: up to {budget.SAMPLE_LENGTH}")
+    add("--recover-tokens", type=int, default=0, metavar="N", help="distil on so many tokens")
+    add("--sampled-tokens", type=int, metavar="N", help="sample so many for that, beside --data")
     add("--device", help="where the work is done (default: the GPU, if there is one)")
     add("--packed", action="store_true", help=f"write the weights compact, as {PACKED_NAME}")
 
@@ -41,7 +54,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _check_sizes(args.tokens, args.sequence_length)
     out = _check_folder(args.out)
-    device = usable_device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    progress = out.with_name(f"{out.name}.recovery") if args.recover_tokens else None
+    plan = Plan(args.recover_tokens, args.sampled_tokens, progress, None, args.sequence_length)
+    with _launched(args.device, plan.checked()) as device:
+        _prune_and_save(args, out, plan, device)
+    return 0
+
+
+@contextlib.contextmanager
+def _launched(name: str | None, plan: Plan) -> Iterator[torch.device]:
+    """Joins torchrun's other processes, if any. Only the first of them speaks."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield usable_device(name)
+        return
+    if not plan.tokens or name not in ("cpu", "cuda"):
+        raise ValueError(
+            "Several processes need --recover-tokens, and a --device without a number."
+        )
+    if name == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if name == "cuda" else "gloo")
+    with contextlib.ExitStack() as quiet:
+        if dist.get_rank():
+            quiet.enter_context(contextlib.redirect_stdout(None))
+            quiet.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        yield usable_device(name)
+    dist.destroy_process_group()
+
+
+def _prune_and_save(args: argparse.Namespace, out: Path, plan: Plan, device: torch.device) -> None:
     if importlib.util.find_spec("transformers") is None:
         raise ValueError("This command needs transformers: pip install transformers.")
     texts = None if args.data is None else data_files.read_texts(args.data, args.column)
@@ -50,18 +92,34 @@ def run(args: argparse.Namespace) -> int:
     choice = select_layers(model, **options)
 
     tokens = args.tokens or choice.default_tokens(device)
-    if texts is None:
-        rows = sampling.sample_text(model, tokens, args.sequence_length, device)
-    elif tokenizer is None:
-        raise ValueError(f"{args.model} has no tokenizer to read --data with. Save one there.")
-    else:
+    batches = None
+    if texts is not None:
+        if tokenizer is None:
+            raise ValueError(f"{args.model} has no tokenizer to read --data with. Save one there.")
         length = sampling.sequence_length(model, tokens, args.sequence_length)
-        rows = _pretrained.encode(texts, tokenizer, tokens, length)
-    report = prune(model, sampling.as_batches(rows), device=device, **options)
+        rows = _pretrained.encode(texts, tokenizer, tokens, length, most=plan.tokens)
+        first, rest = rows.tensor_split([-(-tokens // rows.shape[1]) if plan.tokens else len(rows)])
+        batches = [*sampling.as_batches(first), *filter(len, sampling.as_batches(rest))]
+    elif not plan.tokens:
+        batches = [
+            *sampling.as_batches(sampling.sample_text(model, tokens, args.sequence_length, device))
+        ]
+    if plan.tokens:
+        plan = plan._replace(calibration_tokens=tokens)
+        report = prune_and_recover(model, batches, options, device, plan)
+    else:
+        report = prune(model, batches, device=device, **options)
+    if dist.is_initialized() and dist.get_rank():
+        return
+    dense_bytes = sum(weight.nbytes for weight in model.parameters())
     print(f"\n{report}\n")
     _save(model, tokenizer, out, args.packed)
     print(f"The model is in {args.out}.")
-    return 0
+    if plan.folder:
+        shutil.rmtree(plan.folder)
+    stored = sum(file.stat().st_size for file in out.glob("*.safetensors"))
+    print(describe_scores(report))
+    print(f"size: {dense_bytes / 1e6:,.1f} MB before, {stored / 1e6:,.1f} MB after")
 
 
 def _check_sizes(tokens: int | None, length: int | None) -> None:

@@ -1,5 +1,10 @@
 """How many steps and tokens calibration and refitting take."""
 
+from collections.abc import Sequence
+from typing import TypeVar
+
+_Batch = TypeVar("_Batch")
+
 CALIBRATION_STEPS = 8
 CALIBRATION_STEPS_TO_REFIT = 32
 """Refitting an MLP wants more tokens than a Gram matrix does."""
@@ -26,6 +31,8 @@ def refit_steps(total_steps: int | None) -> int:
 MOST_TOKENS = 524_288
 MOST_BATCHES = 1024
 """Reading stops at whichever comes first, so the batches may be endless."""
+MOST_BYTES = 8 << 30
+"""Recovery holds its batches in memory, and repeats them if there are more tokens to go."""
 GRADIENT_TOKENS = 16_384
 GRADIENT_BATCHES = 64
 MOST_INPUTS = 32_768
@@ -34,8 +41,10 @@ SAMPLE_LENGTH = 1024
 _FEWEST_TOKENS, _USUAL_TOKENS = 4096, 262_144
 
 
-def held_out_batches(batches: int) -> int:
-    return min(max(batches // 16, 1), 8, batches - 1)
+def split_held_out(batches: Sequence[_Batch]) -> tuple[Sequence[_Batch], Sequence[_Batch]]:
+    """The batches to fit on, and the last few to score on. A single one serves for both."""
+    held_out = min(max(len(batches) // 16, 1), 8, len(batches) - 1)
+    return batches[: len(batches) - held_out], batches[-held_out:]
 
 
 def oneshot_tokens(most_inputs: int, device_type: str) -> int:

@@ -31,6 +31,13 @@ class PruningReport:
     seconds: float
     underfed_experts: dict[str, int] = field(default_factory=dict)
     """The experts that saw fewer tokens than they have inputs, each with its number of tokens."""
+    recovered_tokens: int = 0
+    one_shot: float | None = None
+    """With recovery: `loss_after`, or without a loss `output_error`, as it was before that."""
+
+    @property
+    def score(self) -> float:
+        return self.output_error or self.loss_after or 0.0
 
     def __repr__(self) -> str:
         statuses = dict.fromkeys(self.pruned, "pruned")
@@ -48,9 +55,15 @@ class PruningReport:
 
 def describe_scores(report: PruningReport) -> str:
     kind = "held-out" if report.held_out_batches else "calibration batch's"
+    form = ".3f" if report.output_error is None else ".1%"
+    recovery = ""
+    if report.one_shot is not None:
+        tokens = f"{report.recovered_tokens:,} tokens"
+        recovery = f" recovering on {tokens}, from {report.one_shot:{form}} in one shot"
     if report.output_error is not None:
-        return f"{kind} output: changed by {report.output_error:.1%} (the batches give no loss)"
-    return f"{kind} loss: {report.loss_before:.3f} before, {report.loss_after:.3f} after"
+        change = f"{report.score:{form}}{' after' * bool(recovery)}{recovery}"
+        return f"{kind} output: changed by {change} (the batches give no loss)"
+    return f"{kind} loss: {report.loss_before:.3f} before, {report.score:.3f} after{recovery}"
 
 
 def warn_of_underfed(tokens: Mapping[str, int], remedy: str) -> None:

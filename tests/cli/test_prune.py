@@ -1,6 +1,7 @@
 """`python -m lightning_sp24 prune`, from a model folder to a model folder."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tests import models, oracle
 from tests.callbacks.test_prune import t5
 from tests.examples import samples
 from tests.pruning.conftest import quick_solvers  # noqa: F401
+from tests.recovery.test_recovery import interrupt_after
 
 pytestmark = pytest.mark.usefixtures("quick_solvers")
 TEXTS = [f"where is my card, number {n}" for n in range(40)]
@@ -50,6 +52,24 @@ def test_a_packed_folder_loads_and_generates(source, tmp_path):
     assert repr(model).count("2:4 packed") == 7
     ids = model.generate(torch.tensor([[1, 2]]), min_new_tokens=3, max_new_tokens=3)
     assert ids.shape == (1, 5)
+
+
+@pytest.mark.filterwarnings("ignore:Recovery has made")
+@pytest.mark.parametrize("text", ["sampled", "given", "both"])
+def test_recovery_goes_on_after_an_interruption(text, source, tmp_path, monkeypatch, capsys):
+    (data := tmp_path / "data.txt").write_text("\n".join(TEXTS))
+    options = ["--recover-tokens=600", *["--data", data] * (text != "sampled")]
+    options += ["--sampled-tokens=64"] * (text == "both")
+    interrupt_after(2, monkeypatch)
+    assert run(source, tmp_path / "out", *options) == 130
+    assert run(source, tmp_path / "out", *options) == 0
+    printed = capsys.readouterr().out
+    *_, loss, size = printed.splitlines()
+    assert "from a checkpoint" in printed
+    assert re.fullmatch(r"held-out loss: \S+ before, \S+ after recovering on 6\d\d .*", loss)
+    assert re.fullmatch(r"size: \S+ MB before, \S+ MB after", size)
+    assert oracle.rows_are_24(weights(tmp_path / "out")["model.layers.0.mlp.up_proj.weight"])
+    assert {path.name for path in tmp_path.iterdir()} == {"data.txt", "out"}
 
 
 def test_each_kind_of_data_file_gives_the_same_model(source, tmp_path):
@@ -98,6 +118,8 @@ def test_an_encoder_and_a_decoder_are_pruned_on_text(source, tmp_path):
         (["--data", "short.txt"], "Give more text"),
         (["--tokens", "10000000"], "must be between"),
         (["--sequence-length", "1000000"], "tokens at most"),
+        (["--recover-tokens", "-1"], "0 or more"),
+        (["--recover-tokens", "9", "--sequence-length", "1000000"], "tokens at most"),
         (["--device", "gpu"], "cannot be used"),
         (["--layers", "fc"], "matches no linear layer"),
     ],

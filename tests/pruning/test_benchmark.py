@@ -1,15 +1,11 @@
 """The one-shot benchmark, at sizes that say nothing about accuracy."""
 
 import argparse
-import copy
-import itertools
-from types import SimpleNamespace
 
 import pytest
 import torch
-import transformers
 
-from benchmarks import baselines, busy, clock, generation, oneshot, recovery, sampling
+from benchmarks import baselines, busy, generation, oneshot
 from benchmarks.recipes import finetuning
 from benchmarks.recipes.runs import Setting
 from benchmarks.recipes.text import Corpus
@@ -32,62 +28,25 @@ def test_sparsegpt_is_optimal_brain_surgeon_column_by_column(monkeypatch):
     assert oracle.rows_are_24(found)
 
 
-@pytest.fixture
-def counted_seconds(monkeypatch):
-    """A look at the clock takes a second, so a budget buys the same steps on any machine."""
-    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
-
-
-@pytest.mark.usefixtures("quick_solvers", "counted_seconds")
+@pytest.mark.usefixtures("quick_solvers")
 def test_the_tables_are_printed(tmp_path, capsys):
     model = samples.write_language_model(tmp_path / "model")
     (text := tmp_path / "test.txt").write_text(30 * "where is my card\n")
     options = ["--only=accuracy", "--sequences=4", "--length=8", "--windows=2", "--device=cpu"]
-    options += ["--recovery-seconds=65", "--recovery-text=32", "--batch=2", f"--recover-on={text}"]
+    options += ["--recover-tokens=96", "--sampled-tokens=32", f"--recover-on={text}"]
     oneshot.main([*options, f"--model={model}", f"--test={text}", f"--calibration={text}"])
     printed = capsys.readouterr().out
-    in_file = len(transformers.AutoTokenizer.from_pretrained(model).encode(text.read_text()))
-    assert f"on {32 + in_file // 8 * 8} distinct tokens of {text} and of {text}" in printed
+    assert f"distilled on {text} and {text}" in printed
     lines = [it.split("|") for it in printed.splitlines() if it.startswith("|")]
     ratios = {cells[1].strip(): float(cells[3]) for cells in lines if "." in cells[3]}
-    # The text takes one second, a step one, and each pause two.
-    curve = [f"{16 * steps} tokens" for steps in (0, 3, 5, 11, 25, 55)]
     assert ratios == pytest.approx(
-        dict.fromkeys(["dense", *baselines.METHODS, "lightning_sp24", *curve], 1), abs=0.3
+        dict.fromkeys(["dense", *baselines.METHODS, "lightning_sp24", "120 tokens"], 1), abs=0.3
     )
 
     shape = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "vocab_size": 9}
     sizes = argparse.Namespace(length=8, sequences=1, blocks=2)
     table = oneshot.cost(sizes, torch.device("cpu"), shape)
     assert list(table.rows) == ["depth 1", "depth 2", "depth 32, extrapolated"]
-
-
-@pytest.mark.filterwarnings("ignore::lightning_sp24.Sparse24Warning")
-@pytest.mark.usefixtures("counted_seconds")
-def test_recovery_nears_the_teacher_in_its_time_and_stays_2_4(device):
-    teacher = models.llama().to(device).eval()
-    rows = torch.randint(50, (16, 8), device=device)
-    baselines.prune_with(baselines.magnitude, model := copy.deepcopy(teacher), [rows])
-
-    def distance():
-        with torch.compiler.set_stance("force_eager"):
-            return (model(rows).logits - teacher(rows).logits).norm()
-
-    before = distance()
-    curve = list(recovery.recover(model, teacher, rows, recovery.Training(64, 4, 1e-3)))
-    tokens, seconds = zip(*curve, strict=True)
-    assert list(tokens) == sorted(set(tokens))
-    assert seconds == pytest.approx([64 * it for it in recovery.POINTS], abs=2)
-    assert distance() < 0.9 * before
-    assert oracle.rows_are_24(model.model.layers[0].mlp.up_proj.weight)
-
-
-def test_the_quick_sampler_draws_what_the_model_would_without_a_cache(device):
-    model = models.llama(eos_token_id=2).to(device).eval()
-    model.lm_head.weight.data *= 1e4  # so that the likeliest token is all but certain
-    ids = sampling.sample(model, 2, 6)
-    assert (ids[:, 0] == 2).all()
-    assert ids[:, 1:].equal(model(ids).logits[:, :-1].argmax(2))
 
 
 def test_kernels_that_overlap_keep_the_gpu_busy_once():

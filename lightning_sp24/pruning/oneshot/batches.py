@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor, nn
@@ -37,7 +37,7 @@ class Batch(NamedTuple):
         return input.shape[:-1].numel() if input.is_floating_point() else input.numel()
 
 
-def read_batches(model: nn.Module, batches: Iterable[Any]) -> list[Batch]:
+def each_batch(model: nn.Module, batches: Iterable[Any]) -> Iterator[Batch]:
     """Copies each batch as it arrives, since a loader may refill it to make the next."""
     is_iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
     if isinstance(batches, Tensor | Mapping | str) or not is_iterable:
@@ -45,9 +45,9 @@ def read_batches(model: nn.Module, batches: Iterable[Any]) -> list[Batch]:
             f"`batches` must be an iterable of batches, such as a list or a DataLoader, not a "
             f"{type(batches).__name__}. Put one batch in a list, or split it: `ids.split(8)`."
         )
-    read, tokens, signature = [], 0, inspect.signature(model.forward)
+    index, signature = -1, inspect.signature(model.forward)
     is_seq2seq = writes_text(model, has_encoder=True)
-    for index, given in enumerate(itertools.islice(batches, budget.MOST_BATCHES)):
+    for index, given in enumerate(batches):
         try:
             batch = deep_map(lambda tensor: tensor.detach().clone(), _as_call(given, signature))
         except (TypeError, copy.Error) as error:
@@ -58,16 +58,29 @@ def read_batches(model: nn.Module, batches: Iterable[Any]) -> list[Batch]:
                 "batch is a tensor, or a tuple or mapping of the model's arguments. Tokenize text "
                 "with return_tensors='pt'."
             )
-        read.append(_with_labels(batch, signature) if is_seq2seq else batch)
-        if (tokens := tokens + batch.tokens) >= budget.MOST_TOKENS:
-            break
-    if not read:
+        yield _with_labels(batch, signature) if is_seq2seq else batch
+    if index < 0:
         raise ValueError("`batches` is empty. If it is an iterator, has it been used up?")
-    return read
+
+
+def take(batches: Iterator[Batch], tokens: int, count: int | None = None) -> list[Batch]:
+    """The next batches, until there are that many tokens or that many of them."""
+    taken, room = [], budget.MOST_BYTES
+    for batch in itertools.islice(batches, count if tokens > 0 else 0):
+        taken.append(batch)
+        tokens, room = (
+            tokens - batch.tokens,
+            room - sum(part.nbytes for part in deep_tensors(batch)),
+        )
+        if tokens <= 0 or room <= 0:
+            break
+    return taken
 
 
 def _as_call(given: Any, signature: inspect.Signature) -> Batch:
     """A batch's members are the model's arguments, unless only the whole batch fits as one."""
+    if isinstance(given, Batch):
+        return given
     whole = spread = Batch((given,), {})
     if isinstance(given, tuple | list):
         spread = Batch(tuple(given), {})

@@ -1,4 +1,4 @@
-"""`prune` itself: what it accepts, which layers it takes, and when it writes to the model."""
+"""One-shot pruning: what it accepts, which layers it takes, and when it writes to the model."""
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +16,7 @@ from lightning_sp24.internals.sharding import is_dtensor
 from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.isolation import Scratch, plain_torch
 from lightning_sp24.pruning.oneshot import sampling, whole_model
-from lightning_sp24.pruning.oneshot.batches import Batch, read_batches
+from lightning_sp24.pruning.oneshot.batches import Batch, each_batch, take
 from lightning_sp24.pruning.oneshot.job import Job, Rules
 from lightning_sp24.pruning.oneshot.runner import Runner
 from lightning_sp24.pruning.report import PruningReport, describe_scores, warn_of_underfed
@@ -39,30 +39,13 @@ class Choice(NamedTuple):
 
 def prune(
     model: nn.Module,
-    batches: Iterable[Any] | None = None,
-    *,
-    layers: Layers = "auto",
-    exclude: Patterns = (),
-    pattern: str = "rowwise",
-    device: torch.device | str | int | None = None,
+    batches: Iterable[Any] | None,
+    layers: Layers,
+    exclude: Patterns,
+    pattern: str,
+    device: torch.device | str | int | None,
 ) -> PruningReport:
-    """Make a trained model's weights 2:4, in place, so that its outputs change least.
-
-    The layers stay ordinary ones, with zeros. Nothing is written to the model until every block
-    is done, so an error leaves it as it was. Ctrl-C leaves it so too, or wholly pruned, and says
-    which.
-
-    Args:
-        batches: Each is the model's one argument, or a tuple, mapping or dataclass of them all. The
-            last few are held out. Without any, a causal language model samples its own text.
-        layers: As for `convert`: "auto" takes the MLPs, experts among them, and "all" attention
-            too. Neither takes a router.
-        exclude: Glob patterns of layers to leave dense.
-        pattern: "rowwise", or "transposable" for a model that is to be trained on.
-        device: Where the work is done, one block at a time. By default, where the model is.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
+    """The public `prune` without recovery."""
     scratch, weights = Scratch(model), dict[nn.Module, Tensor]()
     try:
         choice = select_layers(model, layers, exclude, pattern)
@@ -143,18 +126,17 @@ def solve(
 ) -> tuple[PruningReport, dict[nn.Module, Tensor]]:
     """Finds the pruned weights, and leaves the model as it is."""
     began, (chosen, rules, skipped, mixtures) = time.perf_counter(), choice
-    read = read_batches(model, batches)
-    held_out = budget.held_out_batches(len(read))
-    calibration, scored = read[: len(read) - held_out], read[-held_out:]
+    read = take(each_batch(model, batches), budget.MOST_TOKENS, budget.MOST_BATCHES)
+    calibration, scored = budget.split_held_out(read)
 
     with Scratch(model), plain_torch(device):
         for mixture in mixtures:
             mixture.install()
         runner = Runner(model, device)
-        before = _score_dense(runner, scored).double()
+        before = _score_dense(runner, scored)
         job = Job(runner, chosen, calibration, rules)
         job.run()
-        after = whole_model.score(runner, scored).double()
+        after = whole_model.score(model, runner.call, scored, device)
     unseen = [name for layer, name in chosen.items() if layer not in runner.staged]
     if not runner.staged:
         raise ValueError(
@@ -176,9 +158,9 @@ def solve(
         not_refitted={name: reason for name, reason in reasons.items() if reason},
         loss_before=None if before.dim() else float(before),
         loss_after=None if after.dim() else float(after),
-        output_error=float(after.dist(before) / before.norm()) if before.dim() else None,
+        output_error=whole_model.change(before, after) if before.dim() else None,
         calibration_batches=len(calibration),
-        held_out_batches=held_out,
+        held_out_batches=len(read) - len(calibration),
         seconds=time.perf_counter() - began,
         underfed_experts=underfed,
     ), runner.staged
@@ -194,7 +176,7 @@ def usable_device(device: torch.device | str | int) -> torch.device:
 
 def _score_dense(runner: Runner, batches: Sequence[Batch]) -> Tensor:
     try:
-        score = whole_model.score(runner, batches)
+        score = whole_model.score(runner.model, runner.call, batches, runner.device)
     except (TypeError, AttributeError) as error:
         raise TypeError(
             f"The model cannot be called with a batch: {error}. A tuple or mapping must hold its "
@@ -208,6 +190,7 @@ def _score_dense(runner: Runner, batches: Sequence[Batch]) -> Tensor:
     return score
 
 
-def write(staged: Mapping[Any, Tensor]) -> None:
-    for layer, weight in staged.items():
-        layer.weight.detach().copy_(weight)
+def write(values: Mapping[Any, Tensor]) -> None:
+    """Gives each layer's weight, or each parameter, its new value."""
+    for target, value in values.items():
+        (target if isinstance(target, Tensor) else target.weight).detach().copy_(value)

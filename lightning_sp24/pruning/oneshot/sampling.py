@@ -1,9 +1,12 @@
 """Text that a language model writes itself, which is close to what it was trained on."""
 
+import functools
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
 
 from lightning_sp24.pruning import budget
@@ -14,7 +17,10 @@ from lightning_sp24.pruning.oneshot.batches import writes_text
 _FEWEST_SEQUENCES = 16
 _TOKENS_PER_BATCH = 2048
 _CACHE_BYTES = 6 << 30
-_MOST_AT_ONCE = 256
+_MOST_AT_ONCE, _MOST_IN_BULK = 256, 4096
+_SPAN, _CONTEXT = 256, 63
+# cuDNN's would make a plan for each length.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def sequence_length(model: Any, tokens: int, wanted: int | None) -> int:
@@ -36,43 +42,91 @@ def as_batches(sequences: Tensor) -> tuple[Tensor, ...]:
     return sequences.split(max(min(_TOKENS_PER_BATCH // length, count // _FEWEST_SEQUENCES), 1))
 
 
-def sample_text(model: Any, tokens: int, length: int | None, device: torch.device) -> Tensor:
-    """Samples token ids, [sequences, length], with the whole model on `device`."""
+def check_can_sample(model: Any) -> None:
     if not writes_text(model, has_encoder=False):
         raise ValueError(
             f"{type(model).__name__} cannot sample its own text, as only a causal language model "
             "of transformers can. Give it data to calibrate on."
         )
-    length = sequence_length(model, tokens, length)
-    sequences, start = -(-tokens // length), _start_token(model)
-    at_once = min(_sequences_at_once(model, length, device), sequences)
-    prompts, rounds = torch.full((sequences, 1), start, device=device).split(at_once), []
 
-    def after_token(*call: object) -> None:
+
+def sample_text(
+    model: Any, tokens: int, length: int | None, device: torch.device, bulk_seed: int | None = None
+) -> Tensor:
+    """Samples token ids, [sequences, length], with the whole model on `device`.
+
+    A token costs a read of its context's cache, and that cache limits how many run at once. So
+    text in bulk, which is asked for by a seed, is written in spans that see little of the last.
+    """
+    check_can_sample(model)
+    length, is_bulk = sequence_length(model, tokens, length), bulk_seed is not None
+    sequences, span = -(-tokens // length), min(_SPAN, length) if is_bulk else length
+    at_once = _sequences_at_once(model, span, device, is_bulk)
+    starts = torch.full((sequences, 1), _start_token(model), device=device)
+    prompts, rounds = starts.tensor_split(-(-sequences // at_once)), []
+
+    def before_token(_: object, __: object, kwargs: dict[str, Any]) -> None:
         bar.update()
-        # The cache outgrows its blocks at every token, and torch would hoard them all.
-        if device.type == "cuda" and _idle_bytes(device) > _CACHE_BYTES:
+        for cache in kwargs.values():
+            _stop_copying(cache, span)
+        # Other kinds of cache outgrow their blocks at every token, and torch would hoard them all.
+        if device.type == "cuda" and not is_bulk and _idle_bytes(device) > _CACHE_BYTES:
             torch.cuda.empty_cache()
 
     bar = tqdm(desc=f"sampling {sequences} x {length} tokens", total=len(prompts) * (length - 1))
-    placed = blocks.placed(model, device, {})
-    with Scratch(model), plain_torch(device), placed, seeded(0, device), bar:
-        model.get_input_embeddings().register_forward_hook(after_token)
+    placed, attention = blocks.placed(model, device, {}), sdpa_kernel(_ATTENTION)
+    with (
+        Scratch(model),
+        plain_torch(device),
+        placed,
+        seeded(bulk_seed or 0, device),
+        attention,
+        bar,
+    ):
+        writer = model.get_base_model() if hasattr(model, "get_base_model") else model
+        writer.register_forward_pre_hook(before_token, with_kwargs=True)
         # The model's own settings might cut its distribution short, or stop at a text's end.
         model.generation_config = type(model.generation_config)()
-        options = {"do_sample": True, "top_k": 0, "use_cache": True, "max_new_tokens": length - 1}
         for ids in prompts:
-            mask = torch.ones_like(ids)
-            rounds.append(model.generate(input_ids=ids, attention_mask=mask, **options).cpu())
+            while (missing := length - ids.shape[1]) > 0:
+                context = torch.cat((ids[:, :1], ids[:, 1:][:, -_CONTEXT:]), 1)
+                written = model.generate(
+                    input_ids=context,
+                    attention_mask=torch.ones_like(context),
+                    max_new_tokens=min(span - context.shape[1], missing),
+                    **{"do_sample": True, "top_k": 0, "use_cache": True},
+                )
+                ids = torch.cat((ids, written[:, context.shape[1] :]), 1)
+            rounds.append(ids.cpu())
     return vary_starts(torch.cat(rounds))
 
 
-def vary_starts(sequences: Tensor) -> Tensor:
+def _stop_copying(cache: Any, span: int) -> None:
+    """transformers' plain cache copies itself for each token. This gives it room to grow into."""
+    for layer in getattr(cache, "layers", ()):
+        if type(layer).__name__ == "DynamicLayer" and not layer.is_initialized:
+            layer.update = functools.partial(_append, weakref.proxy(layer), span, [])
+
+
+def _append(
+    layer: Any, span: int, rooms: list[Tensor], keys: Tensor, values: Tensor, *_: Any, **__: Any
+) -> tuple[Tensor, Tensor]:
+    start, new = layer.get_seq_length(), (keys, values)
+    if not rooms:
+        layer.lazy_initialization(keys, values)
+        rooms += (part.new_empty(*part.shape[:-2], span, part.shape[-1]) for part in new)
+    for room, part in zip(rooms, new, strict=True):
+        room.narrow(-2, start, part.shape[-2]).copy_(part)
+    layer.keys, layer.values = (room.narrow(-2, 0, start + keys.shape[-2]) for room in rooms)
+    return layer.keys, layer.values
+
+
+def vary_starts(sequences: Tensor, seed: int = 0) -> Tensor:
     """Rotates every other sequence, since a model treats its first token apart."""
     count, length = sequences.shape
-    seed = torch.Generator().manual_seed(0)
-    shifts = torch.randint(length, (count, 1), generator=seed, device="cpu").to(sequences.device)
-    shifts[1::2] = 0
+    draws = torch.Generator().manual_seed(seed)
+    shifts = torch.randint(length, (count, 1), generator=draws, device="cpu").to(sequences.device)
+    shifts[(seed + 1) % 2 :: 2] = 0
     return sequences.gather(1, (torch.arange(length, device=shifts.device) + shifts) % length)
 
 
@@ -92,8 +146,8 @@ def _start_token(model: Any) -> int:
     return 0
 
 
-def _sequences_at_once(model: Any, length: int, device: torch.device) -> int:
-    room = _CACHE_BYTES
+def _sequences_at_once(model: Any, length: int, device: torch.device, is_bulk: bool) -> int:
+    room, most = _CACHE_BYTES, _MOST_AT_ONCE
     if device.type == "cuda":
         weights = sum(weight.nbytes for weight in model.parameters() if weight.device != device)
         free = torch.cuda.mem_get_info(device)[0] + _idle_bytes(device)
@@ -103,8 +157,9 @@ def _sequences_at_once(model: Any, length: int, device: torch.device) -> int:
                 f"which {free / 2**30:.1f} are free. Give it data to calibrate on, and only one "
                 "block has to fit."
             )
-        room = min(room, (free - weights) // 2)
+        half = (free - weights) // 2
+        room, most = (half, _MOST_IN_BULK) if is_bulk else (min(room, half), most)
     # Keys and values for each layer, which is an upper bound where heads share them.
     embedding = model.get_input_embeddings().weight
     layers = getattr(model.config.get_text_config(), "num_hidden_layers", 1)
-    return min(max(room // (2 * layers * length * embedding[0].nbytes), 1), _MOST_AT_ONCE)
+    return min(max(room // (2 * layers * length * embedding[0].nbytes), 1), most)

@@ -2,11 +2,11 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from lightning_sp24.pruning import budget
@@ -17,13 +17,18 @@ from lightning_sp24.pruning.solve import layer_solver
 from lightning_sp24.pruning.solve.statistics import OUTPUTS, Statistics, real_rows
 
 
-def score(runner: Runner, held_out: Sequence[Batch]) -> Tensor:
+def score(
+    model: nn.Module,
+    call: Callable[[Batch], Output],
+    held_out: Sequence[Batch],
+    device: torch.device,
+) -> Tensor:
     """The mean loss as a scalar or, if there is none, all predictions in a row, in CPU memory."""
     losses, outputs = [], []
     for batch in held_out:
-        prediction, _, loss = runner.call(batch)
-        if loss is None and writes_text(runner.model, has_encoder=False):
-            loss = _next_token_loss(batch, prediction.to(runner.device))
+        prediction, _, loss = call(batch)
+        if loss is None and writes_text(model, has_encoder=False):
+            loss = _next_token_loss(batch, prediction.to(device))
         if loss is None:
             outputs.append(prediction.to("cpu", copy=True).flatten())  # it may be a buffer
         elif not (loss.isnan() and prediction.isfinite().all()):  # every label is ignored
@@ -32,6 +37,11 @@ def score(runner: Runner, held_out: Sequence[Batch]) -> Tensor:
         return torch.cat(outputs or [torch.tensor([math.nan])])
     mean = sum(loss * count for loss, count in losses) / sum(count for _, count in losses)
     return torch.tensor(mean, dtype=torch.float64, device="cpu")
+
+
+def change(dense: Tensor, pruned: Tensor) -> float:
+    """The norm of the change in the predictions, over that of the dense ones."""
+    return float(pruned.double().dist(dense.double()) / dense.double().norm())
 
 
 def _next_token_loss(batch: Batch, logits: Tensor) -> Tensor | None:

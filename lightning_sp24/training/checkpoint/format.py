@@ -67,7 +67,7 @@ class SavedRun:
         calibration = self.calibration and dict(vars(self.calibration))
         parts = {"recipe": dict(vars(self.recipe)), "layers": layers, "calibration": calibration}
         stored = {"format": FORMAT, **vars(self), **parts}
-        return stored | {"checksum": _checksum(stored)}
+        return stored | {"checksum": checksum(stored)}
 
     @classmethod
     def from_dict(cls, stored: object, options: Options) -> Self:
@@ -99,7 +99,7 @@ class SavedRun:
         if run.calibration is not None and not run.calibration.fits(layers):
             raise damaged("its calibration does not fit its layers")
         content = {key: value for key, value in stored.items() if key != "checksum"}
-        if is_checked and stored.get("checksum") != _checksum(content):
+        if is_checked and stored.get("checksum") != checksum(content):
             raise damaged("it does not match its checksum")
         return replace(run, layers=layers)
 
@@ -126,15 +126,15 @@ class SavedRun:
             )
 
 
-def _checksum(value: object, crc: int = 0) -> int:
+def checksum(value: object, crc: int = 0) -> int:
     """CRC-32 over nested primitives and tensors, wherever those are."""
     if isinstance(value, Mapping):
         for key in sorted(value, key=str):
-            crc = _checksum(value[key], _checksum(key, crc))
+            crc = checksum(value[key], checksum(key, crc))
         return crc
     if isinstance(value, Tensor):
         data = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
-        return zlib.crc32(data.data, _checksum(f"{value.dtype} {list(value.shape)}", crc))
+        return zlib.crc32(data.data, checksum(f"{value.dtype} {list(value.shape)}", crc))
     return zlib.crc32(repr(value).encode(), crc)
 
 

@@ -168,7 +168,7 @@ def refuse_wrappers(model: nn.Module) -> None:
     """Refuse what a copy could neither leave out nor run, as it is bound to the student."""
     for name, module in model.named_modules():
         forward = vars(module).get("forward")
-        if forward and getattr(forward, "__self__", None) is not module and _is_foreign(forward):
+        if forward and getattr(forward, "__self__", None) is not module and is_foreign(forward):
             raise _uncopyable(name, "a wrapped `forward`")
         for hook in module._forward_pre_hooks.values():
             if type(hook).__module__.startswith("torch.nn.utils."):  # weight_norm and its like
@@ -180,7 +180,7 @@ def watch_hooks(model: nn.Module, undo: ExitStack) -> None:
     for name, module in model.named_modules():
         for hooks in (module._forward_pre_hooks, module._forward_hooks):
             for key, hook in hooks.items():
-                if _is_foreign(hook):
+                if is_foreign(hook):
                     hooks[key] = partial(_observing, name, hook)
                     undo.callback(_put_back, hooks, key, hook)
 
@@ -198,7 +198,8 @@ def _put_back(hooks: dict[int, Any], key: int, hook: object) -> None:
         hooks[key] = hook
 
 
-def _is_foreign(function: Any) -> bool:
+def is_foreign(function: Any) -> bool:
+    """Whether a hook or a wrapper is the user's own, and so may change the predictions."""
     function = getattr(function, "func", function)
     scope = getattr(function, "__globals__", {})  # `functools.wraps` would falsify `__module__`
     return not _NEUTRAL.match(scope.get("__name__", type(function).__module__))

@@ -1,0 +1,1 @@
+"""`prune` as users call it: one-shot pruning, and then distillation from the dense model."""

@@ -1,0 +1,104 @@
+"""Which batches each rank trains on in each step. That depends only on how many have been drawn."""
+
+import functools
+import inspect
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_sp24.conversion.structure import is_linear
+from lightning_sp24.distributed.ranks import Ranks
+from lightning_sp24.pruning.oneshot import sampling
+from lightning_sp24.pruning.oneshot.batches import Batch, writes_text
+from lightning_sp24.weights.store import features
+
+_TOKENS_ON_CPU = 2048
+_BYTES_PER_FEATURE = 8  # of each layer's input and output, for all that backward keeps
+
+
+class Feed:
+    """Deals out examples in shuffled epochs: sequences if all have one length, or else batches."""
+
+    def __init__(
+        self, model: nn.Module, batches: Sequence[Batch], tokens: int, ranks: Ranks
+    ) -> None:
+        self._model, self._ranks = model, ranks
+        self._batches = [_without_labels(model, batch) for batch in batches]
+        self.rows = None
+        """All the token ids, [sequences, length], if the batches hold nothing else."""
+        if hasattr(model, "main_input_name") and length_of(self._batches):
+            self.rows = torch.cat([batch.input.cpu() for batch in self._batches])
+        self._count = len(batches if self.rows is None else self.rows)
+        self.distinct_tokens = sum(batch.tokens for batch in batches)
+        self.example_tokens = self.distinct_tokens / self._count
+        self.examples = math.ceil(tokens / self.example_tokens)
+        """How many are to be drawn in all."""
+        # A longer run can afford larger steps: 4,096 tokens in a million, and 32,768 in 64 million.
+        own = max(round(4 * math.sqrt(tokens) / self.example_tokens / ranks.count), 1)
+        self.per_step = own * ranks.count
+        most = min(ranks.gather(_tokens_that_fit(model))) // self.example_tokens
+        self._micro_batches = math.ceil(own / max(most, 1))
+
+    def step(self, drawn: int) -> list[Batch]:
+        """This rank's micro-batches. Every rank has as many."""
+        count, ranks = self._count, self._ranks
+        places = range(drawn, drawn + self.per_step)
+        chosen = [_shuffled(count, place // count)[place % count] for place in places]
+        if self.rows is None:
+            return [self._batches[index] for index in chosen[ranks.index :: ranks.count]]
+        rows = self.rows[chosen]
+        if writes_text(self._model, has_encoder=False):
+            rows = sampling.vary_starts(rows, seed=drawn)
+        own = rows.chunk(ranks.count)[ranks.index].tensor_split(self._micro_batches)
+        return [Batch((), {"input_ids": ids}) for ids in own]
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffled(count: int, epoch: int) -> list[int]:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(epoch)).tolist()
+
+
+def as_batches(text: Tensor) -> list[Batch]:
+    return [Batch((ids,), {}) for ids in sampling.as_batches(text) if len(ids)]
+
+
+def length_of(batches: Sequence[Batch]) -> int | None:
+    """The one length of the batches' sequences, if they are token ids and nothing else."""
+    lengths = set()
+    for args, kwargs in batches:
+        mask = kwargs.get("attention_mask")
+        is_spare = {"labels": True, "attention_mask": isinstance(mask, Tensor) and mask.all()}
+        given = {name: value for name, value in kwargs.items() if not is_spare.get(name)}
+        ids, *others = *args, given.pop("input_ids", None)
+        if given or any(other is not None for other in others) or not _is_ids(ids):
+            return None
+        lengths.add(ids.shape[1])
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def _is_ids(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dim() == 2 and not value.is_floating_point()
+
+
+def _without_labels(model: Any, batch: Batch) -> Batch:
+    """The teacher's predictions are the labels. Only a decoder behind an encoder reads its own."""
+    labels = inspect.signature(model.forward).parameters.get("labels")
+    is_required = labels is not None and labels.default is labels.empty
+    if is_required or getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        return batch
+    return Batch(
+        batch.args, {name: value for name, value in batch.kwargs.items() if name != "labels"}
+    )
+
+
+def _tokens_that_fit(model: nn.Module) -> int:
+    """In half of the memory that is free once the optimizer has its state."""
+    device = next(model.parameters()).device
+    if device.type != "cuda":
+        return _TOKENS_ON_CPU
+    torch.cuda.empty_cache()
+    width = sum(sum(features(layer)) for layer in model.modules() if is_linear(layer))
+    return torch.cuda.mem_get_info(device)[0] // (2 * _BYTES_PER_FEATURE * width)

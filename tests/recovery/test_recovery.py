@@ -1,0 +1,185 @@
+"""`prune` with `recover_tokens`."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lightning_sp24 import prune
+from lightning_sp24.pruning.oneshot import sampling
+from lightning_sp24.recovery import checkpoints, feed, loop
+from tests import models, oracle
+from tests.callbacks import runs
+from tests.callbacks.test_prune import t5
+from tests.mixtures import mixture
+from tests.pruning.conftest import quick_solvers  # noqa: F401
+from tests.training.test_distillation_without_logits import encoder, with_fused_head
+
+pytestmark = [
+    pytest.mark.usefixtures("quick_solvers"),
+    pytest.mark.filterwarnings("ignore:Recovery has made", "ignore:.*experts saw fewer"),
+]
+IDS = torch.randint(models.VOCABULARY, (64, 16), generator=torch.Generator().manual_seed(0))
+
+
+def llama():
+    return runs.small_llama(initializer_range=0.2).eval()
+
+
+@torch.no_grad()
+def divergence(model, dense):
+    own, theirs = (network.cpu()(IDS).logits.log_softmax(2) for network in (model, dense))
+    return F.kl_div(own, theirs, reduction="sum", log_target=True)
+
+
+def test_it_nears_the_dense_model_under_the_one_shot_masks(device, capsys):
+    prune(once := llama(), IDS.split(4), layers="all", device=device)
+    report = prune(
+        model := llama(), IDS.split(4), layers="all", device=device, recover_tokens=12_000
+    )
+    assert divergence(model, llama()) < 0.9 * divergence(once, llama())
+    for own, other in zip(model.parameters(), once.parameters(), strict=True):
+        assert (own == 0).equal(other == 0)
+        assert own.requires_grad
+    assert model.lm_head.weight.equal(llama().lm_head.weight)
+    assert list(map(type, model.modules())) == list(map(type, llama().modules()))
+    losses = [network(IDS[-4:], labels=IDS[-4:]).loss.item() for network in (llama(), once, model)]
+    assert [report.loss_before, report.one_shot, report.loss_after] == pytest.approx(losses, 1e-3)
+    assert 12_000 <= report.recovered_tokens < 12_500
+    printed = capsys.readouterr()
+    assert "held-out loss" in printed.err
+    assert f"{report.loss_after:.3f} after recovering" in printed.out.splitlines()[-1]
+
+
+@pytest.fixture
+def trained_on(monkeypatch):
+    """The sequences of the training steps."""
+    rows, step = [], feed.Feed.step
+
+    def noting(*arguments):
+        batches = step(*arguments)
+        rows.extend(sorted(row) for batch in batches for row in batch.input.tolist())
+        return batches
+
+    monkeypatch.setattr(feed.Feed, "step", noting)
+    return rows
+
+
+@pytest.mark.parametrize("sampled", [None, 320])
+def test_an_epoch_has_all_the_text_but_the_held_out(sampled, trained_on):
+    batches = ({"input_ids": ids, "labels": ids} for ids in IDS.split(4))
+    prune(llama(), batches, recover_tokens=960 + (sampled or 0), sampled_tokens=sampled)
+    given = [sorted(row) for row in IDS.tolist()]
+    assert all(row in trained_on for row in given[:60])
+    assert not any(row in trained_on for row in given[60:])
+    assert len({tuple(row) for row in trained_on if row not in given}) == (sampled or 0) // 16
+
+
+def test_it_reads_on_past_calibration_but_not_for_ever(trained_on, monkeypatch):
+    monkeypatch.setattr("lightning_sp24.pruning.budget.MOST_BATCHES", 4)
+    endless = (IDS[index % 64][None] for index in itertools.count())
+    prune(llama(), endless, recover_tokens=320)
+    assert len({*map(tuple, trained_on)}) == 19
+
+
+def padded(ids):
+    return {"input_ids": ids, "attention_mask": (torch.arange(16) < ids[:, :1] % 8 + 8).long()}
+
+
+MODELS = {
+    "its own text": (lambda: runs.small_llama(max_position_embeddings=16), None),
+    "padding": (llama, padded),
+    "bf16": (lambda: llama().bfloat16(), padded),
+    "trained by TRL": (lambda: with_fused_head(llama()), padded),
+    "experts": (mixture, padded),
+    "encoder": (encoder, padded),
+    "encoder and decoder": (t5, padded),
+    "no transformer": (lambda: nn.Sequential(models.mlp()), torch.sin),
+}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_what_can_be_pruned_can_recover(kind):
+    make, as_batch = MODELS[kind]
+    batches = as_batch and [as_batch(ids % 50) for ids in IDS[:32].split(4)]
+    once = copy.deepcopy(model := make())
+    vars(once).pop("forward", None)
+    first, report = prune(once, batches), prune(model, batches, recover_tokens=100)
+    assert report.pruned == first.pruned
+    assert report.one_shot == pytest.approx(first.score)
+    assert report.score != report.one_shot
+    for own, other in zip(model.parameters(), once.parameters(), strict=True):
+        assert own.dtype == other.dtype
+        assert own.dim() == 1 or (own == 0).equal(other == 0)
+
+
+def interrupt_after(steps, monkeypatch):
+    left, step = iter(range(steps, -1, -1)), feed.Feed.step
+
+    def counting(*arguments):
+        if next(left, None) == 0:
+            raise KeyboardInterrupt
+        return step(*arguments)
+
+    monkeypatch.setattr(feed.Feed, "step", counting)
+    monkeypatch.setattr(checkpoints, "LEAST_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "_WORK_OVER_SAVING", 0)
+
+
+def test_it_goes_on_exactly_from_its_checkpoint(tmp_path, monkeypatch, capsys):
+    options = {"recover_tokens": 600, "sampled_tokens": 64}
+    prune(whole := llama(), IDS.split(4), **options)
+    interrupt_after(3, monkeypatch)
+    with pytest.raises(KeyboardInterrupt, match="is as it was"):
+        prune(model := llama(), IDS.split(4), **options, checkpoint=tmp_path)
+    oracle.assert_same(model.state_dict(), llama().state_dict())
+    (tmp_path / "after-999").mkdir()  # as a kill leaves it
+    for factor, batches, difference in ((2, IDS, "model"), (1, IDS.flip(0), "text")):
+        (changed := llama()).lm_head.weight.data *= factor
+        with pytest.raises(ValueError, match=f"with another {difference}\\."):
+            prune(changed, batches.split(4), **options, checkpoint=tmp_path)
+    capsys.readouterr()
+    prune(model, IDS.split(4), **options, checkpoint=tmp_path)
+    oracle.assert_same(model.state_dict(), whole.state_dict())
+    assert "pruning on" not in capsys.readouterr().err
+    (last,) = tmp_path.glob("after-*")
+    next(last.glob("*.distcp")).write_bytes(b"damaged")
+    with pytest.raises(ValueError, match="is damaged"):
+        prune(llama(), IDS.split(4), **options, checkpoint=tmp_path)
+
+
+def test_a_run_that_diverges_leaves_the_model(monkeypatch):
+    monkeypatch.setattr(loop.learning_rate, "to_recover", lambda *_: 1e30)
+    with pytest.raises(ValueError, match="has diverged"):
+        prune(model := llama(), IDS.split(4), recover_tokens=600)
+    oracle.assert_same(model.state_dict(), llama().state_dict())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"recover_tokens": -1}, "must be an int"),
+        ({"recover_tokens": 1e6}, "must be an int"),
+        ({"sampled_tokens": 5}, "need `recover_tokens`"),
+        ({"recover_tokens": 5, "sampled_tokens": 5}, "cannot sample"),
+        ({"recover_tokens": 5, "checkpoint": "."}, "holds other files"),
+    ],
+)
+def test_bad_options_are_refused_before_any_work(options, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises((ValueError, FileExistsError), match=message):
+        prune(encoder(), IDS.split(4), **options)
+    assert "pruning on" not in capsys.readouterr().err
+
+
+def test_text_in_bulk_goes_on_from_the_end_of_each_span(device, monkeypatch):
+    monkeypatch.setattr(sampling, "_SPAN", 8)
+    monkeypatch.setattr(sampling, "_CONTEXT", 2)
+    (model := llama()).lm_head.weight.data *= 1e5  # so that the likeliest token is all but certain
+    ids = sampling.sample_text(model, 26, 13, torch.empty(0, device=device).device, bulk_seed=1)[1]
+    for span, written in ((ids[:8], 7), (torch.cat((ids[:1], ids[6:])), 5)):
+        assert span[-written:].equal(model(span[None]).logits[0, -written - 1 : -1].argmax(1))
