@@ -29,18 +29,21 @@ class Feed:
         self._batches = [_without_labels(model, batch) for batch in batches]
         self.rows = None
         """All the token ids, [sequences, length], if the batches hold nothing else."""
-        if hasattr(model, "main_input_name") and length_of(self._batches):
+        if length_of(model, batches):
             self.rows = torch.cat([batch.input.cpu() for batch in self._batches])
         self._count = len(batches if self.rows is None else self.rows)
         self.distinct_tokens = sum(batch.tokens for batch in batches)
-        self.example_tokens = self.distinct_tokens / self._count
-        self.examples = math.ceil(tokens / self.example_tokens)
+        self._example_tokens = self.distinct_tokens / self._count
+        self.examples = math.ceil(tokens / self._example_tokens)
         """How many are to be drawn in all."""
         # A longer run can afford larger steps: 4,096 tokens in a million, and 32,768 in 64 million.
-        own = max(round(4 * math.sqrt(tokens) / self.example_tokens / ranks.count), 1)
+        own = max(round(4 * math.sqrt(tokens) / self._example_tokens / ranks.count), 1)
         self.per_step = own * ranks.count
-        most = min(ranks.gather(_tokens_that_fit(model))) // self.example_tokens
+        most = min(ranks.gather(_tokens_that_fit(model))) // self._example_tokens
         self._micro_batches = math.ceil(own / max(most, 1))
+
+    def tokens(self, examples: int) -> int:
+        return round(examples * self._example_tokens)
 
     def step(self, drawn: int) -> list[Batch]:
         """This rank's micro-batches. Every rank has as many."""
@@ -58,33 +61,33 @@ class Feed:
 
 @functools.lru_cache(maxsize=2)
 def _shuffled(count: int, epoch: int) -> list[int]:
-    return torch.randperm(count, generator=torch.Generator().manual_seed(epoch)).tolist()
+    draws = torch.Generator().manual_seed(epoch)
+    return torch.randperm(count, generator=draws, device="cpu").tolist()
 
 
 def as_batches(text: Tensor) -> list[Batch]:
     return [Batch((ids,), {}) for ids in sampling.as_batches(text) if len(ids)]
 
 
-def length_of(batches: Sequence[Batch]) -> int | None:
+def length_of(model: nn.Module, batches: Sequence[Batch]) -> int | None:
     """The one length of the batches' sequences, if they are token ids and nothing else."""
     lengths = set()
-    for args, kwargs in batches:
-        mask = kwargs.get("attention_mask")
-        is_spare = {"labels": True, "attention_mask": isinstance(mask, Tensor) and mask.all()}
-        given = {name: value for name, value in kwargs.items() if not is_spare.get(name)}
-        ids, *others = *args, given.pop("input_ids", None)
-        if given or any(other is not None for other in others) or not _is_ids(ids):
-            return None
-        lengths.add(ids.shape[1])
-    return lengths.pop() if len(lengths) == 1 else None
-
-
-def _is_ids(value: object) -> bool:
-    return isinstance(value, Tensor) and value.dim() == 2 and not value.is_floating_point()
+    for batch in (_without_labels(model, batch) for batch in batches):
+        mask = batch.kwargs.get("attention_mask")
+        is_unpadded = isinstance(mask, Tensor) and bool(mask.all())
+        is_bare = len(batch.args) + len(batch.kwargs) - is_unpadded == 1
+        ids = batch.args[0] if batch.args else batch.kwargs.get("input_ids")
+        lengths.add(
+            ids.shape[1] if is_bare and isinstance(ids, Tensor) and ids.dim() == 2 else None
+        )
+    takes_ids = getattr(model, "main_input_name", None) == "input_ids"
+    return lengths.pop() if takes_ids and len(lengths) == 1 else None
 
 
 def _without_labels(model: Any, batch: Batch) -> Batch:
     """The teacher's predictions are the labels. Only a decoder behind an encoder reads its own."""
+    if "labels" not in batch.kwargs:
+        return batch
     labels = inspect.signature(model.forward).parameters.get("labels")
     is_required = labels is not None and labels.default is labels.empty
     if is_required or getattr(getattr(model, "config", None), "is_encoder_decoder", False):

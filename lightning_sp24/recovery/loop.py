@@ -1,14 +1,14 @@
 """Distilling a pruned model from the dense one, in a plain session under "keep"."""
 
 import importlib.util
-import io
 import math
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack, redirect_stdout
+from contextlib import redirect_stdout
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Adam
 from tqdm import tqdm
 
 from lightning_sp24.distributed.ranks import Ranks
@@ -52,74 +52,68 @@ class Recovery:
         named = student.named_parameters()
         self._trained = {name: weight for name, weight in named if weight.requires_grad}
         # bf16 blurs the targets: it rounds GPT-2's logits, at about -100, to halves.
-        self._dtype = torch.float16
+        self._dtype, self._is_gpu = torch.float16, device.type == "cuda"
         self._dense = self._score(self._teacher)
         if not ranks.first(bool(self._dense.isfinite().all())):
             self._dtype = torch.bfloat16
             self._dense = self._score(self._teacher)
+        is_fp16 = self._is_gpu and self._dtype == torch.float16
+        self._scaler = torch.amp.GradScaler(device.type, enabled=is_fp16)
 
     def run(
         self, batches: Sequence[Batch], tokens: int, checkpoints: Checkpoints
     ) -> tuple[dict[str, Tensor], int]:
         """Gives the trained weights, whole and in CPU memory, and the tokens that they took."""
-        student, device = self._student, self._device
         optimizer, state = self._optimizer()
-        drawn = checkpoints.load(state)
-        checkpoints.save_if_due(state, drawn, is_last=False)
-        feed = Feed(student, batches, tokens, self._ranks)
+        checkpoints.save_if_due(state, drawn := checkpoints.load(state), is_last=False)
+        feed = Feed(self._student, batches, tokens, self._ranks)
         dense = map(self._model.get_parameter, self._pruned)
-        peak = learning_rate.to_recover(dense, round(feed.per_step * feed.example_tokens))
+        peak = learning_rate.to_recover(dense, feed.tokens(feed.per_step))
         warm_up = min(_WARM_UP_STEPS * feed.per_step, feed.examples / 10)
-        can_compile = device.type == "cuda" and importlib.util.find_spec("triton")
-        if can_compile and feed.rows is not None and tokens >= _TOKENS_TO_COMPILE:
-            for block in replicas.repeated_blocks(student) + replicas.repeated_blocks(
-                self._teacher
-            ):
-                block.compile(dynamic=False)
-        is_fp16 = device.type == "cuda" and self._dtype == torch.float16
-        scaler = torch.amp.GradScaler(device.type, enabled=is_fp16)
+        if feed.rows is not None and tokens >= _TOKENS_TO_COMPILE:
+            self._compile()
         layers = [name.removesuffix(".weight") for name in self._pruned]
-        session = Sparse24Session(
-            student, optimizer, recipe="keep", layers=layers, distill=self._teacher
-        )
+        options: Any = {"recipe": "keep", "layers": layers, "distill": self._teacher}
+        session = Sparse24Session(self._student, optimizer, **options)
+        resumed = ", from a checkpoint" if drawn else ""
         print(
             f"lightning_sp24: recovering on {tokens:,} tokens, of {feed.distinct_tokens:,} "
-            f"distinct ones, at a learning rate of {peak:.1e}"
-            + ", from a checkpoint"
-            * bool(drawn),
-            flush=True,
+            f"distinct ones, at a learning rate of {peak:.1e}{resumed}"
         )
-        bar = tqdm(
-            desc="recovering",
-            total=feed.examples,
-            initial=drawn,
-            disable=self._ranks.index > 0,
-            unit="token",
-            unit_scale=feed.example_tokens,
-        )
-        with ExitStack() as stack, redirect_stdout(io.StringIO()), torch.enable_grad():
-            stack.enter_context(bar), stack.enter_context(session)
+        shown: Any = {"unit": "token", "unit_scale": True, "disable": self._ranks.index > 0}
+        bar = tqdm(None, "recovering", tokens, initial=min(feed.tokens(drawn), tokens), **shown)
+        with bar, redirect_stdout(None), session, torch.enable_grad():
             while drawn < feed.examples:
                 rise, fall = (drawn + feed.per_step) / warm_up, 1 - drawn / feed.examples
                 optimizer.param_groups[0]["lr"] = peak * min(rise, 1) * fall
-                for batch in (micro_batches := feed.step(drawn)):
-                    loss = _own_loss(self._call(student, batch))
-                    with self._autocast():
-                        loss = session.divergence() if loss is None else loss
-                    scaler.scale(loss / len(micro_batches)).backward()
-                scaler.step(optimizer)
-                scaler.update()
-                optimizer.zero_grad()
+                self._step(session, optimizer, feed.step(drawn))
                 before, drawn = drawn, drawn + feed.per_step
-                bar.update(min(drawn, feed.examples) - before)
+                bar.update(min(feed.tokens(drawn), tokens) - bar.n)
                 if _SCORINGS * drawn // feed.examples > _SCORINGS * before // feed.examples:
                     bar.set_postfix_str(self._describe())
                 checkpoints.save_if_due(state, drawn, is_last=drawn >= feed.examples)
-        return self._gathered(), round(drawn * feed.example_tokens)
+        return {name: self._gathered(name) for name in self._trained}, feed.tokens(drawn)
 
-    def _optimizer(self) -> tuple[torch.optim.Optimizer, dict[str, Any]]:
+    def _step(self, session: Sparse24Session, optimizer: Adam, batches: Sequence[Batch]) -> None:
+        for batch in batches:
+            output = self._call(self._student, batch)
+            # If the model has needed its labels, the session has added its term to that loss.
+            loss = output.get("loss") if isinstance(output, Mapping) else None
+            loss = session.divergence() if loss is None else loss
+            self._scaler.scale(loss / len(batches)).backward()
+        self._scaler.step(optimizer)
+        self._scaler.update()
+        optimizer.zero_grad()
+
+    def _compile(self) -> None:
+        if self._is_gpu and importlib.util.find_spec("triton"):
+            for network in (self._student, self._teacher):
+                for block in replicas.repeated_blocks(network):
+                    block.compile(dynamic=False)
+
+    def _optimizer(self) -> tuple[Adam, dict[str, Any]]:
         """The optimizer, and the tensors that it updates, by name, for a checkpoint to fill."""
-        optimizer = torch.optim.Adam(self._trained.values(), betas=(0.9, 0.95), fused=True)
+        optimizer = Adam(self._trained.values(), betas=(0.9, 0.95), fused=True)
         state = {}
         for name, weight in self._trained.items():
             moments = {key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
@@ -127,16 +121,13 @@ class Recovery:
             state[name] = optimizer.state[weight] | {"weight": weight.detach()}
         return optimizer, state
 
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self._device.type, self._dtype, enabled=self._device.type == "cuda")
-
     def _call(self, network: nn.Module, batch: Batch) -> object:
         def placed(tensor: Tensor) -> Tensor:
             dtype = torch.float32 if tensor.is_floating_point() else None
             return tensor.to(self._device, dtype, copy=True)
 
         args, kwargs = deep_map(placed, batch)
-        with self._autocast():
+        with torch.autocast(self._device.type, self._dtype, enabled=self._is_gpu):
             return network(*args, **kwargs)
 
     def _score(self, network: nn.Module) -> Tensor:
@@ -159,17 +150,7 @@ class Recovery:
             return f"held-out output changed by {value:.1%}"
         return f"held-out loss {value:.3f}, dense {self._dense:.3f}"
 
-    def _gathered(self) -> dict[str, Tensor]:
-        weights: Mapping[str, Any] = self._trained
-        with torch.no_grad():
-            return {
-                name: (weight.full_tensor() if is_dtensor(weight) else weight.detach()).to(
-                    "cpu", self._model.get_parameter(name).dtype
-                )
-                for name, weight in weights.items()
-            }
-
-
-def _own_loss(output: object) -> Tensor | None:
-    """The loss of a model that has needed its labels. The session has added the teacher's term."""
-    return output.get("loss") if isinstance(output, Mapping) else None
+    def _gathered(self, name: str) -> Tensor:
+        weight: Any = self._trained[name].detach()
+        whole = weight.full_tensor() if is_dtensor(weight) else weight
+        return whole.to("cpu", self._model.get_parameter(name).dtype)

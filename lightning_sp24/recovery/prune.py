@@ -86,6 +86,7 @@ class Plan(NamedTuple):
         return self
 
 
+@torch.inference_mode(False)
 def prune_and_recover(
     model: nn.Module,
     batches: Iterable[Any] | None,
@@ -178,7 +179,7 @@ class _Job:
         report = ranks.first(oneshot.prune(student, batches, device=device, **self._options))
         if sampled > 0:
             writer, share = replicas.for_sampling(self._model, device), -(-sampled // ranks.count)
-            length = feed.length_of(batches) or length
+            length = feed.length_of(student, batches) or length
             part = sampling.sample_text(writer, share, length, device, bulk_seed=1 + ranks.index)
             more_text = torch.cat(ranks.gather(part))
         pairs = zip(student.named_parameters(), self._model.parameters(), strict=True)

@@ -37,8 +37,9 @@ def _save(adapted: Any, keys: Collection[str], /, *args: Any, **kwargs: Any) -> 
     given = inspect.signature(save).bind(adapted, *args, **kwargs).arguments
     if not given.get("is_main_process", True):
         return
-    state = adapted.state_dict() | (kwargs.get("state_dict") or {})  # which has gathered any shards
-    bases = {clean_name(key): value for key, value in state.items() if clean_name(key) in keys}
+    # A trainer's state dict has gathered any shards, but may lack the frozen weights.
+    named = *adapted.named_parameters(), *(kwargs.get("state_dict") or {}).items()
+    bases = {clean_name(key): value.detach() for key, value in named if clean_name(key) in keys}
     if split := [key for key, base in bases.items() if type(base) is not Tensor or base.dim() < 2]:
         warn(
             f"The adapters are saved without the pruned weights of {listing(split, 3)}, which are "

@@ -35,11 +35,10 @@ def divergence(model, dense):
     return F.kl_div(own, theirs, reduction="sum", log_target=True)
 
 
-def test_it_nears_the_dense_model_under_the_one_shot_masks(device, capsys):
+def test_it_nears_the_dense_model_under_the_one_shot_masks(device, capsys, monkeypatch):
+    monkeypatch.setattr(loop.learning_rate, "_FRACTION", 0.1)  # so that a short run shows it
     prune(once := llama(), IDS.split(4), layers="all", device=device)
-    report = prune(
-        model := llama(), IDS.split(4), layers="all", device=device, recover_tokens=12_000
-    )
+    report = prune(model := llama(), IDS.split(4), layers="all", device=device, recover_tokens=4000)
     assert divergence(model, llama()) < 0.9 * divergence(once, llama())
     for own, other in zip(model.parameters(), once.parameters(), strict=True):
         assert (own == 0).equal(other == 0)
@@ -48,7 +47,7 @@ def test_it_nears_the_dense_model_under_the_one_shot_masks(device, capsys):
     assert list(map(type, model.modules())) == list(map(type, llama().modules()))
     losses = [network(IDS[-4:], labels=IDS[-4:]).loss.item() for network in (llama(), once, model)]
     assert [report.loss_before, report.one_shot, report.loss_after] == pytest.approx(losses, 1e-3)
-    assert 12_000 <= report.recovered_tokens < 12_500
+    assert 4000 <= report.recovered_tokens < 4300
     printed = capsys.readouterr()
     assert "held-out loss" in printed.err
     assert f"{report.loss_after:.3f} after recovering" in printed.out.splitlines()[-1]
@@ -96,7 +95,7 @@ MODELS = {
     "trained by TRL": (lambda: with_fused_head(llama()), padded),
     "experts": (mixture, padded),
     "encoder": (encoder, padded),
-    "encoder and decoder": (t5, padded),
+    "encoder and decoder": (t5, torch.clone),
     "no transformer": (lambda: nn.Sequential(models.mlp()), torch.sin),
 }
 

@@ -5,6 +5,7 @@ import weakref
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
@@ -63,12 +64,12 @@ def sample_text(
     sequences, span = -(-tokens // length), min(_SPAN, length) if is_bulk else length
     at_once = _sequences_at_once(model, span, device, is_bulk)
     starts = torch.full((sequences, 1), _start_token(model), device=device)
-    prompts, rounds = starts.tensor_split(-(-sequences // at_once)), []
+    prompts, rounds = starts.split(at_once), []
 
     def before_token(_: object, __: object, kwargs: dict[str, Any]) -> None:
         bar.update()
         for cache in kwargs.values():
-            _stop_copying(cache, span)
+            _stop_copying(cache, new_tokens)
         # Other kinds of cache outgrow their blocks at every token, and torch would hoard them all.
         if device.type == "cuda" and not is_bulk and _idle_bytes(device) > _CACHE_BYTES:
             torch.cuda.empty_cache()
@@ -90,10 +91,11 @@ def sample_text(
         for ids in prompts:
             while (missing := length - ids.shape[1]) > 0:
                 context = torch.cat((ids[:, :1], ids[:, 1:][:, -_CONTEXT:]), 1)
+                new_tokens = min(span - context.shape[1], missing)
                 written = model.generate(
                     input_ids=context,
                     attention_mask=torch.ones_like(context),
-                    max_new_tokens=min(span - context.shape[1], missing),
+                    max_new_tokens=new_tokens,
                     **{"do_sample": True, "top_k": 0, "use_cache": True},
                 )
                 ids = torch.cat((ids, written[:, context.shape[1] :]), 1)
@@ -101,20 +103,20 @@ def sample_text(
     return vary_starts(torch.cat(rounds))
 
 
-def _stop_copying(cache: Any, span: int) -> None:
+def _stop_copying(cache: Any, new_tokens: int) -> None:
     """transformers' plain cache copies itself for each token. This gives it room to grow into."""
     for layer in getattr(cache, "layers", ()):
         if type(layer).__name__ == "DynamicLayer" and not layer.is_initialized:
-            layer.update = functools.partial(_append, weakref.proxy(layer), span, [])
+            layer.update = functools.partial(_append, weakref.proxy(layer), new_tokens, [])
 
 
 def _append(
-    layer: Any, span: int, rooms: list[Tensor], keys: Tensor, values: Tensor, *_: Any, **__: Any
+    layer: Any, to_come: int, rooms: list[Tensor], keys: Tensor, values: Tensor, *_: Any, **__: Any
 ) -> tuple[Tensor, Tensor]:
     start, new = layer.get_seq_length(), (keys, values)
     if not rooms:
         layer.lazy_initialization(keys, values)
-        rooms += (part.new_empty(*part.shape[:-2], span, part.shape[-1]) for part in new)
+        rooms += (F.pad(part, (0, 0, 0, to_come)) for part in new)
     for room, part in zip(rooms, new, strict=True):
         room.narrow(-2, start, part.shape[-2]).copy_(part)
     layer.keys, layer.values = (room.narrow(-2, 0, start + keys.shape[-2]) for room in rooms)
