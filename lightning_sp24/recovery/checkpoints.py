@@ -52,7 +52,8 @@ class Checkpoints(ExitStack):
                 self.enter_context(FileLock(folder / _LOCK, timeout=0))
             except Timeout:
                 raise FileExistsError(f"Another process is recovering in {folder}.") from None
-            self.callback(lambda: is_new and not self._latest() and shutil.rmtree(folder))
+            if is_new:
+                self.callback(lambda: None if self._latest() else shutil.rmtree(folder))
         return self
 
     def start(self) -> Start | None:
