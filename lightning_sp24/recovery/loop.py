@@ -124,7 +124,7 @@ class Recovery:
     def _call(self, network: nn.Module, batch: Batch) -> object:
         def placed(tensor: Tensor) -> Tensor:
             dtype = torch.float32 if tensor.is_floating_point() else None
-            return tensor.to(self._device, dtype, copy=True)
+            return tensor.to(self._device, dtype, non_blocking=self._is_gpu, copy=True)
 
         args, kwargs = deep_map(placed, batch)
         with torch.autocast(self._device.type, self._dtype, enabled=self._is_gpu):
