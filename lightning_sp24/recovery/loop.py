@@ -67,8 +67,9 @@ class Recovery:
         optimizer, state = self._optimizer()
         checkpoints.save_if_due(state, drawn := checkpoints.load(state), is_last=False)
         feed = Feed(self._student, batches, tokens, self._ranks)
-        dense = map(self._model.get_parameter, self._pruned)
-        peak = learning_rate.to_recover(dense, feed.tokens(feed.per_step))
+        dense = [*map(self._model.get_parameter, self._pruned)]
+        width = max(min(weight.shape[-2:]) for weight in dense)
+        peak = learning_rate.to_recover(dense, feed.tokens(feed.per_step), width)
         warm_up = min(_WARM_UP_STEPS * feed.per_step, feed.examples / 10)
         if feed.rows is not None and tokens >= _TOKENS_TO_COMPILE:
             self._compile()

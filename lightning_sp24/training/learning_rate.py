@@ -9,17 +9,17 @@ from torch.optim import Optimizer
 from lightning_sp24.errors import warn
 from lightning_sp24.weights.state import WeightState
 
-# Adam moves a weight by about its rate, so that is a fraction of the weights' size. The best rates
-# of GPT-2 at 32,768 tokens a step, and of SmolLM2 at 4,096, both lie near this rule.
-_FRACTION, FULL_STEP_TOKENS = 0.005, 32_768
+# Adam moves a weight by about its rate, so that is a fraction of the weights' size. It is GPT-2's
+# best, and scales to near the best of SmolLM2-135M and of Pythia-14M, on smaller steps.
+_FRACTION, _STEP_TOKENS, _WIDTH = 0.005, 32_768, 768
 _USUAL_TOKENS, _FAR_TOO_LOW = 4096, 0.1
 
 
-def to_recover(weights: Iterable[Tensor], step_tokens: int) -> float:
-    """Adam's peak rate for these dense weights, at that many tokens a step."""
+def to_recover(weights: Iterable[Tensor], step_tokens: int, width: int = _WIDTH) -> float:
+    """Adam's peak rate for these dense weights, in a model of that width."""
     sizes = (weight.detach().float().square().mean().sqrt().cpu() for weight in weights)
-    batch_factor = min(step_tokens / FULL_STEP_TOKENS, 1) ** 0.5
-    return _FRACTION * float(torch.stack([*sizes]).median()) * batch_factor
+    scale = (min(step_tokens / _STEP_TOKENS, 1) * _WIDTH / width) ** 0.5
+    return _FRACTION * float(torch.stack([*sizes]).median()) * scale
 
 
 def warn_if_too_low(weights: Iterable[WeightState], optimizers: Iterable[Optimizer]) -> None:
