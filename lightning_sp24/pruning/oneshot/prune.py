@@ -1,4 +1,4 @@
-"""`prune` itself: what it accepts, which layers it takes, and when it writes to the model."""
+"""One-shot pruning: what it accepts, which layers it takes, and when it writes to the model."""
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,8 +16,8 @@ from lightning_sp24.internals.sharding import is_dtensor
 from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.isolation import Scratch, plain_torch
 from lightning_sp24.pruning.oneshot import sampling, whole_model
-from lightning_sp24.pruning.oneshot.batches import Batch, read_batches
-from lightning_sp24.pruning.oneshot.job import Job
+from lightning_sp24.pruning.oneshot.batches import Batch, each_batch, take
+from lightning_sp24.pruning.oneshot.job import Job, Rules
 from lightning_sp24.pruning.oneshot.runner import Runner
 from lightning_sp24.pruning.report import PruningReport, describe_scores, warn_of_underfed
 from lightning_sp24.rules import Rule, rule_for_pattern
@@ -27,7 +27,7 @@ from lightning_sp24.weights.store import features, oriented
 class Choice(NamedTuple):
     layers: dict[nn.Module, str]
     """The layers to prune, with their names."""
-    rule: Rule
+    rules: Rules
     skipped: dict[str, str]
     """The names of the others, with the reasons."""
     experts: list[unstacking.Unstacked]
@@ -39,41 +39,32 @@ class Choice(NamedTuple):
 
 def prune(
     model: nn.Module,
-    batches: Iterable[Any] | None = None,
-    *,
-    layers: Layers = "auto",
-    exclude: Patterns = (),
-    pattern: str = "rowwise",
-    device: torch.device | str | int | None = None,
+    batches: Iterable[Any] | None,
+    layers: Layers,
+    exclude: Patterns,
+    pattern: str,
+    device: torch.device | str | int | None,
 ) -> PruningReport:
-    """Make a trained model's weights 2:4, in place, so that its outputs change least.
-
-    The layers stay ordinary ones, with zeros. Nothing is written to the model until every block
-    is done, so an error leaves it as it was. Ctrl-C leaves it so too, or wholly pruned, and says
-    which.
-
-    Args:
-        batches: Each is the model's one argument, or a tuple, mapping or dataclass of them all. The
-            last few are held out. Without any, a causal language model samples its own text.
-        layers: As for `convert`: "auto" takes the MLPs, experts among them, and "all" attention
-            too. Neither takes a router.
-        exclude: Glob patterns of layers to leave dense.
-        pattern: "rowwise", or "transposable" for a model that is to be trained on.
-        device: Where the work is done, one block at a time. By default, where the model is.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
+    """The public `prune` without recovery."""
     scratch, weights = Scratch(model), dict[nn.Module, Tensor]()
     try:
         choice = select_layers(model, layers, exclude, pattern)
         device = next(model.parameters()).device if device is None else usable_device(device)
-        report, weights = _solve(model, batches, choice, device)
-        _write(weights)
+        if batches is None:
+            text = sampling.sample_text(model, choice.default_tokens(device), None, device)
+            batches = sampling.as_batches(text)
+        report, weights = solve(model, batches, choice, device)
+        if unseen := [name for layer, name in choice.layers.items() if layer not in weights]:
+            warn(
+                f"The batches gave these layers no finite, non-zero input, so they stay dense: "
+                f"{listing(unseen)}. Pass batches that reach them, or `exclude` them."
+            )
+        write(weights)
         print(f"lightning_sp24: {describe_scores(report)}", flush=True)
         return report
     except KeyboardInterrupt as interrupt:  # which may have cut either of these short
         scratch.restore()
-        _write(weights)
+        write(weights)
         interrupt.add_note(f"The model is {'wholly pruned' if weights else 'as it was'}.")
         raise
 
@@ -120,7 +111,7 @@ def select_layers(model: nn.Module, layers: Layers, exclude: Patterns, pattern: 
     if stacks and not selection.targets.keys().isdisjoint(("all", "mlp")):  # "auto" has warned
         warn(f"3-D parameters that are not transformers' experts stay dense: {listing(stacks, 3)}.")
     needed = [mixture for mixture in experts if chosen.keys() & mixture.layers]
-    return Choice(chosen, rule, skipped, needed)
+    return Choice(chosen, dict.fromkeys(chosen.values(), rule), skipped, needed)
 
 
 def _is_24(layer: Any, rule: Rule) -> bool:
@@ -130,26 +121,22 @@ def _is_24(layer: Any, rule: Rule) -> bool:
     return masks.is_24(matrix) and (not rule.transposable or masks.is_24(matrix.t()))
 
 
-def _solve(
-    model: nn.Module, batches: Iterable[Any] | None, choice: Choice, device: torch.device
+def solve(
+    model: nn.Module, batches: Iterable[Any], choice: Choice, device: torch.device
 ) -> tuple[PruningReport, dict[nn.Module, Tensor]]:
     """Finds the pruned weights, and leaves the model as it is."""
-    began, (chosen, rule, skipped, mixtures) = time.perf_counter(), choice
-    if batches is None:
-        text = sampling.sample_text(model, choice.default_tokens(device), None, device)
-        batches = sampling.as_batches(text)
-    read = read_batches(model, batches)
-    held_out = budget.held_out_batches(len(read))
-    calibration, scored = read[: len(read) - held_out], read[-held_out:]
+    began, (chosen, rules, skipped, mixtures) = time.perf_counter(), choice
+    read = take(each_batch(model, batches), budget.MOST_TOKENS, budget.MOST_BATCHES)
+    calibration, scored = budget.split_held_out(read)
 
     with Scratch(model), plain_torch(device):
         for mixture in mixtures:
             mixture.install()
         runner = Runner(model, device)
-        before = _score_dense(runner, scored).double()
-        job = Job(runner, chosen, calibration, rule)
+        before = _score_dense(runner, scored)
+        job = Job(runner, chosen, calibration, rules)
         job.run()
-        after = whole_model.score(runner, scored).double()
+        after = whole_model.score(model, runner.call, scored, device)
     unseen = [name for layer, name in chosen.items() if layer not in runner.staged]
     if not runner.staged:
         raise ValueError(
@@ -161,11 +148,6 @@ def _solve(
             "The pruned model's output is not finite, so the model is left as it was. If it is in "
             "fp16, it may have overflowed: try bf16."
         )
-    if unseen:
-        warn(
-            f"The batches gave these layers no finite, non-zero input, so they stay dense: "
-            f"{listing(unseen)}. Pass batches that reach them, or `exclude` them."
-        )
     underfed = job.statistics.underfed()
     warn_of_underfed(underfed, "Pass more batches, or more varied ones.")
     reasons = {name: reason for name, reason in job.reasons.items() if name not in unseen}
@@ -176,9 +158,9 @@ def _solve(
         not_refitted={name: reason for name, reason in reasons.items() if reason},
         loss_before=None if before.dim() else float(before),
         loss_after=None if after.dim() else float(after),
-        output_error=float(after.dist(before) / before.norm()) if before.dim() else None,
+        output_error=whole_model.change(before, after) if before.dim() else None,
         calibration_batches=len(calibration),
-        held_out_batches=held_out,
+        held_out_batches=len(read) - len(calibration),
         seconds=time.perf_counter() - began,
         underfed_experts=underfed,
     ), runner.staged
@@ -194,7 +176,7 @@ def usable_device(device: torch.device | str | int) -> torch.device:
 
 def _score_dense(runner: Runner, batches: Sequence[Batch]) -> Tensor:
     try:
-        score = whole_model.score(runner, batches)
+        score = whole_model.score(runner.model, runner.call, batches, runner.device)
     except (TypeError, AttributeError) as error:
         raise TypeError(
             f"The model cannot be called with a batch: {error}. A tuple or mapping must hold its "
@@ -208,6 +190,7 @@ def _score_dense(runner: Runner, batches: Sequence[Batch]) -> Tensor:
     return score
 
 
-def _write(staged: Mapping[Any, Tensor]) -> None:
-    for layer, weight in staged.items():
-        layer.weight.detach().copy_(weight)
+def write(values: Mapping[Any, Tensor]) -> None:
+    """Gives each layer's weight, or each parameter, its new value."""
+    for target, value in values.items():
+        (target if isinstance(target, Tensor) else target.weight).detach().copy_(value)
