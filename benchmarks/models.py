@@ -39,7 +39,7 @@ def _images() -> Batch:
     }
 
 
-def _sizes(width: int, mlp: int, layers: int, heads: int, **others: Any) -> dict[str, Any]:
+def sizes(width: int, mlp: int, layers: int, heads: int, **others: Any) -> dict[str, Any]:
     return {
         "hidden_size": width,
         "intermediate_size": mlp,
@@ -50,21 +50,21 @@ def _sizes(width: int, mlp: int, layers: int, heads: int, **others: Any) -> dict
 
 
 def _llama(width: int, mlp: int, layers: int, heads: int = 32, sequences: int = 8) -> Workload:
-    sizes = _sizes(width, mlp, layers, heads, num_key_value_heads=8, vocab_size=32000)
-    config = transformers.LlamaConfig(**sizes, use_cache=False)
+    shape = sizes(width, mlp, layers, heads, num_key_value_heads=8, vocab_size=32000)
+    config = transformers.LlamaConfig(**shape, use_cache=False)
     return Workload(transformers.LlamaForCausalLM, config, text(sequences, 2048))
 
 
 def _with_squared_relu(llama: Workload) -> Workload:
     """Arcee is Llama with an MLP that is not gated. 1.5 times as wide, it has as many weights."""
-    sizes = llama.config.to_diff_dict() | {"hidden_act": "relu2"}
-    sizes["intermediate_size"] = 3 * sizes["intermediate_size"] // 2
-    del sizes["model_type"]
-    return Workload(transformers.ArceeForCausalLM, transformers.ArceeConfig(**sizes), llama.batch)
+    shape = llama.config.to_diff_dict() | {"hidden_act": "relu2"}
+    shape["intermediate_size"] = 3 * shape["intermediate_size"] // 2
+    del shape["model_type"]
+    return Workload(transformers.ArceeForCausalLM, transformers.ArceeConfig(**shape), llama.batch)
 
 
 def classifier(width: int, mlp: int, layers: int, heads: int, length: int) -> Workload:
-    config = transformers.BertConfig(**_sizes(width, mlp, layers, heads))
+    config = transformers.BertConfig(**sizes(width, mlp, layers, heads))
     batch = text(32, length, classify=True)
     return Workload(transformers.BertForSequenceClassification, config, batch)
 
@@ -101,12 +101,12 @@ _SD35_LARGE = {
 MODELS = {
     "ViT-L/16": Workload(
         transformers.ViTForImageClassification,
-        transformers.ViTConfig(**_sizes(1024, 4096, 24, 16, num_labels=1000)),
+        transformers.ViTConfig(**sizes(1024, 4096, 24, 16, num_labels=1000)),
         _images,
     ),
     "BERT-large": Workload(
         transformers.BertForMaskedLM,
-        transformers.BertConfig(**_sizes(1024, 4096, 24, 16)),
+        transformers.BertConfig(**sizes(1024, 4096, 24, 16)),
         text(32, 512),
     ),
     "Llama-1B": _llama(2048, 8192, 16),

@@ -28,10 +28,13 @@ KERNEL_KINDS = {  # by the first fragment found in a kernel's name
 }
 
 
-def _torchao_float8(model: nn.Module) -> None:
+def torchao_float8(model: nn.Module) -> None:
     float8 = importlib.import_module("torchao.float8")
     for block in blocks(model):
-        float8.convert_to_float8_training(block)
+        float8.convert_to_float8_training(
+            block,
+            module_filter_fn=lambda _, name: "lora_" not in name,  # adapters are too narrow
+        )
 
 
 def _dense_fp8(model: nn.Module) -> None:
@@ -48,7 +51,7 @@ SETTINGS: dict[str, Callable[[nn.Module], object]] = {
     "our dense FP8": _dense_fp8,
 }
 if importlib.util.find_spec("torchao"):
-    SETTINGS["torchao float8"] = _torchao_float8
+    SETTINGS["torchao float8"] = torchao_float8
 
 
 def take_step(model: nn.Module, batch: Batch, optimizer: torch.optim.Optimizer) -> None:
@@ -92,7 +95,8 @@ def profile(models: dict[str, Workload]) -> Iterator[Table]:
     table = Table("GPU time of a compiled step by kind of kernel, ms")
     for name, workload in models.items():
         for setting in SETTINGS:
-            table.rows[f"{name}, {setting}"] = _time_by_kind(training_step(workload, setting))
+            seconds = kernel_seconds(training_step(workload, setting))
+            table.rows[f"{name}, {setting}"] = milliseconds_by_kind(seconds)
     yield table
 
 
@@ -114,9 +118,9 @@ def kernel_seconds(step: Callable[[], None]) -> dict[str, float]:
     return busy_time(kernel_spans(profiler))
 
 
-def _time_by_kind(step: Callable[[], None]) -> dict[str, float]:
+def milliseconds_by_kind(seconds_by_kernel: dict[str, float]) -> dict[str, float]:
     milliseconds = dict.fromkeys(KERNEL_KINDS, 0.0)
-    for kernel, seconds in kernel_seconds(step).items():
+    for kernel, seconds in seconds_by_kernel.items():
         name = "" if kernel.startswith("triton") else kernel
         kind = next(
             kind for kind, parts in KERNEL_KINDS.items() if any(part in name for part in parts)

@@ -3,8 +3,8 @@
 import contextlib
 import gc
 import io
+import itertools
 import math
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from benchmarks import hf_trainer
 from benchmarks.busy import busy_time, kernel_spans
 from benchmarks.models import SMALL_BATCHES, Batch, Workload, adamw
 from benchmarks.steps import FASTEST
@@ -162,28 +163,8 @@ def _fit_huggingface(
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             watch.step_ended(state.global_step)
 
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = transformers.TrainingArguments(
-            folder,
-            bf16=True,
-            max_steps=watch.steps,
-            per_device_train_batch_size=1,
-            save_strategy="no",
-            report_to=[],
-            disable_tqdm=True,
-            dataloader_pin_memory=False,
-            remove_unused_columns=False,
-        )
-        trainer = transformers.Trainer(
-            model,
-            arguments,
-            train_dataset=list(range(watch.steps)),  # type: ignore[arg-type]
-            data_collator=lambda _: dict(batch),
-            callbacks=[Timing(), *callbacks],
-            optimizers=(adamw(model), None),
-        )
-        trainer.train()
-        trainer.accelerator.free_memory()
+    batches = itertools.repeat(batch)
+    hf_trainer.train(model, batches, watch.steps, [Timing(), *callbacks], adamw(model))
 
 
 TRAINERS = {

@@ -1,6 +1,7 @@
-"""The accuracy benchmarks, at sizes that say nothing about accuracy."""
+"""The benchmarks, at sizes that say nothing about accuracy or speed."""
 
 import itertools
+import json
 import logging
 import math
 import re
@@ -13,9 +14,12 @@ from benchmarks import steps
 from benchmarks.equal_loss import __main__ as command
 from benchmarks.equal_loss import efficiency, phases, race, settings, sources, speed
 from benchmarks.equal_loss.record import Record
+from benchmarks.finetuning import __main__ as finetuning
+from benchmarks.finetuning import jobs, turns
 from benchmarks.models import MODELS, Workload
 from benchmarks.recipes import choices, mixture, pretraining, runs
 from benchmarks.recipes.text import Corpus
+from lightning_sp24.training.run import Run
 from tests import models, oracle
 from tests.conftest import SIZE_RULE
 
@@ -200,3 +204,41 @@ def test_a_record_goes_with_its_text_wherever_that_lies(tmp_path):
 def test_a_summary_has_the_mean_and_the_spread():
     table = runs.summarise("", {"a": [{"loss": 1.0}, {"loss": 2.0}, {"loss": 3.0}]})
     assert table.rows == {"a": {"loss": 2.0, "loss ±": 1.0}}
+
+
+def test_the_fine_tuning_jobs_have_the_published_sizes_and_batches():
+    for name, parameters in ("Llama-3.2-1B", 1_235_814_400), ("Qwen2.5-7B", 7_615_616_512):
+        assert jobs.Model(name).instance("meta").num_parameters() == parameters
+    batches = jobs.JOBS["lora-padded"].batches([0, 0.5, 1])
+    shortest, median, longest = (batch["input_ids"].shape[1] for batch in batches)
+    assert 512 <= shortest < 700 < median < 1000 < longest <= 1023
+    assert all((batch["labels"] >= 0).equal(batch["attention_mask"] == 1) for batch in batches)
+
+
+def test_fine_tuning_is_timed_in_mirrored_order_after_the_dense_start(tmp_path, monkeypatch):
+    """On a clock by which a step takes a second, or half of one with 2:4 in backward alone."""
+    clock, begin_batch, recipes = [0.0], Run.begin_batch, set()
+
+    def timed_batch(run, *arguments):
+        begin_batch(run, *arguments)
+        recipes.add(run.setup.recipe.name)
+        clock[0] -= 0.5 * (run.position.index == 0 and not run.is_sparse)
+
+    def now(_):
+        clock[0] += 1
+        return clock[0]
+
+    monkeypatch.setattr(Run, "begin_batch", timed_batch)
+    monkeypatch.setattr(turns, "now", now)
+    for module in ("turns", "comparison"):
+        monkeypatch.setattr(f"benchmarks.finetuning.{module}.DEVICE", "cpu")
+    (shape := tmp_path / "config.json").write_text(models.llama().config.to_json_string())
+    options = f"--shape={shape} --layers=1 --rows=2 --length=16 --steps=7 --out={tmp_path}"
+    finetuning.main(["sft-padded", "lora-packed", *options.split(), "--contenders", "default"])
+
+    rows = list(map(json.loads, (tmp_path / "finetuning.jsonl").read_text().splitlines()))
+    order = [row["contender"] for row in rows if "turn" in row]
+    assert order == ["dense", "default", "default", "dense"] * 2
+    assert recipes == {"speedup"}
+    assert {(row["speed x"], row["longest ms"]) for row in rows} == {(1, 1000), (2, 500)}
+    assert all("launches" in row for row in rows[-4:])

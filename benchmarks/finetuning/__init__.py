@@ -1,0 +1,1 @@
+"""Fine-tuning jobs through the HuggingFace Trainer: `python -m benchmarks.finetuning --help`."""
