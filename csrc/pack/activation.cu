@@ -14,7 +14,7 @@ namespace {
 
 // A patch as it lies in memory, which takes half the registers. Past the edge it is zero, and so is
 // every result.
-template <class T, bool kExists = true>
+template <class T>
 struct RawPatch {
   Vector<T, 8> rows[4] = {};
 
@@ -22,7 +22,7 @@ struct RawPatch {
     const T* origin = static_cast<const T*>(data) + at.row * stride + at.col;
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
-      if (kExists && r < at.height && at.width) {
+      if (data && r < at.height && at.width) {
         rows[r] = *reinterpret_cast<const Vector<T, 8>*>(origin + r * stride);
       }
     }
@@ -41,9 +41,8 @@ __device__ inline void for_each_result(const Sp24ActivateArgs& args, const Patch
   constexpr bool kGated = kFactor != Factor::kNone, kJoined = kFactor == Factor::kJoined;
   const int64_t stride = kJoined ? 2 * args.cols : args.cols;
   const void* factors = kJoined ? static_cast<const T*>(args.source) + args.cols : args.factor;
-  const RawPatch<T> source(args.source, stride, at);
-  const RawPatch<T, kGated> factor(factors, stride, at);
-  const RawPatch<T, kBackward> grad(args.grad, args.cols, at);
+  const RawPatch<T> source(args.source, stride, at), factor(kGated ? factors : nullptr, stride, at);
+  const RawPatch<T> grad(kBackward ? args.grad : nullptr, args.cols, at);
   with_activation(args.activation, [&](auto activation) {
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
@@ -132,7 +131,7 @@ constexpr int resident_blocks(bool fp8, Factor factor, bool backward) {
 #if __CUDA_ARCH__ < 890  // where converting to FP8 takes many instructions
   return backward ? 3 : 5;
 #endif
-  if (backward) return fp8 || factor == Factor::kNone ? 4 : 3;
+  if (backward) return fp8 && factor != Factor::kJoined ? 4 : 3;
   return factor == Factor::kNone ? 6 : 5;
 }
 
