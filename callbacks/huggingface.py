@@ -180,7 +180,7 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
 def _warn_of_reference(trainer: Any, run: Run) -> None:
     """Warns of a reference model in TRL's DPO and its relatives, which would stay unpruned."""
     prunes = not all(weight.is_fixed for weight in run.weights.values())
-    if prunes and getattr(trainer, "ref_model", None) is not None:
+    if prunes and run.setup.masks_weights and getattr(trainer, "ref_model", None) is not None:
         warn(
             "The trainer has a reference model, which stays as it is while the policy is pruned. "
             "The loss takes the difference for something learnt. Prune first, and use the 2:4 "

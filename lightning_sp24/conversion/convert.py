@@ -12,6 +12,7 @@ from lightning_sp24.conversion import fusion, structure, subclasses
 from lightning_sp24.conversion.merge_guard import guard_merges, unguard_merges
 from lightning_sp24.conversion.report import LayerReport, Report
 from lightning_sp24.conversion.selection import (
+    BYSTANDER,
     EXCLUDED,
     NOT_SELECTED,
     Decision,
@@ -186,7 +187,7 @@ def _leave_experts_dense(decisions: list[Decision]) -> None:
     """Warn of the selected stacks that cannot be taken, and undo any earlier conversion of them."""
     names = defaultdict(list)
     for decision in decisions:
-        is_refused = decision.reason not in (EXCLUDED, NOT_SELECTED, "")
+        is_refused = decision.reason not in (BYSTANDER, EXCLUDED, NOT_SELECTED, "")
         if is_refused and isinstance(decision.module, Stack):
             names[decision.reason].append(decision.name)
             if isinstance(decision.module, SparseLayer):

@@ -113,7 +113,7 @@ class Report:
         """The first line. It claims no sparsity, which a phase or `set_sparsity` can switch off."""
         return (
             f"lightning_sp24: {len(self.converted)} of {len(self.layers)} linear layers are "
-            f"selected for 2:4, holding {self.coverage:.1%} of the parameters"
+            f"selected, holding {self.coverage:.1%} of the parameters"
         )
 
     def _tables(self) -> Iterator[tables.Rows]:

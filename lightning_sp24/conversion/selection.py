@@ -26,6 +26,7 @@ Patterns = str | Sequence[str] | None
 _REGEX_SYNTAX = re.compile(r"[\\^$|(+]|^\.\*|^re:")
 _KEYWORDS = ("auto", "mlp", "all")
 NOT_SELECTED, EXCLUDED = "not selected", "excluded"
+BYSTANDER = "frozen at the start, and may be trained"
 ROUTER, _HEAD, _UNCALLED = "router", "head", "its weight is read directly"
 _PACKED, _TIED, _SUBCLASS = "packed for inference", "tied weight", "has its own behaviour"
 _REMEDIES = {  # by how a reason ends

@@ -101,7 +101,8 @@ class SparseExperts(GroupedExperts, saving.ConvertedModule):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         states = list(self.sp24_stacks.values())
         is_observed = any(state.observer is not None for state in states)
-        if not (is_observed or any(state.gemms != DENSE for state in states)):
+        are_ours = (state.gemms != DENSE and not state.rests(self.training) for state in states)
+        if not (is_observed or any(are_ours)):
             return super().forward(*args, **kwargs)
         if doubt := self._doubt():
             return self._forward_as_written(doubt, *args, **kwargs)

@@ -35,6 +35,8 @@ class SparseLayer(saving.ConvertedModule):
 
     def forward(self, input: Tensor) -> Tensor:
         state, (weight, bias) = self.sp24, self.parameters_for(input)
+        if state.rests(self.training):
+            return F.linear(input, weight.t() if state.transposed else weight, bias)
         if state.is_split:
             from lightning_sp24.nn import split  # which imports DTensor, and that is slow
 

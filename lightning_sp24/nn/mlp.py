@@ -60,7 +60,8 @@ class FusedMlp:
         return down(hidden * up[0](x) if up else hidden)
 
     def _as_one(self, x: Tensor) -> Tensor | None:
-        if (state := self._layers[-1].sp24).gemms == DENSE:
+        last = self._layers[-1]
+        if (state := last.sp24).gemms == DENSE or state.rests(last.training):
             return None
         states = [layer.sp24 for layer in self._layers]
         parameters: list[Any] = []

@@ -31,7 +31,7 @@ class SplitMlp(FusedMlp):
 
     def __call__(self, x: Any) -> Tensor:
         first, *up, down = self._whole_layers
-        if _patches(self._whole_layers) != self._patches:
+        if _patches(self._whole_layers) != self._patches or down.sp24.rests(down.training):
             hidden = self._activate(first(x))
             return down(hidden * up[0](x) if up else hidden)
         weight: Any = first.weight
@@ -58,6 +58,8 @@ def styles_at_ends(layers: Sequence[Any]) -> tuple[Style, Style] | None:
 
 class _Shard:
     """What a `FusedMlp` needs of a layer."""
+
+    training = True  # or `SplitMlp` would have called the whole layers
 
     def __init__(self, layer: Any, is_rowwise: bool) -> None:
         self._layer, self._is_rowwise, self.sp24 = layer, is_rowwise, layer.sp24

@@ -144,8 +144,8 @@ def _choice(run: Run) -> Iterator[str]:
         yield "The recipe is 'sparse', because the weights are new. Pass `recipe` for another."
     else:
         yield (
-            "The recipe is 'speedup', because the weights may be trained, so the model stays "
-            "dense. For a 2:4 model, pass recipe='prune', or 'sparse' if the weights are new."
+            "The recipe is 'speedup', because the weights may be trained, so none of them is "
+            "cut. For a 2:4 model, pass recipe='prune', or 'sparse' if the weights are new."
         )
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,13 +22,15 @@ _NORMAL_MASSES = 1.0, math.erf(3 / math.sqrt(2)), math.erf(2 / math.sqrt(2))  # 
 def are_trained(stores: Sequence[WeightStore], model: nn.Module | None = None) -> bool:
     """False only if pruning surely undoes no training. A collective, if the weights are sharded.
 
-    The `model` knows two things more: whether its norms have moved, and its `initializer_range`.
+    The `model` knows more: whether its norms or its head have moved, and its `initializer_range`.
     """
     deviations = math.sqrt(2 * math.log(max(len(stores), 1) / _FALSE_ALARMS))
     modules = [] if model is None else list(model.modules())
-    has_moved = bool(stores and modules) and _have_norms_moved(modules, stores[0])
     ranges = (getattr(vars(module).get("config"), "initializer_range", None) for module in modules)
     stds = {std for std in ranges if isinstance(std, float)}
+    has_moved = _have_norms_moved(modules) or _has_head_moved(modules, stds, deviations)
+    if stores and stores[0].is_sharded:  # each rank has seen its own part
+        has_moved = bool(Ranks(dist.get_world_size(), stores[0].device).sum([has_moved])[0])
     for store in stores:
         matrix, stack = store.read(), store.layer
         if masks.is_24(_spread(matrix, _MOST_ROWS)):
@@ -45,15 +48,27 @@ def are_trained(stores: Sequence[WeightStore], model: nn.Module | None = None) -
     return False
 
 
-def _have_norms_moved(modules: list[nn.Module], store: WeightStore) -> bool:
-    """Whether a norm that is being trained has left its constant, in any rank's part of it."""
+def _have_norms_moved(modules: list[nn.Module]) -> bool:
+    """Whether a norm that is being trained has left its constant."""
     norms = (module for module in modules if "Norm" in type(module).__name__)
     gains = (dict(norm.named_parameters(recurse=False)).get("weight") for norm in norms)
     trained = (gain.detach() for gain in gains if gain is not None and gain.requires_grad)
     parts = (getattr(gain, "to_local", gain.flatten)().flatten() for gain in trained)
-    has_moved = any(bool((part != part[:1]).any()) for part in parts)
-    ranks = Ranks(dist.get_world_size() if store.is_sharded else 1, store.device)
-    return bool(ranks.sum([has_moved])[0])
+    return any(bool((part != part[:1]).any()) for part in parts)
+
+
+def _has_head_moved(modules: list[Any], stds: set[float], deviations: float) -> bool:
+    """Whether a language model's head is trained. Muon can leave the blocks looking
+    new, and bf16 can round away every update of a norm, but a head always learns.
+    """
+    models = (module for module in modules if hasattr(type(module), "get_output_embeddings"))
+    for weight in (getattr(model.get_output_embeddings(), "weight", None) for model in models):
+        if type(weight) is nn.Parameter and weight.dim() == 2 and weight.requires_grad:
+            rows = weight.detach()[weight.any(1)]  # a padding token's row is zero
+            with torch.autocast(rows.device.type, enabled=False):
+                if min(rows.shape) > 1 and not _is_fresh(rows, stds, deviations):
+                    return True
+    return False
 
 
 def _is_fresh(matrix: Tensor, stds: set[float], deviations: float) -> bool:

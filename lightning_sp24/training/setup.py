@@ -14,7 +14,7 @@ from lightning_sp24.conversion import fusion
 from lightning_sp24.conversion.experts import named_layers
 from lightning_sp24.conversion.merge_guard import unguard_merges
 from lightning_sp24.conversion.report import Report
-from lightning_sp24.conversion.selection import NOT_SELECTED, Decision, with_attention
+from lightning_sp24.conversion.selection import BYSTANDER, NOT_SELECTED, Decision, with_attention
 from lightning_sp24.core.config import LayerConfig
 from lightning_sp24.core.gemms import DENSE, Gemms
 from lightning_sp24.errors import listing, warn
@@ -66,6 +66,8 @@ class Setup:
         config = self.converter.config = self.converter.config._replace(rule=rule)
         if options.takes_attention(self.recipe) and not (self.fixed or self._is_converted()):
             self.decisions = with_attention(model, self.decisions)
+        if options.is_default and self.recipe.name == "sparse":
+            self.decisions = self._without_trained_bystanders(saved)
         if saved is not None and not any(layer.is_named for layer in self.decisions):
             self.decisions = _as_saved(self.decisions, saved)
 
@@ -227,6 +229,20 @@ class Setup:
         """Whether masks would cut nothing but an initialisation that is about to be trained."""
         layers = self._at_stake()
         return not (any(map(self._is_idle, layers)) or self._are_trained(layers))
+
+    def _without_trained_bystanders(self, saved: SavedRun | None) -> list[Decision]:
+        """Leaves out a frozen backbone beside the new layers, which unfreezing would get cut."""
+        if saved is None:
+            at_stake = {layer.name for layer in self._at_stake()}
+            idle = [layer for layer in self._moving() if layer.name not in at_stake]
+            left = {layer.name for layer in idle} if self._are_trained(idle) else set()
+        else:
+            unnamed = (layer.name for layer in self._moving() if not layer.is_named)
+            left = set(unnamed) - saved.layers.keys()
+        return [
+            replace(layer, target=None, reason=BYSTANDER) if layer.name in left else layer
+            for layer in self.decisions
+        ]
 
     def _is_converted(self) -> bool:
         """Whether the user has converted layers already, and so chosen them."""

@@ -3,9 +3,12 @@
 Keeping the two largest of each four is biased, so it needs evidence. Every few steps, the layers
 measure the fraction of the squared norm that it drops. The rule depends on nothing but those
 values, summed over the ranks, and its verdicts are saved, so a resumed run decides alike.
+
+MLPs of one shape share their verdicts. Each combination is a graph to a compiler, and a verdict for
+each MLP would give a model more of them than it keeps.
 """
 
-import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -37,58 +40,43 @@ class SparseOperands(Feature):
         timeline: Timeline,
         ranks: Ranks,
     ) -> None:
-        self._weights, self._mlps, self._timeline, self._ranks = (
-            weights,
-            list(mlps),
-            timeline,
-            ranks,
-        )
+        self._weights, self._timeline, self._ranks = weights, timeline, ranks
+        self._by_shape: dict[str, list[Mlp]] = defaultdict(list)
+        for mlp in mlps:
+            outputs, inputs = weights[mlp.first_layers[0]].store.shape
+            self._by_shape[f"{inputs} -> {outputs}"].append(mlp)
         self._prunes: dict[str, bool] = {}
-        """The verdicts, by an MLP's first layer for its gradients, and its last for its input.
-        Until there is one, gradients are pruned, and the forward pass is exact."""
-        self._due: list[Mlp] = []
+        """The verdicts. Until there is one, gradients are pruned, and the forward pass is exact."""
+        self._is_due = False
 
     def begin_batch(self, batch: Batch) -> None:
-        is_due = (batch.step - self._timeline.starts[batch.position.index]) % _CHECK_INTERVAL == 0
-        watches = is_due or (batch.is_measured and batch.ends_step)
+        start = self._timeline.starts[batch.position.index]
+        self._is_due = (batch.step - start) % _CHECK_INTERVAL == 0
+        watches = self._is_due or (batch.is_measured and batch.ends_step)
         for weight in self._weights.values():  # sparse activations have a statistic too
             weight.usage.watched = "input" if watches and not weight.prunes_weight else None
-        mlps = list(filter(self._takes_part, self._mlps))
-        self._due = mlps if is_due else []
-        for firsts, last in mlps:
-            for name in filter(None, (*firsts, last)):
-                weight = self._weights[name]
-                if is_due and batch.begins_step:
-                    weight.usage.energy = None
-                if watches:
-                    weight.usage.watched = "input" if name == last else "gradient"
-                if not (gemms := weight.gemms).training_only:
-                    continue
-                if name == last and self._prunes.get(name, False):
-                    forward = gemms.forward.top_of("input")
-                    weight.gemms = gemms._replace(forward=forward, gradient=GradientMode.DENSE)
-                elif name != last and not self._prunes.get(firsts[0], True):
-                    weight.gemms = gemms._replace(dgrad=gemms.forward)
+        for shape, mlps in self._taking_part().items():
+            prunes_gradients = self._prunes.get(f"gradients of {shape}", True)
+            prunes_hidden = self._prunes.get(f"hidden values of {shape}", False)
+            for firsts, last in mlps:
+                for name in filter(None, (*firsts, last)):
+                    weight, is_last = self._weights[name], name == last
+                    if self._is_due and batch.begins_step:
+                        weight.usage.energy = None
+                    if watches:
+                        weight.usage.watched = "input" if is_last else "gradient"
+                    if (gemms := weight.gemms).training_only and is_last and prunes_hidden:
+                        forward = gemms.forward.top_of("input")
+                        weight.gemms = gemms._replace(forward=forward, gradient=GradientMode.DENSE)
+                    elif gemms.training_only and not (is_last or prunes_gradients):
+                        weight.gemms = gemms._replace(dgrad=gemms.forward)
 
     def end_batch(self, ends_step: bool) -> None:
         for weight in self._weights.values():
             weight.usage.watched = None
-        if not (ends_step and self._due):
-            return
-        due, self._due, names, local = self._due, [], [], []
-        for firsts, last in due:
-            names.append((firsts[0], _MOST_DROPPED_GRADIENT))
-            local.append(sum(self._energy(name).sum(0) for name in firsts))
-            if last:  # forward needs every token, not only those with the largest values
-                by_token = self._energy(last)
-                names.append((last, _MOST_DROPPED_HIDDEN))
-                local.append((by_token / by_token[:, 1:]).nansum(0))
-        sums = self._ranks.sum([part.tolist() for part in local])  # type: ignore[union-attr]
-        for (name, limit), (kept, whole) in zip(names, sums, strict=True):
-            if math.isfinite(kept + whole):  # fp16's loss scale overflows on purpose
-                prunes = self._prunes.get(name, False)
-                limit *= _TOLERANCE if prunes else 1
-                self._prunes[name] = 1 - kept / whole < limit if whole else prunes
+        for shape, mlps in self._taking_part().items() if ends_step and self._is_due else ():
+            self._judge(shape, mlps)
+        self._is_due &= not ends_step
 
     def save(self) -> dict[str, Any]:
         return {"sparse_operands": dict(self._prunes)}
@@ -96,9 +84,35 @@ class SparseOperands(Feature):
     def load(self, saved: SavedRun) -> None:
         self._prunes = dict(saved.sparse_operands)
 
-    def _takes_part(self, mlp: Mlp) -> bool:
-        return self._weights[mlp.first_layers[0]].phase_gemms.dgrad.sparse == "gradient"
+    def _taking_part(self) -> dict[str, list[Mlp]]:
+        def takes_part(mlp: Mlp) -> bool:
+            return self._weights[mlp.first_layers[0]].phase_gemms.dgrad.sparse == "gradient"
 
-    def _energy(self, name: str) -> Tensor:
-        energy = self._weights[name].usage.energy
-        return torch.zeros(1, 2) if energy is None else energy.cpu()
+        alike = {shape: list(filter(takes_part, mlps)) for shape, mlps in self._by_shape.items()}
+        return {shape: mlps for shape, mlps in alike.items() if mlps}
+
+    def _judge(self, shape: str, mlps: list[Mlp]) -> None:
+        """The gradients' errors add up over the blocks, but forward has to be right in each."""
+        rows = []
+        for firsts, last in mlps:
+            by_token = self._energy(last)  # of which the largest must not hide the others
+            gradients = torch.cat(list(map(self._energy, firsts))).sum(0)
+            rows.append(torch.cat((gradients, (by_token / by_token[:, 1:]).nansum(0))).tolist())
+        sums = torch.tensor(self._ranks.sum(rows), dtype=torch.float64, device="cpu")
+        if not sums.isfinite().all():  # fp16's loss scale overflows on purpose
+            return
+        # NaN where nothing was measured: a layer without a call, or an MLP without a ReLU.
+        gradients, hidden = (1 - sums[:, ::2] / sums[:, 1::2]).unbind(1)
+        self._decide(f"gradients of {shape}", gradients.nanmean(), _MOST_DROPPED_GRADIENT)
+        if self._prunes.get(name := f"hidden values of {shape}"):
+            hidden = hidden.nan_to_num(0)
+        self._decide(name, hidden.max(), _MOST_DROPPED_HIDDEN)
+
+    def _decide(self, name: str, dropped: Tensor, limit: float) -> None:
+        prunes = self._prunes.get(name, False)
+        limit *= _TOLERANCE if prunes else 1
+        self._prunes[name] = prunes if dropped.isnan() else bool(dropped < limit)
+
+    def _energy(self, name: str | None) -> Tensor:
+        energy = None if name is None else self._weights[name].usage.energy
+        return torch.zeros(1, 2, device="cpu") if energy is None else energy.cpu()

@@ -72,6 +72,10 @@ class LayerState:
             noise.restart(device)
         return cls(config, config.gemms(), transposed, Usage(device))
 
+    def rests(self, is_training: bool) -> bool:
+        """Whether this call evaluates a model that only training approximates."""
+        return self.gemms.training_only and not (is_training or torch.is_grad_enabled())
+
     def switch(self, enabled: bool) -> None:
         self.gemms = self.config.gemms(enabled)
 

@@ -144,7 +144,7 @@ def test_the_default_learns_and_leaves_a_plain_24_model(fit, device, make, capsy
         (backend, 26)
     }
     printed = capsys.readouterr().out
-    assert printed.count("selected for 2:4") == printed.count("warm-up until step 4,") == 1
+    assert printed.count("layers are selected") == printed.count("warm-up until step 4,") == 1
 
 
 def test_speedup_ends_dense(fit, device):

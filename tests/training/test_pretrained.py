@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import warnings
 
 import peft
@@ -211,6 +212,41 @@ def test_new_weights_that_are_not_being_trained_are_not_cut(how, capsys):
     assert how != "under adapters" or session.stats["sp24/sparse_flops"] > 0.2
 
 
+def test_a_backbone_that_is_unfrozen_later_is_not_cut(trained):
+    def start(state=None):
+        session = Sparse24Session(pair, optimizer, total_steps=4)
+        if state:
+            session.load_state_dict(state)
+        return session
+
+    def take_step():
+        sum(model(**runs.probe()).loss for model in pair).backward()
+        optimizer.step()
+
+    pair = nn.ModuleList([trained.requires_grad_(False), fresh_llama()])
+    optimizer = models.adamw(pair.parameters())
+    with start() as session:
+        take_step()
+        trained.requires_grad_(True)
+        take_step()
+        state = session.state_dict()
+    with start(state):
+        take_step()
+    assert runs.is_24(pair[1])
+    assert all(weight.all() for weight in models.mlp_weights(trained).values())
+
+
+def test_a_head_shows_training_that_bf16_and_muon_hide():
+    model = fresh_llama().bfloat16()
+    optimizer = torch.optim.AdamW(model.lm_head.parameters(), 1e-3)  # and nothing else moves
+    for batch in itertools.islice(itertools.cycle(models.loader()), 60):
+        model(**batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    with Sparse24Session(model, models.adamw(model.parameters()), total_steps=2) as session:
+        assert session.state_dict()["recipe"]["name"] == "speedup"
+
+
 def test_a_named_pattern_stays(trained):
     session, optimizer = session_for(trained, recipe="prune", pattern="transposable")
     with session:
@@ -233,7 +269,7 @@ def test_speedup_leaves_trained_weights_whole_and_a_checkpoint_keeps_that(
 ):
     whole = make_run(trained, tmp_path / "whole", 4, recipe="speedup").fit()
     printed = capsys.readouterr().out
-    assert "dense forward with 2:4 backward to the end" in printed
+    assert "dense weights with 2:4 gradients and activations to the end" in printed
     assert "2:4 weight" not in printed
     assert all(it.calls for it in whole.callback.report().converted)
     assert all(it["mask"] is None for it in whole.state(whole.checkpoint(1))["layers"].values())

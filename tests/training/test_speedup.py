@@ -124,6 +124,27 @@ def test_a_few_large_tokens_do_not_hide_dense_hidden_values():
     oracle.assert_same(second, first)
 
 
+def test_mlps_of_one_shape_decide_together():
+    model, (x, upstream) = nn.Sequential(Plain("relu2"), Plain("relu2")), data("cpu")
+    nn.init.constant_(model[1].up.bias, 2.0)
+    session, optimizer = session_for(model)
+    with session:
+        first, second = (step(model, optimizer, x, upstream)[0] for _ in range(2))
+    oracle.assert_same(second, first)
+    assert len(session.state_dict()["sparse_operands"]) == 2
+
+
+@pytest.mark.parametrize("kind", ["squared ReLU", "experts"])
+def test_an_evaluation_inside_a_step_is_plain(kind):
+    model = decoder(kind)
+    expected, (session, optimizer) = runs.logits(model.eval()), session_for(model, fp8="all")
+    with session:
+        for _ in range(2):
+            model.train()(**runs.probe()).loss.backward()
+            oracle.assert_same(runs.logits(model.eval()), expected)
+            optimizer.step()
+
+
 def decoder(kind):
     torch.manual_seed(0)
     if kind == "SwiGLU":

@@ -54,7 +54,7 @@ class SavedRun:
     teacher: dict | None = field(default=None, repr=False)  # type: ignore[type-arg]
     """The tensors of the model that `distill=True` has kept, by name."""
     sparse_operands: dict[str, bool] = field(default_factory=dict)
-    """For layers of MLPs, whether their operand was last found sparse enough to prune."""
+    """For each shape of MLP, whether each of its operands was last found sparse enough to prune."""
     steps_taken: int | None = None
     """The steps that a session has finished. It can be saved in the middle of one."""
 

@@ -86,7 +86,11 @@ def _computation(layers: Sequence[Gemms]) -> str:
     if not pruned:
         dense = "dense FP8" if any(layer.forward.fp8 for layer in layers) else "dense"
         is_sparse = any(layer.is_sparse for layer in layers)
+        if any(layer.training_only and layer.is_sparse for layer in layers):
+            return f"{dense} weights with 2:4 gradients and activations"
         return f"{dense} forward with 2:4 backward" if is_sparse else dense
     operands = {"weight": "weights", "input": "activations"}
     name = "2:4 " + " and ".join(word for role, word in operands.items() if role in pruned)
-    return name + f" in {len(pruned)} of {len(layers)} layers" * (len(pruned) < len(layers))
+    name += f" in {len(pruned)} of {len(layers)} layers" * (len(pruned) < len(layers))
+    has_others = any(layer.is_sparse and not layer.forward.sparse for layer in layers)
+    return name + " and 2:4 backward in others" * has_others

@@ -171,6 +171,6 @@ class Pace:
                 f"Sparse steps take {1000 * sparse:.1f} ms so far, and this run's dense ones "
                 f"{1000 * dense:.1f} ms: right results, but no speed-up. It takes a GPU with "
                 "sparse tensor cores, wide layers and many tokens in a batch. Raise the batch "
-                "size, use torch.compile, or raise `mask_interval` if the weights are sharded. "
-                "Unless you need a 2:4 model, train dense."
+                "size, use torch.compile, or raise `mask_interval` if masked weights are sharded. "
+                "Otherwise, recipe='dense' is the faster way to a dense model."
             )
