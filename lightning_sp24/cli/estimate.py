@@ -33,10 +33,10 @@ from lightning_sp24.weights.store import features
 Setting = tuple[Mapping[str, Any], float | None]
 """The callback's options, and their token efficiency from `benchmarks.equal_loss`."""
 SETTINGS: Sequence[Setting] = (
-    ({"recipe": "dense", "fp8": "all"}, 0.95),
-    ({"recipe": "speedup", "fp8": "all"}, 0.95),
-    ({"recipe": "speedup"}, 0.95),
-    ({"recipe": "sparse", "fp8": "all"}, 0.81),
+    ({"recipe": "dense", "fp8": "all"}, 0.97),
+    ({"recipe": "speedup", "fp8": "all"}, 0.94),
+    ({"recipe": "speedup"}, None),
+    ({"recipe": "sparse", "fp8": "all"}, 0.85),
     ({"recipe": "sparse"}, None),
 )
 _RUN_STEPS = 3000
@@ -133,7 +133,7 @@ def describe(
         "These are means over a run, forward and backward under bf16 autocast.\n"
         f"An eager step of about {_CPU_TIME_OVER_LINEAR * dense.cpu:.0f} ms or less is CPU-bound, "
         "and gains nothing.\nFused MLPs and torch.compile make FP8 cheaper than shown.\n"
-        "The last two columns need --step-ms. The last counts a small Llama's token efficiency, "
+        "The last two columns need --step-ms. The last counts a small decoder's token efficiency, "
         "which your model may not share."
     )
 

@@ -66,7 +66,8 @@ def _has_head_moved(modules: list[Any], stds: set[float], deviations: float) -> 
         if type(weight) is nn.Parameter and weight.dim() == 2 and weight.requires_grad:
             rows = weight.detach()[weight.any(1)]  # a padding token's row is zero
             with torch.autocast(rows.device.type, enabled=False):
-                if min(rows.shape) > 1 and not _is_fresh(rows, stds, deviations):
+                # A head may be tied to an embedding, whose default deviation is 1.
+                if min(rows.shape) > 1 and not _is_fresh(rows, stds | {1.0}, deviations):
                     return True
     return False
 
