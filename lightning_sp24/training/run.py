@@ -180,6 +180,7 @@ class Run:
         if not keep:
             return None
         fields = {key: value for feature in self._features for key, value in feature.save().items()}
+        fields["bystanders"] = self.setup.bystanders
         where = self.step, self.position.index, list(self.timeline.starts)
         return SavedRun(self._seed, *where, self.setup.recipe, layers, **fields)
 

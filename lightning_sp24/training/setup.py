@@ -66,8 +66,13 @@ class Setup:
         config = self.converter.config = self.converter.config._replace(rule=rule)
         if options.takes_attention(self.recipe) and not (self.fixed or self._is_converted()):
             self.decisions = with_attention(model, self.decisions)
-        if options.is_default and self.recipe.name == "sparse":
-            self.decisions = self._without_trained_bystanders(saved)
+        self.bystanders = self._find_bystanders() if saved is None else saved.bystanders
+        self.decisions = [
+            replace(layer, target=None, reason=BYSTANDER)
+            if layer.name in self.bystanders and not layer.is_named
+            else layer
+            for layer in self.decisions
+        ]
         if saved is not None and not any(layer.is_named for layer in self.decisions):
             self.decisions = _as_saved(self.decisions, saved)
 
@@ -230,19 +235,13 @@ class Setup:
         layers = self._at_stake()
         return not (any(map(self._is_idle, layers)) or self._are_trained(layers))
 
-    def _without_trained_bystanders(self, saved: SavedRun | None) -> list[Decision]:
-        """Leaves out a frozen backbone beside the new layers, which unfreezing would get cut."""
-        if saved is None:
-            at_stake = {layer.name for layer in self._at_stake()}
-            idle = [layer for layer in self._moving() if layer.name not in at_stake]
-            left = {layer.name for layer in idle} if self._are_trained(idle) else set()
-        else:
-            unnamed = (layer.name for layer in self._moving() if not layer.is_named)
-            left = set(unnamed) - saved.layers.keys()
-        return [
-            replace(layer, target=None, reason=BYSTANDER) if layer.name in left else layer
-            for layer in self.decisions
-        ]
+    def _find_bystanders(self) -> list[str]:
+        """A frozen, trained backbone beside new layers, which the default must not cut later."""
+        if not (self.options.is_default and self.recipe.name == "sparse"):
+            return []
+        at_stake = {layer.name for layer in self._at_stake()}
+        idle = [layer for layer in self._moving() if layer.name not in at_stake]
+        return [layer.name for layer in idle] if self._are_trained(idle) else []
 
     def _is_converted(self) -> bool:
         """Whether the user has converted layers already, and so chosen them."""

@@ -111,7 +111,7 @@ def test_under_a_keyword_a_run_keeps_its_checkpoints_layers(make_run, tmp_path):
 
 def test_adapters_on_a_pruned_base_ask_for_the_base(tmp_path):
     model = peft.get_peft_model(small_llama(), peft.LoraConfig(r=2, target_modules=["up_proj"]))
-    trainer = models.hf_trainer(model, [Sparse24TrainerCallback(recipe="prune")], tmp_path)
+    trainer = models.hf_trainer(model, [Sparse24TrainerCallback(recipe="sparse")], tmp_path)
     with pytest.warns(Sparse24Warning, match="pruned the base model under the adapters"):
         trainer.train()
 

@@ -6,7 +6,7 @@ from lightning.fabric.plugins.environments import TorchElasticEnvironment
 
 from lightning_sp24 import Sparse24Session
 from tests.distributed import loop
-from tests.distributed.loop import CASES, STEPS, STOP
+from tests.distributed.loop import CASES, NAMED, STEPS, STOP
 from tests.distributed.zero_scenarios import reset_accelerate
 
 
@@ -45,4 +45,4 @@ def in_accelerate(case, path, resumes):
 
 
 LAUNCHERS = {"fabric": in_fabric, "accelerate": in_accelerate}
-PLAYED = [(name, case) for name in LAUNCHERS for case in CASES]
+PLAYED = [(name, case) for name in LAUNCHERS for case in NAMED]

@@ -25,6 +25,8 @@ CASES = {
     "keep": {"recipe": "keep"},
     "trained": {"weight_grad": "exact"},
 }
+NAMED = "sparse", "speedup", "prune", "keep"
+"""The other case comes to "speedup" too, so one sharding engine of each kind is enough for it."""
 CALIBRATED = ("prune",)
 
 

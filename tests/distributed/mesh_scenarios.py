@@ -26,7 +26,7 @@ from torch.distributed.tensor.parallel import (
 from lightning_sp24 import Phase, Sparse24Session
 from lightning_sp24.core import function
 from tests.distributed import launch, launchers, loop, split_trainers
-from tests.distributed.loop import CASES, STEPS, STOP
+from tests.distributed.loop import CASES, NAMED, STEPS, STOP
 
 ENGINES = {2: ["ddp", "fsdp2", "tp"], 4: ["fsdp2 tp"]}
 VARIANTS = {2: ["sp", "tp unfused", "tp compiled"], 4: []}
@@ -39,7 +39,9 @@ def matched(count):
 
 
 def resumed(count):
-    return [(engine, case) for engine in ENGINES[count] for case in CASES]
+    return [(engine, case) for engine in ENGINES[count] for case in NAMED] + [
+        ("fsdp2", "trained")
+    ] * (count == 2)
 
 
 def plan_for(engine):

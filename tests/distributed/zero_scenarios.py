@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader
 from lightning_sp24 import Phase, Sparse24Callback, Sparse24Session, Sparse24TrainerCallback
 from tests import models
 from tests.distributed import launch, loop
-from tests.distributed.loop import CASES, CLIP, STEPS, STOP
+from tests.distributed.loop import CASES, CLIP, NAMED, STEPS, STOP
 
 ENGINES = ["1", "2", "3", "2 offload", "3 offload"]
-MATCHED = [(engine, case) for engine in ENGINES for case in CASES]
-MATCHED.append(("3 persistent", "sparse"))
+MATCHED = [(engine, case) for engine in ENGINES for case in NAMED]
+MATCHED += [("3 persistent", "sparse"), ("3", "trained")]
 ODD_MODELS = ["cut tiles", "transposed", "frozen"]
 TRAINERS = [
     (trainer, stage) for trainer in ("huggingface", "accelerate", "lightning") for stage in "23"

@@ -55,6 +55,8 @@ class SavedRun:
     """The tensors of the model that `distill=True` has kept, by name."""
     sparse_operands: dict[str, bool] = field(default_factory=dict)
     """For each shape of MLP, whether each of its operands was last found sparse enough to prune."""
+    bystanders: list[str] = field(default_factory=list)
+    """The frozen, trained layers that the default recipe has left out."""
     steps_taken: int | None = None
     """The steps that a session has finished. It can be saved in the middle of one."""
 

@@ -38,7 +38,10 @@ _FIELDS_BY_FORMAT: dict[int, dict[str, dict[str, Any]]] = {
     5: {"run": {"teacher": None, "calibrates": False}},
     6: {"run": {"began_trained": False, "older_recipes": True}},
     7: {"calibration": {"stack_grams": {}, "stack_tokens": {}}},
-    8: {"run": {"steps_taken": None, "sparse_operands": {}}, "calibration": {"calls": {}}},
+    8: {
+        "run": {"steps_taken": None, "sparse_operands": {}, "bystanders": []},
+        "calibration": {"calls": {}},
+    },
 }
 
 
