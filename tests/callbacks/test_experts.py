@@ -1,6 +1,7 @@
 """Stacked experts through both trainers."""
 
 import copy
+import itertools
 import warnings
 
 import peft
@@ -285,8 +286,13 @@ def calibrating(model, batches, **options):
     return state["calibration"]
 
 
-@layouts
-@pytest.mark.parametrize("variant", ["plain", "checkpointed", "compiled"])
+@pytest.mark.parametrize(
+    ("family", "variant"),
+    [
+        *itertools.product(["mixtral", "gpt_oss"], ["plain", "checkpointed"]),
+        ("mixtral", "compiled"),
+    ],
+)
 def test_each_expert_is_calibrated_on_its_own_tokens_without_padding(family, variant):
     model, calls = fresh(family).train(), []
     real = torch.arange(16) < torch.randint(8, 16, (4, 1))

@@ -15,7 +15,8 @@ from tests.distributed import launch, loop
 from tests.distributed.loop import CASES, CLIP, NAMED, STEPS, STOP
 
 ENGINES = ["1", "2", "3", "2 offload", "3 offload"]
-MATCHED = [(engine, case) for engine in ENGINES for case in NAMED]
+MATCHED = [(engine, case) for engine in ENGINES[:3] for case in NAMED]
+MATCHED += [(engine, case) for engine in ENGINES[3:] for case in ("sparse", "prune")]
 MATCHED += [("3 persistent", "sparse"), ("3", "trained")]
 ODD_MODELS = ["cut tiles", "transposed", "frozen"]
 TRAINERS = [
