@@ -220,11 +220,16 @@ class Setup:
         return is_left_out or not parameter.requires_grad
 
     def _at_stake(self) -> list[Decision]:
-        """The layers that masks would cut. A frozen teacher's are not among them."""
+        """The layers that masks would cut."""
+        spared = {layer.name for layer in self._spared()}
+        return [layer for layer in self._moving() if layer.name not in spared]
+
+    def _spared(self) -> list[Decision]:
+        """The idle layers that stay dense beside others, as a frozen teacher's do."""
         moving, bases = self._moving(), _peft_bases(self.model)
-        spared = (layer for layer in moving if not (layer.is_named or layer.module in bases))
-        idle = {layer.name for layer in spared if self._is_idle(layer)}
-        return [layer for layer in moving if layer.name not in idle] or moving
+        unasked = (layer for layer in moving if not (layer.is_named or layer.module in bases))
+        idle = list(filter(self._is_idle, unasked))
+        return idle if len(idle) < len(moving) else []
 
     def _are_trained(self, layers: Sequence[Decision]) -> bool:
         stores = [self.stores[layer.module] for layer in layers]
@@ -239,9 +244,8 @@ class Setup:
         """A frozen, trained backbone beside new layers, which the default must not cut later."""
         if not (self.options.is_default and self.recipe.name == "sparse"):
             return []
-        at_stake = {layer.name for layer in self._at_stake()}
-        idle = [layer for layer in self._moving() if layer.name not in at_stake]
-        return [layer.name for layer in idle] if self._are_trained(idle) else []
+        spared = self._spared()
+        return [layer.name for layer in spared] if self._are_trained(spared) else []
 
     def _is_converted(self) -> bool:
         """Whether the user has converted layers already, and so chosen them."""

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_sp24.core.gemms import Gemms
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.training.checkpoint.format import SavedRun
@@ -65,11 +66,8 @@ class SparseOperands(Feature):
                         weight.usage.energy = None
                     if watches:
                         weight.usage.watched = "input" if is_last else "gradient"
-                    if (gemms := weight.gemms).training_only and is_last and prunes_hidden:
-                        forward = gemms.forward.top_of("input")
-                        weight.gemms = gemms._replace(forward=forward, gradient=GradientMode.DENSE)
-                    elif gemms.training_only and not (is_last or prunes_gradients):
-                        weight.gemms = gemms._replace(dgrad=gemms.forward)
+                    prunes = prunes_hidden if is_last else prunes_gradients
+                    weight.gemms = _under_verdict(weight.gemms, is_last, prunes)
 
     def end_batch(self, ends_step: bool) -> None:
         for weight in self._weights.values():
@@ -116,3 +114,12 @@ class SparseOperands(Feature):
     def _energy(self, name: str | None) -> Tensor:
         energy = None if name is None else self._weights[name].usage.energy
         return torch.zeros(1, 2, device="cpu") if energy is None else energy.cpu()
+
+
+def _under_verdict(gemms: Gemms, is_last: bool, prunes: bool) -> Gemms:
+    """A phase's GEMMs, which prune the first layers' gradients and not the last layer's input."""
+    if not gemms.training_only:
+        return gemms
+    if is_last and prunes:
+        return gemms._replace(forward=gemms.forward.top_of("input"), gradient=GradientMode.DENSE)
+    return gemms if is_last or prunes else gemms._replace(dgrad=gemms.forward)

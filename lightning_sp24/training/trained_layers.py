@@ -122,11 +122,11 @@ class TrainedLayers:
             )
         teachers, others = list[str](), list[str]()
         for name, weight in running.items():
-            # Where the model stays dense, such a layer is no surprise.
-            if not (weight.is_used or weight.phase_gemms.training_only):
+            if weight.phase_gemms.training_only:  # the model stays dense, so this is no surprise
+                continue
+            if not (weight.is_used or _is_due_later(weight, stepped)):
                 is_frozen = not (weight.is_trained or weight.store.parameter.requires_grad)
-                names = teachers if is_frozen else others
-                names += [] if _is_due_later(weight, stepped) else [name]
+                (teachers if is_frozen else others).append(name)
         if teachers:
             warn(
                 f"These converted layers are frozen, as a teacher's are, so they stay dense until "
