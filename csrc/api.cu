@@ -54,6 +54,8 @@ Status dispatch(const Sp24Launch* launch, const Sp24Queue* queue) {
     case SP24_SPLIT: return call(split, launch, queue);
     case SP24_REFRESH: return call(refresh, launch, queue);
     case SP24_CAST_ROWS: return call(cast_rows, launch, queue);
+    case SP24_LOG_SUM_EXP: return call(log_sum_exp, launch, queue);
+    case SP24_LOSS_GRADIENT: return call(loss_gradient, launch, queue);
     default: return "there is no such operation";
   }
 }

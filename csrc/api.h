@@ -8,7 +8,7 @@
 
 #include <stdint.h>
 
-#define SP24_INTERFACE_VERSION 11
+#define SP24_INTERFACE_VERSION 12
 #define SP24_EXPORT extern "C" __attribute__((visibility("default")))
 
 enum Sp24Dtype : int64_t { SP24_BF16, SP24_FP16, SP24_FP32, SP24_E4M3, SP24_E5M2 };
@@ -150,6 +150,32 @@ struct Sp24ActivateArgs {
   // `source` has the factor in a further `cols` columns, a multiple of 64, and `source_grad` has
   // its gradient there. `rows` is a multiple of 128. `factor` and `factor_grad` are not read.
   int64_t joined;
+};
+
+// The logarithm of the sum of each counted row's exponentials, and 0 for the other rows.
+struct Sp24LogSumExpArgs {
+  Sp24Queue queue;
+  int64_t rows, cols;
+  Sp24Dtype dtype;
+  const void* logits;  // contiguous
+  const bool* counted;
+  float* out;
+};
+
+// weight * (softmax - the label's indicator) * (slope - curvature * logit^2), and zero in a row
+// whose weight is. The result's `top` is an unbiased estimate, and with a scale, which is given,
+// its forms are e5m2.
+struct Sp24LossGradientArgs {
+  Sp24Queue queue;
+  int64_t rows, cols;
+  Sp24Dtype dtype;
+  void* logits;  // contiguous
+  const float* log_sums;
+  const int64_t* labels;
+  const float* weights;
+  double slope, curvature;
+  uint64_t* noise_key;
+  Sp24Result result;
 };
 
 // Each of a batch's tokens chooses `active` experts. Choice j of token t has the index
@@ -330,6 +356,7 @@ struct Sp24DenseGemmArgs {
   const void* bias;  // may be null; in `out_dtype`, and on 16 bytes
   void* workspace;
   int64_t workspace_bytes;
+  int64_t accumulates;  // the product is added to what `out` holds
 };
 
 enum Sp24Operation : int64_t {
@@ -356,6 +383,8 @@ enum Sp24Operation : int64_t {
   SP24_SPLIT,
   SP24_REFRESH,
   SP24_CAST_ROWS,
+  SP24_LOG_SUM_EXP,
+  SP24_LOSS_GRADIENT,
 };
 
 // A program is a run of launches that ends in SP24_END. Each header is followed by the words of its

@@ -115,6 +115,8 @@ Status gather(const Sp24GatherArgs& args);
 Status combine(const Sp24CombineArgs& args);
 Status score_gradients(const Sp24ScoreGradientsArgs& args);
 Status divergence(const Sp24DivergenceArgs& args);
+Status log_sum_exp(const Sp24LogSumExpArgs& args);
+Status loss_gradient(const Sp24LossGradientArgs& args);
 Status select_masks(const Sp24WeightsArgs& args);
 Status decay(const Sp24WeightsArgs& args);
 Status merge(const Sp24WeightsArgs& args);

@@ -127,7 +127,7 @@ Status dense_gemm(const Sp24DenseGemmArgs& args) {
   if (known == by_shape.end()) by_shape[shape_of(args)] = chosen;
   lock.unlock();
 
-  const float alpha = 1, beta = 0;
+  const float alpha = 1, beta = args.accumulates;
   gemm.call(lt.Matmul, library, gemm.operation.handle, &alpha, args.right.data, gemm.a.handle,
             args.left.data, gemm.b.handle, &beta, args.out, gemm.out.handle, args.out,
             gemm.out.handle, chosen.algorithm, args.workspace, size_t(args.workspace_bytes),

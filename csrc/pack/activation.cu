@@ -88,7 +88,7 @@ template <bool kFp8, bool kBackward>
 __host__ __device__ inline Sp24Result forms_of_hidden(const Sp24Result& all) {
   Sp24Result only = {};  // nvcc 13.0 takes the rest of a partial `{all.plain}` for undefined
   if (kFp8) only.forms.scale = all.forms.scale;
-  if (!kFp8) only.plain = all.plain;
+  only.plain = all.plain;
   if (kFp8 && !kBackward) only.forms.cast = all.forms.cast;
   if (kFp8 && kBackward) only.forms.cast_t = all.forms.cast_t;
   if (!kBackward) only.forms.top = all.forms.top;

@@ -20,13 +20,15 @@ __device__ inline uint32_t noise_at(uint64_t key, uint32_t index) {
   return scramble(scramble(index ^ uint32_t(key >> 32)) + uint32_t(key) * 0x9e3779b9);
 }
 
-// One word of `noise` serves the whole patch: it moves on by a bijection, and so stays uniform.
+// One word of noise serves a whole patch: it moves on by a bijection, and so stays uniform.
+__device__ inline uint32_t moved_on(uint32_t noise) { return (noise ^ noise >> 15) * 0x93d765dd; }
+
 template <class Out>
 __device__ inline void stage_estimate(const Twin<Out>* twins, uint32_t noise,
                                       const PatchPosition& at, StagedBlock<Out>& staged) {
   uint32_t groups[2][4], metadata = 0;
 #pragma unroll
-  for (int c = 0; c < 4; ++c, noise = (noise ^ noise >> 15) * 0x93d765dd) {
+  for (int c = 0; c < 4; ++c, noise = moved_on(noise)) {
     const auto pick = pick_estimate(twins[c], twins[4 + c], twins[8 + c], twins[12 + c], noise);
     for (int t = 0; t < 2; ++t) groups[t][c] = pick.template stored<Out>(t);
     pick.describe(metadata, c);
@@ -35,13 +37,14 @@ __device__ inline void stage_estimate(const Twin<Out>* twins, uint32_t noise,
   staged.put_columns(at.tile_row, at.tile_col + 1, groups[1], metadata >> 16);
 }
 
-template <class Out>
-__device__ inline void stage_top(const Twin<Out>* twins, const PatchPosition& at,
-                                 StagedBlock<Out>& staged) {
+template <class Out, bool kSamples>
+__device__ inline void stage_rows(const Twin<Out>* twins, uint32_t noise, const PatchPosition& at,
+                                  StagedBlock<Out>& staged) {
   uint32_t groups[2][4], metadata = 0;
 #pragma unroll
-  for (int r = 0; r < 4; ++r, twins += 4) {
-    const auto pick = pick_top(twins[0], twins[1], twins[2], twins[3]);
+  for (int r = 0; r < 4; ++r, twins += 4, noise = moved_on(noise)) {
+    const auto pick = kSamples ? pick_estimate(twins[0], twins[1], twins[2], twins[3], noise)
+                               : pick_top(twins[0], twins[1], twins[2], twins[3]);
     for (int t = 0; t < 2; ++t) groups[t][r] = pick.template stored<Out>(t);
     pick.describe(metadata, r);
   }
@@ -73,8 +76,9 @@ struct TransposedBlock {
   __device__ uint32_t& at(int line, int word) { return words[line][(word + line / 8 * 4) % 16]; }
 };
 
-// Lives in shared memory. The CTA synchronises between `stage` and `write`.
-template <class Out>
+// Lives in shared memory. The CTA synchronises between `stage` and `write`. With `kSamplesRows`,
+// the form `top` is an unbiased estimate too, from the key after that of the columns' estimate.
+template <class Out, bool kSamplesRows = false>
 class FormWriter {
  public:
   // The estimate, if there is one, takes the `draw`th key from `noise_key`.
@@ -88,11 +92,15 @@ class FormWriter {
     if (!forms.top && !forms.estimate) return;
     Twin<Out> twins[16];
     make_twins<Out>(patch, multiplier, twins);
-    if (forms.top) stage_top(twins, at, top_);
-    if (forms.estimate) {
+    const auto noise = [&](int later) {
       const uint32_t index = (at.row >> 2) * ((grid.cols + 7) >> 3) + (at.col >> 3);
-      stage_estimate(twins, noise_at(*noise_key + draw, index), at, estimate_);
+      return noise_at(*noise_key + draw + later, index);
+    };
+    if (forms.top) {
+      const uint32_t dice = kSamplesRows ? noise(forms.estimate != nullptr) : 0;
+      stage_rows<Out, kSamplesRows>(twins, dice, at, top_);
     }
+    if (forms.estimate) stage_estimate(twins, noise(0), at, estimate_);
   }
 
   __device__ void write(const Sp24Forms& forms, const BlockGrid& grid, const PatchPosition& at) {

@@ -48,5 +48,6 @@ class MaskedDenseBackend(ReferenceBackend):
 
     column_sums = _native_in_16_bits("column_sums", 0)
     dense_matmul = _native_in_16_bits("dense_matmul", 0)
+    add_matmul_ = _native_in_16_bits("add_matmul_", 0)
     activate = _native_in_16_bits("activate", 1)
     add = _native_in_16_bits("add", 0)

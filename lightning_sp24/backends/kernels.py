@@ -32,7 +32,7 @@ Operation = IntEnum(
     "Operation",
     "END SPARSIFY PREPARE COPY UNPACK SCALE SUM GEMM DENSE_GEMM SELECT_MASKS DECAY TALLY "
     "ACTIVATE ADD GROUPED_GEMM GATHER COMBINE SCORE_GRADIENTS DIVERGENCE MERGE SPLIT REFRESH "
-    "CAST_ROWS",
+    "CAST_ROWS LOG_SUM_EXP LOSS_GRADIENT",
     start=0,
 )
 
@@ -107,7 +107,12 @@ def divergence(
 
 
 def dense_gemm(
-    left: Tensor, right: Tensor, scales: Sequence[Tensor | None], bias: Tensor | None, out: Tensor
+    left: Tensor,
+    right: Tensor,
+    scales: Sequence[Tensor | None],
+    bias: Tensor | None,
+    out: Tensor,
+    accumulates: bool = False,
 ) -> None:
     lines, operands = [aligned_lines(left), aligned_lines(right)], list[int]()
     for (matrix, stride, transposed), scale in zip(lines, scales, strict=True):
@@ -119,7 +124,8 @@ def dense_gemm(
     workspace = _cublas_workspace(out)
     result = out.data_ptr(), CODES[out.dtype], address(bias)
     spare = workspace.data_ptr(), _CUBLAS_WORKSPACE_BYTES
-    launch(Operation.DENSE_GEMM, out, *out.shape, left.shape[1], *operands, *result, *spare)
+    sizes = *out.shape, left.shape[1]
+    launch(Operation.DENSE_GEMM, out, *sizes, *operands, *result, *spare, accumulates)
 
 
 def over_weights(

@@ -206,6 +206,10 @@ class NativeBackend(ReferenceBackend):
         kernels.dense_gemm(left, right, scales or (None, None), bias, out)
         return out
 
+    def add_matmul_(self, out: Tensor, left: Tensor, right: Tensor) -> None:
+        if left.numel() and right.numel():
+            kernels.dense_gemm(left, right, (None, None), None, out, accumulates=True)
+
     def empty_result(
         self,
         like: Tensor,

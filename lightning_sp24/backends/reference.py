@@ -237,6 +237,10 @@ class ReferenceBackend:
             return torch.mm(left, right.t(), **widened)
         return torch.addmm(bias.to(out_dtype), left, right.t())
 
+    def add_matmul_(self, out: Tensor, left: Tensor, right: Tensor) -> None:
+        """`out += left @ right.T`, rounded once. All have one dtype, and `out` is contiguous."""
+        out.addmm_(left, right.t())
+
 
 def widen(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
