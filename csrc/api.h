@@ -163,8 +163,7 @@ struct Sp24LogSumExpArgs {
 };
 
 // weight * (softmax - the label's indicator) * (slope - curvature * logit^2), and zero in a row
-// whose weight is. The result's `top` is an unbiased estimate, and with a scale, which is given,
-// its forms are e5m2.
+// whose weight is. The result's `top` is an unbiased estimate, and no form is FP8.
 struct Sp24LossGradientArgs {
   Sp24Queue queue;
   int64_t rows, cols;

@@ -24,11 +24,11 @@ __global__ void __launch_bounds__(kThreads, 3)
   if (threadIdx.x == 0) args.out[row] = cols ? -softmax.log_chance(0.0f) / kLog2E : 0.0f;
 }
 
-template <class T, class Out>
+template <class T>
 __global__ void __launch_bounds__(kPatchThreads, 6)
     sp24_loss_gradient_kernel(BlockGrid grid, const __grid_constant__ Sp24LossGradientArgs args,
                               float slope, float curvature) {
-  __shared__ FormWriter<Out, /*kSamplesRows=*/true> writer;
+  __shared__ FormWriter<T, /*kSamplesRows=*/true> writer;
   const PatchPosition at(grid, blockIdx.x);
   Patch patch;
   load_patch(patch, Strided<T>({args.logits, args.cols, 1}), at);
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kPatchThreads, 6)
     }
   }
   const Sp24Forms& forms = args.result.forms;
-  writer.stage(patch, sizeof(Out) == 1 ? *forms.scale : 1.0f, forms, grid, at, args.noise_key);
+  writer.stage(patch, 1.0f, forms, grid, at, args.noise_key);
   if (args.result.plain) store_patch(patch, Strided<T>({args.result.plain, args.cols, 1}), at);
   __syncthreads();
   writer.write(forms, grid, at);
@@ -65,12 +65,9 @@ Status log_sum_exp(const Sp24LogSumExpArgs& args) {
 Status loss_gradient(const Sp24LossGradientArgs& args) {
   const Sp24Forms& forms = args.result.forms;
   SP24_TRY(with_16bit_type(args.dtype, [&](auto type) {
-    const auto launch = [&](auto out) {
-      return BlockGrid(args.rows, args.cols, Format<sizeof(out)>::kBlocksPerStage)
-          .launch(sp24_loss_gradient_kernel<decltype(type), decltype(out)>, args.queue, args,
-                  float(args.slope), float(args.curvature));
-    };
-    return forms.scale ? launch(e5m2{}) : launch(type);
+    return BlockGrid(args.rows, args.cols)
+        .launch(sp24_loss_gradient_kernel<decltype(type)>, args.queue, args, float(args.slope),
+                float(args.curvature));
   }));
   return finish_forms(args.queue, args.rows, args.cols, args.noise_key, forms, {},
                       forms.top != nullptr);
