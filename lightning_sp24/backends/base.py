@@ -105,6 +105,20 @@ class Activating(NamedTuple):
     pruning: Pruning = Pruning.NONE
 
 
+class CrossEntropy(NamedTuple):
+    """What the gradient of a head's output depends on. The tensors have a row for each token."""
+
+    logits: Tensor
+    log_sums: Tensor
+    """The logarithm of each softmax's denominator."""
+    labels: Tensor
+    weights: Tensor
+    """The gradient of each token's loss, in fp32. Where it is zero, nothing else is read."""
+    slope: float = 1.0
+    curvature: float = 0.0
+    """A logit's derivative by the head's output is `slope - curvature * logit ** 2`."""
+
+
 def headroom_for(dtype: torch.dtype, estimates: bool) -> int:
     """Gradients always get it, so that their scale does not depend on the GEMMs."""
     return HEADROOM if estimates or dtype == FP8_BACKWARD else 1

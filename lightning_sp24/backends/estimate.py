@@ -37,3 +37,14 @@ def along_columns(matrix: Tensor) -> Tensor:
     kept = torch.stack((keeps_a, keeps_b, keeps_c, keeps_d), 1)
     raised = sizes.maximum(level.unsqueeze(1)).copysign(groups)
     return raised.where(kept, groups * 0).flatten(0, 1)[:rows]  # in which a NaN stays
+
+
+def along_rows(matrix: Tensor) -> Tensor:
+    """The same in a row. The kernel draws for a tile's rows what it would for its columns."""
+    rows, cols = matrix.shape
+    padded = F.pad(matrix, (0, -cols % 4, 0, -rows % 4))
+    return _turn_tiles(along_columns(_turn_tiles(padded)))[:rows, :cols]
+
+
+def _turn_tiles(matrix: Tensor) -> Tensor:
+    return matrix.unflatten(1, (-1, 4)).unflatten(0, (-1, 4)).transpose(1, 3).reshape(matrix.shape)

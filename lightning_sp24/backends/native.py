@@ -13,6 +13,7 @@ from lightning_sp24.backends.base import (
     FP8_FORWARD,
     FP8_LINE,
     Activating,
+    CrossEntropy,
     Forms,
     Packed,
     Prepared,
@@ -117,6 +118,20 @@ class NativeBackend(ReferenceBackend):
         words = *inputs, *factors, *map(address, (key, *outputs))
         launch(Operation.ACTIVATE, source, *options, *words, joined)
         return results
+
+    def log_sum_exp(self, logits: Tensor, counted: Tensor) -> Tensor:
+        out = logits.new_empty(counted.shape, dtype=torch.float32)
+        tensors = map(address, (logits, counted, out))
+        launch(Operation.LOG_SUM_EXP, out, *logits.shape, CODES[logits.dtype], *tensors)
+        return out
+
+    def loss_gradient(self, loss: CrossEntropy, forms: Forms) -> Prepared:
+        logits = loss.logits
+        result, fields = self.empty_result(logits, logits.shape, logits.dtype, forms)
+        key = noise.key(logits.device) if forms.top or forms.estimate else None
+        words = *map(address, loss[:4]), *map(as_word, loss[4:]), *map(address, (key, *fields))
+        launch(Operation.LOSS_GRADIENT, logits, *logits.shape, CODES[logits.dtype], *words)
+        return result
 
     def add(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
         out, dtypes = left.new_empty(left.shape, dtype=dtype), (CODES[left.dtype], CODES[dtype])

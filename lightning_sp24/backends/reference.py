@@ -18,6 +18,7 @@ from lightning_sp24.backends.base import (
     FP8_FORWARD,
     FP8_LINE,
     Activating,
+    CrossEntropy,
     Forms,
     Packed,
     Prepared,
@@ -155,6 +156,19 @@ class ReferenceBackend:
         stored = (plain, dtype) if scale is None else (wide, fp8)
         prepared = self.prepare(*stored, scale, wanted)
         return prepared._replace(plain=plain if wanted.plain else None, scale=scale)
+
+    def log_sum_exp(self, logits: Tensor, counted: Tensor) -> Tensor:
+        return widen(logits).logsumexp(1).where(counted, 0)
+
+    def loss_gradient(self, loss: CrossEntropy, forms: Forms) -> Prepared:
+        """The gradient of a head's output. Here `top` is an unbiased estimate too."""
+        logits, weights = widen(loss.logits), loss.weights.unsqueeze(1)
+        is_label = loss.labels.unsqueeze(1) == torch.arange(logits.shape[1], device=logits.device)
+        errors = (logits - loss.log_sums.unsqueeze(1)).exp() - is_label.to(logits.dtype)
+        slopes = loss.slope - loss.curvature * logits.square() if loss.curvature else loss.slope
+        plain = (weights * slopes * errors).where(weights != 0, 0).to(loss.logits.dtype)
+        prepared = self.prepare(plain, plain.dtype, None, forms._replace(top=False))
+        return prepared._replace(top=estimate.along_rows(plain) if forms.top else None, plain=plain)
 
     def add(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
         return left.to(dtype) + right.to(dtype)

@@ -10,6 +10,15 @@ from torch import Tensor, nn
 
 HAS_OUTPUT_HOOKS = "_output_capturing_hooks_installed"
 """Set on a model once it has the hooks that collect hidden states and attention weights."""
+LOSS_FUNCTION = "_loss_function"
+"""Where a model keeps a `loss_function` that has been set."""
+_CAUSAL_LOSS = (
+    "float nn functional pad contiguous view to device fixed_cross_entropy "
+    "logits labels vocab_size num_items_in_batch ignore_index shift_labels kwargs loss",
+    "nn functional cross_entropy torch is_tensor to device "
+    "source target num_items_in_batch ignore_index kwargs reduction loss",
+)
+"""The names in the code of the causal loss, and in that of the cross-entropy that it calls."""
 
 Slot = tuple[nn.Module, str]
 """A module, and the name of one of its tensors."""
@@ -45,6 +54,17 @@ def _initialize(module: nn.Module, model: Any) -> None:
 
 def is_pretrained_model(module: nn.Module) -> bool:
     return any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__)
+
+
+def is_causal_loss(loss: Any) -> bool:
+    """Whether it is transformers' causal loss, in the form that we know."""
+    home = getattr(loss, "__globals__", {})
+    if home.get("__name__") != "transformers.loss.loss_utils":
+        return False
+    codes = [getattr(part, "__code__", None) for part in (loss, home.get("fixed_cross_entropy"))]
+    return (
+        tuple(code and " ".join(code.co_names + code.co_varnames) for code in codes) == _CAUSAL_LOSS
+    )
 
 
 def kept_in_fp32(model: nn.Module, dtypes: Iterable[torch.dtype]) -> set[str]:

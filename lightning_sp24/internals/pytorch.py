@@ -29,6 +29,7 @@ reserved_sms = _private("torch._C._get_sm_carveout_experimental", lambda: None)
 dispatch_modes = _private("torch._C._len_torch_dispatch_stack")
 graph_task = _private("torch._C._current_graph_task_id")
 keeps_graph = _private("torch._C._autograd._get_current_graph_task_keep_graph")
+is_whole_backward = _private("torch.autograd._is_checkpoint_valid")
 is_under_functorch = _private("torch._C._are_functorch_transforms_active")
 is_jit_tracing = _private("torch._C._is_tracing")
 get_jit_trace = _private("torch._C._get_tracing_state")
@@ -44,6 +45,7 @@ COMPILED_CALL = "_compiled_call_impl"
 COMPILED_MODULE = "_orig_mod"
 WRAPPED_MODULES = {COMPILED_MODULE, "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 """The children under which compilation, FSDP1 and activation checkpointing hold a module."""
+_FSDP2 = "torch.distributed.fsdp._fully_shard."
 FABRIC_MODULE = "_original_module"
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 """A module's hooks. Those of all modules are in `torch.nn.modules.module`, behind "_global"."""
@@ -52,3 +54,19 @@ CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_b
 def grad_scale(optimizer: torch.optim.Optimizer) -> torch.Tensor | None:
     """What a GradScaler leaves for a fused optimizer to divide by, inside its step."""
     return getattr(optimizer, "grad_scale", None)
+
+
+def is_gradient_watched(tensor: torch.Tensor) -> bool:
+    """Whether it is kept or has a hook, apart from the one by which FSDP2 hears of backward."""
+    homes = [getattr(hook, "__module__", "") for hook in (tensor._backward_hooks or {}).values()]
+    return tensor.retains_grad or any(not home.startswith(_FSDP2) for home in homes)
+
+
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    everywhere = vars(torch.nn.modules.module)
+    return any(vars(module)[hooks] or everywhere[f"_global{hooks}"] for hooks in CALL_HOOKS)
+
+
+def second_operand(node: Any) -> object:
+    """What the autograd node of a product or a quotient has saved of it."""
+    return node._saved_other

@@ -22,6 +22,7 @@ from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.distillation import distiller
 from lightning_sp24.training.feature import Batch, Feature
 from lightning_sp24.training.features import Calibrator, Fusion, Noise, TrainingFp8
+from lightning_sp24.training.heads import Heads
 from lightning_sp24.training.masking import Masking
 from lightning_sp24.training.metrics.feature import Metrics
 from lightning_sp24.training.metrics.statistics import Statistics
@@ -98,6 +99,7 @@ class Run:
             SparseOperands(weights, setup.mlps, timeline, ranks),
             TrainingFp8(setup, weights.values()),
             self._fusion,
+            *([] if self.distiller else [Heads(setup, weights.values())]),
         ]
         if saved is None:
             self._calibrator.start()

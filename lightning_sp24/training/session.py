@@ -199,7 +199,7 @@ class Sparse24Session(Driver):
         self._hears_training |= not tensors and output is not None
         for tensor in () if self._hears_training else tensors:
             if tensor.grad_fn is not None:
-                tensor.register_hook(lambda _: setattr(self, "_hears_training", True))
+                tensor.grad_fn.register_prehook(lambda _: setattr(self, "_hears_training", True))
 
     def _begin_batch(self, run: Run) -> None:
         if self.step == self._total_steps:  # the model is to end with the masks that it trained

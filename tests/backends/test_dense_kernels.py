@@ -11,8 +11,8 @@ import torch
 
 from lightning_sp24 import masks, ops
 from lightning_sp24.activations import Activation
-from lightning_sp24.backends import BACKENDS, kernels, noise
-from lightning_sp24.backends.base import Activating, Forms, Pruning
+from lightning_sp24.backends import BACKENDS, estimate, kernels, noise
+from lightning_sp24.backends.base import Activating, CrossEntropy, Forms, Pruning
 from lightning_sp24.rules import Rule
 from tests import oracle
 from tests.backends.test_kernels import E4M3, E5M2, needs_hopper, small_integers
@@ -211,8 +211,8 @@ def test_every_form_of_them_equals_the_reference(activation, dtype, factor, fp8)
         gradients = Forms(fp8, fp8, True, True, column_sums=not is_joined, plain=True)
         for backend in (NATIVE, REFERENCE):
             noise.seek(source.device, 7, 0)
-            results = backend.activate(*given, Forms(cast=fp8, top=True, plain=not fp8))
-            hidden = Forms(cast_t=fp8, estimate=True, plain=not fp8)
+            results = backend.activate(*given, Forms(cast=fp8, top=True, plain=True))
+            hidden = Forms(cast_t=fp8, estimate=True, plain=True)
             results += backend.activate(*given, hidden, grad.clone(), gradients)
             exact = [noise.key(source.device).clone()]
             for index, result in enumerate(results):
@@ -242,3 +242,51 @@ def test_adding(dtype):
     left, right = (torch.randn(67, 40, device="cuda").to(dtype) for _ in range(2))
     for out in (dtype, torch.float32):
         oracle.assert_same(NATIVE.add(left, right, out), left.to(out) + right.to(out))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+def test_the_dense_gemm_can_add_to_its_output(dtype):
+    left, right, out = (
+        torch.randint(-2, 3, shape, device="cuda").to(dtype)
+        for shape in ((67, 12), (12, 40), (67, 40))
+    )
+    expected = out + left @ right
+    NATIVE.add_matmul_(out, left, right.t())
+    oracle.assert_same(out + 0, expected + 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(1, 3), (139, 203), (64, 4360)], ids=str)
+@pytest.mark.parametrize("cap", [None, 9.0])
+def test_a_cross_entropy_and_every_form_of_its_gradient(dtype, shape, cap):
+    output = (3 * torch.randn(shape, device="cuda")).requires_grad_()
+    exact = output if cap is None else cap * (output / 4).tanh()
+    logits, labels = exact.detach().to(dtype), torch.randint(1, shape[1], shape[:1], device="cuda")
+    logits[:, 0] = -torch.inf if cap is None else logits[:, 0]  # a class that is banned
+    counted = torch.arange(shape[0], device="cuda") % 3 != 1
+    weights, wide = torch.rand(shape[0], device="cuda") * counted, logits.float().requires_grad_()
+    torch.nn.functional.cross_entropy(wide, labels, reduction="none").backward(weights)
+    (expected,) = torch.autograd.grad(exact + 0, output, wide.grad)
+    logits[~counted] = torch.nan
+
+    log_sums = NATIVE.log_sum_exp(logits, counted)
+    torch.testing.assert_close(log_sums, wide.logsumexp(1) * counted)
+    derivative = () if cap is None else (cap / 4, 1 / (4 * cap))
+    noise.seek(logits.device, 7, 0)
+    forms = Forms(top=True, estimate=True, column_sums=True, plain=True)
+    result = NATIVE.loss_gradient(
+        CrossEntropy(logits, log_sums, labels, weights, *derivative), forms
+    )
+    top, columns, plain = as_numbers(NATIVE, result, dtype, shape)
+    torch.testing.assert_close(plain, expected, rtol=0.01, atol=0.02 if cap else 1e-6)
+    torch.testing.assert_close(result.column_sums, plain.sum(0), rtol=0.01, atol=0.02)
+
+    key = noise.key(logits.device).item()
+    noise.seek(logits.device, 7, 0)
+    sampled = estimate.along_columns(result.plain).t(), estimate.along_rows(result.plain)
+    torch.testing.assert_close(
+        (columns, top), [part.float() for part in sampled], rtol=0, atol=1e-6
+    )
+    assert noise.key(logits.device).item() == key

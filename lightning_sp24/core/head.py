@@ -1,0 +1,99 @@
+"""A head's cross-entropy, from its logits as they are. With T tokens and V classes:
+
+    forward   loss = log(sum(exp(logits))) - the label's logit      [T, V] gives [T]
+    backward  g = softmax(logits) - the label's indicator           [T, V]
+
+Most of g lies in a few classes, so its unbiased 2:4 estimates lose next to nothing. One kernel
+writes them for the head's dgrad and wgrad, and g itself is never stored. The logits keep their own
+place in the autograd graph, for whatever else reads them.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_sp24.backends import BACKENDS
+from lightning_sp24.backends.base import CrossEntropy, Forms
+from lightning_sp24.core import linear, operands
+from lightning_sp24.core.function import NO_SECOND_DERIVATIVE
+from lightning_sp24.core.gemms import MVUE, Gemm, Gemms
+from lightning_sp24.core.linear import Layer
+from lightning_sp24.core.operands import Saved
+from lightning_sp24.core.records import Flat
+from lightning_sp24.internals import pytorch
+
+_ESTIMATE = Gemm("gradient", MVUE)
+_GEMMS = Gemms(Gemm(), _ESTIMATE, _ESTIMATE, training_only=True)
+
+
+class Head(NamedTuple):
+    """The call of a linear layer that gave the logits. `CrossEntropy` explains the numbers."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    slope: float = 1.0
+    curvature: float = 0.0
+
+
+def cross_entropy(
+    logits: Tensor, labels: Tensor, counted: Tensor, backend: str, head: Head | None
+) -> Tensor:
+    """Each token's loss, or 0 unless it is `counted`. Without a `head`, the gradient is exact."""
+    return _CrossEntropy.apply(backend, labels.where(counted, 0), counted, logits, *head or ())
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, backend: str, labels: Tensor, counted: Tensor, logits: Tensor, *head: Any
+    ) -> Tensor:
+        matrix = logits.view(len(labels), -1)
+        log_sums = BACKENDS[backend].log_sum_exp(matrix, counted)
+        ctx.backend, ctx.derivative = backend, head[3:]
+        ctx.save_for_backward(logits, log_sums, labels, counted, *head[:3])
+        return (log_sums - matrix.gather(1, labels.unsqueeze(1)).squeeze(1)).where(counted, 0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Flat:
+        if torch.is_grad_enabled():
+            raise RuntimeError(NO_SECOND_DERIVATIVE)
+        logits, log_sums, labels, counted, *head = ctx.saved_tensors
+        loss = CrossEntropy(logits.view(len(labels), -1), log_sums, labels, grad.where(counted, 0))
+        gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        # A hook on the logits, or `torch.autograd.grad`, may want the gradient to pass by there.
+        if head and pytorch.is_whole_backward() and not pytorch.is_gradient_watched(logits):
+            loss = CrossEntropy(*loss[:4], *ctx.derivative)
+            gradients[4:7] = _through_head(ctx.backend, loss, ctx.needs_input_grad[4:7], *head)
+        else:
+            exact = BACKENDS[ctx.backend].loss_gradient(loss, Forms(plain=True)).plain
+            gradients[3] = operands.required(exact).view(logits.shape)
+        return tuple(gradients)
+
+
+def _through_head(
+    backend: str, loss: CrossEntropy, needed: tuple[bool, ...], x: Tensor, weight: Tensor, _: object
+) -> Flat:
+    """The gradients of the head's input, weight and bias."""
+    (tokens, classes), dtype = loss.logits.shape, loss.logits.dtype
+    wide = torch.float32 if weight.dtype == torch.float32 else dtype
+    dtypes = [
+        kind if wanted else None for kind, wanted in zip((dtype, wide, wide), needed, strict=True)
+    ]
+    layer = Layer(
+        _GEMMS, backend, dtype, classes, x.shape[-1], 0, False, True, False, True, *dtypes
+    )
+    forms = Forms(top=needed[0], estimate=needed[1], column_sums=needed[2])
+    written = BACKENDS[backend].loss_gradient(loss, forms)
+    grad, grad_x, grad_weight = (
+        operands.as_operands(layer.gradient, written, tokens, classes),
+        None,
+        None,
+    )
+    if layer.input_grad is not None:
+        grad_x = linear.dgrad(layer, grad, Saved(weight)).view(x.shape)
+    if layer.weight_grad is not None:
+        columns = operands.columns_of(layer.input, Saved(x), (tokens, layer.in_features))
+        grad_weight = linear.wgrad(layer, grad, columns, None)
+    return grad_x, grad_weight, grad.column_sums
