@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from lightning_sp24 import masks
+from lightning_sp24 import masks, ops
 from lightning_sp24.backends import BACKENDS
 from lightning_sp24.backends.base import Forms
 from lightning_sp24.core.operands import required
@@ -74,7 +74,6 @@ def _sample(matrix: Tensor, saved: ForBackward) -> Tensor:
 
 def _by_token(plan: Plan, matrix: Tensor, rule: Rule) -> Tensor:
     """For each row, the squared norm of what the rule keeps, and of the whole."""
-    backend = BACKENDS[plan.layers[0].backend]
-    mask = backend.sparsify(matrix, matrix.dtype, rule, False, False).mask
+    mask = ops.select_mask(matrix, rule, plan.layers[0].backend)
     squares = matrix.float().square()
     return torch.stack(((squares * masks.expand(mask, *matrix.shape)).sum(1), squares.sum(1)), 1)

@@ -1,5 +1,6 @@
 """Stacked experts on two ranks. The first round ends by being killed, and the second resumes."""
 
+import contextlib
 import os
 import signal
 
@@ -16,6 +17,7 @@ from tests import mixtures
 from tests.distributed import launch, loop
 from tests.distributed.loop import CASES, STEPS, STOP
 from tests.distributed.mesh_scenarios import resume, save
+from tests.training import test_heads
 
 FAMILIES = "mixtral", "gpt_oss"
 RECIPES = "sparse", "speedup", "prune", "keep"
@@ -102,6 +104,17 @@ def in_deepspeed(stage):
     return selected(*deepspeed.initialize(model=model, optimizer=optimizer, config=config)[:2])
 
 
+def head_gradient(engine, device):
+    """After a step in which every rank has the same batch."""
+    torch.manual_seed(0)
+    plain, inputs = test_heads.language_model(device), test_heads.batch(device)
+    plain.model.embed_tokens.register_forward_hook(lambda module, args, output: output.detach())
+    model = plain if engine is None else spread(plain, engine, device)
+    with test_heads.training(model) if engine else contextlib.nullcontext():
+        model(**inputs).loss.backward()
+    return loop.whole({"head": plain.lm_head.weight.grad})["head"]
+
+
 def scenarios(root, device, resumes):
     for key in RESUMED if resumes else MATCHED:
         folder = root / "-".join(key) if key in RESUMED else None
@@ -115,6 +128,8 @@ def scenarios(root, device, resumes):
         (),
     )
     yield "excluded", lambda: selected(split_by_transformers(root / "tp"), exclude="*.experts"), ()
+    for engine in ("ddp", "fsdp2"):
+        yield ("head", engine), head_gradient, (engine, device)
     yield "cut", cut_inside_experts, (device,)
     yield "fsdp1", in_fsdp1, (device,)
     yield "converted first", converted_then_sharded, (device,)

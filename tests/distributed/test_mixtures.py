@@ -39,6 +39,14 @@ def test_the_shards_are_saved_masked(ranks, family, tmp_path):
     assert mixtures.are_24(model) == [True, True]
 
 
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+def test_a_fused_heads_estimate_is_averaged_over_the_ranks(ranks, engine):
+    first, second = ranks.values(("head", engine))
+    exact = mixture_scenarios.head_gradient(None, "cpu")
+    assert first.equal(second)
+    assert 0.002 < (first - exact).norm() / exact.norm() < 0.1
+
+
 @pytest.mark.parametrize("key", ["ep", "cut"])
 def test_experts_that_are_split_are_refused_by_name(ranks, key):
     for rank in ranks.ranks:
