@@ -132,7 +132,7 @@ constexpr int resident_blocks(bool fp8, Factor factor, bool backward) {
   return backward ? 3 : 5;
 #endif
   if (backward) return fp8 && factor != Factor::kJoined ? 4 : 3;
-  return factor == Factor::kNone ? 6 : 5;
+  return factor == Factor::kNone && !fp8 ? 6 : 5;
 }
 
 template <class T, bool kFp8, Factor kFactor, bool kBackward>
