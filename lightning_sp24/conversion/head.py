@@ -26,15 +26,14 @@ class _MarkedHead(Override):
     """Notes each call on the autograd node of its result, so that the note ends with the graph."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        logits, layer = self.call_own(*args, **kwargs), self._module
+        layer: Any = self._module
+        logits = self.call_own(*args, **kwargs)
         if torch.compiler.is_compiling() or not (args and ops.all_eager(args[0], layer.weight)):
             return logits
         # A hook may gather the weight for backward, or watch a gradient.
         if logits.grad_fn is not None and not pytorch.has_call_hooks(layer):
-            logits.grad_fn.metadata[_CALL] = (
-                Head(args[0], layer.weight, layer.bias),
-                args[0]._version,
-            )
+            head = Head(args[0], layer.weight, layer.bias)
+            logits.grad_fn.metadata[_CALL] = head, head.x._version
         return logits
 
 
@@ -49,10 +48,8 @@ class FusedLoss:
         self._model, self._backend, self._own = model, backend, model.loss_function
         self._was_set = huggingface.LOSS_FUNCTION in vars(model)
         head = model.get_output_embeddings()
-        is_plain = (
-            type(head) is nn.Linear and is_unpatched(nn.Linear) and "forward" not in vars(head)
-        )
-        self._head = _MarkedHead(head, "forward") if is_plain else None
+        is_plain = type(head) is nn.Linear and "forward" not in vars(head)
+        self._head = _MarkedHead(head, "forward") if is_plain and is_unpatched(nn.Linear) else None
         model.loss_function = self
 
     def remove(self) -> None:
@@ -89,14 +86,13 @@ class FusedLoss:
         is_plain = ops.all_eager(logits, targets) and logits.is_contiguous()
         if not (fits and is_plain and logits.requires_grad and targets.dtype == torch.int64):
             return None
-        backend = backends.for_gemms(self._backend, device, logits.dtype, logits.dtype, False)
-        head = _head_of(logits) if self.estimates else None
-        if head is not None:
-            sized = backends.for_layer(backend, self._backend, min(head.x.numel(), logits.numel()))
-            pays = sized == backend and backends.sparsity_pays(self._backend, backend, device, True)
-            head = head if pays else None
-        if backend != "native" and not (backend == "reference" and head):
-            return None
+        backend, head = backends.for_masks(self._backend, device, logits.dtype), _head_of(logits)
+        outputs = min(head.x.numel(), logits.numel()) if head and self.estimates else 0
+        pays = outputs and backends.for_layer(backend, self._backend, outputs) == backend
+        if not (pays and backends.sparsity_pays(self._backend, backend, device, True)):
+            head = None
+        if not (logits.itemsize == 2 if backend == "native" else head):
+            return None  # it would be no faster, and give the same
         counted = (targets := targets.to(device)) != ignore_index
         total = cross_entropy(logits, targets, counted, backend, head).sum()
         divisor = counted.sum() if num_items_in_batch is None else num_items_in_batch
@@ -137,9 +133,7 @@ def _head_of(logits: Tensor) -> Head | None:
         else:
             return None
         node = source
-    if node is None:
+    head, version = (None, None) if node is None else node.metadata[_CALL]
+    if head is None or head.x._version != version:
         return None
-    head, version = node.metadata[_CALL]
-    if head.x._version != version:
-        return None
-    return Head(*head[:3], slope, slope / cap**2 if cap else 0.0)
+    return head._replace(slope=slope, curvature=slope / cap**2 if cap else 0.0)

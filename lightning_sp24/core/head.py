@@ -77,20 +77,15 @@ def _through_head(
 ) -> Flat:
     """The gradients of the head's input, weight and bias."""
     (tokens, classes), dtype = loss.logits.shape, loss.logits.dtype
-    wide = torch.float32 if weight.dtype == torch.float32 else dtype
-    dtypes = [
-        kind if wanted else None for kind, wanted in zip((dtype, wide, wide), needed, strict=True)
-    ]
-    layer = Layer(
-        _GEMMS, backend, dtype, classes, x.shape[-1], 0, False, True, False, True, *dtypes
-    )
+    grads = dtype, *[torch.float32 if weight.dtype == torch.float32 else dtype] * 2
+    wanted = [kind if is_needed else None for kind, is_needed in zip(grads, needed, strict=True)]
+    # The weight is no stack, is not transposed, and is cast again from its source.
+    stored = classes, x.shape[-1], 0, False, True, False
+    layer = Layer(_GEMMS, backend, dtype, *stored, True, wanted[0], wanted[1], wanted[2])
     forms = Forms(top=needed[0], estimate=needed[1], column_sums=needed[2])
     written = BACKENDS[backend].loss_gradient(loss, forms)
-    grad, grad_x, grad_weight = (
-        operands.as_operands(layer.gradient, written, tokens, classes),
-        None,
-        None,
-    )
+    grad = operands.as_operands(layer.gradient, written, tokens, classes)
+    grad_x = grad_weight = None
     if layer.input_grad is not None:
         grad_x = linear.dgrad(layer, grad, Saved(weight)).view(x.shape)
     if layer.weight_grad is not None:

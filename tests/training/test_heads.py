@@ -124,6 +124,14 @@ def test_so_does_one_that_is_to_take_no_estimate(device, options):
     assert is_fused(found[0]) == (device == "cuda" and "exclude" not in options)
 
 
+@pytest.mark.gpu
+def test_logits_in_fp32_get_the_models_own_loss():
+    model, inputs = language_model("cuda"), batch("cuda")
+    model.lm_head.register_forward_hook(lambda module, args, logits: logits.float())
+    with training(model, backend="native"):
+        assert not is_fused(call(model, inputs).loss)
+
+
 def test_the_logits_keep_their_place_in_the_graph(device):
     model, inputs = language_model(device), batch(device)
 
