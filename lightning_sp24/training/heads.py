@@ -12,15 +12,15 @@ from lightning_sp24.weights.state import WeightState
 
 class Heads(Feature):
     """A head follows the layers: it is plain while they are, and takes estimates where they do so
-    only for speed, unless the user has chosen the layers.
+    only for speed, unless the user has named the layers.
     """
 
     def __init__(self, setup: Setup, weights: Iterable[WeightState]) -> None:
-        self._weights, converter = list(weights), setup.converter
+        self._weights = list(weights)
         excluded = {layer.module for layer in setup.decisions if layer.reason == EXCLUDED}
-        self._may_estimate = not converter.selection.targets.keys().isdisjoint(("auto", "all"))
+        self._may_estimate = not any(layer.is_named for layer in setup.decisions)
         self._losses = [
-            FusedLoss(model, converter.config.backend)
+            FusedLoss(model, setup.converter.config.backend)
             for model in language_models(setup.model)
             if model.get_output_embeddings() not in excluded
         ]

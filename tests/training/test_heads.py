@@ -113,7 +113,9 @@ def test_a_head_with_hooks_gets_the_exact_gradient(device, watcher):
 
 
 @pytest.mark.parametrize(
-    "options", [{"recipe": "dense"}, {"weight_grad": "exact"}, {"exclude": "lm_head"}], ids=str
+    "options",
+    [{"recipe": "dense"}, {"weight_grad": "exact"}, {"exclude": "lm_head"}, {"layers": "*.mlp"}],
+    ids=str,
 )
 def test_so_does_one_that_is_to_take_no_estimate(device, options):
     model, inputs = language_model(device), batch(device)
