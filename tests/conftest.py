@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from lightning_sp24 import Phase, Sparse24Callback, backends
+from lightning_sp24.backends import kernels, native, program
 from lightning_sp24.core import operands, plan
 from lightning_sp24.training.run import Run
 
@@ -91,6 +92,19 @@ def undecided():
     forget_decisions()
     yield
     forget_decisions()
+
+
+@pytest.fixture
+def c_calls(monkeypatch, undecided):
+    """Takes CPU tensors down the kernels' path, as far as the C call, which it only notes."""
+    calls = []
+    monkeypatch.setattr(backends, "device_obstacle", lambda device: None)
+    monkeypatch.setattr(backends, "is_hopper", lambda device: True)
+    monkeypatch.setattr(native, "is_hopper", lambda device: True)
+    monkeypatch.setattr(native, "_split_count", lambda *_: 2)
+    monkeypatch.setattr(program, "_PROGRAMS", {})
+    monkeypatch.setattr(kernels, "run", lambda code, _, buffers: calls.append((code, buffers)))
+    return calls
 
 
 @pytest.fixture(autouse=True)

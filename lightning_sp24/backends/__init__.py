@@ -3,6 +3,7 @@
 import functools
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from lightning_sp24.backends import library
 from lightning_sp24.backends.cusparselt import CusparseLtBackend
@@ -42,10 +43,11 @@ def for_gemms(
 
 
 def for_layer(backend: str, requested: str, outputs: int) -> str:
-    """Under "auto", a layer with too few `outputs` stays on dense kernels."""
-    if requested == "auto" and backend == "native" and outputs < FEWEST_OUTPUTS:
-        return _too_small()
-    return backend
+    """Under "auto", a layer with too few `outputs` stays on dense kernels. A graph for changing
+    lengths takes ours for all, as it would otherwise be compiled again at each layer's limit.
+    """
+    is_small = statically_known_true(outputs < FEWEST_OUTPUTS)
+    return _too_small() if requested == "auto" and backend == "native" and is_small else backend
 
 
 @torch.compiler.assume_constant_result

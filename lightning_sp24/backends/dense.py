@@ -45,6 +45,7 @@ class MaskedDenseBackend(ReferenceBackend):
         return Packed(masked if rows else None, masked.t() if columns else None, mask)
 
     apply_mask = staticmethod(_NATIVE.apply_mask)
+    dequantize = staticmethod(_NATIVE.dequantize)
 
     column_sums = _native_in_16_bits("column_sums", 0)
     dense_matmul = _native_in_16_bits("dense_matmul", 0)

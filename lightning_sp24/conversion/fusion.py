@@ -6,11 +6,11 @@ from collections.abc import Container, Iterator
 from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lightning_sp24.activations import Activation
 from lightning_sp24.conversion import sharing, structure
+from lightning_sp24.conversion.lora import AdaptedLayer, base_of, is_plain_lora
 from lightning_sp24.conversion.override import Override
 from lightning_sp24.conversion.tracing import Step, Trace
 from lightning_sp24.internals.sharding import is_dtensor
@@ -63,19 +63,20 @@ class FusedMethod(Override):
         return values[self._result]
 
     def _report_change(self) -> None:
-        for mlp in () if torch.compiler.is_compiling() else self._mlps:
+        for mlp in self._mlps:
             mlp.report(_CHANGED)
 
 
 def fuse(model: nn.Module) -> list[Override]:
     """Fuse each MLP in the smallest module that holds it, or record why it cannot be fused."""
-    fused = sharing.share_inputs(model)
+    fused: list[Override] = list(map(AdaptedLayer, filter(is_plain_lora, model.modules())))
+    fused += sharing.share_inputs(model)
     unexplained: dict[nn.Module, list[SparseLayer]] = {}  # each parent's MLP layers
     mlp_layers = structure.find_mlp_layers(model)
     for module in reversed(list(model.modules())):
-        direct = [child for child in module.children() if isinstance(child, SparseLayer)]
+        direct = [part for part in map(base_of, module.children()) if isinstance(part, SparseLayer)]
         below = [unexplained[child] for child in module.children() if child in unexplained]
-        if not (direct or below):
+        if not (direct or below) or base_of(module) is not module:
             continue
         layers = [layer for layer in chain(direct, *below) if layer in mlp_layers]
         unexplained[module] = layers
@@ -108,8 +109,8 @@ def trace_mlps(
     method = f"{type(module).__name__}.{name}"
     if not vars(module).keys().isdisjoint((name, "__getstate__")):
         return f"another tool has replaced {method}"
-    if any(map(structure.adapted_layer, module.children())):
-        return "it has adapters"
+    if any(structure.adapted_layer(base_of(child)) for child in module.children()):
+        return "it has adapters other than plain LoRA on converted layers"
     try:
         trace = Trace(module, name)
     except Exception as error:  # the model's own code ran, on arguments that it may not expect
@@ -120,7 +121,7 @@ def trace_mlps(
 def _join_mlps(trace: Trace, kind: type, mlp: type) -> bool:
     """Replace the steps of each MLP by one. They have to be neighbours that nothing else reads."""
     readers = Counter([trace.result, *(source for step in trace.steps for source in step.inputs)])
-    layers = {step for step in trace.steps if _is_layer(step.function, kind)}
+    layers = {step for step in trace.steps if _is_layer(base_of(step.function), kind)}
     called = [step.function for step in trace.steps if isinstance(step.function, nn.Module)]
     steps: list[Step] = []
     for down in trace.steps:
@@ -154,9 +155,9 @@ def _is_layer(function: object, kind: type) -> bool:
 
 def _members(layers: list[Any], kind: type) -> list[Any]:
     """The layers as an MLP takes them, or none. Plain ones can only feed sparse activations."""
-    if all(isinstance(layer, kind) for layer in layers):
-        return layers
-    if not (
+    if all(isinstance(base_of(layer), kind) for layer in layers):
+        return [Override.of(layer) or layer for layer in layers]
+    if any(map(Override.of, layers)) or not (
         isinstance(last := layers[-1], SparseLayer) and last.sp24.config.target == "activation"
     ):
         return []

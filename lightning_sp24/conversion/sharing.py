@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from lightning_sp24.conversion.blocks import is_known_attention
+from lightning_sp24.conversion.lora import base_of
 from lightning_sp24.conversion.override import Override
 from lightning_sp24.nn.guards import Guards
 from lightning_sp24.nn.linear import SparseLayer
@@ -18,11 +19,11 @@ from lightning_sp24.weights.layer_state import KeptCast
 
 
 class _SharingForward(Override):
-    def __init__(self, attention: nn.Module, layers: list[SparseLayer]) -> None:
+    def __init__(self, attention: nn.Module, layers: list[nn.Module]) -> None:
         super().__init__(attention, "forward")
         self._cast, self._guards = KeptCast(), guards_of(attention, layers)
         for layer in layers:
-            layer.sp24.shared_input = self._cast
+            base_of(layer).sp24.shared_input = self._cast
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # a compiler finds the common cast by itself
@@ -48,7 +49,7 @@ def guards_of(attention: nn.Module, layers: Sequence[nn.Module]) -> Guards:
 def share_inputs(model: nn.Module) -> list[Override]:
     overrides: list[Override] = []
     for attention in filter(is_known_attention, model.modules()):
-        layers = [child for child in attention.children() if isinstance(child, SparseLayer)]
+        layers = [part for part in attention.children() if isinstance(base_of(part), SparseLayer)]
         if len(layers) > 2:
             overrides.append(_SharingForward(attention, layers))
     return overrides

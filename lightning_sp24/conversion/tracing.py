@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from lightning_sp24.conversion import blocks
+from lightning_sp24.conversion.lora import base_of
 from lightning_sp24.nn.guards import Guards, class_attribute, full_name, is_unpatched
 from lightning_sp24.nn.known_activations import identify
 from lightning_sp24.nn.linear import SparseLayer
@@ -148,8 +149,8 @@ class Trace:
             self.guards.expect_plain_call(callee)
             return args[0]
         is_leaf = _CALLED.fullmatch(full_name(cls)) and is_unpatched(cls) and not callee._modules
-        is_layer = cls.forward is SparseLayer.forward or isinstance(callee, PackedMatrix)
-        if (is_leaf or is_layer) and len(args) == 1 and not kwargs:
+        is_ours = cls.forward is SparseLayer.forward or isinstance(callee, PackedMatrix)
+        if (is_leaf or is_ours or base_of(callee) is not callee) and len(args) == 1 and not kwargs:
             return Step(self.steps, callee, *args)
         if "forward" in vars(callee):
             raise TypeError(f"the forward of its {cls.__name__} has been replaced")

@@ -2,14 +2,14 @@
 
 A block has three stages. The entry turns the input into the first layers' operand, the layers run
 with the activation between them, and the exit turns the last one's output into the result. Backward
-goes through them in reverse. So a norm belongs in the entry, a loss in the exit, and whatever runs
-beside a layer in `project` and `_parameter_gradients`.
+goes through them in reverse. So a norm belongs in the entry, and a loss in the exit. Beside each
+layer run its adapters (`adapters.py`), which take the plain values of its input and its gradient.
 
 This one definition serves every setting and backend. On our kernels it is recorded, and replayed.
 """
 
 import math
-from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -17,6 +17,8 @@ from lightning_sp24.backends import BACKENDS
 from lightning_sp24.backends.base import Forms, Operand, Prepared, WithAmax
 from lightning_sp24.backends.grouped import GROUPED, Routing
 from lightning_sp24.core import linear, operands
+from lightning_sp24.core.adapters import Adapters
+from lightning_sp24.core.energy import Watcher
 from lightning_sp24.core.linear import Layer
 from lightning_sp24.core.operands import Cast, Formats, Operands, Saved, required
 from lightning_sp24.core.plan import Plan
@@ -24,51 +26,51 @@ from lightning_sp24.core.records import ForBackward, Gradients, Inputs, Outputs,
 
 
 def forward(plan: Plan, inputs: Inputs) -> Outputs:
-    first, last, routing = plan.layers[0], plan.layers[-1], inputs.routing
+    first, last, routing, scores = plan.layers[0], plan.layers[-1], inputs.routing, inputs.scores
     tokens = math.prod(inputs.x.shape[:-1]) if routing is None else len(routing.choices)
     weights: list[Saved] = []
     kept: list[Cast] = []
+    adapters = Adapters(plan, inputs.adapters)
+    source = inputs.x.to(first.dtype) if plan.adapted else inputs.x
 
-    def project(index: int, rows: Operand) -> Tensor:
+    def project(index: int, rows: Operand, plain: Tensor | None) -> Tensor:
         layer, (weight, bias) = plan.layers[index], inputs.parameters[index]
         cast = _cast_weight(layer, weight, inputs.weight_casts[index])
         weights.append(saved_weight(layer, cast))
         kept.extend([cast] * layer.keeps_weight)
-        return linear.forward(layer, rows, cast, bias, routing and routing.ends)
+        y = linear.forward(layer, rows, cast, bias, routing and routing.ends)
+        adapters.forward(index, plain, y)
+        return y
 
     if plan.routes:
         x = required(_gather(first.input._replace(columns=None), inputs.x, required(routing)).rows)
         saved_x = Saved(None if first.weight_grad is None else inputs.x)  # to be gathered again
     else:
-        cast = cast_input(first, inputs.x) if inputs.x_cast.rows is None else inputs.x_cast
+        cast = cast_input(first, source) if inputs.x_cast.rows is None else inputs.x_cast
         x, saved_x = operands.rows_of(first.input, cast, tokens), Saved(*cast[1:])
         kept.extend([cast] * plan.keeps_input)
         del cast
 
-    inner = [project(index, x) for index in range(len(plan.first_layers))]
+    inner = [project(index, x, source) for index in range(len(plan.first_layers))]
     del x
     y = inner[0]
     if plan.activation is not None:
         formats = last.input._replace(columns=None)
-        (hidden,) = _activate(plan, inner, routing, formats.wanted)
+        (hidden,) = _activate(plan, inner, routing, _wanted(formats, len(inner) in plan.adapted))
         rows = operands.as_operands(formats, hidden, tokens, last.in_features).rows
-        y = project(-1, required(rows))
+        y = project(len(inner), required(rows), hidden.plain)
         del hidden, rows
 
     outputs = y if plan.scores_grad else None
     if plan.routes:
-        y = GROUPED[last.backend].combine(y, required(routing), inputs.scores, inputs.x.dtype)
+        y = GROUPED[last.backend].combine(y, required(routing), scores, inputs.x.dtype)
     inner = inner if plan.saves_inner else []
-    saved = ForBackward(saved_x, weights, inner, routing, inputs.scores, outputs)
+    saved = ForBackward(saved_x, weights, inner, routing, scores, outputs, inputs.adapters, source)
     return Outputs(y.view(*inputs.x.shape[:-1], last.out_features), saved, kept)
 
 
 def backward(
-    plan: Plan,
-    grad: Tensor,
-    scale: Tensor | None,
-    saved: ForBackward,
-    watch: Callable[[Tensor], None] | None = None,
+    plan: Plan, grad: Tensor, scale: Tensor | None, saved: ForBackward, watch: Watcher | None = None
 ) -> Gradients:
     """The block's gradients. `scale` is that of `grad` in FP8, if a compiled graph found it, and
     `watch` is shown the gradient of the hidden values.
@@ -85,16 +87,18 @@ def backward(
         grads = [operands.prepare_gradient(last.gradient, grad, scale)]
 
     parameters = [Parameters(None, None)] * len(plan.layers)
+    adapters = Adapters(plan, saved.adapters)
     if plan.activation is not None:
-        parameters[-1], grads = _through_activation(plan, grads.pop(), saved, watch)
+        parameters[-1], grads = _through_activation(plan, grads.pop(), saved, adapters, watch)
 
-    grad_x = None
+    grad_x, terms = None, list[Any]()
+    mask = saved.x.mask if first.gemms.masks_gradient_of("input") else None
+    for index, grad_y in enumerate(grads):
+        term = plan.input_grad and linear.dgrad(first, grad_y, saved.weights[index], mask, ends)
+        terms.append(adapters.dgrad(index, grad_y.plain, term))
+        del term
+        adapters.wgrad(index, grad_y.plain, saved.plain_x)
     if plan.input_grad is not None:
-        mask = saved.x.mask if first.gemms.masks_gradient_of("input") else None
-        terms = [
-            linear.dgrad(first, grad_y, saved.weights[index], mask, ends)
-            for index, grad_y in enumerate(grads)
-        ]
         if plan.routes:
             grouped = GROUPED[first.backend]
             grad_x = grouped.combine(terms.pop(), required(routing), None, plan.input_grad)
@@ -113,7 +117,7 @@ def backward(
         x = operands.columns_of(first.input, saved.x, (grads[0].tokens, first.in_features))
     for index, grad_y in enumerate(grads):
         parameters[index] = _parameter_gradients(first, grad_y, x, masks[index], ends)
-    return Gradients(grad_x, grad_scores, parameters)
+    return Gradients(grad_x, grad_scores, adapters.gradients, parameters)
 
 
 def cast_input(layer: Layer, x: Tensor) -> Cast:
@@ -129,6 +133,10 @@ def saved_weight(layer: Layer, cast: Cast) -> Saved:
     return Saved(data, scale, cast.mask if masks else None)
 
 
+def _wanted(formats: Formats, is_adapted: bool) -> Forms:
+    return formats.wanted._replace(plain=True) if is_adapted else formats.wanted
+
+
 def _cast_weight(layer: Layer, weight: Tensor | None, given: Cast) -> Cast:
     if given.rows is not None:
         return given
@@ -137,22 +145,24 @@ def _cast_weight(layer: Layer, weight: Tensor | None, given: Cast) -> Cast:
 
 
 def _through_activation(
-    plan: Plan, grad: Operands, saved: ForBackward, watch: Callable[[Tensor], None] | None
+    plan: Plan, grad: Operands, saved: ForBackward, adapters: Adapters, watch: Watcher | None
 ) -> tuple[Parameters, list[Operands]]:
     """The last layer's gradients, and those of the first layers' outputs."""
-    first, last, tokens = plan.layers[0], plan.layers[-1], grad.tokens
+    first, last, tokens, index = plan.layers[0], plan.layers[-1], grad.tokens, len(plan.layers) - 1
     ends, (data, scale, mask) = saved.routing and saved.routing.ends, saved.weights.pop()
     hidden, results, grad_hidden = None, list[Prepared](), None
     if last.input_grad is not None:
         grad_hidden = linear.dgrad(last, grad, Saved(data, scale), None, ends)
+        grad_hidden = required(adapters.dgrad(index, grad.plain, grad_hidden))
         del data
         if watch is not None:
             watch(grad_hidden)
     if plan.saves_inner:
-        formats, slopes = last.input._replace(rows=None), first.gradient.wanted
-        again, *results = _activate(
-            plan, saved.inner, saved.routing, formats.wanted, grad_hidden, slopes
-        )
+        formats = last.input._replace(rows=None)
+        forms = _wanted(formats, index in plan.adapted)
+        slopes = _wanted(first.gradient, bool(plan.adapted))
+        again, *results = _activate(plan, saved.inner, saved.routing, forms, grad_hidden, slopes)
+        adapters.wgrad(index, grad.plain, again.plain)
         hidden = operands.as_operands(formats, again, tokens, last.in_features).columns
         saved.inner = []
         del grad_hidden

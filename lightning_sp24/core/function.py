@@ -27,7 +27,7 @@ Call = tuple[Sequence[Usage | None], Sequence[Cast], Routing | None, list[Cast]]
 
 
 class _Eager(torch.autograd.Function):
-    """A block outside any trace. `tensors` are the scores, and each layer's weight and bias."""
+    """A block outside any trace. `tensors` are the scores, the adapters and the parameters."""
 
     @staticmethod
     def forward(ctx: Any, plan: Plan, call: Call, x: Tensor, *tensors: Tensor | None) -> Any:

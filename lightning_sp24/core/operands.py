@@ -98,6 +98,7 @@ class Operands(NamedTuple):
     columns: Operand | None
     column_sums: Tensor | None
     tokens: int
+    plain: Tensor | None = None
 
 
 def required(value: _Value | None) -> _Value:
@@ -180,7 +181,7 @@ def as_operands(formats: Formats, written: Prepared, tokens: int, features: int)
 
     columns = operand(formats.columns, cast_t if estimate is None else estimate, True)
     rows = operand(formats.rows, cast if top is None else top, False)
-    return Operands(rows, columns, sums, tokens)
+    return Operands(rows, columns, sums, tokens, plain)
 
 
 def _make(

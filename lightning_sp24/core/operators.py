@@ -158,7 +158,7 @@ def _is_new(result: Tensor | None, arguments: Flat) -> bool:
 
 def _expected_outputs(plan: Plan, flat: Flat) -> Flat:
     inputs, first, last = Inputs.unflatten(plan, flat), plan.layers[0], plan.layers[-1]
-    x, routing = inputs.x, inputs.routing
+    x, routing, scores = inputs.x, inputs.routing, inputs.scores
     rows = x.shape[0] if routing is None else routing.choices.shape[0]
 
     def output_of(layer: Layer) -> Tensor:
@@ -177,7 +177,7 @@ def _expected_outputs(plan: Plan, flat: Flat) -> Flat:
         weights.append(block.saved_weight(layer, cast))
     inner = [output_of(layer) for layer in (plan.first_layers if plan.saves_inner else ())]
     outputs = output_of(last) if plan.scores_grad else None
-    saved = ForBackward(saved_x, weights, inner, routing, inputs.scores, outputs)
+    saved = ForBackward(saved_x, weights, inner, routing, scores, outputs, inputs.adapters, x)
     return Outputs(y, saved, ()).flatten()
 
 
@@ -210,10 +210,14 @@ def _expected_gradients(plan: Plan, grad: Tensor, saved: Flat) -> Flat:
         return Parameters(weight, gradient(layer.bias_grad, layer.out_features))
 
     x, scores = gradient(plan.input_grad, *grad.shape[:-1], plan.layers[0].in_features), None
+    record = ForBackward.unflatten(plan, saved)
+    adapters: list[Tensor | None] = []
+    for a, b, _, _ in record.adapters:
+        adapters += *[gradient(plan.adapter_grad, *matrix.shape) for matrix in (a, b)], None, None
     if plan.scores_grad:
-        like = required(ForBackward.unflatten(plan, saved).scores)
+        like = required(record.scores)
         scores = gradient(torch.promote_types(plan.layers[0].dtype, torch.float32), *like.shape)
-    return Gradients(x, scores, [of_parameters(layer) for layer in plan.layers]).flatten()
+    return Gradients(x, scores, adapters, list(map(of_parameters, plan.layers))).flatten()
 
 
 def _scalar(beside: Tensor) -> Tensor:

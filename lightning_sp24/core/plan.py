@@ -48,6 +48,10 @@ class Plan(NamedTuple):
     """How many casts it hands out, of the input and of weights."""
     replays: bool
     """Whether each pass is made of our own launches alone, and so can be one C call."""
+    adapted: tuple[int, ...] = ()
+    """For each LoRA adapter, the index of its layer."""
+    adapter_grad: torch.dtype | None = None
+    """The dtype of all the adapters' gradients, or None if none is needed."""
 
     @property
     def first_layers(self) -> tuple[Layer, ...]:
@@ -76,6 +80,7 @@ def make_plan(
     activation: Activation | None,
     scores_learn: bool | None,
     shares_input: bool,
+    adapters: tuple[tuple[int, Facts, Facts], ...],
     *fields: tuple[Any, ...],
 ) -> Plan | None:
     """None if torch should run a layer, or if the layers of a block have to run one by one.
@@ -87,9 +92,10 @@ def make_plan(
     firsts = requests if activation is None else requests[:-1]
     is_alone = activation is None
     layers = [_plan_layer(request, x, autocast, grad_enabled, is_alone) for request in firsts]
-    first = layers[0]
+    first, learning = layers[0], [a[1] for _, a, b in adapters if grad_enabled and (a[3] or b[3])]
+    adapter_grad = torch.float32 if torch.float32 in learning else first.dtype if learning else None
     if activation is not None:
-        learns = (first.input_grad, first.weight_grad, first.bias_grad) != (None, None, None)
+        learns = (first.input_grad, first.weight_grad, first.bias_grad, adapter_grad) != (None,) * 4
         width = _features(requests[-1])[1] if routes else first.out_features
         hidden = torch.Size((*x[0][:-1], width)), first.dtype, x[2], learns
         layers.append(_plan_layer(requests[-1], hidden, autocast, grad_enabled, is_alone))
@@ -97,6 +103,8 @@ def make_plan(
             return None
         layers = _with_sparse_hidden_values(layers)
     if not (first.experts or any(layer.is_ours for layer in layers)):
+        return None
+    if not all(_can_join(layers[index], a, b, x, autocast) for index, a, b in adapters):
         return None
     changes_dtype = first.gemms.forward.fp8 or x[1] != first.dtype
     keeps_input = shares_input and changes_dtype and first.gemms.forward.sparse != "input"
@@ -109,6 +117,8 @@ def make_plan(
         keeps_input,
         keeps_input + sum([layer.keeps_weight for layer in layers]),
         all(map(_can_replay, layers)),
+        tuple([index for index, _, _ in adapters]),
+        adapter_grad,
     )
 
 
@@ -199,6 +209,15 @@ def _can_fuse(layers: list[Layer], routes: bool) -> bool:
     sizes = first.in_features, down.in_features
     has_whole_vectors = all(size > 0 and size % 8 == 0 for size in sizes)
     return has_whole_vectors and first.backend != "cusparselt" and layers[-2] == first
+
+
+def _can_join(layer: Layer, a: Facts, b: Facts, x: Facts, autocast: torch.dtype | None) -> bool:
+    """Whether an adapter fits its layer and the kernels, and would use the layer's dtype anyway."""
+    rank, inputs = a[0][0], layer.in_features
+    fits = a[0] == (rank, inputs) and b[0] == (layer.out_features, rank) and a[2] == b[2] == x[2]
+    is_alike = under_autocast(a[1], autocast) == under_autocast(b[1], autocast) == layer.dtype
+    has_kernels = layer.dtype.itemsize <= 4 and inputs % 8 == 0 and rank * math.prod(x[0]) > 0
+    return fits and is_alike and has_kernels and layer.gemms.forward.sparse != "input"
 
 
 def _can_replay(layer: Layer) -> bool:

@@ -6,8 +6,8 @@ Autograd, operators and replays take flat lists. The order of each is written he
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import NamedTuple, Self
+from itertools import chain, islice
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
@@ -25,11 +25,21 @@ class Parameters(NamedTuple):
     bias: Tensor | None
 
 
+class Adapter(NamedTuple):
+    a: Tensor
+    b: Tensor
+    scale: Tensor
+    """In fp32. It includes dropout's factor."""
+    kept: Tensor | None
+    """Dropout's zeros and ones, as [T, I] in the layer's dtype."""
+
+
 class Inputs(NamedTuple):
     """What forward takes. A `Cast` with rows is used as it is; one without may bring a mask."""
 
     x: Tensor
     scores: Tensor | None
+    adapters: Sequence[Adapter]
     parameters: Sequence[Parameters]
     x_cast: Cast
     weight_casts: Sequence[Cast]
@@ -48,11 +58,12 @@ class Inputs(NamedTuple):
 
     @classmethod
     def unflatten(cls, plan: Plan, flat: Flat) -> Self:
-        rest = iter(flat)
+        rest: Iterator[Any] = iter(flat)
         x, scores = islice(rest, 2)
+        adapters = [Adapter(*islice(rest, 4)) for _ in plan.adapted]
         parameters = [Parameters(*islice(rest, 2)) for _ in plan.layers]
         x_cast, *weight_casts = [Cast(*islice(rest, 4)) for _ in range(1 + len(plan.layers))]
-        return cls(required(x), scores, parameters, x_cast, weight_casts, _routing(plan, rest))
+        return cls(x, scores, adapters, parameters, x_cast, weight_casts, _routing(plan, rest))
 
 
 @dataclass
@@ -67,22 +78,28 @@ class ForBackward:
     scores: Tensor | None
     outputs: Tensor | None
     """The outputs of the experts, for the gradient of the scores."""
+    adapters: Sequence[Adapter]
+    plain_x: Tensor | None
+    """The input in the layers' dtype, which only adapters need."""
 
     def flatten(self) -> Flat:
         records: list[Flat] = [self.x, *self.weights, self.inner]
+        if self.adapters:
+            records += *self.adapters, (self.plain_x,)
         if self.routing is not None:
             records += self.routing, (self.scores, self.outputs)
         return [tensor for record in records for tensor in record]
 
     @classmethod
     def unflatten(cls, plan: Plan, flat: Flat) -> Self:
-        rest = iter(flat)
+        rest: Iterator[Any] = iter(flat)
         x, *weights = [Saved(*islice(rest, 3)) for _ in range(1 + len(plan.layers))]
         count = len(plan.first_layers) if plan.saves_inner else 0
-        inner = [required(matrix).contiguous() for matrix in islice(rest, count)]
-        routing = _routing(plan, rest)
+        inner = [matrix.contiguous() for matrix in islice(rest, count)]
+        adapters = [Adapter(*islice(rest, 4)) for _ in plan.adapted]
+        plain_x, routing = next(rest) if adapters else None, _routing(plan, rest)
         scores, outputs = (None, None) if routing is None else rest
-        return cls(x, weights, inner, routing, scores, outputs)
+        return cls(x, weights, inner, routing, scores, outputs, adapters, plain_x)
 
 
 class Outputs(NamedTuple):
@@ -106,10 +123,11 @@ class Gradients(NamedTuple):
 
     x: Tensor | None
     scores: Tensor | None
+    adapters: Flat
     parameters: Sequence[Parameters]
 
     def flatten(self) -> Flat:
-        return [self.x, self.scores, *[tensor for pair in self.parameters for tensor in pair]]
+        return [self.x, self.scores, *self.adapters, *chain(*self.parameters)]
 
 
 def _routing(plan: Plan, rest: Iterator[Tensor | None]) -> Routing | None:

@@ -1,5 +1,7 @@
 """Calling converted layers: one alone, those of an MLP, or those of experts."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +19,9 @@ from lightning_sp24.weights.layer_state import LayerState
 
 _NO_CAST = Cast()
 
+Lora = tuple[int, Tensor, Tensor, float, float]
+"""An adapter: the index of its layer in the block, A, B, its scaling, and its rate of dropout."""
+
 
 def call(
     states: Sequence[LayerState],
@@ -26,6 +31,7 @@ def call(
     activation: Activation | None = None,
     routing: Routing | None = None,
     scores: Tensor | None = None,
+    adapters: Sequence[Lora] = (),
 ) -> Tensor | None:
     """Run a block, unless `make_plan` gives None. `parameters` are each layer's weight and bias.
 
@@ -43,12 +49,13 @@ def call(
         casts.append(Cast(mask=state.mask) if has_mask else _NO_CAST)
     shared = states[0].shared_input if is_eager and activation is None else None
     shares = shared is not None and shared.is_open
-    plan = plan_for(x, requests, is_eager, activation, routing, scores, shares)
+    plan = plan_for(x, requests, is_eager, activation, routing, scores, shares, adapters)
     if plan is None:
         return None
+    tensors = [*_flat(adapters, plan, x, is_eager), *parameters] if adapters else parameters
     if not is_eager:
         constants: function.Call = usages, [_NO_CAST, *casts], routing, []
-        return function.traced(plan, constants, x, scores, *parameters)
+        return function.traced(plan, constants, x, scores, *tensors)
 
     x_cast = _NO_CAST
     if shared is not None and plan.keeps_input:
@@ -56,7 +63,7 @@ def call(
     if reuses:
         _reuse_packed(plan, states, parameters[::2], casts)
     kept: list[Cast] = []
-    y = function.eager(plan, (usages, [x_cast, *casts], routing, kept), x, scores, *parameters)
+    y = function.eager(plan, (usages, [x_cast, *casts], routing, kept), x, scores, *tensors)
     if kept:
         _keep(plan, states, x, parameters[::2], kept)
     return y
@@ -70,6 +77,7 @@ def plan_for(
     routing: Routing | None,
     scores: Tensor | None,
     shares_input: bool = False,
+    adapters: Sequence[Lora] = (),
 ) -> Plan | None:
     """The plan of a call, cached if it is eager. Each request has the fields of a `Request`."""
     routes = routing is not None and activation is not None
@@ -77,11 +85,31 @@ def plan_for(
     input = x.shape, x.dtype, (device := x.device), x.requires_grad
     modes = autocast_on(device), torch.is_grad_enabled()
     make = cached_plan if is_eager else make_plan
-    return make(input, *modes, activation, scores_learn, shares_input, *requests)
+    beside = adapters and [(index, facts(a), facts(b)) for index, a, b, _, _ in adapters]
+    return make(input, *modes, activation, scores_learn, shares_input, tuple(beside), *requests)
 
 
 def facts(tensor: Tensor) -> Facts:
     return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
+
+
+def _flat(adapters: Sequence[Lora], plan: Plan, x: Tensor, is_eager: bool) -> list[Tensor | None]:
+    """The fields of each `Adapter`. Dropout takes the draws from torch's stream that PEFT would."""
+    tensors: list[Tensor | None] = []
+    for index, a, b, scaling, rate in adapters:
+        layer, kept = plan.layers[index], None
+        if rate > 0:
+            blank = a.new_empty((math.prod(x.shape[:-1]), layer.in_features))
+            kept = torch.native_dropout(blank, rate, True)[1].to(layer.dtype)
+        tensors += a, b, (_cached if is_eager else _scalar)(scaling / (1 - rate), x.device), kept
+    return tensors
+
+
+def _scalar(value: float, device: torch.device) -> Tensor:
+    return torch.full((), value, dtype=torch.float32, device=device)
+
+
+_cached = functools.lru_cache(maxsize=1024)(torch.inference_mode(False)(_scalar))
 
 
 def _reuse_packed(

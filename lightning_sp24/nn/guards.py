@@ -49,12 +49,14 @@ class Guards:
         return self.pin(class_attribute, module, name)
 
     def expect_plain_call(self, module: nn.Module) -> None:
-        """Expect a call of the module to run its class's present `forward`, and nothing else."""
+        """Expect a call of the module to run its present `forward` alone: its class's, or ours."""
         for hooks in pytorch.CALL_HOOKS:
             self.expect_item(vars(module), hooks, {})
             self.expect_item(vars(nn.modules.module), f"_global{hooks}", {})
-        for override in ("forward", pytorch.COMPILED_CALL):
-            self.expect_item(vars(module), override, None)
+        forward = vars(module).get("forward")
+        is_ours = full_name(forward).startswith("lightning_sp24.conversion.override.")
+        self.expect_item(vars(module), "forward", forward if is_ours else None)
+        self.expect_item(vars(module), pytorch.COMPILED_CALL, None)
         cls = self.pin_attribute(module, "__class__")
         self.pin_attribute(cls, "forward")
         self.pin_attribute(cls, "__call__")

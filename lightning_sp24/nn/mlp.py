@@ -1,4 +1,4 @@
-"""Calling the converted layers of an MLP as one."""
+"""Calling the converted layers of an MLP, or a layer and its adapters, as one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +16,8 @@ from lightning_sp24.ops.usage import FUSED
 from lightning_sp24.weights.layer_state import LayerState
 from lightning_sp24.weights.store import is_transposed
 
-_UNFIT = "its layers differ in their settings, or the kernels do not take their sizes or backend"
+_UNFIT = "its parts differ in settings or dtype, or the kernels do not take their sizes or backend"
+_HOOKED = "its adapters are not plain LoRA, are hooked, or have been added or replaced"
 
 
 class PlainLayer:
@@ -33,45 +34,59 @@ class PlainLayer:
         return self._layer(x)
 
 
-class FusedMlp:
-    """An MLP as one autograd node and one C call each way: less CPU time than dense layers take."""
+class FusedLayers:
+    """A layer or an MLP as one autograd node and one C call each way, with any LoRA adapters."""
 
-    def __init__(
-        self,
-        layers: Sequence[SparseLayer],
-        activation: Activation,
-        activate: Callable[[Tensor], Tensor],
-    ) -> None:
-        """`activate` is the model's own form of the `activation`."""
-        self._layers, self._activation, self._activate = layers, activation, activate
-        self._usages, self._status = [layer.sp24.usage for layer in layers if layer.sp24.usage], ""
-        self.report(FUSED)
+    def __init__(self, layers: Sequence[Any], activation: Activation | None = None) -> None:
+        self._layers, self._activation, self._status = layers, activation, ""
+        self._bases = [getattr(layer, "base_layer", layer) for layer in layers]
+        self._adapted = [pair for pair in enumerate(layers) if hasattr(pair[1], "base_layer")]
+        self._usages = [layer.sp24.usage for layer in self._bases if layer.sp24.usage]
 
     def report(self, status: str) -> None:
-        self._status = status
-        for usage in self._usages:
-            usage.fusion = status
+        if self._activation is not None and not torch.compiler.is_compiling():
+            self._status = status
+            for usage in self._usages:
+                usage.fusion = status
+
+    def as_one(self, x: Tensor) -> Tensor | None:
+        """The output, unless the layers have to run one by one."""
+        last, adapters = self._bases[-1], []
+        for index, layer in self._adapted:
+            if (active := layer.adapters(index)) is None:
+                self.report(_HOOKED)
+                return None
+            adapters += active
+        if x.is_nested or (state := last.sp24).gemms == DENSE or state.rests(last.training):
+            return None
+        states = [layer.sp24 for layer in self._bases]
+        parameters: list[Any] = []
+        for layer in self._bases:
+            parameters += layer.parameters_for(x)
+        is_eager = ops.all_eager(x, *parameters[::2])
+        for _, a, b, _, _ in adapters:
+            is_eager = is_eager and ops.all_eager(a, b)
+        if not (is_eager or (torch.compiler.is_compiling() and not portable.is_needed())):
+            return None
+        y = block.call(states, x, parameters, is_eager, self._activation, None, None, adapters)
+        status = _UNFIT if y is None else FUSED
+        if is_eager and self._status != status and (state.gemms.is_sparse or adapters):
+            self.report(status)
+        return y
+
+
+class FusedMlp(FusedLayers):
+    def __init__(
+        self, layers: Sequence[Any], activation: Activation, activate: Callable[[Tensor], Tensor]
+    ) -> None:
+        """`activate` is the model's own form of the `activation`."""
+        super().__init__(layers, activation)
+        self._activate = activate
+        self.report(FUSED)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if not x.is_nested and (y := self._as_one(x)) is not None:
+        if (y := self.as_one(x)) is not None:
             return y
         first, *up, down = self._layers
         hidden = self._activate(first(x))
         return down(hidden * up[0](x) if up else hidden)
-
-    def _as_one(self, x: Tensor) -> Tensor | None:
-        last = self._layers[-1]
-        if (state := last.sp24).gemms == DENSE or state.rests(last.training):
-            return None
-        states = [layer.sp24 for layer in self._layers]
-        parameters: list[Any] = []
-        for layer in self._layers:
-            parameters += layer.parameters_for(x)
-        is_eager = ops.all_eager(x, *parameters[::2])
-        if not (is_eager or (torch.compiler.is_compiling() and not portable.is_needed())):
-            return None
-        y = block.call(states, x, parameters, is_eager, self._activation)
-        status = _UNFIT if y is None else FUSED
-        if is_eager and self._status != status and state.gemms.is_sparse:
-            self.report(status)
-        return y

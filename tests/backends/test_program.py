@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.pytorch_utils import Conv1D
 
 from lightning_sp24 import backends, convert, set_sparsity
-from lightning_sp24.backends import kernels, native, noise, program
+from lightning_sp24.backends import kernels, noise, program
 from tests import oracle
 from tests.backends.test_kernels import needs_hopper
 from tests.core.test_mlp import Gated, Plain, data, results
@@ -66,19 +66,6 @@ def test_a_replay_gives_the_bits_of_its_launches(options, fewest_outputs, monkey
             one_by_one = call()
         oracle.assert_same(recorded, one_by_one)
         oracle.assert_same(replayed, one_by_one)
-
-
-@pytest.fixture
-def c_calls(monkeypatch, undecided):
-    """Takes CPU tensors down the kernels' path, as far as the C call, which it only notes."""
-    calls = []
-    monkeypatch.setattr(backends, "device_obstacle", lambda device: None)
-    monkeypatch.setattr(backends, "is_hopper", lambda device: True)
-    monkeypatch.setattr(native, "is_hopper", lambda device: True)
-    monkeypatch.setattr(native, "_split_count", lambda *_: 2)
-    monkeypatch.setattr(program, "_PROGRAMS", {})
-    monkeypatch.setattr(kernels, "run", lambda code, _, buffers: calls.append((code, buffers)))
-    return calls
 
 
 def fields_by_operation():

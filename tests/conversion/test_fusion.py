@@ -197,7 +197,7 @@ def test_compiled_blocks_share_one_fused_graph(device, make):
 
 
 def with_lora():
-    return peft.get_peft_model(Gated(), peft.LoraConfig(target_modules=["up"]))
+    return peft.get_peft_model(Gated(), peft.LoraConfig(target_modules=["up"], use_dora=True))
 
 
 def with_a_hook():
@@ -214,7 +214,7 @@ def patched():
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (with_lora, "it has adapters"),
+        (with_lora, "its adapters are not plain LoRA"),
         (with_a_hook, "a hook is registered inside it"),
         (patched, "another tool has replaced Plain.forward"),
         (ReadsAList, "ReadsAList.forward is not a known MLP: it uses `SCALES`"),
