@@ -119,9 +119,9 @@ def packs(monkeypatch):
     """Grows by one whenever a layer packs its weight on the reference backend."""
     calls, cast = [], operands.cast
 
-    def counted(formats, source):
+    def counted(formats, source, scale=None):
         calls.extend([1] * isinstance(source, torch.nn.Parameter))
-        return cast(formats, source)
+        return cast(formats, source, scale)
 
     monkeypatch.setattr(operands, "cast", counted)
     return calls

@@ -37,7 +37,7 @@ def forward(plan: Plan, inputs: Inputs) -> Outputs:
         layer, (weight, bias) = plan.layers[index], inputs.parameters[index]
         cast = _cast_weight(layer, weight, inputs.weight_casts[index])
         weights.append(saved_weight(layer, cast))
-        kept.extend([cast] * layer.keeps_weight)
+        kept.extend([Cast(scale=cast.scale) if layer.is_frozen else cast] * layer.keeps_weight)
         y = linear.forward(layer, rows, cast, bias, routing and routing.ends)
         adapters.forward(index, plain, y)
         return y
@@ -140,7 +140,7 @@ def _wanted(formats: Formats, is_adapted: bool) -> Forms:
 def _cast_weight(layer: Layer, weight: Tensor | None, given: Cast) -> Cast:
     if given.rows is not None:
         return given
-    cast = operands.cast(layer.weight, required(weight))
+    cast = operands.cast(layer.weight, required(weight), given.scale)
     return cast if given.mask is None else cast._replace(mask=given.mask)
 
 

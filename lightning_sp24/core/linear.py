@@ -55,6 +55,9 @@ class Layer(NamedTuple):
     """The dtype of each gradient, or None if it is not needed."""
     weight_grad: torch.dtype | None
     bias_grad: torch.dtype | None
+    is_frozen: bool = False
+    """Whether it is a frozen 16-bit weight. Holding its casts would take far more memory than dense
+    layers do, so each GEMM casts it again, and only its scale is kept."""
 
     @property
     def is_ours(self) -> bool:

@@ -107,19 +107,18 @@ def required(value: _Value | None) -> _Value:
     return value
 
 
-def cast(formats: Formats, source: Tensor) -> Cast:
+def cast(formats: Formats, source: Tensor, scale: Tensor | None = None) -> Cast:
     """Makes forward's operand, and in the same pass what backward needs."""
     rows, saves = required(formats.rows), formats.saves
     if isinstance(rows.method, Rule):
-        matrix = formats.matrix(source)
-        scale = _scale(formats, matrix)
+        scale = _scale(formats, matrix := formats.matrix(source), scale)
         packed, columns, mask = BACKENDS[formats.backend].sparsify(
             matrix, rows.dtype, rows.method, True, saves == "columns", scale
         )
         result = Cast(packed, columns, scale, mask)
     elif rows.dtype.itemsize == 1:
-        matrix = formats.matrix(source)
-        scale, forms = _scale(formats, matrix), Forms(cast=True, cast_t=saves == "columns")
+        matrix, forms = formats.matrix(source), Forms(cast=True, cast_t=saves == "columns")
+        scale = _scale(formats, matrix, scale)
         prepared = ops.prepare(matrix, rows.dtype, scale, forms, formats.backend)
         result = Cast(prepared.cast, prepared.cast_t, scale)
     else:
@@ -160,7 +159,7 @@ def columns_of(formats: Formats, saved: Saved, shape: tuple[int, int]) -> Operan
 def prepare_gradient(formats: Formats, grad: Tensor, scale: Tensor | None) -> Operands:
     """Make the operands of a layer's output gradient. A compiled graph supplies the `scale`."""
     backend, matrix, forms = BACKENDS[formats.backend], formats.matrix(grad), formats.wanted
-    scale = _scale(formats, matrix) if scale is None else scale
+    scale = _scale(formats, matrix, scale)
     if forms.cast or forms.cast_t or forms.top or forms.estimate:
         prepared = backend.prepare(matrix, formats.narrowest, scale, forms)
     else:
@@ -189,7 +188,7 @@ def _make(
 ) -> Operand:
     """One operand in a pass of its own: the matrix, or its transpose."""
     if use.dtype.itemsize == 1:
-        scale = _scale(formats, matrix) if scale is None else scale
+        scale = _scale(formats, matrix, scale)
     elif isinstance(use.method, Rule):
         scale = None
     else:
@@ -216,9 +215,9 @@ def _as_operand(
     return Operand(data, scale, None if use.method is None else height, use.dtype)
 
 
-def _scale(formats: Formats, matrix: Tensor) -> Tensor | None:
+def _scale(formats: Formats, matrix: Tensor, known: Tensor | None) -> Tensor | None:
     """The FP8 scale, if any, with room for an estimate, which can be twice the amax."""
-    if (dtype := formats.narrowest).itemsize > 1:
-        return None
+    if (dtype := formats.narrowest).itemsize > 1 or known is not None:
+        return known
     estimates = Format(dtype, MVUE) in (formats.rows, formats.columns)
     return ops.fp8_scale(matrix, dtype, headroom_for(dtype, estimates), formats.backend)

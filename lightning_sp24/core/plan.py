@@ -157,6 +157,7 @@ def _plan_layer(
     # The GEMM writes fp32 at no extra cost, so that autograd need not cast.
     weight_grad = torch.float32 if weight_dtype == torch.float32 else dtype
     is_used_as_is = weight_dtype == dtype and not (gemms.masks_weight or gemms.forward.fp8)
+    is_frozen = weight_dtype == dtype and not (weight_learns or experts)
     return Layer(
         gemms,
         backend,
@@ -165,12 +166,13 @@ def _plan_layer(
         in_features,
         experts,
         request.transposed,
-        request.repacks or is_used_as_is,
-        request.keeps_weight,
+        request.repacks or is_used_as_is or is_frozen,
+        request.keeps_weight and (gemms.forward.fp8 or not is_frozen),
         request.gemms.is_sparse,
         input_grad=x_dtype if grad_enabled and x_learns else None,
         weight_grad=weight_grad if grad_enabled and weight_learns else None,
         bias_grad=bias[1] if bias is not None and grad_enabled and bias[3] else None,
+        is_frozen=is_frozen,
     )
 
 

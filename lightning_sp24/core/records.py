@@ -35,7 +35,7 @@ class Adapter(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """What forward takes. A `Cast` with rows is used as it is; one without may bring a mask."""
+    """What forward takes. A `Cast` without rows may still bring a mask or a scale."""
 
     x: Tensor
     scores: Tensor | None

@@ -2,17 +2,19 @@
 
 import copy
 import pickle
+from functools import partial
 
 import peft
 import pytest
 import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from lightning_sp24 import Sparse24Callback, backends, convert, restore
+from lightning_sp24 import Sparse24Callback, backends, convert, ops, restore
 from lightning_sp24.conversion.convert import sparse_layers
 from lightning_sp24.training.run import Run
-from tests import models
+from tests import models, oracle
 from tests.backends.test_program import assert_two_well_formed
 from tests.conversion.test_fusion import Graphs
 from tests.core.test_mlp import Gated, Plain, data, is_fused, relative_error, results
@@ -266,6 +268,35 @@ def test_a_transformer_joins_the_adapters_of_its_attention_too(run_of, reentrant
     for _ in range(2):
         torch.testing.assert_close(found := step(model), expected)
     assert reentrant or sorted(len(plan.adapted) for plan in plans(found[0])) == [1] * 8 + [3] * 2
+
+
+@pytest.mark.parametrize("options", RECIPES[1::3], ids=str)
+def test_a_frozen_weight_is_saved_as_it_is(run_of, options):
+    model, x = in_16_bits(adapt(Gated())), torch.randn(3, 48).bfloat16().requires_grad_()
+    run_of(model, **options)
+    with torch.autocast("cpu", torch.bfloat16):
+        saved = [tensor for tensor in model(x).grad_fn.saved_tensors if tensor is not None]
+    assert {type(tensor) for tensor in saved if tensor.numel() > 48 * 80 / 4} == {nn.Parameter}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_takes_the_scale_of_forward(device, run_of, reentrant, monkeypatch):
+    model, (x, upstream) = in_16_bits(adapt(Gated())).to(device), data(device, 32)
+    run_of(model, recipe="dense", fp8="all")
+    scaled, fp8_scale = [], ops.fp8_scale
+    monkeypatch.setattr(ops, "fp8_scale", lambda *args: scaled.append(args[0]) or fp8_scale(*args))
+
+    def gradients(run):
+        scaled.clear(), model.zero_grad()
+        with torch.autocast(device, torch.bfloat16):
+            run(x).backward(upstream)
+        return [part.grad for part in model.parameters() if part.requires_grad]
+
+    for _ in range(3):
+        model.up.base_layer.weight.data.mul_(8)  # which leaves no trace
+        expected = gradients(model)
+        oracle.assert_same(gradients(partial(checkpoint, model, use_reentrant=reentrant)), expected)
+    assert device == "cuda" or sum(isinstance(matrix, nn.Parameter) for matrix in scaled) == 3
 
 
 def test_compiled_blocks_share_one_graph(device, run_of):
