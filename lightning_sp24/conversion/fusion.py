@@ -1,4 +1,4 @@
-"""Finding the MLPs in a model's code, and running each as a `FusedMlp`."""
+"""Finding the MLPs in a model's code, and running each as `FusedLayers`."""
 
 import operator
 from collections import Counter
@@ -16,7 +16,7 @@ from lightning_sp24.conversion.tracing import Step, Trace
 from lightning_sp24.internals.sharding import is_dtensor
 from lightning_sp24.nn.known_activations import identify
 from lightning_sp24.nn.linear import SparseLayer
-from lightning_sp24.nn.mlp import FusedMlp, PlainLayer
+from lightning_sp24.nn.mlp import FusedLayers, PlainLayer
 
 # BERT and its relatives split an MLP over two modules, and join them in the second of these.
 _METHODS = ("forward", "feed_forward_chunk")
@@ -46,7 +46,7 @@ class FusedMethod(Override):
             )
             for step in trace.steps
         ]
-        self._mlps = [function for function, *_ in self._calls if isinstance(function, FusedMlp)]
+        self._mlps = [function for function, *_ in self._calls if isinstance(function, FusedLayers)]
         if not self._guards.hold():
             self._report_change()
 
@@ -103,7 +103,7 @@ def unfuse(model: nn.Module) -> None:
 
 
 def trace_mlps(
-    module: nn.Module, name: str, kind: type = SparseLayer, mlp: type = FusedMlp
+    module: nn.Module, name: str, kind: type = SparseLayer, mlp: type = FusedLayers
 ) -> Trace | str:
     """A method's trace with each MLP of `kind` layers as one `mlp`, or why there is none."""
     method = f"{type(module).__name__}.{name}"
@@ -166,7 +166,7 @@ def _members(layers: list[Any], kind: type) -> list[Any]:
     ]
 
 
-def _split_mlp(layers: list[Any], activation: Activation, activate: Any) -> FusedMlp | None:
+def _split_mlp(layers: list[Any], activation: Activation, activate: Any) -> FusedLayers | None:
     """The MLP if tensor parallelism splits it. It replaces its layers' hooks, and guards them."""
     if not is_dtensor(layers[0].weight):
         return None

@@ -18,7 +18,7 @@ class AdaptedLayer(Override):
     def __init__(self, wrapper: Any) -> None:
         super().__init__(wrapper, "forward")
         self._wrapper, self.base_layer, self._guards = wrapper, wrapper.base_layer, Guards()
-        self._state, self._alone = self.base_layer.sp24, FusedLayers([self])
+        self._state, self._alone = self.base_layer.sp24, FusedLayers([self], None, None)
         parts = wrapper.lora_A, wrapper.lora_B, wrapper.lora_dropout
         self._parts = {name: [part[name] for part in parts] for name in wrapper.lora_A}
         self._guards.expect_item(vars(wrapper), "lora_variant", {})
@@ -61,10 +61,8 @@ def is_plain_lora(module: Any) -> bool:
     matrices = set(map(type, (*module.lora_A.values(), *module.lora_B.values())))
     dropouts = set(map(type, module.lora_dropout.values()))
     are_torchs = matrices == {nn.Linear} and dropouts <= {nn.Dropout, nn.Identity}
-    is_converted = type(module.base_layer).forward is SparseLayer.forward
-    return (
-        is_converted and are_torchs and all(map(is_unpatched, (type(module), *matrices, *dropouts)))
-    )
+    are_known = are_torchs and all(map(is_unpatched, (type(module), *matrices, *dropouts)))
+    return are_known and type(module.base_layer).forward is SparseLayer.forward
 
 
 def base_of(module: Any) -> Any:

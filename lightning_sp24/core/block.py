@@ -54,9 +54,15 @@ def forward(plan: Plan, inputs: Inputs) -> Outputs:
     inner = [project(index, x, source) for index in range(len(plan.first_layers))]
     del x
     y = inner[0]
-    if plan.activation is not None:
-        formats = last.input._replace(columns=None)
-        (hidden,) = _activate(plan, inner, routing, _wanted(formats, len(inner) in plan.adapted))
+    if plan.skips_output:
+        weight, given = inputs.parameters[-1].weight, inputs.weight_casts[-1]
+        is_ready = last.is_frozen and (given.scale is not None or not last.gemms.forward.fp8)
+        down = given._replace(data=weight) if is_ready else _cast_weight(last, weight, given)
+        weights.append(saved_weight(last, down))
+        y = y.new_empty((tokens, last.out_features))
+    elif plan.activation is not None:
+        formats = last.input._replace(columns=None, plain=len(inner) in plan.adapted)
+        (hidden,) = _activate(plan, inner, routing, formats.wanted)
         rows = operands.as_operands(formats, hidden, tokens, last.in_features).rows
         y = project(len(inner), required(rows), hidden.plain)
         del hidden, rows
@@ -133,10 +139,6 @@ def saved_weight(layer: Layer, cast: Cast) -> Saved:
     return Saved(data, scale, cast.mask if masks else None)
 
 
-def _wanted(formats: Formats, is_adapted: bool) -> Forms:
-    return formats.wanted._replace(plain=True) if is_adapted else formats.wanted
-
-
 def _cast_weight(layer: Layer, weight: Tensor | None, given: Cast) -> Cast:
     if given.rows is not None:
         return given
@@ -158,9 +160,8 @@ def _through_activation(
         if watch is not None:
             watch(grad_hidden)
     if plan.saves_inner:
-        formats = last.input._replace(rows=None)
-        forms = _wanted(formats, index in plan.adapted)
-        slopes = _wanted(first.gradient, bool(plan.adapted))
+        formats = last.input._replace(rows=None, plain=index in plan.adapted)
+        forms, slopes = formats.wanted, first.gradient._replace(plain=bool(plan.adapted)).wanted
         again, *results = _activate(plan, saved.inner, saved.routing, forms, grad_hidden, slopes)
         adapters.wgrad(index, grad.plain, again.plain)
         hidden = operands.as_operands(formats, again, tokens, last.in_features).columns

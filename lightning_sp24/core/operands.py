@@ -39,6 +39,8 @@ class Formats(NamedTuple):
     """Whether the matrix is stored as its transpose."""
     repacks: bool = False
     """Whether backward starts again from the source, so that forward saves no copy."""
+    plain: bool = False
+    """Whether something besides the GEMMs reads the matrix."""
 
     @property
     def narrowest(self) -> torch.dtype:
@@ -63,7 +65,7 @@ class Formats(NamedTuple):
         top = self.rows == Format(self.narrowest, Rule.ROWWISE_ABS) and self.backend != "cusparselt"
         estimate = self.columns == Format(self.narrowest, MVUE)
         plain = (self.rows and not (cast or top)) or (self.columns and not (cast_t or estimate))
-        return Forms(cast, cast_t, top, estimate, self.column_sums, bool(plain))
+        return Forms(cast, cast_t, top, estimate, self.column_sums, self.plain or bool(plain))
 
     def matrix(self, stored: Tensor) -> Tensor:
         """The stored tensor as a matrix, with its axes of tokens or experts folded into rows."""

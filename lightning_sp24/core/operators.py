@@ -197,7 +197,8 @@ def _expected_cast(
     mask = given.mask
     if mask is None and method is not None:
         mask = source.new_empty(masks.compact_shape(*shape), dtype=torch.int16)
-    return Cast(None, data, _scalar(source) if dtype.itemsize == 1 else None, mask)
+    scale = source.new_empty((), dtype=torch.float32) if dtype.itemsize == 1 else None
+    return Cast(None, data, scale, mask)
 
 
 def _expected_gradients(plan: Plan, grad: Tensor, saved: Flat) -> Flat:
@@ -218,10 +219,6 @@ def _expected_gradients(plan: Plan, grad: Tensor, saved: Flat) -> Flat:
         like = required(record.scores)
         scores = gradient(torch.promote_types(plan.layers[0].dtype, torch.float32), *like.shape)
     return Gradients(x, scores, adapters, list(map(of_parameters, plan.layers))).flatten()
-
-
-def _scalar(beside: Tensor) -> Tensor:
-    return beside.new_empty((), dtype=torch.float32)
 
 
 # ---- A plan as text ----

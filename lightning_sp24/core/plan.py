@@ -52,6 +52,8 @@ class Plan(NamedTuple):
     """For each LoRA adapter, the index of its layer."""
     adapter_grad: torch.dtype | None = None
     """The dtype of all the adapters' gradients, or None if none is needed."""
+    skips_output: bool = False
+    """Whether an MLP computes only what backward needs, and leaves its output unwritten."""
 
     @property
     def first_layers(self) -> tuple[Layer, ...]:

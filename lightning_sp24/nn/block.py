@@ -63,7 +63,16 @@ def call(
     if reuses:
         _reuse_packed(plan, states, parameters[::2], casts)
     kept: list[Cast] = []
-    y = function.eager(plan, (usages, [x_cast, *casts], routing, kept), x, scores, *tensors)
+    arguments = (usages, [x_cast, *casts], routing, kept), x, scores, *tensors
+    if activation is not None and routing is None and ops.is_in_backward():
+        # Checkpointing ends a recomputation by an exception, once it has the last saved tensor.
+        skips, states[-1].ended_recomputation = states[-1].ended_recomputation, True
+        y = function.eager(plan._replace(skips_output=skips), *arguments)
+        states[-1].ended_recomputation = False
+        if skips:  # this time it goes on, and needs the output after all
+            y.data.copy_(torch.no_grad()(function.eager)(plan, *arguments))
+        return y
+    y = function.eager(plan, *arguments)
     if kept:
         _keep(plan, states, x, parameters[::2], kept)
     return y

@@ -1,6 +1,6 @@
 """Calling the converted layers of an MLP, or a layer and its adapters, as one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,14 +37,16 @@ class PlainLayer:
 class FusedLayers:
     """A layer or an MLP as one autograd node and one C call each way, with any LoRA adapters."""
 
-    def __init__(self, layers: Sequence[Any], activation: Activation | None = None) -> None:
-        self._layers, self._activation, self._status = layers, activation, ""
+    def __init__(self, layers: Sequence[Any], activation: Activation | None, activate: Any) -> None:
+        """`activate` is the model's own form of an MLP's `activation`."""
+        self._layers, self._activation, self._activate = layers, activation, activate
         self._bases = [getattr(layer, "base_layer", layer) for layer in layers]
         self._adapted = [pair for pair in enumerate(layers) if hasattr(pair[1], "base_layer")]
-        self._usages = [layer.sp24.usage for layer in self._bases if layer.sp24.usage]
+        self._usages = [base.sp24.usage for base in self._bases if base.sp24.usage and layers[1:]]
+        self.report(FUSED)
 
     def report(self, status: str) -> None:
-        if self._activation is not None and not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling():
             self._status = status
             for usage in self._usages:
                 usage.fusion = status
@@ -73,16 +75,6 @@ class FusedLayers:
         if is_eager and self._status != status and (state.gemms.is_sparse or adapters):
             self.report(status)
         return y
-
-
-class FusedMlp(FusedLayers):
-    def __init__(
-        self, layers: Sequence[Any], activation: Activation, activate: Callable[[Tensor], Tensor]
-    ) -> None:
-        """`activate` is the model's own form of the `activation`."""
-        super().__init__(layers, activation)
-        self._activate = activate
-        self.report(FUSED)
 
     def __call__(self, x: Tensor) -> Tensor:
         if (y := self.as_one(x)) is not None:

@@ -12,10 +12,10 @@ from lightning_sp24.internals import pytorch
 from lightning_sp24.internals.styles import Style, style_of
 from lightning_sp24.nn import split
 from lightning_sp24.nn.linear import SparseLayer, linear
-from lightning_sp24.nn.mlp import FusedMlp
+from lightning_sp24.nn.mlp import FusedLayers
 
 
-class SplitMlp(FusedMlp):
+class SplitMlp(FusedLayers):
     """Column-wise layers, then a row-wise one. It does what their styles would at its two ends."""
 
     def __init__(
@@ -57,7 +57,7 @@ def styles_at_ends(layers: Sequence[Any]) -> tuple[Style, Style] | None:
 
 
 class _Shard:
-    """What a `FusedMlp` needs of a layer."""
+    """What `FusedLayers` needs of a layer."""
 
     training = True  # or `SplitMlp` would have called the whole layers
 

@@ -60,6 +60,8 @@ class LayerState:
     """The packed weight, from a training call until activation checkpointing repeats that call."""
     is_recomputed = False
     """Whether activation checkpointing has repeated a call."""
+    ended_recomputation = False
+    """Whether the latest recomputation stopped at this layer, without using its output."""
 
     def __init__(self, config: LayerConfig, gemms: Gemms, transposed: bool, usage: Usage) -> None:
         self.config, self.gemms, self.usage = config, gemms, usage

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_sp24 import Sparse24Callback, backends, convert, ops, restore
 from lightning_sp24.conversion.convert import sparse_layers
+from lightning_sp24.core import linear
 from lightning_sp24.training.run import Run
 from tests import models, oracle
 from tests.backends.test_program import assert_two_well_formed
@@ -297,6 +298,28 @@ def test_recomputation_takes_the_scale_of_forward(device, run_of, reentrant, mon
         expected = gradients(model)
         oracle.assert_same(gradients(partial(checkpoint, model, use_reentrant=reentrant)), expected)
     assert device == "cuda" or sum(isinstance(matrix, nn.Parameter) for matrix in scaled) == 3
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("options", RECIPES[1:], ids=str)
+def test_recomputation_skips_an_output_only_if_nothing_reads_it(
+    device, run_of, monkeypatch, options, frozen
+):
+    model, (x, upstream) = adapt(Gated(), lora_dropout=0.2).to(device), data(device, 32)
+    run_of(in_16_bits(model) if frozen else model.requires_grad_(), **options)
+    gemms, forward = [], linear.forward
+    monkeypatch.setattr(linear, "forward", lambda *args: gemms.append(1) or forward(*args))
+    for after, counts in ((torch.neg, [6, 5]), (torch.sin, [8, 6])):  # the sine saves its input
+
+        def run(x, after=after):
+            return after(model(x))
+
+        expected = seeded(run, model, x, upstream)
+        for count in counts:
+            gemms.clear()
+            found = seeded(partial(checkpoint, run, use_reentrant=False), model, x, upstream)
+            oracle.assert_same(found, expected)
+            assert len(gemms) == count or device == "cuda"  # where a pass runs only once
 
 
 def test_compiled_blocks_share_one_graph(device, run_of):
