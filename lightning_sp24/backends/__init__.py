@@ -43,10 +43,8 @@ def for_gemms(
 
 
 def for_layer(backend: str, requested: str, outputs: int) -> str:
-    """Under "auto", a layer with too few `outputs` stays on dense kernels. A graph for changing
-    lengths takes ours for all, as it would otherwise be compiled again at each layer's limit.
-    """
-    is_small = statically_known_true(outputs < FEWEST_OUTPUTS)
+    """Under "auto", a layer that is known to have too few `outputs` stays on dense kernels."""
+    is_small = statically_known_true(outputs < FEWEST_OUTPUTS)  # a guard would cause recompiling
     return _too_small() if requested == "auto" and backend == "native" and is_small else backend
 
 

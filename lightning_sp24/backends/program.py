@@ -5,7 +5,6 @@ choices and argument building happen once for each layout, and a torch operation
 would miss raises instead.
 """
 
-import functools
 import math
 from array import array
 from collections.abc import Callable, Hashable, Sequence
@@ -57,19 +56,16 @@ def replay(function: Callable[..., Any], static: Hashable, *tensors: Any) -> Any
         program = _PROGRAMS[key] = _record(function, static, tensors)
 
     device, results = key[5], list(tensors)
-    new = pytorch.empty_strided  # which skips the dispatcher, but knows only the current GPU
-    if device < 0 or device != pytorch.current_device():
-        new = functools.partial(_allocate_beside, tensors[0])
-    for layout in program.allocations:
-        results.append(allocated := new(*layout))
+    is_current = device >= 0 and device == pytorch.current_device()
+    for shape, strides, dtype in program.allocations:
+        if is_current:  # this skips the dispatcher, but knows only the current GPU
+            results.append(allocated := pytorch.empty_strided(shape, strides, dtype))
+        else:
+            results.append(allocated := tensors[0].new_empty_strided(shape, strides, dtype=dtype))
         buffers.append(allocated.data_ptr())
     kernels.run(program.code, device, buffers)
     results.append(None)
     return program.pick_results(results)
-
-
-def _allocate_beside(like: torch.Tensor, *layout: Any) -> torch.Tensor:
-    return like.new_empty_strided(*layout[:2], dtype=layout[2])
 
 
 @dataclass(eq=False)

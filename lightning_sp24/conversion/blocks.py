@@ -6,6 +6,7 @@ A block's description is a plain forward of ours, which the tracer reads in plac
 import dis
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_sp24.nn.guards import full_name, is_unpatched, unmixed_class
@@ -26,24 +27,34 @@ def _chain(feed_forward: Any, x: Tensor) -> Tensor:
     return x
 
 
+def _swiglu(mlp: Any, x: Tensor) -> Tensor:
+    return mlp.down_proj(F.silu(mlp.gate_proj(x)) * mlp.up_proj(x))
+
+
+def _geglu(mlp: Any, x: Tensor) -> Tensor:
+    return mlp.down_proj(F.gelu(mlp.gate_proj(x), approximate="tanh") * mlp.up_proj(x))
+
+
 # Each description, with the names and the operators in the code that it was written for.
 _GATED = _gated, "down_proj act_fn gate_proj up_proj *"
-_PLAIN = _plain, "fc1 activation_fn fc2"
+_GEGLU = _geglu, "down_proj LigerGELUMulFunction apply gate_proj up_proj"
 _LIKE_LLAMA = ("Gemma", "Gemma2", "Gemma3", "Llama", "Mistral", "Olmo", "Olmo2", "Qwen2", "Qwen3")
 _BLOCKS = {
     **{f"transformers.{family}MLP": _GATED for family in _LIKE_LLAMA},
-    **{f"transformers.{family}MLP": _PLAIN for family in ("Phi", "ViT")},
+    **{f"transformers.{family}MLP": (_plain, "fc1 activation_fn fc2") for family in ("Phi", "ViT")},
     "diffusers.FeedForward": (_chain, "len get deprecate net"),
+    "liger_kernel.LigerSwiGLUMLP": (_swiglu, "down_proj _swiglu_dispatch gate_proj up_proj"),
+    "liger_kernel.LigerGEGLUMLP": _GEGLU,
 }
 
 
-def description(module: nn.Module, method: Any) -> Any:
-    """The code to read for one of the module's methods: ours if it is known, or else its own."""
-    cls, code = unmixed_class(module), method.__code__
-    ours, outline = _BLOCKS.get(f"{cls.__module__.partition('.')[0]}.{cls.__name__}", (method, ""))
+def description(method: Any) -> Any:
+    """The code to read for a method: ours if it is a known class's `forward`, or else its own."""
+    library, code = full_name(method).partition(".")[0], method.__code__
+    name = f"{library}.{code.co_qualname.removesuffix('.forward')}"
+    ours, outline = _BLOCKS.get(name, (method, ""))
     operators = [step.argrepr for step in dis.get_instructions(code) if step.opname == "BINARY_OP"]
-    is_own = full_name(method) == f"{full_name(cls)}.forward"
-    return ours if is_own and [*code.co_names, *operators] == outline.split() else method
+    return ours if [*code.co_names, *operators] == outline.split() else method
 
 
 def is_known_attention(module: nn.Module) -> bool:

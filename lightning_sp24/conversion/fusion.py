@@ -106,15 +106,12 @@ def trace_mlps(
     module: nn.Module, name: str, kind: type = SparseLayer, mlp: type = FusedLayers
 ) -> Trace | str:
     """A method's trace with each MLP of `kind` layers as one `mlp`, or why there is none."""
-    method = f"{type(module).__name__}.{name}"
-    if not vars(module).keys().isdisjoint((name, "__getstate__")):
-        return f"another tool has replaced {method}"
     if any(structure.adapted_layer(base_of(child)) for child in module.children()):
         return "it has adapters other than plain LoRA on converted layers"
     try:
         trace = Trace(module, name)
     except Exception as error:  # the model's own code ran, on arguments that it may not expect
-        return f"{method} is not a known MLP: {error}"
+        return f"{type(module).__name__}.{name} is not a known MLP: {error}"
     return trace if _join_mlps(trace, kind, mlp) else _NO_MLP
 
 

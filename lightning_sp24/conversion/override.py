@@ -14,7 +14,7 @@ class Override:
     """A callable in place of a module's method. A copy or a pickle runs the module's own code."""
 
     def __init__(self, module: nn.Module, name: str) -> None:
-        self._module, self._name = module, name
+        self._module, self._name, self._patch = module, name, vars(module).get(name)
         self._attributes = {
             name: MethodType(_wrapper(getattr(type(module), name)), module),
             _ATTRIBUTE: self,
@@ -31,6 +31,8 @@ class Override:
         raise NotImplementedError
 
     def call_own(self, *args: Any, **kwargs: Any) -> Any:
+        if self._patch is not None:
+            return self._patch(*args, **kwargs)
         return getattr(type(self._module), self._name)(self._module, *args, **kwargs)
 
     def remove(self) -> None:
@@ -48,6 +50,8 @@ class Override:
         for name, attribute in self._attributes.items():
             if state.get(name) is attribute:
                 del state[name]
+        if self._patch is not None:
+            state.setdefault(self._name, self._patch)
         return state
 
 

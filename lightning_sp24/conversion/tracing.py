@@ -72,7 +72,12 @@ class Trace:
     def __init__(self, module: nn.Module, name: str) -> None:
         self.steps: list[Step] = []
         self.guards = Guards()
-        method = self.guards.pin(class_attribute, module, name)
+        patch: Any = vars(module).get(name)  # Liger binds its `forward` to each MLP
+        is_bound = getattr(patch, "__self__", None) is module
+        is_known = patch is None or (is_bound and blocks.description(patch) is not patch)
+        if not is_known or "__getstate__" in vars(module):
+            raise TypeError("another tool has replaced it")
+        method = patch.__func__ if patch else self.guards.pin(class_attribute, module, name)
         self.arguments = [Step(self.steps, None) for _ in range(method.__code__.co_argcount - 1)]
         self.steps.clear()
         self.result: Step = self._run(module, method, *self.arguments)
@@ -83,7 +88,7 @@ class Trace:
         if type(method) is not FunctionType:
             raise TypeError("it is not a plain function")
         self.guards.pin_attribute(method, "__code__")  # which reloading in a notebook replaces
-        method, names = blocks.description(module, method), {}
+        method, names = blocks.description(method), {}
         for instruction in dis.get_instructions(method):
             opname, name = instruction.opname, instruction.argval
             if not _INSTRUCTIONS.fullmatch(opname):

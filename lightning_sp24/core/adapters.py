@@ -31,13 +31,14 @@ class Adapters:
 
     def forward(self, index: int, x: Tensor | None, y: Tensor) -> None:
         for _, (a, b, scale, kept) in self._beside(index):
-            h = self._matmul(self._drop(required(x), kept), self._scaled(a, scale))
-            self._backend.add_matmul_(y, h, b.to(self._dtype))
+            a, b = self._backend.dequantize(a, scale, self._dtype), b.to(self._dtype)
+            self._backend.add_matmul_(y, self._matmul(self._drop(required(x), kept), a), b)
 
     def dgrad(self, index: int, grad: Tensor | None, dx: Tensor | None) -> Tensor | None:
         """Give dx with the adapters' terms. It may be overwritten, and is None if not needed."""
         for place, (a, b, scale, kept) in self._beside(index):
-            dh = self._dh[place] = self._matmul(required(grad), self._scaled(b, scale).t())
+            b = self._backend.dequantize(b, scale, self._dtype)
+            dh = self._dh[place] = self._matmul(required(grad), b.t())
             if dx is not None and kept is None:
                 self._backend.add_matmul_(dx, dh, a.to(self._dtype).t())
             elif dx is not None:
@@ -50,15 +51,12 @@ class Adapters:
         dtype = self._plan.adapter_grad
         for place, (a, _, scale, kept) in self._beside(index) if dtype else ():
             dropped = self._drop(required(x), kept)
-            h = self._matmul(dropped, self._scaled(a, scale))
+            h = self._matmul(dropped, self._backend.dequantize(a, scale, self._dtype))
             self.gradients[4 * place] = self._matmul(self._dh[place].t(), dropped.t(), dtype)
             self.gradients[4 * place + 1] = self._matmul(required(grad).t(), h.t(), dtype)
 
     def _beside(self, index: int) -> list[tuple[int, Adapter]]:
         return [pair for pair in enumerate(self._adapters) if self._plan.adapted[pair[0]] == index]
-
-    def _scaled(self, matrix: Tensor, scale: Tensor) -> Tensor:
-        return self._backend.dequantize(matrix, scale, self._dtype)
 
     def _drop(self, matrix: Tensor, kept: Tensor | None) -> Tensor:
         """The product of the two, which is what the activation kernel gives for a ReLU gate."""

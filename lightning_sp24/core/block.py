@@ -97,12 +97,12 @@ def backward(
     if plan.activation is not None:
         parameters[-1], grads = _through_activation(plan, grads.pop(), saved, adapters, watch)
 
-    grad_x, terms = None, list[Any]()
+    grad_x, terms = None, list[Any]([None] * len(grads))
     mask = saved.x.mask if first.gemms.masks_gradient_of("input") else None
     for index, grad_y in enumerate(grads):
-        term = plan.input_grad and linear.dgrad(first, grad_y, saved.weights[index], mask, ends)
-        terms.append(adapters.dgrad(index, grad_y.plain, term))
-        del term
+        if plan.input_grad is not None:
+            terms[index] = linear.dgrad(first, grad_y, saved.weights[index], mask, ends)
+        terms[index] = adapters.dgrad(index, grad_y.plain, terms[index])
         adapters.wgrad(index, grad_y.plain, saved.plain_x)
     if plan.input_grad is not None:
         if plan.routes:

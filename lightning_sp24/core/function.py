@@ -21,7 +21,6 @@ NO_SECOND_DERIVATIVE = (
     "layers that a gradient penalty goes through dense, with `exclude`."
 )
 
-
 Call = tuple[Sequence[Usage | None], Sequence[Cast], Routing | None, list[Cast]]
 """Each layer's usage, the given casts, the routing, and a list for the casts to hand out."""
 

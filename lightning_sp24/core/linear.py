@@ -56,8 +56,7 @@ class Layer(NamedTuple):
     weight_grad: torch.dtype | None
     bias_grad: torch.dtype | None
     is_frozen: bool = False
-    """Whether it is a frozen 16-bit weight. Holding its casts would take far more memory than dense
-    layers do, so each GEMM casts it again, and only its scale is kept."""
+    """Whether the weight is frozen in `dtype`. To save memory, no cast of it is then held."""
 
     @property
     def is_ours(self) -> bool:

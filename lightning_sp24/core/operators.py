@@ -211,9 +211,8 @@ def _expected_gradients(plan: Plan, grad: Tensor, saved: Flat) -> Flat:
         return Parameters(weight, gradient(layer.bias_grad, layer.out_features))
 
     x, scores = gradient(plan.input_grad, *grad.shape[:-1], plan.layers[0].in_features), None
-    record = ForBackward.unflatten(plan, saved)
     adapters: list[Tensor | None] = []
-    for a, b, _, _ in record.adapters:
+    for a, b, _, _ in (record := ForBackward.unflatten(plan, saved)).adapters:
         adapters += *[gradient(plan.adapter_grad, *matrix.shape) for matrix in (a, b)], None, None
     if plan.scores_grad:
         like = required(record.scores)

@@ -18,7 +18,6 @@ from lightning_sp24.ops.gemm import autocast_on
 from lightning_sp24.weights.layer_state import LayerState
 
 _NO_CAST = Cast()
-
 Lora = tuple[int, Tensor, Tensor, float, float]
 """An adapter: the index of its layer in the block, A, B, its scaling, and its rate of dropout."""
 
@@ -94,7 +93,7 @@ def plan_for(
     input = x.shape, x.dtype, (device := x.device), x.requires_grad
     modes = autocast_on(device), torch.is_grad_enabled()
     make = cached_plan if is_eager else make_plan
-    beside = adapters and [(index, facts(a), facts(b)) for index, a, b, _, _ in adapters]
+    beside = [(index, facts(a), facts(b)) for index, a, b, _, _ in adapters] if adapters else ()
     return make(input, *modes, activation, scores_learn, shares_input, tuple(beside), *requests)
 
 

@@ -5,6 +5,7 @@ import functools
 import importlib
 import pickle
 import re
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -101,10 +102,10 @@ def known_class(name):
     return getattr(code, name)(config(hidden_size=32, intermediate_size=48, num_attention_heads=4))
 
 
-@pytest.mark.parametrize("name", blocks._BLOCKS)
+@pytest.mark.parametrize("name", [name for name in blocks._BLOCKS if "liger" not in name])
 def test_a_description_computes_what_its_class_does(name):
     module, x = known_class(name), torch.randn(2, 8, 32)
-    described = blocks.description(module, type(module).forward)
+    described = blocks.description(type(module).forward)
     assert described.__module__ == blocks.__name__
     oracle.assert_same(described(module, x), module(x))
 
@@ -119,6 +120,42 @@ def test_a_known_class_whose_library_has_changed_it_is_read_as_it_is(monkeypatch
     convert(model)
     assert fused_nodes(model(x)) == 1
     torch.testing.assert_close(model(x), forward(model, x))
+
+
+@pytest.mark.parametrize("is_bound", [False, True], ids=["class", "instance"])
+@pytest.mark.parametrize(
+    ("name", "product", "activation"),
+    [
+        ("LigerSwiGLUMLP", "_swiglu_dispatch", "silu"),
+        ("LigerGEGLUMLP", "LigerGELUMulFunction.apply", "gelu_pytorch_tanh"),
+    ],
+)
+def test_an_mlp_that_liger_has_patched_is_fused(name, product, activation, is_bound):
+    """Liger's kernels need a GPU, so this has its classes' outline around torch's functions."""
+    calls = []
+
+    def kernel(gate, up):
+        calls.append(1)
+        return ACT2FN[activation](gate) * up
+
+    liger = {"__name__": "liger_kernel.transformers", "nn": nn, "_swiglu_dispatch": kernel}
+    liger["LigerGELUMulFunction"] = SimpleNamespace(apply=kernel)
+    body = f"return self.down_proj({product}(self.gate_proj(x), self.up_proj(x)))"
+    exec(f"class {name}(nn.Module):\n def forward(self, x): {body}", liger)
+    model, x = known_class("transformers.LlamaMLP"), torch.randn(8, 32)
+    if is_bound:
+        model.forward = liger[name].forward.__get__(model)
+    else:
+        model.__class__ = liger[name]
+    convert(model)
+    outputs = [model(x), torch.compile(model, fullgraph=True, backend="aot_eager")(x)]
+    assert (fused_nodes(outputs[0]), calls) == (1, [])
+    outputs.append(copy.deepcopy(model)(x))
+    with model.up_proj.register_forward_hook(lambda *_: None):
+        outputs.append(model(x))
+    restore(model)
+    torch.testing.assert_close(outputs, [model(x)] * 4)
+    assert len(calls) == 3
 
 
 def test_attention_is_known_while_it_runs_transformers_own_forward(monkeypatch):
@@ -216,7 +253,7 @@ def patched():
     [
         (with_lora, "its adapters are not plain LoRA"),
         (with_a_hook, "a hook is registered inside it"),
-        (patched, "another tool has replaced Plain.forward"),
+        (patched, "Plain.forward is not a known MLP: another tool has replaced it"),
         (ReadsAList, "ReadsAList.forward is not a known MLP: it uses `SCALES`"),
         (in_sequence(nn.GELU(), nn.Dropout(0.5)), "more than a known activation"),
         (lambda: Plain(hidden=60), "the kernels do not take their sizes"),
