@@ -153,7 +153,7 @@ def _is_layer(function: object, kind: type) -> bool:
 def _members(layers: list[Any], kind: type) -> list[Any]:
     """The layers as an MLP takes them, or none. Plain ones can only feed sparse activations."""
     if all(isinstance(base_of(layer), kind) for layer in layers):
-        return [Override.of(layer) or layer for layer in layers]
+        return [layer if base_of(layer) is layer else Override.of(layer) for layer in layers]
     if any(map(Override.of, layers)) or not (
         isinstance(last := layers[-1], SparseLayer) and last.sp24.config.target == "activation"
     ):

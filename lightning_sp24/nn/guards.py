@@ -74,8 +74,8 @@ def _is_same(found: Any, expected: Any) -> bool:
     if isinstance(expected, dict):
         same = all(found.get(key) is value for key, value in expected.items())
         return same and len(found) == len(expected)
-    # Dynamo 2.11 can trace neither `==` on a Python module nor `is` on a list.
-    has_identity = expected is None or isinstance(expected, ModuleType)
+    # Dynamo 2.11 can trace neither `==` on a Python module or a method, nor `is` on a list.
+    has_identity = expected is None or isinstance(expected, ModuleType | MethodType)
     return found is expected if has_identity else found == expected
 
 

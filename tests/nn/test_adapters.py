@@ -18,7 +18,15 @@ from lightning_sp24.training.run import Run
 from tests import models, oracle
 from tests.backends.test_program import assert_two_well_formed
 from tests.conversion.test_fusion import Graphs
-from tests.core.test_mlp import Gated, Plain, data, is_fused, relative_error, results
+from tests.core.test_mlp import (
+    Gated,
+    Plain,
+    compiled_with_checkpointing,
+    data,
+    is_fused,
+    relative_error,
+    results,
+)
 
 ALL = ["gate", "up", "down"]
 RECIPES = [
@@ -330,6 +338,23 @@ def test_compiled_blocks_share_one_graph(device, run_of):
         block.compile(backend=graphs, fullgraph=True)
     assert max(map(relative_error, step(model, autocast=True), eager)) < 0.15
     assert graphs.counts == [1]
+
+
+def test_a_graph_follows_the_adapters_too():
+    torch.compiler.reset()
+    twin, (x, upstream) = with_twin(model := adapt(Gated(), lora_dropout=0.3)), data("cpu", 3, 7)
+    compiled = compiled_with_checkpointing(model, "cpu")
+    for change in (
+        lambda layer: layer.lora_A.requires_grad_(False),
+        lambda layer: layer.enable_adapters(False),
+        lambda layer: setattr(layer, "forward", nn.Linear(48, 80).requires_grad_(False).forward),
+    ):
+        for network in (model, twin):
+            torch.manual_seed(0)
+            change(network.up)
+        found = seeded(compiled, model, x, upstream, autocast=False)
+        expected = seeded(twin, twin, x, upstream, autocast=False)
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_new_length_needs_no_new_graph(run_of, c_calls, monkeypatch):

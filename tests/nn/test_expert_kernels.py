@@ -11,7 +11,7 @@ from lightning_sp24 import backends, convert
 from lightning_sp24.backends import grouped, noise
 from tests import oracle
 from tests.backends.test_kernels import needs_hopper
-from tests.backends.test_program import c_calls, fields_by_operation  # noqa: F401
+from tests.backends.test_program import fields_by_operation
 from tests.mixtures import experts_of, families, masked_copy, routed, wide_mixture
 
 on_hopper = pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_compiled_it_runs_the_same_kernels(family, options, device):
 
 @layouts
 @pytest.mark.parametrize("options", SETTINGS, ids=str)
-def test_every_launch_fits_the_header(family, options, c_calls, monkeypatch):  # noqa: F811
+def test_every_launch_fits_the_header(family, options, c_calls, monkeypatch):
     monkeypatch.setattr(backends, "for_masks", lambda *_: "native")
     experts, _ = converted(wide_mixture(family).bfloat16(), options)
     routed(experts, choices(40), torch.bfloat16)
