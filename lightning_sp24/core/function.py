@@ -21,13 +21,12 @@ NO_SECOND_DERIVATIVE = (
     "layers that a gradient penalty goes through dense, with `exclude`."
 )
 
-
 Call = tuple[Sequence[Usage | None], Sequence[Cast], Routing | None, list[Cast]]
 """Each layer's usage, the given casts, the routing, and a list for the casts to hand out."""
 
 
 class _Eager(torch.autograd.Function):
-    """A block outside any trace. `tensors` are the scores, and each layer's weight and bias."""
+    """A block outside any trace. `tensors` are the scores, the adapters and the parameters."""
 
     @staticmethod
     def forward(ctx: Any, plan: Plan, call: Call, x: Tensor, *tensors: Tensor | None) -> Any:

@@ -55,6 +55,8 @@ class Layer(NamedTuple):
     """The dtype of each gradient, or None if it is not needed."""
     weight_grad: torch.dtype | None
     bias_grad: torch.dtype | None
+    is_frozen: bool = False
+    """Whether the weight is frozen in `dtype`. To save memory, no cast of it is then held."""
 
     @property
     def is_ours(self) -> bool:

@@ -49,12 +49,14 @@ class Guards:
         return self.pin(class_attribute, module, name)
 
     def expect_plain_call(self, module: nn.Module) -> None:
-        """Expect a call of the module to run its class's present `forward`, and nothing else."""
+        """Expect a call of the module to run its present `forward` alone: its class's, or ours."""
         for hooks in pytorch.CALL_HOOKS:
             self.expect_item(vars(module), hooks, {})
             self.expect_item(vars(nn.modules.module), f"_global{hooks}", {})
-        for override in ("forward", pytorch.COMPILED_CALL):
-            self.expect_item(vars(module), override, None)
+        forward = vars(module).get("forward")
+        is_ours = full_name(forward).startswith("lightning_sp24.conversion.override.")
+        self.expect_item(vars(module), "forward", forward if is_ours else None)
+        self.expect_item(vars(module), pytorch.COMPILED_CALL, None)
         cls = self.pin_attribute(module, "__class__")
         self.pin_attribute(cls, "forward")
         self.pin_attribute(cls, "__call__")
@@ -72,8 +74,8 @@ def _is_same(found: Any, expected: Any) -> bool:
     if isinstance(expected, dict):
         same = all(found.get(key) is value for key, value in expected.items())
         return same and len(found) == len(expected)
-    # Dynamo 2.11 can trace neither `==` on a Python module nor `is` on a list.
-    has_identity = expected is None or isinstance(expected, ModuleType)
+    # Dynamo 2.11 can trace neither `==` on a Python module or a method, nor `is` on a list.
+    has_identity = expected is None or isinstance(expected, ModuleType | MethodType)
     return found is expected if has_identity else found == expected
 
 
