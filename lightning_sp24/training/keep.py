@@ -1,12 +1,14 @@
 """The "keep" recipe: finding weights that are already 2:4, and reading masks from their zeros."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from lightning_sp24 import masks
+from lightning_sp24 import masks, ops
 from lightning_sp24.conversion import globs, structure
 from lightning_sp24.conversion.experts import find_stacks
 from lightning_sp24.conversion.selection import EXCLUDED, ROUTER, Decision
@@ -93,11 +95,30 @@ def find_fixed_masks(
     for message, names in refused.items():
         if names:
             raise ValueError(message.format(listing(names)))
+    for decision in (decision for decision in decisions if decision.name in fixed):
+        fixed[decision.name] = _opened(fixed[decision.name], stores[decision.module].shape)
     widened = [
         replace(decision, target="weight", reason="") if decision.name in fixed else decision
         for decision in decisions
     ]
     return widened, fixed
+
+
+def _opened(found: FixedMask, shape: tuple[int, int]) -> FixedMask:
+    """The mask, with room to learn in the rows and columns of zeros that growing a layer leaves.
+
+    A unit that was removed on purpose is zero on both sides, and so gets no gradient.
+    """
+    if 2 * masks.count(found.mask) >= math.prod(shape):
+        return found
+    kept = masks.expand(found.mask, *shape)
+    rows, cols = (torch.arange(size, device=kept.device) for size in shape)
+    is_open = ~kept.any(1, keepdim=True) | ~masks.in_groups(kept).any(0).any(1)[cols // 4]
+    is_favoured = (rows[:, None] % 2) == (cols % 2)  # so that every input reaches some new row
+    scores = (is_open * (1 + is_favoured.half())).masked_fill_(kept, 3)
+    rule = Rule.GREEDY_ABS if found.rule.transposable else found.rule
+    chosen = ops.select_mask(scores, rule, "auto")
+    return found._replace(mask=chosen & masks.compress(kept | is_open))
 
 
 def _may_add(options: Options, decision: Decision) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import replace
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_sp24 import distributed, masks
@@ -41,6 +42,8 @@ class Masking(Feature):
         self._resumed: dict[str, SavedLayer] = {}
         """The saved layers until the first update, as a loop may load the model after them."""
         self._replaced: set[str] = set()
+        self._former: tuple[Position, list[Tensor | None]] | None = None
+        """The position and the masks of the last update, from when the next step begins."""
 
     def begin_batch(self, batch: Batch) -> None:
         expires = batch.position.mask_step != self._position.mask_step
@@ -48,6 +51,8 @@ class Masking(Feature):
             distributed.reshard(self.setup.wrapper)
         self._batches += 1
         self.take_writes()
+        if batch.begins_step:
+            self._former = self._position, [weight.mask for weight in self._weights.values()]
         self._enter(batch.position)
         for group in self.groups:
             masked = group.masked()
@@ -60,6 +65,28 @@ class Masking(Feature):
                 group.refresh(masked)
         self._set_training(True)
 
+    def step_back(self) -> Position | None:
+        """Undoes what `begin_batch` has done since the last update, and gives that position."""
+        if self._former is None:
+            return None
+        (position, former), self._former = self._former, None
+        masks_of = dict(zip(self._weights.values(), former, strict=True))
+        was_refreshed = position.mask_step != self._position.mask_step
+        distributed.reshard(self.setup.wrapper)
+        self.take_writes()
+        self._enter(position)
+        for group in self.groups:
+            for weight in group.weights:
+                is_in_place = weight.mask is masks_of[weight]
+                refreshed = weight.previous_mask if was_refreshed else None
+                if (mask := refreshed if is_in_place else masks_of[weight]) is not None:
+                    group.merge([weight] * (weight.mask is not None))
+                    weight.previous_mask = weight.mask
+                    group.mask([weight], [mask])
+            group.update_masking()
+        self._set_training(False)
+        return position
+
     def before_update(self, stepped: Set[int]) -> None:
         """An optimizer is about to update the parameters whose ids are `stepped`."""
         if any(weight.sums_before_load is not None for weight in self._weights.values()):
@@ -69,7 +96,7 @@ class Masking(Feature):
                 f"These weights have been replaced since their masks were saved, so they get new "
                 f"ones: {listing(sorted(self._replaced))}."
             )
-        self._resumed, self._replaced = {}, set()
+        self._resumed, self._replaced, self._former = {}, set(), None
         try:
             self._trained.see_update(stepped)
         finally:  # a run that is refused gives back the weights that it has presumed to mask

@@ -70,6 +70,8 @@ class Run:
             distiller.check(setup, saved)
         if saved is None:
             setup.warn_of_damage()
+        elif not is_trial:
+            saved.check_timeline(timeline, total_steps)
 
         self.report, weights = setup.carry_out(gemms)
         devices = [weight.store.device for weight in weights.values()]
@@ -153,6 +155,12 @@ class Run:
         for feature in self._features:
             feature.end_batch(ends_step)
         self.is_in_batch = False
+
+    def step_back(self) -> None:
+        """No update has followed the step that began last, so return to the masks before it."""
+        has_pruned = self.setup.recipe.calibrates and self.step == self._calibrator.pruning_step
+        if not has_pruned and (position := self.masking.step_back()):
+            self.step, self.position = self.step - 1, position
 
     def measure(self) -> Statistics:
         self._trained.agree()
@@ -260,7 +268,8 @@ class Run:
                 "callback, or plan a shorter run."
             )
         is_cut_off = is_early and ends_masked and self.position.phase.enabled and not self.is_sparse
-        if not (is_cut_off or (self.awaits_sparsity and self.setup.masks_weights)):
+        is_waiting = self.awaits_sparsity or self.step < self.timeline.first_sparse_step
+        if not (is_cut_off or (is_waiting and self.setup.masks_weights)):
             return None
         due = last_start if is_cut_off else self.dense_until or steps
         return (

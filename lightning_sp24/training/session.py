@@ -83,14 +83,14 @@ class Sparse24Session(Driver):
         self._loaded, self.step = None, steps
         self._interval = run.ranks.first(self._options.log_every_n_steps or _LOG_INTERVAL)
         self._measured_step: int | None = None
-        self._calls, self._calls_per_step = 0, 1
+        self._calls, self._calls_per_step = 0, int(saved is None or not saved.begins_unheard)
         self._is_checked = self._is_paused = self._hears_training = False
         self._stop_listening()
         self._listeners = [counter := StepCounter(optimizers, self._end_step)]
         for module in entry_points(wrapper):
             self._listeners.append(ModelCall(module, self._before_call, self._after_call))
         run.hooks.on_step = counter.hear
-        if saved is None or saved.step == steps:
+        if saved is None or saved.step == steps or saved.begins_unheard:
             self._begin_batch(run)
         self._first_sums = [weight.row_sums() for weight in run.weights.values()]
         return self
@@ -125,7 +125,10 @@ class Sparse24Session(Driver):
             raise RuntimeError("There is no state until the session has started.")
         is_sharded = any(weight.store.is_sharded for weight in run.weights.values())
         kept = run.save(keep=not (is_sharded and run.ranks.index))
-        return replace(kept, steps_taken=self.step).to_dict() if kept else sharing.placeholder()
+        if kept is None:
+            return sharing.placeholder()
+        is_unheard = not self._calls_per_step
+        return replace(kept, steps_taken=self.step, begins_unheard=is_unheard).to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue a saved run. Call it on every rank, before or after the model is loaded."""
@@ -150,6 +153,8 @@ class Sparse24Session(Driver):
         self._stop_listening()
         if run := self._running:
             try:
+                if measures and 0 < self.step == run.step:
+                    run.step_back()
                 if measures and self._measured_step != self.step:
                     self._measure(self.step)
             finally:

@@ -17,6 +17,7 @@ from lightning_sp24 import Sparse24Callback, Sparse24Session, Sparse24TrainerCal
 from tests import models
 from tests.distributed import loop
 from tests.distributed.loop import CASES, STEPS, STOP
+from tests.training import test_distillation as distillation
 
 PLANNED = [("llama", "sparse"), ("llama", "prune"), ("phi3", "sparse"), ("phi3", "prune")]
 
@@ -104,3 +105,26 @@ def in_huggingface(device, folder, is_split=True):
     )
     trainer.train()
     return loop.outcome(loop.whole(model.state_dict()), callback)
+
+
+@mock.patch("accelerate.ParallelismConfig._validate_accelerator", mock.Mock())
+def distilled_in_huggingface(device, folder):
+    """The first step's gradients over four micro-batches, without a teacher and with one."""
+
+    def first_gradients(teacher):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        model = loaded_split("llama", folder / str(bool(teacher)))
+        options = {"ddp_backend": "gloo", "max_steps": 2, "gradient_accumulation_steps": 4}
+        callback = Sparse24TrainerCallback(schedule=distillation.DENSE_AT_FIRST, distill=teacher)
+        trainer = models.hf_trainer(
+            model, [callback], folder, device, noting, per_device_train_batch_size=2, **options
+        )
+        trainer.train_dataset, optimizer = distillation.examples(), trainer.optimizer
+        trainer.train()
+        return [*loop.whole(dict(enumerate(optimizer.seen[0]))).values()]
+
+    def noting(parameters):
+        (optimizer := distillation.Noting(parameters)).param_groups[0]["foreach"] = False
+        return optimizer
+
+    return first_gradients(False), first_gradients(distillation.llama(1))

@@ -7,6 +7,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from tests import oracle
 from tests.distributed import launch, launchers, loop, mesh_scenarios, split_trainers
 from tests.distributed.mesh_scenarios import matched, resumed
+from tests.training import test_distillation as distillation
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +38,15 @@ def test_transformers_tp_plan_equals_one_process(ranks, device, family, case):
 def test_the_huggingface_trainer_equals_one_process(ranks, device, tmp_path):
     expected = split_trainers.in_huggingface(device, tmp_path, is_split=False)
     loop.assert_matches(ranks(2).values("huggingface"), expected, "sparse", device)
+
+
+def test_the_teachers_term_is_scaled_as_the_trainer_scales_a_split_models_loss(ranks):
+    model, batch = split_trainers.pretrained("llama"), distillation.whole_batch()
+    expected = distillation.expected_gradients(model, distillation.llama(1), batch)
+    model(**batch).loss.backward()
+    for plain, distilled in ranks(2).values("distilled"):
+        scale = plain[-1].norm() / model.lm_head.weight.grad.norm()
+        distillation.assert_close([gradient / scale for gradient in distilled], expected)
 
 
 @each(resumed)

@@ -298,6 +298,66 @@ def test_the_term_counts_and_scales_tokens_as_a_loss_that_the_model_never_sees(o
     assert_close(seen[0], [gradient / 2 for gradient in expected])
 
 
+OTHER_TERMS = {
+    "entropy": lambda logits: -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1).mean(),
+    "a divergence": lambda logits: F.kl_div(
+        (logits / 3).log_softmax(-1), torch.full_like(logits, 1 / 64), reduction="batchmean"
+    ),
+    "a head on the logits": lambda logits: F.cross_entropy(
+        logits.mean(1)[:, :3], torch.arange(8) % 3
+    ),
+}
+
+
+@pytest.mark.parametrize("other", OTHER_TERMS.values(), ids=OTHER_TERMS)
+def test_a_second_log_softmax_leaves_the_teachers_term_as_it_is(other):
+    model, batch = llama(), whole_batch()
+    labels = batch.pop("labels")[:, 1:]
+    logits, targets = (network(**batch).logits for network in (model, llama(1)))
+    (mixture(logits[:, :-1], targets[:, :-1], labels) + other(logits) / 3).backward()
+
+    def loss_of(session, output):
+        own = F.cross_entropy(output.logits[:, :-1].mT, labels)
+        return session.distilled(own + other(output.logits))
+
+    seen = step_in_session(llama(), batch, loss_of, distill=llama(1))[0]
+    assert_close(seen[0], gradients(model.parameters()))
+
+
+def test_cross_entropies_of_other_tokens_each_scale_their_own():
+    model, batch = llama(), {"input_ids": (ids := whole_batch()["input_ids"])}
+    early, late = ids.where(torch.arange(16) < 4, -100), ids.where(torch.arange(16) >= 4, -100)
+    logits = model(ids).logits, llama(1)(ids).logits
+    (mixture(*logits, early) / 10 + mixture(*logits, late)).backward()
+
+    def loss_of(session, output):
+        first, second = (F.cross_entropy(output.logits.mT, labels) for labels in (early, late))
+        return session.distilled(first / 10 + second)
+
+    seen = step_in_session(llama(), batch, loss_of, distill=llama(1))[0]
+    assert_close(seen[0], gradients(model.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("own", "cause"),
+    [
+        (lambda logs, ids: F.nll_loss(logs, ids) + (logs.exp() * logs).sum(), "both use one"),
+        (
+            lambda logs, ids: F.nll_loss(logs, ids) + F.cross_entropy(logs, ids.roll(1, 1)),
+            "two cover the same",
+        ),
+    ],
+)
+def test_terms_that_cannot_be_told_apart_are_refused(own, cause):
+    batch = {"input_ids": (ids := whole_batch()["input_ids"])}
+
+    def loss_of(session, output):
+        return session.distilled(own(output.logits.mT.log_softmax(1), ids))
+
+    with pytest.raises(ValueError, match=cause):
+        step_in_session(llama(), batch, loss_of, distill=llama(1))
+
+
 def test_padding_does_not_count_behind_virtual_tokens():
     def prompted(seed):
         config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)

@@ -12,7 +12,7 @@ from torch import nn
 from lightning_sp24 import Phase, Sparse24Session, Sparse24Warning
 from tests import models, oracle
 from tests.callbacks import runs
-from tests.training.loops import loss_of, network, sgd, train
+from tests.training.loops import by_hand, loss_of, network, sgd, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_sp24.Sparse24Warning")
 
@@ -58,6 +58,39 @@ def test_no_evaluation_changes_the_weights(make, recipe, call):
     assert any((weight == 0).float().mean() == 0.5 for weight in wanted.values())
     for evaluate in EVALUATIONS.values():
         oracle.assert_same(trained(make, recipe, call, evaluate), wanted)
+
+
+@pytest.mark.parametrize("stop", [2, 4, 5], ids=["dense start", "sparse", "before a dense end"])
+@pytest.mark.parametrize("call", [loss_of, lambda model, x: loss_of(model.forward, x)])
+def test_an_early_stop_ends_under_the_masks_that_it_trained(stop, call):
+    def run(steps, states=()):
+        optimizer = sgd((model := network()).parameters())
+        schedule = [Phase(2), Phase(5, enabled=False)]
+        parts = model, optimizer, Sparse24Session(model, optimizer, schedule=schedule)
+        for part, state in zip(parts, states, strict=False):
+            part.load_state_dict(state)
+        with parts[2] as session:
+            train(model, [optimizer], range(session.step, steps), call=call)
+            loss_of(model, torch.ones(2, 16))  # an evaluation, with gradients on
+        return [part.state_dict() for part in parts]
+
+    stopped, wanted = run(stop), network()
+    if stop == 2:
+        train(wanted, [sgd(wanted.parameters())], range(stop))
+    torch.testing.assert_close(stopped[0], by_hand(stop, 2, 0) if stop > 2 else wanted.state_dict())
+    oracle.assert_same(run(STEPS, stopped)[0], run(STEPS)[0])
+
+
+@pytest.mark.parametrize("total_steps", [3, 5, 6])
+def test_a_resumed_run_may_not_be_so_short_that_a_phase_has_passed(total_steps):
+    optimizer = sgd((model := network()).parameters())
+    options = {"schedule": [Phase(0.3), Phase(0.7, enabled=False)]}
+    with Sparse24Session(model, optimizer, total_steps=100, **options) as first:
+        train(model, [optimizer], range(5))
+    second = Sparse24Session(model, optimizer, total_steps=total_steps, **options)
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(ValueError, match=r"has taken 5 steps.*whole run's length"):
+        second.start()
 
 
 def test_a_frozen_layer_that_no_gradient_reaches_is_calibrated(capsys):
@@ -195,3 +228,25 @@ def test_24_weights_that_are_loaded_after_the_start_keep_their_zeros(total_steps
         model.load_state_dict(loaded)
         train(model, [optimizer], range(STEPS))
     oracle.assert_same(model.state_dict(), loaded)
+
+
+@pytest.mark.parametrize("mask_of", [oracle.rowwise_mask, oracle.optimal_mask])
+def test_keep_lets_a_grown_layers_zeros_learn_and_a_removed_units_stay(mask_of):
+    first, _, last = model = network()
+    for layer in (first, last):
+        layer.weight.data *= mask_of(layer.weight)
+    first.weight.data[34:] = 0  # new units that their biases wake
+    first.weight.data[:4], first.bias.data[:4], last.weight.data[:, :4] = 0, 0, 0
+    last.weight.data[:, 8:12] = 0  # new inputs
+    before, optimizer = copy.deepcopy(model), sgd(model.parameters())
+    with Sparse24Session(model, optimizer, recipe="keep"):
+        train(model, [optimizer], range(3))
+    assert first.weight[34:].any(1).all()
+    assert last.weight[:, 8:12].any(0).all()
+    assert not first.weight[:4].any()
+    assert not last.weight[:, :4].any()
+    assert (first.weight[:34] != 0).equal(before[0].weight[:34] != 0)
+    assert (last.weight[:, 12:] != 0).equal(before[2].weight[:, 12:] != 0)
+    for weight in (first.weight, last.weight):
+        assert weight.equal(weight * oracle.rowwise_mask(weight))
+        assert mask_of is oracle.rowwise_mask or oracle.is_24_both_ways(weight)

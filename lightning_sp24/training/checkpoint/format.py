@@ -4,6 +4,7 @@ The stored form holds only primitives and plain tensors. It is described in docs
 promised for good: a change needs a new `FORMAT`, and a reader for the old one.
 """
 
+import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -18,6 +19,7 @@ from lightning_sp24.pruning.in_run.saved import SavedCalibration
 from lightning_sp24.training.checkpoint import migration
 from lightning_sp24.training.options import Options
 from lightning_sp24.training.recipes import Recipe
+from lightning_sp24.training.schedule import Timeline
 from lightning_sp24.weights.saved import SavedLayer
 from lightning_sp24.weights.store import features
 
@@ -59,6 +61,8 @@ class SavedRun:
     """The frozen, trained layers that the default recipe has left out."""
     steps_taken: int | None = None
     """The steps that a session has finished. It can be saved in the middle of one."""
+    begins_unheard: bool = False
+    """Whether a session hears no training call, and so begins each step as the last one ends."""
 
     @property
     def awaits_sparsity(self) -> bool:
@@ -85,6 +89,7 @@ class SavedRun:
             )
         is_checked = stored["format"] == FORMAT or "checksum" in stored
         known = dict(stored) if is_checked else migration.to_current(stored, options)
+        known.setdefault("begins_unheard", False)
         if known.get("calibration") is not None:
             known["calibration"] = _read(SavedCalibration, known["calibration"], "its calibration")
         known["recipe"] = _read(Recipe, known.get("recipe"), "its recipe")
@@ -106,6 +111,18 @@ class SavedRun:
         if is_checked and stored.get("checksum") != checksum(content):
             raise damaged("it does not match its checksum")
         return replace(run, layers=layers)
+
+    def check_timeline(self, timeline: Timeline, total_steps: int | None) -> None:
+        """Refuses to continue in a run so much shorter that its end, or a phase, has passed."""
+        steps = self.step + 1 if self.steps_taken is None else self.steps_taken
+        skips = timeline.position(steps).index > self.phase + 1
+        has_moved = len(self.starts) == len(timeline.starts) and self.starts != [*timeline.starts]
+        if has_moved and (skips or steps >= (total_steps or math.inf)):
+            raise CheckpointError(
+                f"The checkpoint has taken {steps} steps, with phases from steps {self.starts}. A "
+                f"run of {total_steps} moves those to {[*timeline.starts]}, so one would never be "
+                "trained as planned. Give the whole run's length, with the steps already taken."
+            )
 
     def check_layers(self, chosen: Mapping[str, tuple[nn.Module, LayerConfig]]) -> None:
         """Refuses to continue in a run that has `chosen` other layers, or other patterns."""

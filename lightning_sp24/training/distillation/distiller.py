@@ -216,11 +216,11 @@ class Distiller(Feature):
         is_mean = call.kwargs.get("num_items_in_batch") is None
         both = logits.detach(), teacher.predict(self._teacher_for(call), call, logits)
 
-        def gradient(labelled: Tensor, weight: Tensor) -> Tensor:
-            counted, factor = _weigh(labelled, real, is_mean)
+        def gradient(weights: Tensor) -> Tensor:
+            counted, factor = _weigh(labelled := weights != 0, real, is_mean)
             total, gradient = self._divergence(*both, counted)
             self._report(counted.sum(), total)
-            return gradient.mul_(weight * factor)
+            return gradient.mul_((weights * (factor * labelled.sum())).unsqueeze(-1))
 
         return weighting.add_gradient(loss, logits, readers, gradient)
 

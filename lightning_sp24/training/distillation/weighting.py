@@ -2,6 +2,7 @@
 
 For any cross-entropy, the gradient of a token's log-probabilities sums to minus that token's
 weight in the loss. So shifted or smoothed labels, divisors and loss scales need no code here.
+Other terms of the same logits, such as an entropy or a divergence, look up no labels.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,9 +17,14 @@ from lightning_sp24.training.distillation import calls
 
 Edge = tuple[Any, int]
 """A node of autograd's graph, and the place of a tensor among its forward outputs."""
-Reader = Callable[[tuple[Tensor, ...]], tuple[Tensor, Tensor]]
-"""From the gradients that reach a node: the rows of the logits that count, and their weight."""
+Reader = Callable[[Tensor], Tensor]
+"""From the gradient that reaches an edge, the weight in the loss of each row of the logits."""
 Readers = list[tuple[Edge, Reader]]
+_SECOND_TERM = (
+    "`distill` counts and scales tokens as the loss's cross-entropy does, and cannot tell that "
+    "from another term of the same logits: {}. Mixed labels can be given to one `cross_entropy` "
+    "as probabilities. Give any other term a `log_softmax` of its own."
+)
 
 
 def edges_down_to(loss: Tensor, goal: Any) -> list[Edge]:
@@ -58,8 +64,29 @@ def find_readers(loss: Tensor, call: calls.Call, logits: Tensor) -> Readers | No
             readers += ((edge, partial(_read_softmax, dim, path[1:])) for path in paths)
         elif node is goal[0] and not shape and is_plain_mean:
             # One compiled graph holds the head and the loss, so only the labels can be seen.
-            readers.append((edge, partial(_read_mean, edge[1], labels.to(logits.device) >= 0)))
-    return readers
+            readers.append((edge, partial(_spread, labels.to(logits.device) >= 0)))
+    return _cross_entropies(readers, [node for node, _ in edges])
+
+
+def _cross_entropies(readers: Readers, nodes: list[Any]) -> Readers:
+    """Those that look up labels or, if none does, those that are linear in their log-softmax."""
+    labelled, nonlinear = set(), set()
+    for node in nodes:
+        inputs = _inputs(node)
+        if node.name().startswith(("NllLoss", "GatherBackward", "IndexBackward")):
+            while len(inputs) == 1 and not inputs[0].name().startswith("LogSoftmaxBackward"):
+                inputs = _inputs(inputs[0])
+            labelled.update(inputs if len(inputs) == 1 else ())
+        elif node.name().startswith("ExpBackward" if len(inputs) == 1 else "MulBackward"):
+            nonlinear.update(inputs)
+    chosen = [(edge, reader) for edge, reader in readers if edge[0] in labelled]
+    if any(edge[0] in nonlinear for edge, _ in chosen):
+        raise ValueError(_SECOND_TERM.format("both use one `log_softmax`"))
+    return chosen or [(edge, reader) for edge, reader in readers if edge[0] not in nonlinear]
+
+
+def _inputs(node: Any) -> list[Any]:
+    return [below for below, _ in node.next_functions if below]
 
 
 def _source(logits: Tensor) -> Edge:
@@ -87,42 +114,41 @@ def _paths(edge: Edge, goal: Edge) -> Iterator[list[tuple[Edge, int]]]:
                 yield from ([(edge, index), *path] for path in _paths(below, goal))
 
 
-def _read_softmax(
-    dim: int, path: list[tuple[Edge, int]], gradients: tuple[Tensor, ...]
-) -> tuple[Tensor, Tensor]:
-    weights = gradients[0].sum(dim, keepdim=True, dtype=torch.float32).abs()
-    marks = (weights != 0).to(gradients[0].dtype).expand_as(gradients[0])
+def _read_softmax(dim: int, path: list[tuple[Edge, int]], gradient: Tensor) -> Tensor:
+    weights = gradient.sum(dim, keepdim=True, dtype=torch.float32).abs()
+    marks = (weights != 0).to(gradient.dtype).expand_as(gradient)
     for (node, place), index in path:  # each node's own backward takes the rows to where they were
         if callable(node):  # those written in Python, such as DDP's, only pass them on
             moved = node(*(marks if n == place else None for n in range(len(node._input_metadata))))
             marks = moved if isinstance(moved, Tensor) else moved[index]
-    counted = marks.any(-1)
-    return counted, weights.sum() * counted.sum() / weights.count_nonzero().clamp(min=1)
+    return marks.any(-1) * (weights.sum() / weights.count_nonzero().clamp(min=1))
 
 
-def _read_mean(place: int, counted: Tensor, gradients: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-    return counted, gradients[place].float()
+def _spread(counted: Tensor, gradient: Tensor) -> Tensor:
+    return counted * (gradient.float() / counted.sum().clamp(min=1))
 
 
 def add_gradient(
-    loss: Tensor, logits: Tensor, readers: Readers, term: Callable[[Tensor, Tensor], Tensor]
+    loss: Tensor, logits: Tensor, readers: Readers, term: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """The loss, whose backward now adds `term(counted rows, their weight)` at the logits."""
-    found, (head, place), terms = list[tuple[Tensor, Tensor]](), _source(logits), [term]
+    """The loss, whose backward now adds `term(each row's weight)` at the logits."""
+    found, (head, place), terms = list[Tensor](), _source(logits), [term]
 
     def read(source: int, reader: Reader, gradients: tuple[Any, ...]) -> None:
         if gradients[source] is not None:
-            found.append(reader(gradients))
+            found.append(reader(gradients[source]))
 
     @torch.no_grad()
     def add(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
         if not found:
             return gradients
-        counted, weights = (torch.stack(parts) for parts in zip(*found, strict=True))
+        weights = torch.stack(found)
         found.clear()
+        if len(weights) > 1 and weights.count_nonzero(0).max() > 1:
+            raise ValueError(_SECOND_TERM.format("two cover the same tokens"))
         # The term holds both models' logits, which must not live as long as the user's loss.
         is_kept = pytorch.keeps_graph()
-        gradient = (terms[0] if is_kept else terms.pop())(counted.any(0), weights.sum())
+        gradient = (terms[0] if is_kept else terms.pop())(weights.sum(0))
         total = gradient.to(gradients[place]).add_(gradients[place])
         return *gradients[:place], total, *gradients[place + 1 :]
 
