@@ -54,7 +54,9 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
             wrapper, saved = link.trainer.model_wrapped, link.load(self._options)
         model, optimizers = kwargs["model"], [*filter(None, [kwargs.get("optimizer")])]
         steps, ranks = state.max_steps, args.world_size
-        self._start(run := Run(self._options, model, steps, wrapper, saved, ranks, optimizers))
+        run = Run(self._options, model, steps, wrapper, saved, ranks, optimizers)
+        _refuse_reference(link and link.trainer, run)
+        self._start(run)
         self._interval = run.ranks.first(self._options.log_every_n_steps or 0)
         self._link, self._measured_step, self._has_unlogged_stats = link, None, False
         if link:
@@ -63,7 +65,6 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
             Patch(link.trainer, "training_step", self._training_step)
             if run.distiller:
                 link.mix_losses(run.distiller.mix)
-            _warn_of_reference(link.trainer, run)
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -177,12 +178,13 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
         return run.save(keep=args.should_save, with_frozen=not adapters_only)
 
 
-def _warn_of_reference(trainer: Any, run: Run) -> None:
-    """Warns of a reference model in TRL's DPO and its relatives, which would stay unpruned."""
+def _refuse_reference(trainer: Any, run: Run) -> None:
+    """Refuses a reference model in TRL's DPO and its relatives, which would stay unpruned."""
     prunes = not all(weight.is_fixed for weight in run.weights.values())
     if prunes and run.setup.masks_weights and getattr(trainer, "ref_model", None) is not None:
-        warn(
+        run.finish(prune=False)
+        raise ValueError(
             "The trainer has a reference model, which stays as it is while the policy is pruned. "
-            "The loss takes the difference for something learnt. Prune first, and use the 2:4 "
-            "model as both the policy and the reference."
+            "The loss would take the difference for something learnt. Prune first, and use the "
+            "2:4 model as both the policy and the reference."
         )

@@ -28,7 +28,7 @@ from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.oneshot import sampling
 from lightning_sp24.pruning.oneshot.prune import select_layers, usable_device
 from lightning_sp24.pruning.report import describe_scores
-from lightning_sp24.recovery.prune import Plan, prune, prune_and_recover
+from lightning_sp24.recovery.prune import Plan, prune_as_planned
 from lightning_sp24.serving import packed_file, packed_folder
 
 
@@ -88,9 +88,7 @@ def _prune_and_save(args: argparse.Namespace, out: Path, plan: Plan, device: tor
     texts = None if args.data is None else data_files.read_texts(args.data, args.column)
     model, tokenizer = _pretrained.load(args.model, in_16_bits=args.packed or args.fp8)
     options = {"layers": args.layers, "exclude": args.exclude, "pattern": args.pattern}
-    choice = select_layers(model, **options)
-
-    tokens = args.tokens or choice.default_tokens(device)
+    tokens = args.tokens or select_layers(model, **options).default_tokens(device)
     batches = None
     if texts is not None:
         if tokenizer is None:
@@ -99,15 +97,9 @@ def _prune_and_save(args: argparse.Namespace, out: Path, plan: Plan, device: tor
         rows = _pretrained.encode(texts, tokenizer, tokens, length, most=plan.tokens)
         first, rest = rows.tensor_split([-(-tokens // rows.shape[1]) if plan.tokens else len(rows)])
         batches = [*sampling.as_batches(first), *filter(len, sampling.as_batches(rest))]
-    elif not plan.tokens:
-        batches = [
-            *sampling.as_batches(sampling.sample_text(model, tokens, args.sequence_length, device))
-        ]
-    if plan.tokens:
-        plan = plan._replace(calibration_tokens=tokens)
-        report = prune_and_recover(model, batches, options, device, plan)
-    else:
-        report = prune(model, batches, device=device, **options)
+    report = prune_as_planned(
+        model, batches, options, device, plan._replace(calibration_tokens=tokens)
+    )
     if dist.is_initialized() and dist.get_rank():
         return
     dense_bytes = sum(weight.nbytes for weight in model.parameters())

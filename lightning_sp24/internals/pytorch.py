@@ -27,6 +27,8 @@ empty_strided = _private("torch._C._dynamo.guards._empty_strided_cuda")
 reserved_sms = _private("torch._C._get_sm_carveout_experimental", lambda: None)
 
 dispatch_modes = _private("torch._C._len_torch_dispatch_stack")
+active_function_modes = _private("torch.overrides._get_current_function_mode_stack")
+active_dispatch_modes = _private("torch.utils._python_dispatch._get_current_dispatch_mode_stack")
 graph_task = _private("torch._C._current_graph_task_id")
 keeps_graph = _private("torch._C._autograd._get_current_graph_task_keep_graph")
 is_under_functorch = _private("torch._C._are_functorch_transforms_active")

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_sp24.conversion.structure import uncompiled
+from lightning_sp24.internals import pytorch
 from lightning_sp24.internals.huggingface import HAS_OUTPUT_HOOKS
-from lightning_sp24.internals.pytorch import COMPILED_CALL
 
 _REGISTRIES = [name for name, member in vars(nn.Module()).items() if isinstance(member, dict)]
 _Nest = TypeVar("_Nest")
@@ -49,6 +49,7 @@ class Scratch:
         configs: list[Any] = [members.get("config") for _, members, _ in self._originals]
         self._caching = [config for config in configs if getattr(config, "use_cache", 0) is True]
         self._was_fused = torch.backends.mha.get_fastpath_enabled()
+        self._modes = _active_modes()
 
     def __enter__(self) -> None:
         for module, members, _ in self._originals:
@@ -67,8 +68,15 @@ class Scratch:
         for config in self._caching:
             config.use_cache = True
         torch.backends.mha.set_fastpath_enabled(self._was_fused)
+        for mode in reversed(_active_modes()):  # Ctrl-C can come just before a `with` exits one
+            if mode not in self._modes:
+                mode.__exit__(None, None, None)
 
     __exit__ = restore
+
+
+def _active_modes() -> list[Any]:
+    return [*pytorch.active_function_modes(), *pytorch.active_dispatch_modes()]
 
 
 class _CopyingTensors(TorchFunctionMode):
@@ -96,7 +104,7 @@ def bare_copy(module: nn.Module, replacements: Mapping[nn.Module, nn.Module]) ->
         vars(bare)[key] = copy.copy(value) if isinstance(value, list | dict | set) else value
         if is_plain_method(value, module):
             vars(bare)[key] = MethodType(value.__func__, bare)
-    vars(bare)[COMPILED_CALL] = None
+    vars(bare)[pytorch.COMPILED_CALL] = None
     vars(bare).pop(HAS_OUTPUT_HOOKS, None)  # so transformers adds its own again
     nn.Module.__init__(bare)
     bare.training = False

@@ -101,12 +101,8 @@ def _fit(
         merged, experts = _matrices(model, bases)
         names = {merged[name]: name for name in kept}
         choice, device = oneshot.Choice(names, kept, {}, experts), next(model.parameters()).device
-        report, weights = oneshot.solve(model, batches, choice, device)
-    if report.skipped:
-        warn(
-            f"The batches did not reach {listing(report.skipped, 3)}, so the part of their update "
-            "that falls on pruned weights is dropped. Pass batches that reach them."
-        )
+        unreached = "the part of their update that falls on pruned weights is dropped"
+        report, weights = oneshot.solve(model, batches, choice, device, unreached)
     print(f"lightning_sp24: merged the adapters; {describe_scores(report)}", flush=True)
     return {names[layer]: weight for layer, weight in weights.items()}
 

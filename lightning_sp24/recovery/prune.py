@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,9 +66,7 @@ def prune(
     options = {"layers": layers, "exclude": exclude, "pattern": pattern}
     folder = None if checkpoint is None else Path(checkpoint)
     plan = Plan(plain_number(recover_tokens), plain_number(sampled_tokens), folder).checked()
-    if not plan.tokens:
-        return oneshot.prune(model, batches, layers, exclude, pattern, device)
-    return prune_and_recover(model, batches, options, device, plan)
+    return prune_as_planned(model, batches, options, device, plan)
 
 
 class Plan(NamedTuple):
@@ -87,111 +86,105 @@ class Plan(NamedTuple):
 
 
 @torch.inference_mode(False)
-def prune_and_recover(
+def prune_as_planned(
     model: nn.Module,
     batches: Iterable[Any] | None,
     options: Mapping[str, Any],
     device: torch.device | str | int | None,
     plan: Plan,
 ) -> PruningReport:
-    """`options` select the layers. The work is done on replicas, and only then is it written."""
-    weights: dict[Tensor, Tensor] = {}
-    try:
-        job = _Job(model, batches, options, device, plan)
-        with redirect_stdout(None if job.ranks.index else sys.stdout):
-            report, weights = job.run()
-            oneshot.write(weights)
-            print(f"lightning_sp24: {describe_scores(report)}", flush=True)
-    except KeyboardInterrupt as interrupt:
-        oneshot.write(weights)
-        interrupt.__notes__ = [f"The model is {'wholly pruned' if weights else 'as it was'}."]
-        raise
-    if not report.score <= max(report.one_shot or 0, report.loss_before or 0):
+    """`prune`, with the further settings that the command has. `options` select the layers."""
+    student, choice = model, oneshot.select_layers(model, **options)
+    target = oneshot.usable_device(next(model.parameters()).device if device is None else device)
+    ranks = Ranks(dist.get_world_size() if plan.tokens and dist.is_initialized() else 1, target)
+    if plan.tokens:  # recovery works on a replica, and only then writes to the model
+        student = replicas.replica(model, is_shared=False)
+        choice = oneshot.select_layers(student, **options)
+    job = _Job(model, student, choice, plan, ranks, target)
+    if batches is None or plan.sampled_tokens:
+        sampling.check_can_sample(model)
+    with redirect_stdout(None if ranks.index else sys.stdout):
+        work = job.recover if plan.tokens else job.solve
+        report = oneshot.run_and_write(model, partial(work, batches))
+        print(f"lightning_sp24: {describe_scores(report)}", flush=True)
+    if plan.tokens and not report.score <= max(report.one_shot or 0, report.loss_before or 0):
         warn("Recovery has made the held-out score worse. Give it more text, or leave it off.")
     return report
 
 
-class _Job:
-    def __init__(
-        self,
-        model: nn.Module,
-        batches: Iterable[Any] | None,
-        options: Mapping[str, Any],
-        device: torch.device | str | int | None,
-        plan: Plan,
-    ) -> None:
-        """Checks the call and reads its batches."""
-        self._model, self._options, self._plan = model, options, plan
-        self._choice = oneshot.select_layers(model, **options)
-        home = next(model.parameters()).device
-        self._device = oneshot.usable_device(home if device is None else device)
-        self.ranks = Ranks(dist.get_world_size() if dist.is_initialized() else 1, self._device)
-        if batches is None or plan.sampled_tokens:
-            sampling.check_can_sample(model)
+class _Job(NamedTuple):
+    model: nn.Module
+    student: nn.Module
+    choice: oneshot.Choice
+    plan: Plan
+    ranks: Ranks
+    device: torch.device
+
+    def solve(self, batches: Iterable[Any] | None) -> tuple[PruningReport, oneshot.Weights]:
+        batches = feed.as_batches(self.own_text()) if batches is None else batches
+        return oneshot.solve(self.student, batches, self.choice, self.device)
+
+    def own_text(self) -> Tensor:
+        tokens = self.plan.calibration_tokens or self.choice.default_tokens(self.device)
+        text = sampling.sample_text(self.student, tokens, self.plan.sequence_length, self.device)
+        return self.ranks.first(text)
+
+    def recover(self, batches: Iterable[Any] | None) -> tuple[PruningReport, oneshot.Weights]:
+        began, (model, student, choice, plan, ranks, device) = time.perf_counter(), self
         reader = iter(()) if batches is None else each_batch(model, batches)
-        self._first = take(
-            reader, plan.calibration_tokens or budget.MOST_TOKENS, budget.MOST_BATCHES
-        )
-        self._further = take(reader, plan.tokens - sum(batch.tokens for batch in self._first))
-        self._task = {
+        first = take(reader, plan.calibration_tokens or budget.MOST_TOKENS, budget.MOST_BATCHES)
+        further = take(reader, plan.tokens - sum(batch.tokens for batch in first))
+        task = {  # what a checkpoint, and the other ranks, have to have in common with this call
             "model": checksum(model.state_dict()),
-            "text": checksum(dict(enumerate(deep_tensors((self._first, self._further))))),
-            "choice of layers": checksum(self._choice.rules),
+            "text": checksum(dict(enumerate(deep_tensors((first, further))))),
+            "choice of layers": checksum(choice.rules),
             "number of tokens": checksum(tuple(plan._replace(folder=None))),
         }
-        """What a checkpoint, and the other ranks, have to have in common with this call."""
-        if any(other != self._task for other in self.ranks.gather(self._task)):
+        if any(other != task for other in ranks.gather(task)):
             raise ValueError("Give every rank the same model, options and batches, to share out.")
-
-    def run(self) -> tuple[PruningReport, dict[Tensor, Tensor]]:
-        """Gives the report, and the new value of each of the model's parameters that has one."""
-        began, model = time.perf_counter(), self._model
-        with Checkpoints(self._plan.folder, self._task, self.ranks) as checkpoints:
-            student = replicas.replica(model, is_shared=False)
+        with Checkpoints(plan.folder, task, ranks) as checkpoints:
             if (start := checkpoints.start()) is None:
-                checkpoints.save_start(start := self._begin(student))
-            seen, held_out = budget.split_held_out(self._first or feed.as_batches(start.text))
-            batches = [*seen, *self._further, *feed.as_batches(start.more_text)]
-            recovery = Recovery(model, student, start.pruned, held_out, self.ranks, self._device)
-            weights, tokens = recovery.run(batches, self._plan.tokens, checkpoints)
-        first, after = PruningReport(**start.report), self._score(weights, held_out)
-        if first.output_error is None:
-            report = replace(first, loss_after=float(after))
+                checkpoints.save_start(start := self.begin(first))
+            seen, held_out = budget.split_held_out(first or feed.as_batches(start.text))
+            recovery = Recovery(model, student, start.pruned, held_out, ranks, device)
+            batches = [*seen, *further, *feed.as_batches(start.more_text)]
+            weights, tokens = recovery.run(batches, plan.tokens, checkpoints)
+        report, after = PruningReport(**start.report), self.score(weights, held_out)
+        report = replace(report, recovered_tokens=tokens, one_shot=report.score)
+        if report.output_error is None:
+            report = replace(report, loss_after=float(after))
         else:
-            report = replace(
-                first, output_error=whole_model.change(self._score({}, held_out), after)
-            )
-        seconds = time.perf_counter() - began
-        report = replace(report, recovered_tokens=tokens, one_shot=first.score, seconds=seconds)
+            change = whole_model.change(self.score({}, held_out), after)
+            report = replace(report, output_error=change)
+        report = replace(report, seconds=time.perf_counter() - began)
         return report, {model.get_parameter(name): weight for name, weight in weights.items()}
 
-    def _begin(self, student: nn.Module) -> Start:
+    def begin(self, batches: Sequence[Batch]) -> Start:
         """Prunes the student and samples the text. Every rank does, as waiting would time out."""
-        plan, ranks, device, batches = self._plan, self.ranks, self._device, self._first
-        text = more_text = torch.zeros(0, 1, dtype=torch.long)
-        sampled, length = plan.sampled_tokens or 0, plan.sequence_length
-        if not batches:
-            tokens = plan.calibration_tokens or self._choice.default_tokens(device)
-            text = ranks.first(sampling.sample_text(student, tokens, length, device))
-            batches = feed.as_batches(text)
-            if plan.sampled_tokens is None:
-                sampled = plan.tokens // 4 - text.numel()
-        report = ranks.first(oneshot.prune(student, batches, device=device, **self._options))
+        model, student, _, plan, ranks, device = self
+        more_text = torch.zeros(0, 1, dtype=torch.long)
+        text, sampled = more_text if batches else self.own_text(), plan.sampled_tokens or 0
+        if not batches and plan.sampled_tokens is None:
+            sampled = plan.tokens // 4 - text.numel()
+        report, weights = self.solve(batches := batches or feed.as_batches(text))
+        oneshot.write(weights)
+        print(f"lightning_sp24: {describe_scores(report)}", flush=True)
         if sampled > 0:
-            writer, share = replicas.for_sampling(self._model, device), -(-sampled // ranks.count)
-            length = feed.length_of(student, batches) or length
+            writer, share = replicas.for_sampling(model, device), -(-sampled // ranks.count)
+            length = feed.length_of(student, batches) or plan.sequence_length
             part = sampling.sample_text(writer, share, length, device, bulk_seed=1 + ranks.index)
             more_text = torch.cat(ranks.gather(part))
-        pairs = zip(student.named_parameters(), self._model.parameters(), strict=True)
+        pairs = zip(student.named_parameters(), model.parameters(), strict=True)
         pruned = [name for (name, own), dense in pairs if not own.equal(dense)]
-        return Start(asdict(report), ranks.first(pruned), text, more_text)
+        return Start(*ranks.first((asdict(report), pruned)), text, more_text)
 
-    def _score(self, weights: Mapping[str, Tensor], held_out: Sequence[Batch]) -> Tensor:
+    def score(self, weights: Mapping[str, Tensor], held_out: Sequence[Batch]) -> Tensor:
         """Scores the model as it would be with these weights, as one-shot pruning has."""
-        scored = replicas.replica(self._model, is_shared=True)
+        scored = replicas.replica(self.model, is_shared=True)
         for name, weight in weights.items():
             parameter = scored.get_parameter(name)
             parameter.data = weight.to(parameter.device)
-        with plain_torch(self._device):
-            call = Runner(scored, self._device).call
-            return whole_model.score(scored, call, held_out, self._device)
+        with plain_torch(self.device):
+            return whole_model.score(
+                scored, Runner(scored, self.device).call, held_out, self.device
+            )

@@ -41,10 +41,8 @@ class PackedLayer(PackedMatrix):
     @property
     def weight(self) -> Tensor:
         """A tensor without values, for code that asks for the dtype, device or shape."""
-        if torch.compiler.is_compiling():  # which drops the unpacking unless values are used
-            return oriented(self, self._matrix())
         shape = self.matrix_shape[::-1] if is_transposed(self) else self.matrix_shape
-        return _AbsentWeight(shape, self.weight_dtype, self.packed.device)
+        return _AbsentWeight(shape, self.weight_dtype, self.packed)
 
     @property
     def is_fp8(self) -> bool:
@@ -218,15 +216,27 @@ def _blank_layer(dense_class: type) -> PackedLayer:
 class _AbsentWeight(Tensor):
     """Has a dtype, a device and a shape. Values would be slow to read, and writes to them lost."""
 
-    def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Self:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+    def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, storage: Tensor) -> Self:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=storage.device)
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, storage: Tensor) -> None:
+        self.packed = storage  # torch.compile traces a subclass only around a real tensor
+
+    def __tensor_flatten__(self) -> tuple[list[str], torch.dtype]:
+        return ["packed"], self.dtype
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], dtype: torch.dtype, *layout: Any) -> Tensor:
+        return _AbsentWeight(layout[0], dtype, inner["packed"])
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
         raise RuntimeError(
-            f"A packed layer has no dense weight for {func} to use. Call restore(model) first, or "
+            "A packed layer has no dense weight to read or write. Call restore(model) first, or "
             "leave the layer out with pack_for_inference(model, exclude=...)."
         )
+
+    data = property(__torch_dispatch__.__func__, __torch_dispatch__.__func__)  # type: ignore[assignment, attr-defined]
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<packed 2:4 weight: {tuple(self.shape)}, {self.dtype}, {self.device}>"

@@ -163,16 +163,19 @@ class _Loader:
     def __init__(self, model: nn.Module, file: Reader) -> None:
         self._file, slots = file, dict(_slots(model))
         _check_plain(model, slots)
-        if stranded := list(_plain_meta_tensors(model)):
-            raise ValueError(
-                "These tensors are neither parameters nor buffers, so they would stay on the meta "
-                f"device: {listing(stranded, 3)}. Build the model on a real one."
-            )
         self._computed = huggingface.computed_buffers(model) | {
             slot: slot.tensor
             for slot in slots.values()
             if slot.is_derived and not slot.tensor.is_meta
         }
+        blank = (name for name, slot in slots.items() if slot.is_derived)
+        blank = (name for name in blank if slots[name] not in self._computed)
+        if stranded := [*_plain_meta_tensors(model), *blank]:
+            raise ValueError(
+                f"These tensors are on the meta device, and only the model can compute them: "
+                f"{listing(stranded, 3)}. Build it on a real device, or under "
+                "accelerate.init_empty_weights(), which leaves out only the parameters."
+            )
         self._decisions = decisions_by_module(model)
         self._sources = self._match(slots)
         self._dtypes = _dtypes(model, slots, file)

@@ -77,7 +77,7 @@ class Contents:
     aliases: dict[str, str] = field(default_factory=dict)
     """Further names of a tied tensor, each with the name that it is stored under."""
     derived: list[str] = field(default_factory=list)
-    """Buffers that a state dict leaves out, and that a model on the meta device lacks."""
+    """Buffers that a state dict leaves out. A load takes only their dtypes."""
     nbytes: int = 0
 
     def add(self, name: str, tensor: Tensor) -> None:

@@ -10,17 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save_file
 from torch import Tensor, nn
 
 from lightning_sp24.conversion.structure import clean_name
-from lightning_sp24.errors import listing, warn
+from lightning_sp24.errors import listing
 from lightning_sp24.weights.state import WeightState
 
 
 def include_bases(model: nn.Module, weights: Iterable[WeightState]) -> None:
     """Has each `PeftModel` save the frozen ones among `weights` too, even after the run."""
-    frozen = {id(weight.store.parameter): weight for weight in weights if weight.is_constant}
+    # One that the last phase unmasks has to resume from the original.
+    masked = (weight for weight in weights if weight.schedule[-2].masks_weight)
+    frozen = {id(weight.store.parameter): weight for weight in masked if weight.is_constant}
     for adapted in model.modules():
         if any(cls.__name__ == "PeftModel" for cls in type(adapted).__mro__):
             named = adapted.named_parameters()
@@ -41,26 +43,20 @@ def _save(adapted: Any, keys: Collection[str], /, *args: Any, **kwargs: Any) -> 
     named = *adapted.named_parameters(), *(kwargs.get("state_dict") or {}).items()
     bases = {clean_name(key): value.detach() for key, value in named if clean_name(key) in keys}
     if split := [key for key, base in bases.items() if type(base) is not Tensor or base.dim() < 2]:
-        warn(
+        raise RuntimeError(
             f"The adapters are saved without the pruned weights of {listing(split, 3)}, which are "
-            "sharded. Pass the whole model's `state_dict` to save_pretrained."
+            "sharded, so they are incomplete. Pass save_pretrained the whole model's `state_dict`."
         )
-        return
     # Until they are pruned, they are the original's.
     pruned = {key: base.cpu().contiguous() for key, base in bases.items() if _has_zeros(base)}
     for name in (given.get("selected_adapters") or adapted.peft_config) if pruned else ():
         stem = Path(given["save_directory"], "" if name == "default" else name, "adapter_model")
         if given.get("safe_serialization", True):
             path = stem.with_suffix(".safetensors")
-            save_file(_copied(load_file(path)) | pruned, path, {"format": "pt"})
+            save_file(load(path.read_bytes()) | pruned, path, {"format": "pt"})
         else:
             torch.save(torch.load(path := stem.with_suffix(".bin")) | pruned, path)
 
 
 def _has_zeros(weight: Tensor) -> bool:
     return bool(4 * weight.count_nonzero() <= 3 * weight.numel())
-
-
-def _copied(mapped: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Tensors that no longer read from their file, which is about to be written."""
-    return {key: value.clone() for key, value in mapped.items()}

@@ -103,10 +103,10 @@ class Driver:
         self.stats, self.layer_stats = {}, {}
         if not run.is_resumed:
             self._history = History()
+        layers = run.weights.values()
+        pruned = [weight for weight in layers if weight.prunes_weight and not weight.is_fixed]
+        adapter_files.include_bases(run.model, pruned)
         if run.setup.recipe.calibrates:
-            layers = run.weights.values()
-            pruned = [weight for weight in layers if weight.prunes_weight and not weight.is_fixed]
-            adapter_files.include_bases(run.model, pruned)
             learning_rate.warn_if_too_low(pruned, run.optimizers)
         if run.ranks.index == 0:
             print(run.report, *_choice(run), *_remarks(run), sep="\n", flush=True)

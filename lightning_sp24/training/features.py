@@ -1,4 +1,4 @@
-"""The small features of a run: calibration's place in it, fusion, FP8 and the estimate's noise."""
+"""The small features of a run: calibration's place in it, fusion and the estimate's noise."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -101,23 +101,6 @@ class Fusion(Feature):
         for method in self._methods or ():
             method.remove()
         self._methods = None
-
-
-class TrainingFp8(Feature):
-    """Where the model is to stay plain, the layers converted for FP8 alone rest between batches."""
-
-    def __init__(self, setup: Setup, weights: Iterable[WeightState]) -> None:
-        rests = any(weight.schedule[0].training_only for weight in weights)
-        self._states = [layer.sp24 for layer in setup.fp8_only()] if rests else []
-        self.end_batch(ends_step=False)
-
-    def begin_batch(self, batch: Batch) -> None:
-        for state in self._states:
-            state.gemms = state.config.gemms(named="none")
-
-    def end_batch(self, ends_step: bool) -> None:
-        for state in self._states:
-            state.gemms = DENSE
 
 
 class Noise(Feature):

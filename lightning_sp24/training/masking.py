@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_sp24 import distributed, masks
+from lightning_sp24.core.gemms import DENSE
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.internals import pytorch
 from lightning_sp24.training import outcome
@@ -36,6 +37,11 @@ class Masking(Feature):
         self.groups = WeightGroup.partition(weights.values())
         self._is_sharded = any(weight.store.is_sharded for weight in weights.values())
         self._trained, self._position = trained, timeline.position(-1)
+        is_plain = any(weight.schedule[0].training_only for weight in weights.values())
+        self._fp8_only = [layer.sp24 for layer in setup.fp8_only()] if is_plain else []
+        """The layers converted for FP8 alone, if the model is to be plain between batches."""
+        for state in self._fp8_only:
+            state.gemms = DENSE
         self._batches = 0
         self._decayed: tuple[object, set[int]] = None, set()
         self._snapshots: dict[str, Snapshot] = {}
@@ -235,3 +241,5 @@ class Masking(Feature):
                 weight.packed.is_open = in_batch
                 weight.packed.clear()
         self._trained.run_others_dense(in_batch)
+        for state in self._fp8_only:
+            state.gemms = state.config.gemms(named="none") if in_batch else DENSE

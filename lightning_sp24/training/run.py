@@ -21,7 +21,7 @@ from lightning_sp24.training import outcome, support
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.distillation import distiller
 from lightning_sp24.training.feature import Batch, Feature
-from lightning_sp24.training.features import Calibrator, Fusion, Noise, TrainingFp8
+from lightning_sp24.training.features import Calibrator, Fusion, Noise
 from lightning_sp24.training.masking import Masking
 from lightning_sp24.training.metrics.feature import Metrics
 from lightning_sp24.training.metrics.statistics import Statistics
@@ -98,7 +98,6 @@ class Run:
             self.metrics,
             self.masking,
             SparseOperands(weights, setup.mlps, timeline, ranks),
-            TrainingFp8(setup, weights.values()),
             self._fusion,
         ]
         if saved is None:

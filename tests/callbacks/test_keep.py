@@ -254,8 +254,7 @@ def test_lora_resumes_exactly(make_run, make_base, tmp_path, recwarn):
     whole = make_run(with_lora(make_base()), tmp_path, 4, recipe=recipe).fit()
     resumed = make_run(with_lora(make_base()), tmp_path / "b", 4).fit(whole.checkpoint(2))
     oracle.assert_same(resumed.model.state_dict(), whole.model.state_dict())
-    loses_the_mask = make_run is HuggingFaceRun and make_base is small_llama
-    assert any("adapters only" in str(it.message) for it in recwarn) == loses_the_mask
+    assert not any("adapters only" in str(warning.message) for warning in recwarn)
     if make_run is HuggingFaceRun:
         entries = whole.state(whole.checkpoint(2))["layers"].values()
         assert not any(torch.is_tensor(value) for entry in entries for value in entry.values())

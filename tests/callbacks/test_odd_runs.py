@@ -18,7 +18,7 @@ from lightning_sp24.training.schedule import Timeline
 from tests import models, oracle
 from tests.callbacks import regression
 from tests.callbacks.regression import Regression, fit
-from tests.callbacks.runs import HuggingFaceRun, is_24, small_llama, weights
+from tests.callbacks.runs import HuggingFaceRun, is_24, logits, small_llama, weights
 
 
 def test_a_run_that_stops_before_its_dense_tail_says_that_the_model_is_24():
@@ -109,18 +109,20 @@ def test_under_a_keyword_a_run_keeps_its_checkpoints_layers(make_run, tmp_path):
         oracle.assert_same(weights(resumed.model), weights(whole.model))
 
 
-def test_adapters_on_a_pruned_base_ask_for_the_base(tmp_path):
+def test_adapters_are_saved_with_a_base_that_was_masked_by_magnitude(tmp_path):
     model = peft.get_peft_model(small_llama(), peft.LoraConfig(r=2, target_modules=["up_proj"]))
-    trainer = models.hf_trainer(model, [Sparse24TrainerCallback(recipe="sparse")], tmp_path)
-    with pytest.warns(Sparse24Warning, match="pruned the base model under the adapters"):
-        trainer.train()
+    models.hf_trainer(model, [Sparse24TrainerCallback(recipe="sparse")], tmp_path).train()
+    model.save_pretrained(tmp_path / "end")
+    loaded = peft.PeftModel.from_pretrained(small_llama(), tmp_path / "end")
+    torch.testing.assert_close(logits(loaded), logits(model))
 
 
-def test_a_reference_model_is_warned_of(tmp_path):
+def test_a_reference_model_is_refused_before_anything_is_pruned(tmp_path):
     run = HuggingFaceRun(small_llama(), tmp_path, 2)
     run.trainer.ref_model = small_llama()
-    with pytest.warns(Sparse24Warning, match="has a reference model"):
+    with pytest.raises(ValueError, match="has a reference model"):
         run.fit()
+    oracle.assert_same(weights(run.model), weights(small_llama()))
 
 
 def test_fast_dev_run_tries_a_sparse_step_of_any_schedule():

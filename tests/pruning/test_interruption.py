@@ -9,12 +9,14 @@ import pytest
 import torch
 
 from lightning_sp24 import prune, pruning
-from tests import oracle
+from lightning_sp24.pruning import isolation
+from lightning_sp24.pruning.oneshot import blocks, replay
+from tests import models, oracle
 from tests.mixtures import mixture
 from tests.pruning.test_oneshot import everything, quick, token_batches
 
 FOLDER = str(Path(pruning.__file__).parent)
-CHANGING = {"__enter__", "restore", "placed", "intercepted", "prune", "write", "__init__"}
+CHANGING = {"__enter__", "restore", "placed", "intercepted", "run_and_write", "write", "__init__"}
 """The functions that change the model, or put it back."""
 
 
@@ -61,3 +63,18 @@ def test_an_interruption_leaves_no_trace_and_a_clear_state():
         assert torch.backends.mha.get_fastpath_enabled()
         seen.add(note)
     assert seen == outcomes.keys()
+
+
+@quick
+@pytest.mark.parametrize("mode", [isolation._CopyingTensors, blocks._Fp32Gemms, replay._Trace])
+@pytest.mark.parametrize("recover_tokens", [0, 64])
+def test_an_interruption_as_a_torch_mode_exits_leaves_none_on(mode, recover_tokens, monkeypatch):
+    def interrupted(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(mode, "__exit__", interrupted)
+    with pytest.raises(KeyboardInterrupt, match="as it was"):
+        prune(models.llama(num_hidden_layers=1), token_batches(2, 1), recover_tokens=recover_tokens)
+    assert not torch._C._len_torch_function_stack()
+    assert not torch._C._len_torch_dispatch_stack()

@@ -2,6 +2,7 @@
 
 import copy
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -55,13 +56,17 @@ class Shifted(nn.Linear):
         self.register_buffer("shift", torch.full((8,), shift), persistent=False)
 
 
-def test_a_buffer_comes_from_the_file_only_if_the_model_has_no_values(reload):
+def test_a_computed_buffer_never_comes_from_the_file(reload):
     def make(shift):
         return nn.Sequential(nn.Linear(8, 8), Shifted(shift))
 
     saved = pruned(make(1.0))
     assert reload(saved, make(2.0))[1].shift.equal(torch.full((8,), 2, dtype=BF16))
-    assert reload(saved, make(1.0).to("meta"))[1].shift.equal(saved[1].shift)
+    with pytest.raises(ValueError, match=r"compute them: 1\.shift.*init_empty_weights"):
+        reload(saved, make(2.0).to("meta"))
+    with accelerate.init_empty_weights():
+        blank = make(2.0)
+    assert reload(saved, blank)[1].shift.equal(torch.full((8,), 2, dtype=BF16))
 
 
 @pytest.mark.parametrize(("stored", "own"), [(BF16, BF16), (FP16, BF16), (FP32, FP16)], ids=str)
@@ -123,7 +128,9 @@ def scale(state, prefix, factor):
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_load_hooks_run(device, reload):
     saved = pruned(nn.Sequential(Hooked()))
-    loaded = reload(saved, nn.Sequential(Hooked()).to(device))
+    blank = nn.Sequential(Hooked()).to(device)
+    blank[0].sums = torch.zeros(blank[0].sums.shape)
+    loaded = reload(saved, blank)
     wanted = loaded_plainly(saved, nn.Sequential(Hooked()).bfloat16())
     oracle.assert_same(tensors(loaded), tensors(wanted))
     assert packed_names(loaded) == {"0.0", "0.2"}
@@ -137,7 +144,7 @@ def test_state_that_no_file_holds_is_refused(reload):
     with pytest.raises(ValueError, match="other state: 3"):
         reload(pruned(models.mlp()), models.mlp().append(Counting()))
     (blank := on_meta(models.mlp)).table = torch.empty(4, device="meta")
-    with pytest.raises(ValueError, match="stay on the meta device: table"):
+    with pytest.raises(ValueError, match="can compute them: table"):
         reload(pruned(models.mlp()), blank)
 
 

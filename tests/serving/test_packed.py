@@ -221,6 +221,27 @@ def test_the_weight_can_be_described_but_not_used():
     assert "2:4 packed" in repr(model)
 
 
+WRITES = {
+    "in place": lambda weight: weight.mul_(2),
+    "an entry": lambda weight: weight.__setitem__(0, 1),
+    "foreach": lambda weight: torch._foreach_zero_([weight]),
+    "data": lambda weight: setattr(weight, "data", torch.ones(weight.shape, dtype=BF16)),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_compiled_code_cannot_lose_a_write_to_the_weight(write):
+    torch.compiler.reset()
+    model, _ = pair(ReadsItsWeight(), layers="all")
+
+    def written(x):
+        write(model.down.weight)
+        return model(x)
+
+    with torch.no_grad(), pytest.raises(RuntimeError, match=r"no dense weight.*restore"):
+        torch.compile(written, backend="aot_eager")(torch.ones(2, 16))
+
+
 def test_a_converted_model_keeps_its_outputs(device):
     model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4))).to(device, BF16)
     convert(model, {"[01]": "weight", "2": "activation"}, backend="reference")

@@ -68,10 +68,8 @@ def take(batches: Iterator[Batch], tokens: int, count: int | None = None) -> lis
     taken, room = [], budget.MOST_BYTES
     for batch in itertools.islice(batches, count if tokens > 0 else 0):
         taken.append(batch)
-        tokens, room = (
-            tokens - batch.tokens,
-            room - sum(part.nbytes for part in deep_tensors(batch)),
-        )
+        tokens -= batch.tokens
+        room -= sum(part.nbytes for part in deep_tensors(batch))
         if tokens <= 0 or room <= 0:
             break
     return taken

@@ -1,7 +1,7 @@
 """One-shot pruning: what it accepts, which layers it takes, and when it writes to the model."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +15,16 @@ from lightning_sp24.errors import listing, warn
 from lightning_sp24.internals.sharding import is_dtensor
 from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.isolation import Scratch, plain_torch
-from lightning_sp24.pruning.oneshot import sampling, whole_model
+from lightning_sp24.pruning.oneshot import whole_model
 from lightning_sp24.pruning.oneshot.batches import Batch, each_batch, take
 from lightning_sp24.pruning.oneshot.job import Job, Rules
 from lightning_sp24.pruning.oneshot.runner import Runner
-from lightning_sp24.pruning.report import PruningReport, describe_scores, warn_of_underfed
+from lightning_sp24.pruning.report import PruningReport, warn_of_underfed
 from lightning_sp24.rules import Rule, rule_for_pattern
 from lightning_sp24.weights.store import features, oriented
+
+Weights = dict[Any, Tensor]
+"""The new value of each parameter, or of each layer's weight."""
 
 
 class Choice(NamedTuple):
@@ -37,36 +40,20 @@ class Choice(NamedTuple):
         return budget.oneshot_tokens(max(features(layer)[0] for layer in self.layers), device.type)
 
 
-def prune(
-    model: nn.Module,
-    batches: Iterable[Any] | None,
-    layers: Layers,
-    exclude: Patterns,
-    pattern: str,
-    device: torch.device | str | int | None,
+def run_and_write(
+    model: nn.Module, work: Callable[[], tuple[PruningReport, Weights]]
 ) -> PruningReport:
-    """The public `prune` without recovery."""
-    scratch, weights = Scratch(model), dict[nn.Module, Tensor]()
+    """Gives the model the weights that `work` finds. After Ctrl-C it has all of them, or none."""
+    scratch, weights = Scratch(model), Weights()
     try:
-        choice = select_layers(model, layers, exclude, pattern)
-        device = next(model.parameters()).device if device is None else usable_device(device)
-        if batches is None:
-            text = sampling.sample_text(model, choice.default_tokens(device), None, device)
-            batches = sampling.as_batches(text)
-        report, weights = solve(model, batches, choice, device)
-        if unseen := [name for layer, name in choice.layers.items() if layer not in weights]:
-            warn(
-                f"The batches gave these layers no finite, non-zero input, so they stay dense: "
-                f"{listing(unseen)}. Pass batches that reach them, or `exclude` them."
-            )
+        report, weights = work()
         write(weights)
-        print(f"lightning_sp24: {describe_scores(report)}", flush=True)
-        return report
     except KeyboardInterrupt as interrupt:  # which may have cut either of these short
         scratch.restore()
         write(weights)
         interrupt.add_note(f"The model is {'wholly pruned' if weights else 'as it was'}.")
         raise
+    return report
 
 
 def select_layers(model: nn.Module, layers: Layers, exclude: Patterns, pattern: str) -> Choice:
@@ -122,9 +109,16 @@ def _is_24(layer: Any, rule: Rule) -> bool:
 
 
 def solve(
-    model: nn.Module, batches: Iterable[Any], choice: Choice, device: torch.device
-) -> tuple[PruningReport, dict[nn.Module, Tensor]]:
-    """Finds the pruned weights, and leaves the model as it is."""
+    model: nn.Module,
+    batches: Iterable[Any],
+    choice: Choice,
+    device: torch.device,
+    unreached: str = "they stay dense",
+) -> tuple[PruningReport, Weights]:
+    """Finds the pruned weights, and leaves the model as it is.
+
+    `unreached` says what becomes of layers that get no input.
+    """
     began, (chosen, rules, skipped, mixtures) = time.perf_counter(), choice
     read = take(each_batch(model, batches), budget.MOST_TOKENS, budget.MOST_BATCHES)
     calibration, scored = budget.split_held_out(read)
@@ -147,6 +141,11 @@ def solve(
         raise ValueError(
             "The pruned model's output is not finite, so the model is left as it was. If it is in "
             "fp16, it may have overflowed: try bf16."
+        )
+    if unseen:
+        warn(
+            f"The batches gave these layers no finite, non-zero input, so {unreached}: "
+            f"{listing(unseen)}. Pass batches that reach them."
         )
     underfed = job.statistics.underfed()
     warn_of_underfed(underfed, "Pass more batches, or more varied ones.")
@@ -190,7 +189,7 @@ def _score_dense(runner: Runner, batches: Sequence[Batch]) -> Tensor:
     return score
 
 
-def write(values: Mapping[Any, Tensor]) -> None:
+def write(values: Weights) -> None:
     """Gives each layer's weight, or each parameter, its new value."""
     for target, value in values.items():
         (target if isinstance(target, Tensor) else target.weight).detach().copy_(value)

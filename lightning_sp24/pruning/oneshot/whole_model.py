@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.isolation import seeded
-from lightning_sp24.pruning.oneshot.batches import Batch, Output, writes_text
+from lightning_sp24.pruning.oneshot.batches import Batch, Output, take, writes_text
 from lightning_sp24.pruning.oneshot.runner import Runner
 from lightning_sp24.pruning.solve import layer_solver
 from lightning_sp24.pruning.solve.statistics import OUTPUTS, Statistics, real_rows
@@ -62,11 +62,7 @@ def output_grams(
     runner: Runner, batches: Sequence[Batch], statistics: Statistics
 ) -> dict[str, Tensor]:
     """The Gram matrix of each layer's output gradients, in CPU memory, from the first batches."""
-    chosen, tokens = [], 0
-    for batch in batches[: budget.GRADIENT_BATCHES]:
-        if tokens < budget.GRADIENT_TOKENS:
-            chosen.append(batch)
-            tokens += batch.tokens
+    chosen = take(iter(batches), budget.GRADIENT_TOKENS, budget.GRADIENT_BATCHES)
     grams: dict[str, Tensor] = {}
     # Every weight is frozen, so this is what makes autograd visit the layers.
     anchor = torch.zeros((), requires_grad=True, device=runner.device)
