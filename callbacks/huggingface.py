@@ -47,24 +47,22 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
             raise Unsupported.DATA_PARALLEL.error()
         if is_fsdp1(kwargs["model"]):
             raise Unsupported.HF_FSDP1.error()
-        wrapper = saved = None
-        if link := self._connect():
-            if link.resumed_from is not None:
-                link.load_renamed_weights(link.resumed_from)
-            wrapper, saved = link.trainer.model_wrapped, link.load(self._options)
+        link = self._connect()
+        if link.resumed_from is not None:
+            link.load_renamed_weights(link.resumed_from)
+        wrapper, saved = link.trainer.model_wrapped, link.load(self._options)
         model, optimizers = kwargs["model"], [*filter(None, [kwargs.get("optimizer")])]
         steps, ranks = state.max_steps, args.world_size
         run = Run(self._options, model, steps, wrapper, saved, ranks, optimizers)
-        _refuse_reference(link and link.trainer, run)
+        _refuse_reference(link.trainer, run)
         self._start(run)
         self._interval = run.ranks.first(self._options.log_every_n_steps or 0)
         self._link, self._measured_step, self._has_unlogged_stats = link, None, False
-        if link:
-            link.let_go()  # a run that failed has not
-            link.save_with_optimizer(lambda: self._collect(args))
-            Patch(link.trainer, "training_step", self._training_step)
-            if run.distiller:
-                link.mix_losses(run.distiller.mix)
+        link.let_go()  # a run that failed has not
+        link.save_with_optimizer(lambda: self._collect(args))
+        Patch(link.trainer, "training_step", self._training_step)
+        if run.distiller:
+            link.mix_losses(run.distiller.mix)
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -88,11 +86,10 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
         if not (state.global_step % interval == 0 if interval else control.should_log):
             return
         self._measure_once(state)
-        if not control.should_log:
+        if self._link and not control.should_log:
             # Setting `should_log` instead would change how the Trainer averages its loss.
             state.log_history.append({"epoch": state.epoch or 0.0, "step": state.global_step})
-            events = self._link.trainer.callback_handler if self._link else self
-            events.on_log(args, state, control, logs={"epoch": state.epoch})
+            self._link.trainer.callback_handler.on_log(args, state, control, {"epoch": state.epoch})
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -113,31 +110,20 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if run := self._running:
+        if (run := self._running) and (link := self._link):
             if args.load_best_model_at_end and state.best_model_checkpoint is not None:
-                if self._link:
-                    self._link.load_renamed_weights(state.best_model_checkpoint)
+                link.load_renamed_weights(state.best_model_checkpoint)
                 run.rewind(int(state.best_model_checkpoint.rpartition("-")[2]))
             self._finish(run, remember=False)
-        if self._link:
-            self._link.let_go()
-            self._send_plot(self._link.tensorboard_writers(), state.global_step)
+            link.let_go()
+            self._send_plot(link.tensorboard_writers(), state.global_step)
         self._run = self._link = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_link": None}
 
-    def _connect(self) -> TrainerLink | None:
+    def _connect(self) -> TrainerLink:
         link = TrainerLink.to_caller()
-        if link is None and self._options.distills:
-            raise RuntimeError("`distill` cannot reach the Trainer's loss. Start with its train().")
-        if link is None:
-            warn(
-                "lightning_sp24 cannot reach the Trainer. Checkpoints will hold the masked model, "
-                "but resuming will not be exact, and statistics will be in `callback.stats` and "
-                "`trainer.state.log_history` only."
-            )
-            return None
         callbacks = link.trainer.callback_handler.callbacks
         if sum(isinstance(callback, Sparse24TrainerCallback) for callback in callbacks) > 1:
             raise ValueError("The Trainer has two Sparse24TrainerCallbacks. Pass only one.")

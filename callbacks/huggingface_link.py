@@ -32,7 +32,7 @@ class TrainerLink:
         self.resumed_from = resumed_from
 
     @classmethod
-    def to_caller(cls) -> Self | None:
+    def to_caller(cls) -> Self:
         """The link to the `Trainer.train` call that is sending the current event."""
         frame = inspect.currentframe()
         while frame is not None:
@@ -41,7 +41,10 @@ class TrainerLink:
                 if isinstance(trainer, Trainer) and hasattr(trainer, _SAVE_OPTIMIZER):
                     return cls(trainer, frame.f_locals["resume_from_checkpoint"])
             frame = frame.f_back
-        return None
+        raise RuntimeError(
+            "lightning_sp24 cannot reach the Trainer, so it could neither save nor resume the run. "
+            "Start it with `Trainer.train`, or put your own loop inside a Sparse24Session."
+        )
 
     def move_ahead_of_loggers(self, callback: TrainerCallback) -> None:
         """Puts the callback before the loggers, or they would run too early for its statistics."""

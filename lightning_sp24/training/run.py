@@ -157,8 +157,11 @@ class Run:
 
     def step_back(self) -> None:
         """No update has followed the step that began last, so return to the masks before it."""
-        has_pruned = self.setup.recipe.calibrates and self.step == self._calibrator.pruning_step
-        if not has_pruned and (position := self.masking.step_back()):
+        calibrator = self._calibrator  # whose pruning cannot be undone
+        has_pruned = self.setup.recipe.calibrates and not calibrator.pending
+        if has_pruned and self.step == calibrator.pruning_step:
+            return
+        if position := self.masking.step_back():
             self.step, self.position = self.step - 1, position
 
     def measure(self) -> Statistics:

@@ -155,8 +155,7 @@ class WeightGroup:
         return rows
 
     def _take_samples(self, weights: Weights) -> None:
-        held = [weight for weight in weights if weight.pruned and weight.store.shape[1] >= 4]
-        if held and not self._store.is_sharded:
+        if held := [weight for weight in weights if weight.pruned and weight.store.can_sample]:
             views = [weight.sampled_entries() for weight in held]
             samples = torch.cat(views).split([view.shape[0] for view in views])
             for weight, sample in zip(held, samples, strict=True):

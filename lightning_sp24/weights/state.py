@@ -155,7 +155,7 @@ class WeightState(LayerState):
 
     def sampled_entries(self) -> Tensor:
         """A view of the first and the last group of four in each row, as [rows, 2, 4]."""
-        view = self._sampled_view
+        view = None if self.store.is_sharded else self._sampled_view
         if view is None or view.data_ptr() != self.store.parameter.data_ptr():
             values = self.store.local()
             (rows, cols), (down, across) = values.shape, values.stride()

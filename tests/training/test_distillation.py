@@ -342,6 +342,7 @@ def test_cross_entropies_of_other_tokens_each_scale_their_own():
     ("own", "cause"),
     [
         (lambda logs, ids: F.nll_loss(logs, ids) + (logs.exp() * logs).sum(), "both use one"),
+        (lambda logs, ids: F.nll_loss(logs, ids) + F.kl_div(logs, logs.detach().exp()), "both use"),
         (
             lambda logs, ids: F.nll_loss(logs, ids) + F.cross_entropy(logs, ids.roll(1, 1)),
             "two cover the same",
@@ -356,6 +357,32 @@ def test_terms_that_cannot_be_told_apart_are_refused(own, cause):
 
     with pytest.raises(ValueError, match=cause):
         step_in_session(llama(), batch, loss_of, distill=llama(1))
+
+
+class TwoHeads(nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.body, self.auxiliary, self.head = models.mlp(), nn.Linear(16, 3), nn.Linear(16, 3)
+
+    def forward(self, x):
+        return self.auxiliary(hidden := self.body(x)), self.head(hidden)
+
+
+def test_of_unnamed_heads_the_one_with_the_cross_entropy_is_taught():
+    batch = next(iter(points()))
+    labels, model = batch.pop("labels"), TwoHeads(0)
+    mixture(model(**batch)[1], TwoHeads(1)(**batch)[1], labels).backward()
+
+    def step(heads):
+        def loss_of(session, output):
+            return session.distilled(sum(F.cross_entropy(head, labels) for head in output[heads]))
+
+        return step_in_session(TwoHeads(0), batch, loss_of, distill=TwoHeads(1))[0][0]
+
+    assert_close(step(slice(1, 2)), gradients(model.parameters()))
+    with pytest.raises(ValueError, match="several outputs of TwoHeads"):
+        step(slice(2))
 
 
 def test_padding_does_not_count_behind_virtual_tokens():

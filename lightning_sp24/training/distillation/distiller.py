@@ -193,11 +193,17 @@ class Distiller(Feature):
             if self._has_teacher():
                 call.scoring.node.term = self._fused_term(call, call.scoring)
             return loss
+        found = []
         for logits in calls.candidates(call.output):
             readers = weighting.find_readers(loss, call, logits)
             if readers or (readers == [] and logits is member(call.output, "logits")):
-                return self._teach_logits(loss, call, logits, readers)
-        return None
+                found.append((logits, readers))
+        if len(found) > 1:
+            raise ValueError(
+                f"The loss has a cross-entropy of several outputs of {type(call.module).__name__}. "
+                "Return a mapping in which the one that `distill` is to teach is named 'logits'."
+            )
+        return self._teach_logits(loss, call, *found[0]) if found else None
 
     def _teach_logits(
         self, loss: Tensor, call: calls.Call, logits: Tensor, readers: weighting.Readers

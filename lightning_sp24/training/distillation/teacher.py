@@ -127,9 +127,10 @@ def answer(teacher: nn.Module, call: calls.Call, students: Tensor) -> Any:
 def predict(teacher: nn.Module, call: calls.Call, students: Tensor) -> Tensor:
     """The teacher's logits for the call that gave the `students` logits."""
     found = calls.candidates(answer(teacher, call, students))
-    for logits in found:
-        if logits.shape == students.shape:
-            return logits
+    alike = [logits for logits in found if logits.shape == students.shape]
+    own = [id(logits) for logits in calls.candidates(call.output) if logits.shape == students.shape]
+    if len(alike) in (1, len(own)):
+        return alike[own.index(id(students)) % len(alike)]
     gives = listing(str(tuple(logits.shape)) for logits in found) or "none"
     raise ValueError(
         f"The student's logits have the shape {tuple(students.shape)}, and the teacher gives "

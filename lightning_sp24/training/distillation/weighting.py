@@ -65,24 +65,26 @@ def find_readers(loss: Tensor, call: calls.Call, logits: Tensor) -> Readers | No
         elif node is goal[0] and not shape and is_plain_mean:
             # One compiled graph holds the head and the loss, so only the labels can be seen.
             readers.append((edge, partial(_spread, labels.to(logits.device) >= 0)))
-    return _cross_entropies(readers, [node for node, _ in edges])
+    return _cross_entropies(readers, [node for node, _ in edges], logits.shape[-1])
 
 
-def _cross_entropies(readers: Readers, nodes: list[Any]) -> Readers:
+def _cross_entropies(readers: Readers, nodes: list[Any], classes: int) -> Readers:
     """Those that look up labels or, if none does, those that are linear in their log-softmax."""
-    labelled, nonlinear = set(), set()
+    own, labelled, nonlinear, targeted = {edge[0] for edge, _ in readers}, set(), set(), set()
     for node in nodes:
-        inputs = _inputs(node)
-        if node.name().startswith(("NllLoss", "GatherBackward", "IndexBackward")):
-            while len(inputs) == 1 and not inputs[0].name().startswith("LogSoftmaxBackward"):
+        inputs, name = _inputs(node), node.name()
+        if name.startswith(("NllLoss", "GatherBackward", "IndexBackward")):
+            while len(inputs) == 1 and inputs[0] not in own:
                 inputs = _inputs(inputs[0])
-            labelled.update(inputs if len(inputs) == 1 else ())
-        elif node.name().startswith("ExpBackward" if len(inputs) == 1 else "MulBackward"):
+            labelled.update(own.intersection(inputs) if len(inputs) == 1 else ())
+        elif name.startswith("ExpBackward" if len(inputs) == 1 else "MulBackward"):
             nonlinear.update(inputs)
-    chosen = [(edge, reader) for edge, reader in readers if edge[0] in labelled]
-    if any(edge[0] in nonlinear for edge, _ in chosen):
+        elif name == "MulBackward0" and own.issuperset(inputs):
+            factor = node._saved_other if node.next_functions[0][0] else node._saved_self
+            targeted.update(inputs if factor.numel() > classes else ())  # or else class weights
+    if labelled & (nonlinear | targeted):
         raise ValueError(_SECOND_TERM.format("both use one `log_softmax`"))
-    return chosen or [(edge, reader) for edge, reader in readers if edge[0] not in nonlinear]
+    return [(edge, read) for edge, read in readers if edge[0] in (labelled or own - nonlinear)]
 
 
 def _inputs(node: Any) -> list[Any]:
