@@ -109,7 +109,7 @@ def test_the_stored_values_are_the_master_weights(make_run, tmp_path):
     assert torch.equal(oracle.untile(bits.bool(), kept.shape), kept)
     assert torch.equal(entry["pruned"], live[2][~kept])
     keys = "format seed step phase starts recipe layers calibration teacher sparse_operands"
-    assert " ".join(state) == f"{keys} bystanders steps_taken checksum"
+    assert " ".join(state) == f"{keys} bystanders steps_taken begins_unheard checksum"
     assert " ".join(entry) == (
         "target out_features in_features transposable enabled used fixed trained mask "
         "previous_mask pruned pruned_average input_norms kept"
