@@ -70,7 +70,8 @@ def find_readers(loss: Tensor, call: calls.Call, logits: Tensor) -> Readers | No
 
 def _cross_entropies(readers: Readers, nodes: list[Any], classes: int) -> Readers:
     """Those that look up labels or, if none does, those that are linear in their log-softmax."""
-    own, labelled, nonlinear, targeted = {edge[0] for edge, _ in readers}, set(), set(), set()
+    own = {edge[0] for edge, _ in readers}
+    labelled, nonlinear, targeted = set[Any](), set[Any](), set[Any]()
     for node in nodes:
         inputs, name = _inputs(node), node.name()
         if name.startswith(("NllLoss", "GatherBackward", "IndexBackward")):
