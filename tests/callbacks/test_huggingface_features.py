@@ -7,7 +7,7 @@ from accelerate.state import AcceleratorState
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import IterableDataset
 
-from lightning_sp24 import Phase, Sparse24TrainerCallback, Sparse24Warning
+from lightning_sp24 import Phase, Sparse24TrainerCallback
 from tests import models, oracle
 from tests.callbacks import runs
 from tests.callbacks.runs import HuggingFaceRun, small_llama
@@ -187,11 +187,10 @@ def test_two_callbacks_are_refused(tmp_path):
         train(tmp_path, prepare=lambda it: it.add_callback(Sparse24TrainerCallback()))
 
 
-def test_a_trainer_that_cannot_be_reached_is_reported(tmp_path):
+def test_a_trainer_that_cannot_be_reached_is_refused(tmp_path):
     trainer = models.hf_trainer(small_llama(), [Sparse24TrainerCallback()], tmp_path)
-    with pytest.warns(Sparse24Warning, match="resuming will not be exact"):
+    with pytest.raises(RuntimeError, match="cannot reach the Trainer"):
         trainer._inner_training_loop(4, trainer.args)
-    assert all(map(oracle.is_24_both_ways, models.mlp_weights(trainer.model).values()))
 
 
 def test_the_plot_reaches_tensorboard(tmp_path):
