@@ -21,7 +21,7 @@ from lightning_sp24.training import outcome, support
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.distillation import distiller
 from lightning_sp24.training.feature import Batch, Feature
-from lightning_sp24.training.features import Calibrator, Fusion, Noise, TrainingFp8
+from lightning_sp24.training.features import Calibrator, Fusion, Noise
 from lightning_sp24.training.heads import Heads
 from lightning_sp24.training.masking import Masking
 from lightning_sp24.training.metrics.feature import Metrics
@@ -71,6 +71,8 @@ class Run:
             distiller.check(setup, saved)
         if saved is None:
             setup.warn_of_damage()
+        elif not is_trial:
+            saved.check_timeline(timeline, total_steps)
 
         self.report, weights = setup.carry_out(gemms)
         devices = [weight.store.device for weight in weights.values()]
@@ -97,7 +99,6 @@ class Run:
             self.metrics,
             self.masking,
             SparseOperands(weights, setup.mlps, timeline, ranks),
-            TrainingFp8(setup, weights.values()),
             self._fusion,
             *([] if self.distiller else [Heads(setup, weights.values())]),
         ]
@@ -155,6 +156,15 @@ class Run:
         for feature in self._features:
             feature.end_batch(ends_step)
         self.is_in_batch = False
+
+    def step_back(self) -> None:
+        """No update has followed the step that began last, so return to the masks before it."""
+        calibrator = self._calibrator  # whose pruning cannot be undone
+        has_pruned = self.setup.recipe.calibrates and not calibrator.pending
+        if has_pruned and self.step == calibrator.pruning_step:
+            return
+        if position := self.masking.step_back():
+            self.step, self.position = self.step - 1, position
 
     def measure(self) -> Statistics:
         self._trained.agree()
@@ -262,7 +272,8 @@ class Run:
                 "callback, or plan a shorter run."
             )
         is_cut_off = is_early and ends_masked and self.position.phase.enabled and not self.is_sparse
-        if not (is_cut_off or (self.awaits_sparsity and self.setup.masks_weights)):
+        is_waiting = self.awaits_sparsity or self.step < self.timeline.first_sparse_step
+        if not (is_cut_off or (is_waiting and self.setup.masks_weights)):
             return None
         due = last_start if is_cut_off else self.dense_until or steps
         return (
