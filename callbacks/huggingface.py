@@ -13,6 +13,7 @@ except ModuleNotFoundError as error:
 from lightning_sp24.callbacks.base import BaseCallback
 from lightning_sp24.callbacks.huggingface_link import TrainerLink
 from lightning_sp24.errors import warn
+from lightning_sp24.internals.huggingface import HAS_OWN_ADAPTERS
 from lightning_sp24.internals.sharding import is_fsdp1
 from lightning_sp24.patches import Patch
 from lightning_sp24.training import outcome
@@ -54,7 +55,9 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
         model, optimizers = kwargs["model"], [*filter(None, [kwargs.get("optimizer")])]
         steps, ranks = state.max_steps, args.world_size
         run = Run(self._options, model, steps, wrapper, saved, ranks, optimizers)
-        _refuse_reference(link.trainer, run)
+        if reason := _why_pruning_would_mislead(link.trainer, run):
+            run.finish(prune=False)
+            raise ValueError(reason)
         self._start(run)
         self._interval = run.ranks.first(self._options.log_every_n_steps or 0)
         self._link, self._measured_step, self._has_unlogged_stats = link, None, False
@@ -164,13 +167,20 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
         return run.save(keep=args.should_save, with_frozen=not adapters_only)
 
 
-def _refuse_reference(trainer: Any, run: Run) -> None:
-    """Refuses a reference model in TRL's DPO and its relatives, which would stay unpruned."""
-    prunes = not all(weight.is_fixed for weight in run.weights.values())
-    if prunes and run.setup.masks_weights and getattr(trainer, "ref_model", None) is not None:
-        run.finish(prune=False)
-        raise ValueError(
+def _why_pruning_would_mislead(trainer: Any, run: Run) -> str | None:
+    cut = [weight for weight in run.weights.values() if not weight.is_fixed]
+    if not (cut and run.setup.masks_weights):
+        return None
+    if getattr(trainer, "ref_model", None) is not None:  # in TRL's DPO and its relatives
+        return (
             "The trainer has a reference model, which stays as it is while the policy is pruned. "
             "The loss would take the difference for something learnt. Prune first, and use the "
             "2:4 model as both the policy and the reference."
         )
+    has_own_adapters = vars(run.model).get(HAS_OWN_ADAPTERS) and not run.is_resumed
+    if has_own_adapters and any(weight.is_constant for weight in cut):
+        return (
+            "The run would prune a base that is not saved with adapters from `add_adapter`. Add "
+            "them with peft.get_peft_model, whose files hold the pruned base, or prune first."
+        )
+    return None

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 HAS_OUTPUT_HOOKS = "_output_capturing_hooks_installed"
 """Set on a model once it has the hooks that collect hidden states and attention weights."""
+HAS_OWN_ADAPTERS = "_hf_peft_config_loaded"
+"""Set by `add_adapter`, after which a model saves its adapters alone."""
 LOSS_FUNCTION = "_loss_function"
 """Where a model keeps a `loss_function` that has been set."""
 _CAUSAL_LOSS = (

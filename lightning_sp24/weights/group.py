@@ -19,9 +19,6 @@ from lightning_sp24.weights.state import WeightState
 
 Weights = Sequence[WeightState]
 _Row = TypeVar("_Row", bound=tuple[Any, ...])
-# A write to `.data` leaves no trace, and looking for one waits for the GPU. Code that decays or
-# clips by hand does so at every step, so a GPU run looks until it has found none this often.
-_LOOKS = 8
 
 
 class WeightGroup:
@@ -30,7 +27,6 @@ class WeightGroup:
         self._rule, self._backend = weights[0].config.rule, weights[0].config.backend
         self.values_can_return = True
         """Whether the schedule may yet move or drop the masks. If not, no pruned value is held."""
-        self._looks_left = _LOOKS
 
     @classmethod
     def partition(cls, weights: Iterable[WeightState]) -> list[Self]:
@@ -69,7 +65,6 @@ class WeightGroup:
 
     def merge(self, weights: Weights) -> None:
         weights = [weight for weight in weights if not weight.is_merged]
-        self._follow_edits(weights)
         parts = [part for weight in weights for part in weight.parts()]
         if self._store.is_sharded:  # a rank cannot change its masks by itself
             parts = [part for part in parts if part.pruned is not None]
@@ -82,13 +77,12 @@ class WeightGroup:
     def split(self, weights: Weights) -> None:
         weights = [weight for weight in weights if weight.is_merged]
         for weight in weights:  # first, as a second split after a Ctrl-C would lose the values
-            weight.is_merged, weight.stamp, weight.sample = False, weight.current_stamp(), None
+            weight.is_merged, weight.stamp = False, weight.current_stamp()
         parts = [part for weight in weights for part in weight.parts()]
         for lot in self._on_device(parts, written=(0, 2)):
             ops.split_(lot, self._backend)
         for weight in weights:
             weight.store.after_write()
-        self._take_samples(weights)
 
     def refresh(self, weights: Weights) -> None:
         masked = (weight for weight in weights if weight.mask is not None)
@@ -105,7 +99,6 @@ class WeightGroup:
                     weight.previous_mask = part.mask.clone()
                 previous.append(weight.previous_mask)
             ops.refresh_(parts, previous, self._rule, self._backend)
-            self._take_samples(weights)
 
     def take_writes(self, checks_all: bool = False) -> list[WeightState]:
         """Masks the weights again that other code has written, and gives those that were not 2:4.
@@ -114,7 +107,6 @@ class WeightGroup:
         `load_state_dict`, or by another 2:4 matrix. A write that leaves no trace is met by `merge`.
         """
         self.split(self.weights)  # after a step that failed
-        self._follow_edits(self.weights)
         cut = []
         for weight in self.masked():
             is_written = weight.stamp != weight.current_stamp()
@@ -153,28 +145,6 @@ class WeightGroup:
         rows = torch.cat(sums)
         rows[:, 3] += torch.stack(torch._foreach_norm(held, 2, torch.float64)).square().to(rows)
         return rows
-
-    def _take_samples(self, weights: Weights) -> None:
-        if held := [weight for weight in weights if weight.pruned and weight.store.can_sample]:
-            views = [weight.sampled_entries() for weight in held]
-            samples = torch.cat(views).split([view.shape[0] for view in views])
-            for weight, sample in zip(held, samples, strict=True):
-                weight.sample = sample
-
-    def _follow_edits(self, weights: Weights) -> None:
-        """Scales and clips the pruned values as other code has scaled and clipped the kept ones."""
-        sampled = [weight for weight in weights if weight.sample is not None and weight.pruned]
-        on_gpu = self._store.device.type == "cuda"
-        if not sampled or (on_gpu and torch.cuda.is_current_stream_capturing()):
-            return
-        self._looks_left -= on_gpu
-        for weight in sampled:
-            has_trace = weight.stamp != weight.current_stamp()
-            if (has_trace or self._looks_left > 0) and weight.was_edited():
-                part = weight.parts()[0]._replace(values=weight.pruned_matrix())
-                ops.split_([part], self._backend)
-                weight.sample = weight.stamp = None
-                self._looks_left = self._looks_left if has_trace else _LOOKS
 
     def _hold_pruned(self, weight: WeightState) -> None:
         """Makes room for the pruned values, or frees it. An uncalled layer needs them back."""

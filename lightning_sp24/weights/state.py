@@ -29,9 +29,6 @@ class WeightState(LayerState):
     """Whether the Parameter has its pruned values, as it does inside the optimizer's step."""
     stamp: tuple[int, int] | None = None
     """The Parameter's address and version when it was last masked. Most writes change one."""
-    sample: Tensor | None = None
-    """The `sampled_entries` as they were then, if pruned values are held."""
-    _sampled_view: Tensor | None = None
     sums_before_load: Tensor | None = None
     """The sum of each row as it was, if `load_state_dict` has written the weight since."""
     _cut_from_load: tuple[Tensor, Tensor] | None = None
@@ -123,7 +120,6 @@ class WeightState(LayerState):
         if mask is None:
             self.pruned, self.previous_mask, self.is_merged = [], None, False
             self.stamp = self.sums_before_load = self._cut_from_load = None
-            self.sample = self._sampled_view = None
 
     def current_stamp(self) -> tuple[int, int]:
         parameter = self.store.parameter
@@ -140,34 +136,9 @@ class WeightState(LayerState):
         if self.is_merged:
             return values
         part = ops.Part(torch.zeros_like(values), mask, pruned)
-        if self.was_replaced_by_load():
-            return part.values
-        ops.merge_([part], None, self.config.backend)
-        if self.sample is None or not self.was_edited():
-            return part.values
-        # Rows that other code has scaled or zeroed, and its clipping, take the pruned values along.
-        before, now = self.sample.to(values.device).double(), self.sampled_entries().double()
-        factors = (now * before).sum((1, 2)) / before.square().sum((1, 2))
-        errors = (now - factors.view(-1, 1, 1) * before).norm(dim=(1, 2))
-        is_scaled = errors <= 4 * torch.finfo(values.dtype).eps * now.norm(dim=(1, 2))
-        part.values.mul_(factors.where(is_scaled, 1).unsqueeze(1))
-        return part.values.clamp_(*values.aminmax())
-
-    def sampled_entries(self) -> Tensor:
-        """A view of the first and the last group of four in each row, as [rows, 2, 4]."""
-        view = None if self.store.is_sharded else self._sampled_view
-        if view is None or view.data_ptr() != self.store.parameter.data_ptr():
-            values = self.store.local()
-            (rows, cols), (down, across) = values.shape, values.stride()
-            strides = down, (cols // 4 - 1) * 4 * across, across
-            view = self._sampled_view = values.as_strided((rows, 2, 4), strides)
-        return view
-
-    def was_edited(self) -> bool:
-        """Whether other code has changed the `sample`, other than by a load. It waits for a GPU."""
-        if self.sample is None or self.is_merged or self.sums_before_load is not None:
-            return False
-        return not self.sample.equal(self.sampled_entries().to(self.sample))
+        if not self.was_replaced_by_load():
+            ops.merge_([part], None, self.config.backend)
+        return part.values
 
     def scores(self) -> Tensor:
         """This rank's part of the matrix by whose magnitudes the mask is chosen."""

@@ -75,14 +75,6 @@ class WeightStore:
         return self.shape
 
     @property
-    def can_sample(self) -> bool:
-        """Whether this rank's part has rows of the weight, on the device, that a write reaches."""
-        if not self.is_sharded:
-            return self.shape[1] >= 4
-        local = self.local()
-        return self.state_dict_has_views and local.shape[1] >= 4 and local.device == self.device
-
-    @property
     def has_gradient(self) -> bool:
         """Whether the weight has a gradient. Ranks agree on it once gradients are reduced."""
         return self.parameter.grad is not None

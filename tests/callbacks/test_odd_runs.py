@@ -125,6 +125,15 @@ def test_a_reference_model_is_refused_before_anything_is_pruned(tmp_path):
     oracle.assert_same(weights(run.model), weights(small_llama()))
 
 
+def test_a_base_that_is_not_saved_with_its_adapters_is_not_pruned(tmp_path):
+    (model := small_llama()).add_adapter(peft.LoraConfig(target_modules=["up_proj"]))
+    before = weights(model)
+    with pytest.raises(ValueError, match="get_peft_model"):
+        HuggingFaceRun(model, tmp_path, 2, recipe="prune").fit()
+    oracle.assert_same(weights(model), before)
+    HuggingFaceRun(model, tmp_path, 2, recipe="speedup").fit()
+
+
 def test_fast_dev_run_tries_a_sparse_step_of_any_schedule():
     schedule = [Phase(100, mask_interval=40), Phase(0.8, enabled=False)]
     callback = fit(Regression(), options={"schedule": schedule}, max_steps=1000, fast_dev_run=True)

@@ -201,32 +201,23 @@ def test_an_average_that_is_swapped_in_is_saved_as_it_computes_and_left_whole(ma
     assert saved.equal(average * oracle.optimal_mask(average))
 
 
-EDITS = {
-    "decay": lambda weight: weight.mul_(0.5),
-    "decay of data": lambda weight: weight.data.mul_(0.5),
-    "clipping": lambda weight: weight.data.clamp_(-0.1, 0.1),
-    "scaled and zeroed rows": lambda weight: weight.data.mul_(
-        torch.arange(len(weight), device=weight.device).unsqueeze(1) % 3
-    ),
-}
+@pytest.mark.parametrize("write", [lambda it: it.mul_(0.5), lambda it: it.data.clamp_(-0.2, 0.2)])
+def test_decay_and_clipping_by_hand_leave_the_pruned_values(write):
+    class Module(Regression):
+        @torch.no_grad()
+        def on_train_batch_start(self, *_):
+            write(self.net[0].weight)
 
+        def on_train_end(self):
+            self.whole = unmasked(self.net[0].weight)
 
-@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
-@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_before_optimizer_step"])
-def test_decay_and_clipping_by_hand_reach_the_pruned_values(edit, hook, device):
-    def note(self):
-        self.whole = unmasked(self.net[0].weight)
-
-    @torch.no_grad()
-    def write(self, *_):
-        edit(self.net[0].weight)
-
-    module = type("Editing", (Regression,), {hook: write, "on_train_end": note})(lr=0.0)
-    expected = module.net[0].weight.detach().clone()
-    regression.fit(module, device=device, options={"schedule": [Phase(0, mask_interval=100)]})
+    module = Module(lr=0.0)
+    before = module.net[0].weight.detach().clone()
+    regression.fit(module, options={"schedule": [Phase(0, mask_interval=100)]})
+    expected = before.clone()
     for _ in range(6):
-        edit(expected)
-    torch.testing.assert_close(module.whole.cpu(), expected)
+        write(expected)
+    assert module.whole.equal(expected.where(oracle.optimal_mask(before), before))
 
 
 def test_a_perturbation_that_is_undone_from_a_backup_leaves_no_trace():

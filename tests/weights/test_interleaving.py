@@ -100,6 +100,8 @@ class Interleaving(RuleBasedStateMachine):
     def replace(self, how, is_24):
         new = torch.randn(SHAPE, dtype=torch.float64)
         self.kept = oracle.optimal_mask(new)
+        # With no trace of the write, the held values stay where the new weight has zeros.
+        is_24 = is_24 and (how != "data" or self.interval is None)
         self.whole, self.is_written = new * self.kept if is_24 else new, True
         if how == "load":
             self.model.load_state_dict({"0.weight": self.whole})
@@ -125,7 +127,7 @@ class Interleaving(RuleBasedStateMachine):
     @rule()
     def shrink(self):
         self.layer.weight.data.mul_(0.99)
-        self.whole = self.whole * 0.99
+        self.whole = self.whole.where(~self.kept, self.whole * 0.99)
 
     def teardown(self):
         if hasattr(self, "session"):
