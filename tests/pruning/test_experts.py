@@ -159,7 +159,7 @@ def test_a_mixture_that_the_batches_never_reach_stays_dense():
 def test_experts_that_get_the_same_first_token_keep_their_own_statistics():
     first, second = (nn.Linear(8, 8) for _ in range(2))
     model = nn.ModuleDict({"experts": nn.ModuleList((first, second))})
-    statistics = Statistics.of(model, {"a": first, "b": second}, torch.device("cpu"), 8)
+    statistics = Statistics(model, {"a": first, "b": second}, torch.device("cpu"), 8)
     shared, own = torch.randn(1, 8), torch.randn(5, 8)
     for name, rows in [("a", shared), ("b", shared), ("b", own)]:
         statistics.add(name, rows)

@@ -163,8 +163,9 @@ def overwriting():
 def test_output_gradients_are_those_of_the_whole_model(block, device):
     model, (x,) = Net(lambda a, b, c, x: c(b(a(x))).square().sum(), block), rows()
     runner = Runner(model, torch.zeros(1, device=device).device)
-    statistics = Statistics.of(model, {"first": model.blocks[0][-3]}, runner.device, 1024)
-    (found,) = whole_model.output_grams(runner, [Batch((x,), {})], statistics).values()
+    statistics = Statistics(model, {"first": model.blocks[0][-3]}, runner.device, 1024)
+    whole_model.add_output_grams(runner, [Batch((x,), {})], statistics)
+    (found,) = statistics.grams.values()
     outputs = []
     model.blocks[0][-3].register_forward_hook(lambda *call: outputs.append(call[2]))
     gradient = torch.autograd.grad(model(x), outputs)[0].flatten(0, 1)

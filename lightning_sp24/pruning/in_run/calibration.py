@@ -5,7 +5,6 @@ import math
 import time
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +47,7 @@ class Calibration:
         self._stacks = {name for name, layer in modules.items() if isinstance(layer, Stack)}
         device = next(iter(layers.values())).store.device
         # The width is chosen when collecting begins, by the memory that training leaves free.
-        self._statistics = Statistics.of(model, modules, device, widest=0)
+        self._statistics = Statistics(model, modules, device, widest=0)
         self._most_inputs = max(map(self._statistics.width, layers))
         names = {layer: name for name, layer in modules.items()}
         sampled_steps = budget.calibration_steps(total_steps, refits=True)
@@ -84,7 +83,7 @@ class Calibration:
             observer.is_wanted = self.is_collecting
             observer.is_frozen = not self._weights[name].store.parameter.requires_grad
         if self.is_collecting and not self._statistics.widest:
-            self._statistics = replace(self._statistics, widest=self._widest_that_fits())
+            self._statistics.widest = self._widest_that_fits()
         if 0 < self._statistics.widest < self._most_inputs:
             self._samples.stop()  # a refit needs whole Gram matrices of its own
 
@@ -156,17 +155,14 @@ class Calibration:
         return SavedCalibration(self._steps, widest, sources, grams, samples, stacks, tokens, calls)
 
     def load(self, saved: SavedCalibration) -> None:
-        empty, self._steps = self._statistics, saved.steps
+        statistics, self._steps = self._statistics, saved.steps
         # Older checkpoints did not count the tokens of experts in a list. Take them to suffice.
-        listed = empty.tokens.keys() & saved.sources.keys()
-        presumed = {name: torch.tensor([empty.width(name)]) for name in listed}
-        self._statistics = replace(
-            empty,
-            widest=saved.widest or 0,
-            grams=_copies(saved.grams | saved.stack_grams, empty.device),
-            sources=saved.sources | {name: name for name in saved.stack_grams},
-            tokens=_copies(empty.tokens | presumed | saved.stack_tokens, empty.device),
-        )
+        listed = statistics.tokens.keys() & saved.sources.keys()
+        presumed = {name: torch.tensor([statistics.width(name)]) for name in listed}
+        tokens = statistics.tokens | presumed | saved.stack_tokens
+        statistics.widest, statistics.tokens = saved.widest or 0, _copies(tokens, statistics.device)
+        statistics.grams = _copies(saved.grams | saved.stack_grams, statistics.device)
+        statistics.sources = saved.sources | {name: name for name in saved.stack_grams}
         self._keep_on_first_rank()
         self._samples.load(saved.samples)
         self._calls_before_resume = Counter({} if self._ranks.index else saved.calls)
@@ -206,7 +202,7 @@ class Calibration:
     def _widest_that_fits(self) -> int:
         limit = min(self._ranks.gather(_memory_budget(self._statistics.device)))
         whole = widest = max(_NARROWEST_BLOCK, 1 << (self._most_inputs - 1).bit_length())
-        while widest > 1 and replace(self._statistics, widest=widest).most_bytes > limit:
+        while widest > 1 and self._statistics.most_bytes(widest) > limit:
             widest = widest // 2 if widest > _NARROWEST_BLOCK else 1
         if widest < whole:
             instead = (
@@ -214,7 +210,7 @@ class Calibration:
                 if widest > 1
                 else "Masks follow Wanda's score, and errors are not compensated"
             )
-            needed = replace(self._statistics, widest=whole).most_bytes
+            needed = self._statistics.most_bytes(whole)
             warn(
                 f"The 'prune' recipe has {limit / 2**30:.1f} GiB for calibration, and whole Gram "
                 f"matrices would take {needed / 2**30:.1f} GiB. {instead}, which "

@@ -3,7 +3,6 @@
 import copy
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -43,8 +42,8 @@ class Job:
         self._dense_backlog: list[nn.Module] = []
         """The blocks that the dense replay has yet to pass. Many models never need it to."""
         layers = {name: layer for layer, name in names.items()}
-        empty = Statistics.of(runner.model, layers, runner.device, budget.MOST_INPUTS)
-        self.statistics = replace(empty, grams=whole_model.output_grams(runner, batches, empty))
+        self.statistics = Statistics(runner.model, layers, runner.device, budget.MOST_INPUTS)
+        whole_model.add_output_grams(runner, batches, self.statistics)
         self._expert_layers = structure.find_expert_layers(runner.model)
         in_mlps = structure.find_mlp_layers(runner.model)
         self.reasons = {name: _SPREAD for layer, name in names.items() if layer in in_mlps}

@@ -58,19 +58,17 @@ def _next_token_loss(batch: Batch, logits: Tensor) -> Tensor | None:
     return torch.stack(sums).sum() / (labels != -100).sum()
 
 
-def output_grams(
-    runner: Runner, batches: Sequence[Batch], statistics: Statistics
-) -> dict[str, Tensor]:
-    """The Gram matrix of each layer's output gradients, in CPU memory, from the first batches."""
+def add_output_grams(runner: Runner, batches: Sequence[Batch], statistics: Statistics) -> None:
+    """Sums the Gram matrices of the output gradients, in CPU memory, over the first batches."""
     chosen = take(iter(batches), budget.GRADIENT_TOKENS, budget.GRADIENT_BATCHES)
-    grams: dict[str, Tensor] = {}
+    grams, widest = statistics.grams, statistics.widest
     # Every weight is frozen, so this is what makes autograd visit the layers.
     anchor = torch.zeros((), requires_grad=True, device=runner.device)
     latest_padding: Tensor | None = None
 
     def collect(name: str, real_tokens: Tensor | None, gradient: Tensor) -> None:
         if gradient is not None and gradient.numel():
-            gram = gradient.new_zeros(statistics.shape(name), dtype=torch.float32)
+            gram = gradient.new_zeros(statistics.shape(name, widest), dtype=torch.float32)
             layer_solver.add_to_gram_(gram, real_rows(gradient, real_tokens))
             grams[name] = grams[name].add_(gram.cpu()) if name in grams else gram.cpu()
 
@@ -92,7 +90,6 @@ def output_grams(
             if predicted.requires_grad:
                 torch.autograd.grad(predicted, anchor, gradient, allow_unused=True)
             del output, predicted, gradient
-    return grams
 
 
 def _probing_gradient(output: Output, real_tokens: Tensor | None) -> tuple[Tensor, Tensor]:

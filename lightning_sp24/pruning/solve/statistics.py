@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,35 +20,28 @@ _WIDEST_FOR_OUTPUTS, _WIDEST_FOR_EXPERTS_OUTPUTS = 1024, 64  # wider ones would 
 _SHORTFALL_DAMPING = 0.1
 
 
-@dataclass
 class Statistics:
     """The Gram matrices of layers' inputs and output gradients, and each expert's token count."""
 
-    layers: Mapping[str, Any]
-    experts: Mapping[str, list[str]]
-    """For each layer that sees only routed tokens, its expert's name. A stack has several."""
-    device: torch.device
-    widest: int
-    """How wide the diagonal blocks of a Gram matrix may be."""
-    grams: dict[str, Tensor] = field(default_factory=dict)
-    """Each is [blocks, width, width], and for a stack [experts, blocks, width, width]."""
-    sources: dict[str, str] = field(default_factory=dict)
-    """For each name that has been seen, its key in `grams`. Layers with one input share a key."""
-    tokens: dict[str, Tensor] = field(default_factory=dict)
-    _newest: tuple[str, Tensor] | None = None
-
-    @classmethod
-    def of(
-        cls, model: nn.Module, layers: Mapping[str, nn.Module], device: torch.device, widest: int
-    ) -> Self:
+    def __init__(
+        self, model: nn.Module, layers: Mapping[str, Any], device: torch.device, widest: int
+    ) -> None:
+        """`widest` is how wide the diagonal blocks of a Gram matrix may be."""
+        self.layers, self.device, self.widest = layers, device, widest
         listed = structure.find_expert_layers(model)
-        experts = {name: [listed[layer]] for name, layer in layers.items() if layer in listed}
+        self.experts = {name: [listed[layer]] for name, layer in layers.items() if layer in listed}
+        """For each layer that sees only routed tokens, its expert's name. A stack has several."""
         for name, layer in layers.items():
             if isinstance(layer, Stack):
                 mixture = name.removesuffix(layer.attribute)
-                experts[name] = [f"{mixture}{index}" for index in range(layer.experts)]
-        tokens = {name: torch.zeros(len(experts[name]), device=device).long() for name in experts}
-        return cls(layers, experts, device, widest, tokens=tokens)
+                self.experts[name] = [f"{mixture}{index}" for index in range(layer.experts)]
+        counts = {name: len(experts) for name, experts in self.experts.items()}
+        self.tokens = {name: torch.zeros(counts[name], device=device).long() for name in counts}
+        self.grams: dict[str, Tensor] = {}
+        """Each is [blocks, width, width], and for a stack [experts, blocks, width, width]."""
+        self.sources: dict[str, str] = {}
+        """For each name that has been seen, its key in `grams`, shared by layers with one input."""
+        self._newest: tuple[str, Tensor] | None = None
 
     def width(self, name: str) -> int:
         """How many features the rows of that name have."""
@@ -58,18 +50,17 @@ class Statistics:
         inputs, outputs = (layer.in_features, layer.out_features) if is_stack else features(layer)
         return outputs if name.endswith(OUTPUTS) else inputs
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        layer, widest = self.layers[stem := name.removesuffix(OUTPUTS)], self.widest
+    def shape(self, name: str, widest: int) -> tuple[int, ...]:
+        layer = self.layers[stem := name.removesuffix(OUTPUTS)]
         if name != stem:
             is_expert = stem in self.experts
             widest = min(widest, _WIDEST_FOR_EXPERTS_OUTPUTS if is_expert else _WIDEST_FOR_OUTPUTS)
         shape = layer_solver.gram_shape(self.width(name), widest)
         return (layer.experts, *shape) if isinstance(layer, Stack) else shape
 
-    @property
-    def most_bytes(self) -> int:
+    def most_bytes(self, widest: int) -> int:
         names = (name + suffix for name in self.layers for suffix in ("", OUTPUTS))
-        return sum(4 * math.prod(self.shape(name)) for name in names)
+        return sum(4 * math.prod(self.shape(name, widest)) for name in names)
 
     def begin_batch(self) -> None:
         self._newest = None
@@ -161,7 +152,7 @@ class Statistics:
     @torch.inference_mode(False)
     def _gram(self, name: str) -> Tensor:
         if name not in self.grams:
-            shape = self.shape(name)
+            shape = self.shape(name, self.widest)
             self.grams[name] = torch.zeros(shape, dtype=torch.float32, device=self.device)
         return self.grams[name]
 
