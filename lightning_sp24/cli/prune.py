@@ -96,7 +96,7 @@ def _prune_and_save(args: argparse.Namespace, out: Path, plan: Plan, device: tor
         length = sampling.sequence_length(model, tokens, args.sequence_length)
         rows = _pretrained.encode(texts, tokenizer, tokens, length, most=plan.tokens)
         first, rest = rows.tensor_split([-(-tokens // rows.shape[1]) if plan.tokens else len(rows)])
-        batches = [*sampling.as_batches(first), *filter(len, sampling.as_batches(rest))]
+        batches = sampling.as_batches(first) + sampling.as_batches(rest)
     report = prune_as_planned(
         model, batches, options, device, plan._replace(calibration_tokens=tokens)
     )

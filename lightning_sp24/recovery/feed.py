@@ -65,10 +65,6 @@ def _shuffled(count: int, epoch: int) -> list[int]:
     return torch.randperm(count, generator=draws, device="cpu").tolist()
 
 
-def as_batches(text: Tensor) -> list[Batch]:
-    return [Batch((ids,), {}) for ids in sampling.as_batches(text) if len(ids)]
-
-
 def length_of(model: nn.Module, batches: Sequence[Batch]) -> int | None:
     """The one length of the batches' sequences, if they are token ids and nothing else."""
     lengths = set()

@@ -121,7 +121,7 @@ class _Job(NamedTuple):
     device: torch.device
 
     def solve(self, batches: Iterable[Any] | None) -> tuple[PruningReport, oneshot.Weights]:
-        batches = feed.as_batches(self.own_text()) if batches is None else batches
+        batches = sampling.as_batches(self.own_text()) if batches is None else batches
         return oneshot.solve(self.student, batches, self.choice, self.device)
 
     def own_text(self) -> Tensor:
@@ -145,9 +145,9 @@ class _Job(NamedTuple):
         with Checkpoints(plan.folder, task, ranks) as checkpoints:
             if (start := checkpoints.start()) is None:
                 checkpoints.save_start(start := self.begin(first))
-            seen, held_out = budget.split_held_out(first or feed.as_batches(start.text))
+            seen, held_out = budget.split_held_out(first or sampling.as_batches(start.text))
             recovery = Recovery(model, student, start.pruned, held_out, ranks, device)
-            batches = [*seen, *further, *feed.as_batches(start.more_text)]
+            batches = [*seen, *further, *sampling.as_batches(start.more_text)]
             weights, tokens = recovery.run(batches, plan.tokens, checkpoints)
         report, after = PruningReport(**start.report), self.score(weights, held_out)
         report = replace(report, recovered_tokens=tokens, one_shot=report.score)
@@ -166,7 +166,7 @@ class _Job(NamedTuple):
         text, sampled = more_text if batches else self.own_text(), plan.sampled_tokens or 0
         if not batches and plan.sampled_tokens is None:
             sampled = plan.tokens // 4 - text.numel()
-        report, weights = self.solve(batches := batches or feed.as_batches(text))
+        report, weights = self.solve(batches := batches or sampling.as_batches(text))
         oneshot.write(weights)
         print(f"lightning_sp24: {describe_scores(report)}", flush=True)
         if sampled > 0:

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.isolation import Scratch, plain_torch, seeded
 from lightning_sp24.pruning.oneshot import blocks
-from lightning_sp24.pruning.oneshot.batches import writes_text
+from lightning_sp24.pruning.oneshot.batches import Batch, writes_text
 
 _FEWEST_SEQUENCES = 16
 _TOKENS_PER_BATCH = 2048
@@ -37,10 +37,11 @@ def sequence_length(model: Any, tokens: int, wanted: int | None) -> int:
     return wanted
 
 
-def as_batches(sequences: Tensor) -> tuple[Tensor, ...]:
+def as_batches(sequences: Tensor) -> list[Batch]:
     """Splits the sequences into enough batches to hold a few out."""
     count, length = sequences.shape
-    return sequences.split(max(min(_TOKENS_PER_BATCH // length, count // _FEWEST_SEQUENCES), 1))
+    size = max(min(_TOKENS_PER_BATCH // length, count // _FEWEST_SEQUENCES), 1)
+    return [Batch((ids,), {}) for ids in sequences.split(size) if len(ids)]
 
 
 def check_can_sample(model: Any) -> None:
@@ -59,7 +60,6 @@ def sample_text(
     A token costs a read of its context's cache, and that cache limits how many run at once. So
     text in bulk, which is asked for by a seed, is written in spans that see little of the last.
     """
-    check_can_sample(model)
     length, is_bulk = sequence_length(model, tokens, length), bulk_seed is not None
     sequences, span = -(-tokens // length), min(_SPAN, length) if is_bulk else length
     at_once = _sequences_at_once(model, span, device, is_bulk)
