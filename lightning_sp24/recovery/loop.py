@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.internals.sharding import is_dtensor
-from lightning_sp24.pruning.isolation import deep_map, plain_torch
+from lightning_sp24.pruning.isolation import deep_map
 from lightning_sp24.pruning.oneshot import whole_model
 from lightning_sp24.pruning.oneshot.batches import Batch, Output
 from lightning_sp24.recovery import replicas
@@ -135,8 +135,7 @@ class Recovery:
         def call(batch: Batch) -> Output:
             return Output.of(self._call(network, batch), batch)
 
-        with plain_torch(self._device):
-            return whole_model.score(network, call, self._held_out, self._device)
+        return whole_model.score(network, call, self._held_out, self._device)
 
     def _describe(self) -> str:
         """The held-out score so far. It raises once the student is past saving."""

@@ -18,7 +18,6 @@ from lightning_sp24.conversion.selection import Layers, Patterns
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import is_positive_int, plain_number, warn
 from lightning_sp24.pruning import budget
-from lightning_sp24.pruning.isolation import plain_torch
 from lightning_sp24.pruning.oneshot import prune as oneshot
 from lightning_sp24.pruning.oneshot import sampling, whole_model
 from lightning_sp24.pruning.oneshot.batches import Batch, deep_tensors, each_batch, take
@@ -184,7 +183,4 @@ class _Job(NamedTuple):
         for name, weight in weights.items():
             parameter = scored.get_parameter(name)
             parameter.data = weight.to(parameter.device)
-        with plain_torch(self.device):
-            return whole_model.score(
-                scored, Runner(scored, self.device).call, held_out, self.device
-            )
+        return whole_model.score(scored, Runner(scored, self.device).call, held_out, self.device)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from lightning_sp24.pruning import budget
-from lightning_sp24.pruning.isolation import seeded
+from lightning_sp24.pruning.isolation import plain_torch, seeded
 from lightning_sp24.pruning.oneshot.batches import Batch, Output, take, writes_text
 from lightning_sp24.pruning.oneshot.runner import Runner
 from lightning_sp24.pruning.solve import layer_solver
@@ -26,9 +26,10 @@ def score(
     """The mean loss as a scalar or, if there is none, all predictions in a row, in CPU memory."""
     losses, outputs = [], []
     for batch in held_out:
-        prediction, _, loss = call(batch)
-        if loss is None and writes_text(model, has_encoder=False):
-            loss = _next_token_loss(batch, prediction.to(device))
+        with plain_torch(device):
+            prediction, _, loss = call(batch)
+            if loss is None and writes_text(model, has_encoder=False):
+                loss = _next_token_loss(batch, prediction.to(device))
         if loss is None:
             outputs.append(prediction.to("cpu", copy=True).flatten())  # it may be a buffer
         elif not (loss.isnan() and prediction.isfinite().all()):  # every label is ignored
