@@ -4,7 +4,7 @@ import re
 import shutil
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -56,10 +56,15 @@ class Checkpoints(ExitStack):
                 self.callback(lambda: None if self._latest() else shutil.rmtree(folder))
         return self
 
-    def start(self) -> Start | None:
-        """That of the run to go on from, if there is one."""
-        if self._folder is None or not self._ranks.first(self._latest()):
-            return None
+    def start(self, begin: Callable[[], Start]) -> Start:
+        """The start of the run to go on from or, if there is none, what `begin` gives."""
+        if self._folder is None:
+            return begin()
+        if not self._ranks.first(self._latest()):
+            start = begin()
+            if self._ranks.index == 0:
+                torch.save((self._task, *start), self._folder / _START)
+            return start
         try:
             task, *fields = torch.load(self._folder / _START, weights_only=True)
         except Exception as error:  # a broken file can fail in many ways
@@ -67,10 +72,6 @@ class Checkpoints(ExitStack):
         if others := [name for name, value in self._task.items() if task.get(name) != value]:
             raise self._unusable(f"is of a run with another {listing(others)}")
         return Start(*fields)
-
-    def save_start(self, start: Start) -> None:
-        if self._folder and self._ranks.index == 0:
-            torch.save((self._task, *start), self._folder / _START)
 
     def load(self, state: dict[str, Any]) -> int:
         """Fills the tensors in `state`, and gives how many examples had been drawn."""

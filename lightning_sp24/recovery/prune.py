@@ -142,8 +142,7 @@ class _Job(NamedTuple):
         if any(other != task for other in ranks.gather(task)):
             raise ValueError("Give every rank the same model, options and batches, to share out.")
         with Checkpoints(plan.folder, task, ranks) as checkpoints:
-            if (start := checkpoints.start()) is None:
-                checkpoints.save_start(start := self.begin(first))
+            start = checkpoints.start(partial(self.begin, first))
             seen, held_out = budget.split_held_out(first or sampling.as_batches(start.text))
             recovery = Recovery(model, student, start.pruned, held_out, ranks, device)
             batches = [*seen, *further, *sampling.as_batches(start.more_text)]
