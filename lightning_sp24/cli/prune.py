@@ -51,7 +51,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    _check_sizes(args.tokens, args.sequence_length)
+    fewest, most = _pretrained.FEWEST_TOKENS, budget.MOST_TOKENS
+    if args.tokens is not None and not fewest <= args.tokens <= most:
+        raise ValueError(f"--tokens must be between {fewest} and {most}, not {args.tokens}.")
+    if args.sequence_length is not None and args.sequence_length < 4:
+        raise ValueError(f"--sequence-length must be 4 or more, not {args.sequence_length}.")
     out = _check_folder(args.out)
     progress = out.with_name(f"{out.name}.recovery") if args.recover_tokens else None
     plan = Plan(args.recover_tokens, args.sampled_tokens, progress, None, args.sequence_length)
@@ -97,9 +101,8 @@ def _prune_and_save(args: argparse.Namespace, out: Path, plan: Plan, device: tor
         rows = _pretrained.encode(texts, tokenizer, tokens, length, most=plan.tokens)
         first, rest = rows.tensor_split([-(-tokens // rows.shape[1]) if plan.tokens else len(rows)])
         batches = sampling.as_batches(first) + sampling.as_batches(rest)
-    report = prune_as_planned(
-        model, batches, options, device, plan._replace(calibration_tokens=tokens)
-    )
+    plan = plan._replace(calibration_tokens=tokens)
+    report = prune_as_planned(model, batches, options, device, plan)
     if dist.is_initialized() and dist.get_rank():
         return
     dense_bytes = sum(weight.nbytes for weight in model.parameters())
@@ -111,14 +114,6 @@ def _prune_and_save(args: argparse.Namespace, out: Path, plan: Plan, device: tor
     stored = sum(file.stat().st_size for file in out.glob("*.safetensors"))
     print(describe_scores(report))
     print(f"size: {dense_bytes / 1e6:,.1f} MB before, {stored / 1e6:,.1f} MB after")
-
-
-def _check_sizes(tokens: int | None, length: int | None) -> None:
-    fewest, most = _pretrained.FEWEST_TOKENS, budget.MOST_TOKENS
-    if tokens is not None and not fewest <= tokens <= most:
-        raise ValueError(f"--tokens must be between {fewest} and {most}, not {tokens}.")
-    if length is not None and length < 4:
-        raise ValueError(f"--sequence-length must be 4 or more, not {length}.")
 
 
 def _check_folder(folder: Path) -> Path:
