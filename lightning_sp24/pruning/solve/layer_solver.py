@@ -9,6 +9,7 @@ A Gram matrix is held as its diagonal blocks, [blocks, width, width]. With a wid
 be compensated, and what remains is Wanda.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import torch
@@ -127,20 +128,22 @@ def prune(
     scale = torch.outer(outputs.norms.flatten(), inputs.norms.flatten())
     padding = 0, scale.shape[1] - cols, 0, scale.shape[0] - rows
     dense = scale * F.pad(weight.float(), padding)
-    if isinstance(rule, Tensor):
-        rule = F.pad(rule.to(dense.device), padding)
-    if inputs.vectors is None:
-        sparse = _masked(dense, rule, backend)
-    else:
-        sparse = _compensate(dense, inputs, outputs, rule, backend)
-    return sparse.div_(scale)[:rows, :cols]
+    kept = F.pad(rule.to(dense.device), padding) if isinstance(rule, Tensor) else rule
+
+    def mask(matrix: Tensor) -> Tensor:
+        if isinstance(kept, Tensor):
+            return matrix * kept
+        return ops.apply_mask(matrix, ops.select_mask(matrix.square(), kept, backend), backend)
+
+    return _compensate(dense, inputs, outputs, mask).div_(scale)[:rows, :cols]
 
 
 def _compensate(
-    dense: Tensor, inputs: Curvature, outputs: Curvature, rule: Rule | Tensor, backend: str
+    dense: Tensor, inputs: Curvature, outputs: Curvature, mask: Callable[[Tensor], Tensor]
 ) -> Tensor:
     right, left = inputs.vectors, outputs.vectors
-    assert right is not None
+    if right is None:
+        return mask(dense)
     curvature = torch.outer(outputs.values.flatten(), inputs.values.flatten())
     growth = (_LAST_PENALTY / _FIRST_PENALTY) ** (1 / _ITERATIONS)
     sparse, dual, penalty = dense, torch.zeros_like(dense), _FIRST_PENALTY
@@ -152,15 +155,9 @@ def _compensate(
         offset = _multiply(None if left is None else left.mT, offset, right)
         offset /= curvature.div(penalty).add_(1)
         target = dual.add_(dense).add_(_multiply(left, offset, right.mT))
-        sparse = _masked(target, rule, backend)
+        sparse = mask(target)
         dual = target.sub_(sparse)
     return sparse
-
-
-def _masked(matrix: Tensor, rule: Rule | Tensor, backend: str) -> Tensor:
-    if isinstance(rule, Tensor):
-        return matrix * rule
-    return ops.apply_mask(matrix, ops.select_mask(matrix.square(), rule, backend), backend)
 
 
 def _multiply(left: Tensor | None, matrix: Tensor, right: Tensor) -> Tensor:
