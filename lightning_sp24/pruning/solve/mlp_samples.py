@@ -8,8 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from lightning_sp24.conversion import structure
-from lightning_sp24.conversion.structure import find_mlps
+from lightning_sp24.conversion.structure import find_mlp_layers, find_mlps
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.isolation import plain_torch, seeded
@@ -45,7 +44,7 @@ class MlpSamples:
         tokens = min(tokens, budget.CALIBRATION_TOKENS)
         self._tokens_per_step = -(-tokens // (steps * ranks.count))
 
-        reasons = dict.fromkeys(structure.find_mlp_layers(model), _UNCOPIED)
+        reasons = dict.fromkeys(find_mlp_layers(model), _UNCOPIED)
         reasons |= {layer: _PARTLY_SELECTED for _, layers in found for layer in layers}
         usable, dtype = {}, layer_solver.gemm_dtype(device)
         for parent, layers in whole:
