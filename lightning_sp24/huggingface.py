@@ -17,7 +17,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from lightning_sp24.internals import huggingface
-from lightning_sp24.serving import packed_file
+from lightning_sp24.serving.packed_file import Packer
 from lightning_sp24.serving.packed_folder import METHOD
 from lightning_sp24.serving.packed_format import FILE_NAME, Reader
 
@@ -37,6 +37,7 @@ class PackedConfig(QuantizationConfigMixin):
 @register_quantizer(METHOD)
 class PackedQuantizer(HfQuantizer):
     quantization_config: PackedConfig
+    is_trainable = True
     requires_calibration = True  # so that transformers never hands it a dense model
 
     def validate_environment(self, *_: object, device_map: object = None, **__: object) -> None:
@@ -62,11 +63,11 @@ class PackedQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: Any) -> None:
         with torch.device("cpu"):
-            self._file = file = Reader(Path(options["checkpoint_files"][0]).parent)
-        self._decisions = packed_file.decisions_by_module(model)
+            file = Reader(Path(options["checkpoint_files"][0]).parent)
+        self._packer = Packer(model, file)
         self._withheld: dict[nn.Module, dict[str, str]] = defaultdict(dict)
         for source, module, attribute in _find(model, file, file.matrices):
-            if module not in self._decisions:
+            if module not in self._packer.decisions:
                 raise ValueError(f"{file.path} has {source} packed, and it is no linear layer's.")
             self._withheld[module][attribute] = source
         for module, sources in self._withheld.items():
@@ -79,7 +80,7 @@ class PackedQuantizer(HfQuantizer):
         huggingface.ignore_on_load(model, unread)
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
-        file, left = self._file, dict[str, str]()
+        file = self._packer.file
         kept_in_fp32 = huggingface.kept_in_fp32(model, [model.dtype])
         for module, sources in self._withheld.items():
             device = module.get_buffer(_ROOM).device
@@ -91,22 +92,16 @@ class PackedQuantizer(HfQuantizer):
                 with torch.inference_mode(False):
                     values = file.read(source, device).to(dtype).contiguous()
                     setattr(module, attribute, nn.Parameter(values, blank.requires_grad))
-            entries = [file.matrices[source] for source in sources.values()]
-            left |= packed_file.pack_loaded(module, self._decisions[module], entries)
+            self._packer.pack(module, sources.values())
             huggingface.follow_class(module)
         # transformers ties only what the configuration does, and leaves the rest random.
         for alias, module, attribute in _find(model, file, file.aliases):
             if (source := file.aliases[alias]) not in file.matrices:
                 getattr(module, attribute).detach().copy_(file.read(source))
-        packed_file.finish_loading(model, left)
+        self._packer.finish()
         self.remove_quantization_config(model)
-        del self._file, self._decisions, self._withheld
 
     def is_serializable(self) -> bool:
-        return True
-
-    @property
-    def is_trainable(self) -> bool:
         return True
 
 

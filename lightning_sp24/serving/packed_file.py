@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -68,8 +68,7 @@ def contents(model: nn.Module, shards: bool = True, fp8: bool = False) -> Iterat
 
     With `fp8`, every compact 16-bit weight is stored as if it had been packed in FP8.
     """
-    slots = dict(_slots(model))
-    _check_plain(model, slots)
+    slots = _slots(model)
     if absent := [name for name, slot in slots.items() if slot.tensor.is_meta]:
         raise ValueError(f"These tensors are on the meta device; load them: {listing(absent, 3)}.")
     compact, divisors = _compact_slots(model), huggingface.divisors(model)
@@ -107,11 +106,11 @@ def load_packed(model: Model, path: str | os.PathLike[str]) -> Model:
     if any(isinstance(module, _Ours) for module in model.modules()):
         raise ValueError("The model is converted or packed. Pass a new one, or restore(model).")
     loader, modules = _Loader(model, Reader(Path(path))), list(model.modules())
-    left: dict[str, str] = {}
     done: set[nn.Module] = set()
     for module in (module for module in modules if module not in done):
         # One dense layer at a time, unless a hook has to see all those below its module.
-        is_hooked = _has_load_hooks(module)
+        hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+        is_hooked = hooks or _overrides(module, "_load_from_state_dict")
         group = [part for part in (module.modules() if is_hooked else [module]) if part not in done]
         done.update(group)
         for part in group:
@@ -119,50 +118,50 @@ def load_packed(model: Model, path: str | os.PathLike[str]) -> Model:
         if is_hooked:  # the file has the tensors as they are held, and hooks take the saved form
             module.load_state_dict(module.state_dict())
         for part in group:
-            left |= loader.pack(part)
-    finish_loading(model, left)
+            loader.pack(part, (loader.sources.get(slot, "") for slot in _own_slots(part)))
+    loader.finish()
     return model.eval()
 
 
-def pack_loaded(
-    module: nn.Module, decisions: Sequence[Decision], entries: Sequence[Matrix]
-) -> dict[str, str]:
-    """Pack a module whose weights a file had compact, or return why each of them cannot be."""
-    chosen, skipped = inference.choose(decisions)
-    for name, layer in chosen.items():
-        if layer.weight.dtype not in DTYPES:
-            skipped[name] = f"{layer.weight.dtype}, and only bf16 and fp16 can be packed"
-    if not skipped:
-        inference.pack_module(module, all(entry.fp8_of for entry in entries))
-    return skipped
+class Packer:
+    """Packs a model while it loads, so that it ends as `pack_for_inference` would leave it."""
+
+    def __init__(self, model: nn.Module, file: Reader) -> None:
+        self._model, self.file = model, file
+        self._left: dict[str, str] = {}
+        self.decisions: dict[nn.Module, list[Decision]] = defaultdict(list)
+        """The decision for each linear layer, and those for each module of experts' stacks."""
+        for decision in inference.decide(model):
+            self.decisions[parent_of(decision.module)].append(decision)
+
+    def pack(self, module: nn.Module, sources: Iterable[str]) -> None:
+        """Pack the module if it can be, and if it was read from `sources` that are compact."""
+        if not (entries := list(filter(None, map(self.file.matrices.get, sources)))):
+            return
+        chosen, skipped = inference.choose(self.decisions[module])
+        for name, layer in chosen.items():
+            if layer.weight.dtype not in DTYPES:
+                skipped[name] = f"{layer.weight.dtype}, and only bf16 and fp16 can be packed"
+        if not skipped:
+            inference.pack_module(module, all(entry.fp8_of for entry in entries))
+        self._left |= skipped
+
+    def finish(self) -> None:
+        packed_folder.forget_folder(self._model)
+        joining.join(self._model)
+        disable_fused_evaluation(self._model)
+        if self._left:
+            warn(
+                "These 2:4 layers or experts take their full memory and time, as they are loaded "
+                f"dense, with their zeros: {inference.explain(self._left)}."
+            )
 
 
-def decisions_by_module(model: nn.Module) -> dict[nn.Module, list[Decision]]:
-    """The decision for each linear layer, and those for the stacks of each module of experts."""
-    decisions = defaultdict(list)
-    for decision in inference.decide(model):
-        decisions[parent_of(decision.module)].append(decision)
-    return decisions
-
-
-def finish_loading(model: nn.Module, left: Mapping[str, str]) -> None:
-    """Make a loaded model what `pack_for_inference` gives, and warn of the layers `left` dense."""
-    packed_folder.forget_folder(model)
-    joining.join(model)
-    disable_fused_evaluation(model)
-    if left:
-        warn(
-            "These 2:4 layers or experts take their full memory and time, as they are loaded "
-            f"dense, with their zeros: {inference.explain(left)}."
-        )
-
-
-class _Loader:
+class _Loader(Packer):
     """Checks that a file fits a model, and then puts its tensors there, a module at a time."""
 
     def __init__(self, model: nn.Module, file: Reader) -> None:
-        self._file, slots = file, dict(_slots(model))
-        _check_plain(model, slots)
+        slots = _slots(model)
         self._computed = huggingface.computed_buffers(model) | {
             slot: slot.tensor
             for slot in slots.values()
@@ -176,41 +175,35 @@ class _Loader:
                 f"{listing(stranded, 3)}. Build it on a real device, or under "
                 "accelerate.init_empty_weights(), which leaves out only the parameters."
             )
-        self._decisions = decisions_by_module(model)
-        self._sources = self._match(slots)
+        super().__init__(model, file)
+        self.sources = self._match(slots)
         self._dtypes = _dtypes(model, slots, file)
         self._divisors = huggingface.divisors(model)
         self._created: dict[str, Tensor] = {}  # so that what the file ties stays tied
 
     def fill(self, module: nn.Module) -> None:
         for slot in _own_slots(module):
-            target, source, dtype = slot.tensor, self._sources.get(slot, ""), self._dtypes[slot]
+            target, source, dtype = slot.tensor, self.sources.get(slot, ""), self._dtypes[slot]
             with torch.inference_mode(False):  # so that the model can be trained
                 values = self._computed.get(slot)
                 if values is None:
-                    values = self._file.read(source, "cpu" if target.is_meta else target.device)
+                    values = self.file.read(source, "cpu" if target.is_meta else target.device)
                 if slot in self._divisors:
                     values /= self._divisors[slot]
                 values = values.to(dtype)
                 if target.is_meta and isinstance(target, nn.Parameter):
                     values = nn.Parameter(values.contiguous(), target.requires_grad)
             if target.is_meta:
-                is_shareable = source and source not in self._file.matrices
+                is_shareable = source and source not in self.file.matrices
                 setattr(*slot, self._created.setdefault(source, values) if is_shareable else values)
             elif target.dtype != dtype:
                 target.data = values.contiguous()
             elif values is not target:
                 target.detach().copy_(values)
 
-    def pack(self, module: nn.Module) -> dict[str, str]:
-        """Pack the module if the file has its weights compact, or return why that cannot be."""
-        sources = (self._sources.get(slot, "") for slot in _own_slots(module))
-        entries = list(filter(None, map(self._file.matrices.get, sources)))
-        return pack_loaded(module, self._decisions[module], entries) if entries else {}
-
     def _match(self, slots: Mapping[str, _Slot]) -> dict[_Slot, str]:
         """For each of the model's tensors that is to be read, its name in the file."""
-        file, sources = self._file, {}
+        file, sources = self.file, {}
         first_sources: dict[int, str] = {}
         unknown = (file.shapes.keys() | file.aliases.keys()) - slots.keys() - file.derived
         faults = [f"{name} is not in the model" for name in unknown]
@@ -225,7 +218,7 @@ class _Loader:
             sources[slot] = first = first_sources.setdefault(id(slot.tensor), source)
             if first != source and not file.read(first).equal(file.read(source)):
                 faults.append(f"{name} is tied to {first}, and differs from it in the file")
-            if source in file.matrices and slot.module not in self._decisions:
+            if source in file.matrices and slot.module not in self.decisions:
                 faults.append(f"{name} is not the weight of a linear layer or a stack of experts")
         if faults:
             raise ValueError(
@@ -267,18 +260,31 @@ def _own_slots(module: nn.Module) -> list[_Slot]:
     return [_Slot(module, name) for name, tensor in tensors.items() if tensor is not None]
 
 
-def _slots(model: nn.Module) -> Iterator[tuple[str, _Slot]]:
+def _slots(model: nn.Module) -> dict[str, _Slot]:
     """Every tensor by its name. A state dict would unpack weights, and lack derived buffers."""
+    slots, unusual = {}, []
     for prefix, module in model.named_modules(remove_duplicate=False):
-        slots = {slot.attribute: slot for slot in _own_slots(module)}
+        if _overrides(module, "get_extra_state", "set_extra_state", "_save_to_state_dict"):
+            unusual.append(prefix or "the model")
+        own = {slot.attribute: slot for slot in _own_slots(module)}
         if isinstance(module, StackMatrix):
-            prefix, slots = prefix.rpartition(".")[0], {module.attribute: _Slot(module, "weight")}
+            prefix, own = prefix.rpartition(".")[0], {module.attribute: _Slot(module, "weight")}
         elif isinstance(module, PackedLayer):
-            del slots["packed"]
-            slots.pop("packed_scales", None)
-            slots["weight"] = _Slot(module, "weight")
-        for name, slot in slots.items():
-            yield structure.clean_name(f"{prefix}.{name}".lstrip(".")), slot
+            del own["packed"]
+            own.pop("packed_scales", None)
+            own["weight"] = _Slot(module, "weight")
+        for attribute, slot in own.items():
+            slots[name := structure.clean_name(f"{prefix}.{attribute}".lstrip("."))] = slot
+            tensor = slot.tensor
+            is_plain = type(tensor) in (nn.Parameter, Tensor) and tensor.layout == torch.strided
+            if not (is_plain or isinstance(module, PackedLayer)):
+                unusual.append(name)
+    if unusual:
+        raise ValueError(
+            f"A packed file holds plain parameters and buffers, and these are sharded, quantized "
+            f"or have other state: {listing(unusual, 3)}. Use the model's state dict instead."
+        )
+    return slots
 
 
 def _compact_slots(model: nn.Module) -> set[_Slot]:
@@ -316,33 +322,11 @@ def _matrix(slot: _Slot) -> tuple[Matrix, Tensor]:
     return Matrix(len(matrix), matrix.shape[1], is_transposed(layer)), matrix
 
 
-def _check_plain(model: nn.Module, slots: Mapping[str, _Slot]) -> None:
-    unusual = [
-        name
-        for name, slot in slots.items()
-        if not isinstance(slot.module, PackedLayer)
-        and (type(slot.tensor) not in (nn.Parameter, Tensor) or slot.tensor.layout != torch.strided)
-    ]
-    methods = "get_extra_state", "set_extra_state", "_save_to_state_dict"
-    modules = model.named_modules()
-    unusual += [name or "the model" for name, module in modules if _overrides(module, *methods)]
-    if unusual:
-        raise ValueError(
-            f"A packed file holds plain parameters and buffers, and these are sharded, quantized "
-            f"or have other state: {listing(unusual, 3)}. Use the model's state dict instead."
-        )
-
-
 def _plain_meta_tensors(model: nn.Module) -> Iterator[str]:
     for prefix, module in model.named_modules():
         for name, value in vars(module).items():
             if isinstance(value, Tensor) and value.is_meta:
                 yield f"{prefix}.{name}".lstrip(".")
-
-
-def _has_load_hooks(module: nn.Module) -> bool:
-    hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
-    return bool(hooks) or _overrides(module, "_load_from_state_dict")
 
 
 def _overrides(module: nn.Module, *methods: str) -> bool:
