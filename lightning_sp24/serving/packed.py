@@ -133,16 +133,8 @@ class PackedLayer(PackedMatrix):
         destination[prefix + "weight"] = weight if weight.is_meta else weight.cpu()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        local_metadata, _, missing_keys, _, error_msgs = args
         key, others = prefix + "weight", dict(state_dict)
         weight, shape = others.pop(key, None), tuple(self.weight.shape)
         if weight is None:
@@ -166,9 +158,7 @@ class PackedLayer(PackedMatrix):
                 self.packed.copy_(storage)
                 if self.packed_scales is not None and scales is not None:
                     self.packed_scales.copy_(scales)
-        super()._load_from_state_dict(
-            others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        super()._load_from_state_dict(others, prefix, *args)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state = self.__getstate__()

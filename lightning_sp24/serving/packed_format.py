@@ -131,7 +131,9 @@ class Reader:
         if not (whole.is_file() or shards.is_file()):
             raise FileNotFoundError(f"{whole} is not a file. Name what save_packed wrote.")
         try:
-            listed = {whole.name: None} if whole.is_file() else _listed_checksums(shards)
+            listed = {whole.name: None}
+            if not whole.is_file():
+                listed = json.loads(shards.read_bytes())["metadata"]["index_crc32"]
             for name, checksum in listed.items():
                 self.path = whole.with_name(name)
                 self._open(checksum)
@@ -216,10 +218,6 @@ class Reader:
 
     def _damaged(self, cause: str) -> ValueError:
         return ValueError(f"{self.path} is damaged: {cause}. Copy it or save it again.")
-
-
-def _listed_checksums(shards: Path) -> dict[str, int | None]:
-    return json.loads(shards.read_bytes())["metadata"]["index_crc32"]
 
 
 def _checksum(tensor: Tensor) -> int:
