@@ -15,8 +15,7 @@ from lightning_sp24.ops import is_in_backward
 from lightning_sp24.ops.gemm import autocast_on
 from lightning_sp24.pruning.isolation import deep_map
 from lightning_sp24.pruning.padding import member
-from lightning_sp24.training.distillation import fused
-from lightning_sp24.training.distillation.head import Head
+from lightning_sp24.training.distillation.head import Head, is_fused, join
 
 
 class Call(NamedTuple):
@@ -68,8 +67,8 @@ class Recorder:
             undo.push(module.register_forward_pre_hook(_Hook(self._enter), with_kwargs=True))
             undo.push(module.register_forward_hook(_Hook(self._leave)))
             # Ahead of FSDP's hook, which frees the head.
-            join = _Hook(self._join)
-            undo.push(module.register_forward_hook(join, prepend=True, with_kwargs=True))
+            joining = _Hook(self._join)
+            undo.push(module.register_forward_hook(joining, prepend=True, with_kwargs=True))
             if has_head(module):
                 self._decoder = module
                 undo.push(module.base_model.register_forward_hook(_Hook(self._keep_hidden)))
@@ -87,17 +86,17 @@ class Recorder:
         if self._inputs[module]:
             args, kwargs = self._inputs[module].pop()
             modes = self._autocast, module.training
-            scoring = self._scoring if fused.is_fused(output) else None
+            scoring = self._scoring if is_fused(output) else None
             self.calls.append(Call(module, args, kwargs, output, *modes, scoring))
 
     def _keep_hidden(self, _: nn.Module, __: object, output: Any) -> None:
         self._backbone_output, self._scoring = output, None
 
     def _join(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if fused.is_fused(output) and self._backbone_output is not None:
+        if is_fused(output) and self._backbone_output is not None:
             states, self._backbone_output = self._backbone_output, None
             call = Call(module, args, kwargs, None, self._autocast, module.training)
-            node = fused.join(output, states[0], Head(self._decoder, states))
+            node = join(output, states[0], Head(self._decoder, states))
             self._scoring = Scoring(call, states[0], node)
 
     def clear(self) -> None:

@@ -22,9 +22,6 @@ from lightning_sp24.training.setup import Setup
 from lightning_sp24.weights.stack import parent_of
 from lightning_sp24.weights.store import WeightStore
 
-# As in Adaptive Sparse Training (arXiv:2407.20584).
-TEACHERS_WEIGHT, TEMPERATURE = 2 / 3, 2.0
-_OVER_USERS = TEACHERS_WEIGHT / (1 - TEACHERS_WEIGHT)
 _BY_SQUARED_ERROR = "shows `distill` no logits, so it learns its teacher's output by squared error."
 
 
@@ -114,15 +111,13 @@ class Distiller(Feature):
         if recorder.student is None or self._imitates:
             used = [call for call in self._without_logits(loss) if features.used_places(loss, call)]
             if used and self._has_teacher():
-                error = self._squared_error(
-                    [(call, features.used_places(loss, call)[0]) for call in used]
-                )
-                loss = loss + (error - error.detach()).to(loss.dtype) * (share * _OVER_USERS)
+                error = self._squared_error(loss, used)
+                loss = loss + (error - error.detach()).to(loss.dtype) * (share * losses.OVER_USERS)
         # Another loss may yet come from the others. If none does, they were evaluations.
         others = (call for call in recorder.calls if all(call is not taught for taught in used))
         recorder.calls = [call for call in others if call.module is recorder.student]
         if used and self._has_teacher():
-            loss = loss.detach() + (loss - loss.detach()) * (1 - TEACHERS_WEIGHT)
+            loss = loss.detach() + (loss - loss.detach()) * (1 - losses.TEACHERS_WEIGHT)
         return self._watched(loss) if used else loss
 
     def alone(self) -> Tensor:
@@ -145,7 +140,7 @@ class Distiller(Feature):
             )
         call, logits = latest[-1], member(latest[-1].output, "logits")
         if logits is None:
-            return self._watched(self._squared_error([(call, features.used_places(None, call)[0])]))
+            return self._watched(self._squared_error(None, [call]))
         calls.check_classes(call.module, logits)
         self.recorder.student, counted = call.module, calls.counted_tokens(call, logits)
         if calls.is_decoder(call.module) and call.argument("attention_mask") is not None:
@@ -191,7 +186,8 @@ class Distiller(Feature):
         if call.scoring and weighting.edges_down_to(loss, call.scoring.node):
             self.recorder.student = call.module
             if self._has_teacher():
-                call.scoring.node.term = self._fused_term(call, call.scoring)
+                model = self._teacher_for(call)
+                call.scoring.node.term = fused.Term(model, call, self._backend, self._report)
             return loss
         found = []
         for logits in calls.candidates(call.output):
@@ -223,33 +219,14 @@ class Distiller(Feature):
         both = logits.detach(), teacher.predict(self._teacher_for(call), call, logits)
 
         def gradient(weights: Tensor) -> Tensor:
-            counted, factor = _weigh(labelled := weights != 0, real, is_mean)
-            total, gradient = self._divergence(*both, counted)
+            counted, factor = losses.weigh(labelled := weights != 0, real, is_mean)
+            total, gradient = losses.with_gradient(
+                *both, counted, losses.TEMPERATURE, self._backend
+            )
             self._report(counted.sum(), total)
             return gradient.mul_((weights * (factor * labelled.sum())).unsqueeze(-1))
 
         return weighting.add_gradient(loss, logits, readers, gradient)
-
-    def _fused_term(self, call: calls.Call, scoring: calls.Scoring) -> fused.Term:
-        inner, hidden = scoring.call, scoring.hidden
-        labelled = fused.labelled(inner.argument("labels"), inner.argument("shift_labels"))
-        head, theirs = teacher.hidden_states(self._teacher_for(call), call, hidden)
-        is_whole = all(map(Tensor.numel, (*head.weights, *scoring.node.head.weights)))
-        if labelled is None or labelled.shape != hidden.shape[:-1] or not is_whole:
-            raise ValueError(
-                "Beside a fused loss, `distill` needs a label for each hidden state, and heads "
-                "that ZeRO 3 has not split. Use FSDP2, or the model's own loss."
-            )
-        labelled, items = labelled.to(hidden.device), inner.argument("num_items_in_batch")
-        counted, factor = _weigh(labelled, calls.real_tokens(inner, hidden), items is None)
-        factors = [factor if items is None else factor * labelled.sum() / items]
-        if (has_label := member(call.output, "label_mask")) is not None:
-            factors.append(factor * has_label)  # the other `log_probs` are constant zeros
-        dtype, report = teacher.compute_dtype(call, hidden), partial(self._report, counted.sum())
-        return fused.Term(head, theirs, counted, dtype, factors, self._divergence, report)
-
-    def _divergence(self, own: Tensor, theirs: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
-        return losses.with_gradient(own, theirs, counted, TEMPERATURE, self._backend)
 
     def _without_logits(self, loss: Tensor | None) -> list[calls.Call]:
         """The calls of a student that has no logits: the outermost module that the loss uses."""
@@ -264,10 +241,11 @@ class Distiller(Feature):
                 print(f"{type(recorder.student).__name__} {_BY_SQUARED_ERROR}", flush=True)
         return [call for call in recorder.calls if call.module is recorder.student]
 
-    def _squared_error(self, outputs: Sequence[tuple[calls.Call, int]]) -> Tensor:
-        """The relative squared error over these calls, each with a place among its features."""
+    def _squared_error(self, loss: Tensor | None, used: Sequence[calls.Call]) -> Tensor:
+        """The relative squared error of each call's first output that the loss uses."""
         pairs = []
-        for call, place in outputs:
+        for call in used:
+            place = features.used_places(loss, call)[0]
             own, model = features.of(call.output)[place], self._teacher_for(call)
             if not self._teacher_repeats:
                 teacher.check_repeats(model, call, own)
@@ -280,14 +258,6 @@ class Distiller(Feature):
             assert self._snapshot is not None
             self._teacher = teacher.frozen_copy(call.module, self._model, self._snapshot)
         return self._teacher
-
-
-def _weigh(labelled: Tensor, real: Tensor | None, is_mean: bool) -> tuple[Tensor, Tensor]:
-    """The rows that count, and a factor from all labelled rows' weight to one row's gradient."""
-    counted = labelled if real is None else labelled & real
-    return counted, TEMPERATURE * _OVER_USERS / (counted if is_mean else labelled).sum().clamp(
-        min=1
-    )
 
 
 def _unreadable(heard: list[calls.Call]) -> ValueError:

@@ -1,114 +1,101 @@
 """The teacher's term beside a loss that makes no logits, as TRL's and Liger's do.
 
-The scores in the model's output pass through one autograd node, which also reads the hidden states
-and the head. Its backward pass learns from their gradient how heavily the loss counts a token. It
-then makes both models' logits, a few rows at a time, while a sharded head is still gathered.
+The gradient of the model's scores tells how heavily the loss counts a token. Backward then makes
+both models' logits, a few rows at a time, while a sharded head is still gathered.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightning_sp24.internals import pytorch
 from lightning_sp24.pruning.padding import member
+from lightning_sp24.training.distillation import calls, losses, teacher
 from lightning_sp24.training.distillation.head import Head
 
 CHUNK_TOKENS = 1024
-_SCORES = ("loss", "log_probs")
+_FOR_FUSED_LOSSES = ("labels", "shift_labels", "fused_lm_head", "skip_logits")
 
 
-class Term(NamedTuple):
-    """What the node needs to teach. Without one, it only passes gradients on."""
+class Term:
+    """The term of one call with a fused loss. `report` takes its number of tokens and its sum."""
 
-    teacher: Head
-    hidden: Tensor
-    """The teacher's hidden states, [sequences, tokens, width]."""
-    counted: Tensor
-    """Which of those tokens count."""
-    dtype: torch.dtype | None
-    """What the heads compute in, if not in their own dtype."""
-    factors: Sequence[Tensor]
-    """For each of the `_SCORES`, the factor by which its gradient sums to one token's weight."""
-    divergence: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
-    """From both models' logits and the rows that count, their sum and its gradient."""
-    report: Callable[[Tensor], None]
-    """Takes the sum over all chunks."""
+    def __init__(
+        self, model: nn.Module, call: calls.Call, backend: str, report: Callable[..., None]
+    ) -> None:
+        """Runs the backbone of the teacher, `model`."""
+        assert call.scoring is not None
+        inner, hidden, node = call.scoring
+        self._backend, self._report = backend, report
+        self._own, self._dtype = node.head, teacher.compute_dtype(call, hidden)
+        self._theirs, self._hidden = _hidden_states(model, call, hidden)
+        labels, items = inner.argument("shift_labels"), inner.argument("num_items_in_batch")
+        if labels is None and (unshifted := inner.argument("labels")) is not None:
+            labels = F.pad(unshifted[..., 1:], (0, 1), value=-100)
+        is_whole = all(map(Tensor.numel, (*self._theirs.weights, *self._own.weights)))
+        if labels is None or labels.shape != hidden.shape[:-1] or not is_whole:
+            raise ValueError(
+                "Beside a fused loss, `distill` needs a label for each hidden state, and heads "
+                "that ZeRO 3 has not split. Use FSDP2, or the model's own loss."
+            )
+        labelled, real = labels.to(hidden.device) != -100, calls.real_tokens(inner, hidden)
+        self._counted, factor = losses.weigh(labelled, real, items is None)
+        # For each score, the factor by which its gradient sums to one token's weight.
+        self._factors = [factor if items is None else factor * labelled.sum() / items]
+        if (has_label := member(call.output, "label_mask")) is not None:
+            self._factors.append(factor * has_label)  # the other `log_probs` are constant zeros
 
-
-def is_fused(output: object) -> bool:
-    """Whether it is an output of TRL's or Liger's, whose `loss` means what transformers' does."""
-    is_known = type(output).__module__.startswith(("trl.", "liger_kernel."))
-    return is_known and member(output, "logits") is None and member(output, "loss") is not None
-
-
-def join(output: Any, hidden: Tensor, head: Head) -> Any:
-    """Routes the output's scores through a new node, and gives that. Set its `term` to teach."""
-    names = [name for name in _SCORES if member(output, name) is not None]
-    scores = _Node.apply(head, len(names), *map(output.get, names), hidden, *head.weights)
-    for name, score in zip(names, scores, strict=True):
-        output[name] = score
-    return scores[0].grad_fn
-
-
-def labelled(labels: Tensor | None, shifted: Tensor | None) -> Tensor | None:
-    """Which tokens have a label to predict."""
-    if shifted is None and labels is not None:
-        shifted = F.pad(labels[..., 1:], (0, 1), value=-100)
-    return None if shifted is None else shifted != -100
-
-
-class _Node(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, head: Head, scores: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors[scores:])
-        ctx.head, ctx.term = head, None
-        return tuple(score.clone() for score in tensors[:scores])
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        head, term, inputs = ctx.head, ctx.term, ctx.saved_tensors
-        if not pytorch.keeps_graph():  # the user's loss may live on, and this node with it
-            ctx.head = ctx.term = None
-        if term is None:
-            return None, None, *upstream, *(None for _ in inputs)
-        pairs = zip(upstream, term.factors, strict=False)
+    def gradients(
+        self, upstream: Sequence[Tensor | None], inputs: Sequence[Tensor], needed: Sequence[bool]
+    ) -> list[Tensor | None]:
+        """From the scores' gradients, those of the student's hidden states and then its head."""
+        pairs = zip(upstream, self._factors, strict=False)
         weight = sum((part.abs() * factor).sum() for part, factor in pairs if part is not None)
-        needed = ctx.needs_input_grad[-len(inputs) :]
-        return None, None, *upstream, *_gradients(term, head, inputs, needed, weight)
+        hidden, own = inputs[0], [*map(self._cast, inputs[1:])]
+        theirs = [*map(self._cast, self._theirs.weights)]
+        trained = {
+            place: own[place - 1].requires_grad_()
+            for place in range(1, len(inputs))
+            if needed[place]
+        }
+        sums, total = {0: torch.zeros_like(hidden)}, hidden.new_zeros((), dtype=torch.float32)
+        for chunk in self._counted.nonzero().split(CHUNK_TOKENS):
+            tokens = chunk.unbind(1)
+            rows = hidden[tokens].requires_grad_()
+            with torch.autocast(rows.device.type, self._dtype, enabled=self._dtype is not None):
+                targets = self._theirs(self._hidden[tokens], theirs)
+                with torch.enable_grad():
+                    logits = self._own(rows, own)
+            divergence, gradient = losses.with_gradient(
+                logits, targets, self._counted[tokens], losses.TEMPERATURE, self._backend
+            )
+            total += divergence
+            sums[0][tokens], *parts = torch.autograd.grad(
+                logits, [rows, *trained.values()], gradient.mul_(weight), allow_unused=True
+            )
+            for place, part in zip(trained, parts, strict=True):
+                if part is not None:
+                    sums[place] = sums[place].add_(part) if place in sums else part.float()
+        self._report(self._counted.sum(), total)
+        return [sums.get(place) for place in range(len(inputs))]
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to(self._dtype if tensor.is_floating_point() else None)
 
 
-def _gradients(
-    term: Term, head: Head, inputs: Sequence[Tensor], needed: Sequence[bool], weight: Tensor | int
-) -> list[Tensor | None]:
-    """The term's gradients for the student's hidden states, and then for its head's weights."""
-
-    def cast(tensor: Tensor) -> Tensor:
-        return tensor.detach().to(term.dtype if tensor.is_floating_point() else None)
-
-    hidden, own, theirs = inputs[0], [*map(cast, inputs[1:])], [*map(cast, term.teacher.weights)]
-    trained = {
-        place: own[place - 1].requires_grad_() for place in range(1, len(inputs)) if needed[place]
-    }
-    sums, total = {0: torch.zeros_like(hidden)}, hidden.new_zeros((), dtype=torch.float32)
-    for chunk in term.counted.nonzero().split(CHUNK_TOKENS):
-        tokens = chunk.unbind(1)
-        rows = hidden[tokens].requires_grad_()
-        with torch.autocast(rows.device.type, term.dtype, enabled=term.dtype is not None):
-            targets = term.teacher(term.hidden[tokens], theirs)
-            with torch.enable_grad():
-                logits = head(rows, own)
-        divergence, gradient = term.divergence(logits, targets, term.counted[tokens])
-        total += divergence
-        sums[0][tokens], *parts = torch.autograd.grad(
-            logits, [rows, *trained.values()], gradient.mul_(weight), allow_unused=True
+def _hidden_states(model: nn.Module, call: calls.Call, students: Tensor) -> tuple[Head, Tensor]:
+    """The teacher's head, and its input for the call that gave the `students` hidden states."""
+    kwargs = {name: value for name, value in call.kwargs.items() if name not in _FOR_FUSED_LOSSES}
+    decoder: Any = next(filter(calls.has_head, model.modules()), None)
+    found: list[Any] = []
+    if decoder is not None:
+        with decoder.base_model.register_forward_hook(lambda *ended: found.append(ended[-1])):
+            teacher.answer(model, call._replace(kwargs=kwargs | {"logits_to_keep": 1}), students)
+    if len(found) != 1 or found[0][0].shape[:-1] != students.shape[:-1]:
+        raise ValueError(
+            "Beside a fused loss, the teacher has to be a causal language model of transformers "
+            "with a hidden state for each of the student's. Use another, or the model's own loss."
         )
-        for place, part in zip(trained, parts, strict=True):
-            if part is not None:
-                sums[place] = sums[place].add_(part) if place in sums else part.float()
-    term.report(total)
-    return [sums.get(place) for place in range(len(inputs))]
+    return Head(decoder, found[0]), found[0][0]

@@ -9,7 +9,17 @@ from torch import Tensor
 from lightning_sp24 import backends
 from lightning_sp24.backends import kernels
 
+# As in Adaptive Sparse Training (arXiv:2407.20584).
+TEACHERS_WEIGHT, TEMPERATURE = 2 / 3, 2.0
+OVER_USERS = TEACHERS_WEIGHT / (1 - TEACHERS_WEIGHT)
 CHUNK_ENTRIES = 1 << 24
+
+
+def weigh(labelled: Tensor, real: Tensor | None, is_mean: bool) -> tuple[Tensor, Tensor]:
+    """The rows that count, and a factor from all labelled rows' weight to one row's gradient."""
+    counted = labelled if real is None else labelled & real
+    rows = (counted if is_mean else labelled).sum().clamp(min=1)
+    return counted, TEMPERATURE * OVER_USERS / rows
 
 
 @torch.compiler.disable

@@ -20,12 +20,10 @@ from lightning_sp24.nn.linear import SparseLayer
 from lightning_sp24.ops.usage import Usage
 from lightning_sp24.pruning.isolation import bare_copy
 from lightning_sp24.training.distillation import calls, features
-from lightning_sp24.training.distillation.head import Head
 from lightning_sp24.weights.layer_state import LayerState
 
 Snapshot = dict[str, Tensor]
 """A model's parameters and persistent buffers, whole, by name."""
-_FOR_FUSED_LOSSES = ("labels", "shift_labels", "fused_lm_head", "skip_logits")
 # Their hooks and wrappers shard, cast or speed up a model, and leave its predictions alone.
 _NEUTRAL = re.compile(
     r"(lightning_sp24|torch\.(distributed|_dynamo|amp)|(pytorch_)?lightning(_fabric)?"
@@ -136,22 +134,6 @@ def predict(teacher: nn.Module, call: calls.Call, students: Tensor) -> Tensor:
         f"The student's logits have the shape {tuple(students.shape)}, and the teacher gives "
         f"{gives}. Use a teacher with the same vocabulary or classes."
     )
-
-
-def hidden_states(teacher: nn.Module, call: calls.Call, students: Tensor) -> tuple[Head, Tensor]:
-    """The teacher's head, and its input for the call that gave the `students` hidden states."""
-    kwargs = {name: value for name, value in call.kwargs.items() if name not in _FOR_FUSED_LOSSES}
-    decoder: Any = next(filter(calls.has_head, teacher.modules()), None)
-    found: list[Any] = []
-    if decoder is not None:
-        with decoder.base_model.register_forward_hook(lambda *ended: found.append(ended[-1])):
-            answer(teacher, call._replace(kwargs=kwargs | {"logits_to_keep": 1}), students)
-    if len(found) != 1 or found[0][0].shape[:-1] != students.shape[:-1]:
-        raise ValueError(
-            "Beside a fused loss, the teacher has to be a causal language model of transformers "
-            "with a hidden state for each of the student's. Use another, or the model's own loss."
-        )
-    return Head(decoder, found[0]), found[0][0]
 
 
 def check_repeats(teacher: nn.Module, call: calls.Call, students: Tensor) -> None:
