@@ -102,7 +102,7 @@ def test_backward_packs_the_last_16_bit_stack_again(device, family, ends_step, d
     model = fresh_and_wide(family).to(device, dtype).train()
     batch = {name: it.to(device) for name, it in probe().items()}
     convert(alone := copy.deepcopy(model))
-    session, saved = in_a_run(model), set()
+    session, saved = in_a_run(model, exclude="lm_head"), set()  # a fused loss rounds otherwise
     session.end_batch(ends_step=False)
     session.begin_batch(0, ends_step=ends_step, measured=False)
     with torch.autograd.graph.saved_tensors_hooks(

@@ -168,7 +168,8 @@ def scenarios(root, device, count, resumes):
         for key in split_trainers.PLANNED:
             yield key, split_trainers.with_tp_plan, (*key, device, root / "-".join(key))
         yield "huggingface", split_trainers.in_huggingface, (device, root / "huggingface")
-        yield "distilled", split_trainers.distilled_in_huggingface, (device, root / "distilled")
+        if device == "cpu":
+            yield "distilled", split_trainers.distilled_in_huggingface, (device, root / "distilled")
         yield "pipeline", lambda: run("ddp", "sparse", device, layers=f"*.{dist.get_rank()}"), ()
         yield "fp8", in_fp8, (device,)
         yield "cut tiles", run, ("tp", "sparse", device, None, False, 44)

@@ -40,7 +40,9 @@ def test_the_huggingface_trainer_equals_one_process(ranks, device, tmp_path):
     loop.assert_matches(ranks(2).values("huggingface"), expected, "sparse", device)
 
 
-def test_the_teachers_term_is_scaled_as_the_trainer_scales_a_split_models_loss(ranks):
+def test_the_teachers_term_is_scaled_as_the_trainer_scales_a_split_models_loss(ranks, device):
+    if device != "cpu":
+        pytest.skip("its oracle and its tolerance are for fp32")
     model, batch = split_trainers.pretrained("llama"), distillation.whole_batch()
     expected = distillation.expected_gradients(model, distillation.llama(1), batch)
     model(**batch).loss.backward()

@@ -213,7 +213,8 @@ def test_it_is_as_accurate_as_peft_on_the_same_layers(device, run_of, kind, rank
     """The oracle is PEFT's code in fp32, which draws the same dropout."""
     model = in_16_bits(adapt(kind(), r=rank, lora_dropout=dropout)).to(device)
     x, upstream = data(device, 3, 43)
-    run_of(model, layers="all" if kind is Gated else "*.base_layer", **options)
+    backend = "native" if device == "cuda" else "auto"  # or narrow layers alone would stay dense
+    run_of(model, layers="all" if kind is Gated else "*.base_layer", backend=backend, **options)
     restore(exact := copy.deepcopy(model).float())
     expected = seeded(exact, exact, x, upstream, autocast=False)
     ours = seeded(model, model, x := x.bfloat16(), upstream)
