@@ -1,4 +1,4 @@
-"""The selection rules in plain torch. They agree with `csrc/select.cuh` bit for bit.
+"""The selection rules in plain torch. They agree with `csrc/pack/select.cuh` bit for bit.
 
 A tile's entries lie along the first axis, so every step is one element-wise operation over all
 tiles. Ties go to the entry that comes first in row-major order.
@@ -15,6 +15,10 @@ from lightning_sp24.rules import Rule
 _SCORE_BITS = 18
 _TAG_BITS = 9
 _COLUMN_PAIRS = list(combinations(range(4), 2))
+_COLUMN_COUNTS = {
+    (above, below): tuple((above + below).count(column) for column in range(4))
+    for above, below in product(_COLUMN_PAIRS, repeat=2)
+}
 _CPU_CHUNK = 1 << 20  # entries; keeps the many temporaries in cache
 
 _ColumnCounts = tuple[int, ...]
@@ -41,7 +45,8 @@ def _select_rows(matrix: Tensor, rule: Rule) -> Tensor:
         elif rule.transposable:
             kept = _greedy(preference)
         else:
-            kept = torch.cat([_rank(row) < 2 for row in preference.split(4)])
+            by_column = preference.unflatten(0, (4, 4)).transpose(0, 1)
+            kept = (_rank(by_column) < 2).transpose(0, 1).flatten(0, 1)
         mask = masks.compress_tiles(kept)
     if tiles.numel() > matrix.numel():
         mask &= masks.compress(torch.ones_like(matrix, dtype=torch.bool))
@@ -51,10 +56,10 @@ def _select_rows(matrix: Tensor, rule: Rule) -> Tensor:
 def _rank(row: Tensor) -> Tensor:
     """How many entries of the row are preferred to each one."""
     rank = torch.zeros_like(row, dtype=torch.uint8)
-    for early, late in _COLUMN_PAIRS:
-        early_wins = row[early] >= row[late]
-        rank[late] += early_wins
-        rank[early] += ~early_wins
+    for gap in (1, 2, 3):
+        early_wins = row[:-gap] >= row[gap:]
+        rank[gap:] += early_wins
+        rank[:-gap] += ~early_wins
     return rank
 
 
@@ -99,8 +104,7 @@ def _best_by_column_counts(two_rows: list[Tensor]) -> dict[_ColumnCounts, Tensor
     upper = {(a, b): two_rows[a] + two_rows[b] for a, b in _COLUMN_PAIRS}
     lower = {(a, b): two_rows[4 + a] + two_rows[4 + b] for a, b in _COLUMN_PAIRS}
     best: dict[_ColumnCounts, Tensor] = {}
-    for above, below in product(_COLUMN_PAIRS, repeat=2):
-        counts = tuple((above + below).count(column) for column in range(4))
+    for (above, below), counts in _COLUMN_COUNTS.items():
         total = upper[above] + lower[below]
         best[counts] = torch.maximum(best[counts], total) if counts in best else total
     return best

@@ -33,7 +33,7 @@ from lightning_sp24.weights.store import features
 Setting = tuple[Mapping[str, Any], float | None]
 """The callback's options, and their token efficiency from `benchmarks.equal_loss`."""
 SETTINGS: Sequence[Setting] = (
-    ({"recipe": "dense", "fp8": "all"}, 0.97),
+    ({"recipe": "dense", "fp8": "all"}, 0.99),
     ({"recipe": "speedup", "fp8": "all"}, 0.94),
     ({"recipe": "speedup"}, None),
     ({"recipe": "sparse", "fp8": "all"}, 0.85),

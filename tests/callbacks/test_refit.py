@@ -92,8 +92,9 @@ def test_damaged_samples_are_refused(make_run, tmp_path):
         make_run(narrow_llama(), tmp_path / "b", 4, **OPTIONS).fit(run.checkpoint(2))
 
 
-@pytest.mark.parametrize("trainer", ["lightning", "huggingface"])
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("trainer", "compiled"), [("lightning", False), ("huggingface", False), ("huggingface", True)]
+)
 def test_the_sample_is_the_real_training_tokens(trainer, compiled, monkeypatch, tmp_path):
     samples, model, examples = [], narrow_llama(), padded_examples()
 

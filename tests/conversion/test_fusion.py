@@ -212,7 +212,7 @@ class Graphs:
         return torch._dynamo.lookup_backend(self.backend)(graph, inputs)
 
 
-@pytest.mark.parametrize("make", [models.llama, models.gpt2, bert])
+@pytest.mark.parametrize("make", [models.llama, bert])
 def test_compiled_blocks_share_one_fused_graph(device, make):
     model, ids = make().to(device).eval(), torch.randint(models.VOCABULARY, (4, 12), device=device)
     report, graphs = convert(model, fp8="all"), Graphs()

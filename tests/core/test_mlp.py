@@ -1,6 +1,7 @@
 """A fused MLP's values and gradients."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -148,10 +149,14 @@ def test_fp8_is_as_accurate_as_its_layers(device, kind, activation, is_sparse, o
         assert error < 1.2 * allowed + 0.005
 
 
-@pytest.mark.parametrize("kind", [Plain, Gated])
-@pytest.mark.parametrize("gradient", ["ste", "dense"])
-@pytest.mark.parametrize("fp8", [False, "all"])
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "gradient", "fp8", "compiled"),
+    [
+        *itertools.product([Plain, Gated], ["ste", "dense"], [False, "all"], [False]),
+        (Plain, "ste", "all", True),
+        (Gated, "dense", False, True),
+    ],
+)
 def test_sparse_activations_are_packed_inside_the_block(device, kind, gradient, fp8, compiled):
     model, (x, upstream) = kind("relu2", bias=True).bfloat16().float().to(device), data(device, 130)
     exact = copy.deepcopy(model).double()

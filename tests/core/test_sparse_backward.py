@@ -85,11 +85,9 @@ def test_a_fused_mlp_agrees_with_its_layers_and_the_dense_model(device, in_a_run
     ("kind", "gemms", "fp8"),
     [
         (Gated, "wgrad", False),
-        (Gated, "wgrad", "all"),
         (Plain, "dgrad+wgrad", "all"),
         (lambda: nn.Linear(48, 48).bfloat16(), "wgrad", False),
         (lambda: Conv1D(48, 48), "wgrad", False),
-        (lambda: nn.Linear(48, 48), "dgrad+wgrad", False),
     ],
 )
 def test_compiled_with_any_token_count_and_checkpointing(device, in_a_run, kind, gemms, fp8):

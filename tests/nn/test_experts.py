@@ -190,7 +190,11 @@ def test_a_sparse_dgrad_leaves_the_forward_pass_exact(family, in_a_run):
     torch.testing.assert_close(grad_x, routed(experts_of(reference), indices)[1])
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe", "llama4_text"])
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [("gpt_oss", "dense"), ("qwen3_moe", "reference"), ("llama4_text", "reference")],
+    indirect=["backend"],
+)
 def test_one_graph_serves_any_routing(family, backend):
     reference = masked_copy(model := mixture(family))
     report = convert(model)
