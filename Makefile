@@ -19,7 +19,7 @@ demo: $(call needs,examples) ## Fine-tune a small model into 2:4, on a GPU or a 
 	$(python) examples/demo.py $(ARGS)
 
 test: $(call needs,dev) ## Run the tests; those that need a GPU skip without one
-	$(python) -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+	$(python) -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(call needs,dev) ## Check style, formatting and types
 	$(python) -m ruff check .

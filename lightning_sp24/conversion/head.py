@@ -23,7 +23,7 @@ _CALL = "sp24_head"
 
 
 class _MarkedHead(Override):
-    """Notes each call on the autograd node of its result, so that the note ends with the graph."""
+    """Notes each call on the autograd node of its result, where the loss finds it."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         layer: Any = self._module
@@ -32,8 +32,10 @@ class _MarkedHead(Override):
             return logits
         # A hook may gather the weight for backward, or watch a gradient.
         if logits.grad_fn is not None and not pytorch.has_call_hooks(layer):
-            head = Head(args[0], layer.weight, layer.bias)
-            logits.grad_fn.metadata[_CALL] = head, head.x._version
+            notes = logits.grad_fn.metadata
+            notes[_CALL] = Head(args[0], layer.weight, layer.bias), args[0]._version
+            # A loss that is kept after backward keeps its nodes, and must not keep the input.
+            logits.grad_fn.register_prehook(lambda _: notes.update({_CALL: (None, None)}))
         return logits
 
 

@@ -225,7 +225,7 @@ def with_fsdp1_in_huggingface(root, device):
 EQUAL_TO_ONE_PROCESS = [
     *(("lightning", "fsdp2", case) for case in CASES),
     *(("lightning", "fsdp1", case) for case in ("llama", "split tile", "keep", "prune")),
-    *(("lightning", "ddp", case) for case in ("llama", "activations", "prune")),
+    *(("lightning", "ddp", case) for case in ("llama", "activations", "keep", "prune")),
     ("lightning", "fsdp1 root", "llama"),
     *(("lightning", engine, "llama") for engine in SHARDINGS if engine != "fsdp2"),
     *(("huggingface", engine, case) for engine in ("ddp", "fsdp2") for case in ("llama", "keep")),

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -153,6 +154,16 @@ def test_the_logits_keep_their_place_in_the_graph(device):
     errors = list(map(relative_error, found, expected))
     assert max(errors[:3]) < (0.015 if device == "cuda" else 1e-6)
     assert errors[3] < 0.15
+
+
+@pytest.mark.parametrize("has_labels", [False, True])
+def test_a_loss_that_is_kept_after_backward_holds_no_hidden_states(has_labels):
+    model, inputs, seen = language_model("cpu"), batch("cpu"), []
+    model.model.norm.register_forward_hook(lambda *call: seen.append(weakref.ref(call[2])))
+    with training(model):
+        loss = model(**inputs).loss if has_labels else model(inputs["input_ids"]).logits.sum()
+        loss.backward()
+        assert seen[0]() is None
 
 
 def test_only_the_known_loss_is_replaced_and_only_in_training(monkeypatch):

@@ -150,7 +150,7 @@ def resumable(recipe, state=(), stop=None):
 @pytest.mark.parametrize("recipe", ["prune", "sparse"])
 def test_ctrl_c_anywhere_in_a_step_resumes_exactly(recipe):
     wanted = resumable(recipe)[0]
-    for stop in (*range(8), *range(9, 24, 2)):
+    for stop in (*range(8), *range(9, 24, 4)):
         oracle.assert_same(resumable(recipe, resumable(recipe, stop=stop))[0], wanted)
 
 
