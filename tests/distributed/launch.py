@@ -75,6 +75,7 @@ def _be_rank(main, rank, count, root, device, share, shares):
         os.dup2(log, stream)
     faulthandler.enable()
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # or Lightning gives each rank all the cores again
     os.environ |= {"WORLD_SIZE": str(count), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
     os.environ |= {"RANK": str(rank), "GROUP_RANK": str(rank)}
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}  # unused: ranks meet in a file
