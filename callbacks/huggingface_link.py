@@ -17,6 +17,7 @@ from transformers.trainer_callback import DefaultFlowCallback
 
 from lightning_sp24.conversion.structure import clean_name, uncompiled
 from lightning_sp24.errors import listing
+from lightning_sp24.internals.huggingface import HAS_OWN_ADAPTERS
 from lightning_sp24.patches import Patch
 from lightning_sp24.training.checkpoint.format import SavedRun, damaged
 from lightning_sp24.training.options import Options
@@ -62,7 +63,7 @@ class TrainerLink:
         """Loads the keys that transformers renamed as it saved, and the Trainer's reload skips."""
         trained: Any = self.trainer.model
         model: Any = uncompiled(trained)
-        has_adapters = getattr(model, "_hf_peft_config_loaded", False)
+        has_adapters = getattr(model, HAS_OWN_ADAPTERS, False)
         # FSDP, DeepSpeed and adapters reload files of their own.
         is_sharded = self.trainer.is_fsdp_enabled or self.trainer.is_deepspeed_enabled
         if is_sharded or has_adapters or not isinstance(model, PreTrainedModel):

@@ -128,7 +128,7 @@ def _head_of(logits: Tensor) -> Head | None:
         if name == "TanhBackward0" and cap is None:
             cap = slope
         elif name in ("MulBackward0", "DivBackward0") and others == [None]:
-            factor = pytorch.second_operand(node)
+            factor = pytorch.constant_operand(node)
             if not (isinstance(factor, Tensor) and factor.is_cpu and factor.dim() == 0 and factor):
                 return None
             slope *= float(factor) ** (1 if name == "MulBackward0" else -1)

@@ -69,6 +69,6 @@ def has_call_hooks(module: torch.nn.Module) -> bool:
     return any(vars(module)[hooks] or everywhere[f"_global{hooks}"] for hooks in CALL_HOOKS)
 
 
-def second_operand(node: Any) -> object:
-    """What the autograd node of a product or a quotient has saved of it."""
-    return node._saved_other
+def constant_operand(node: Any) -> Any:
+    """What the autograd node of a product or a quotient has saved of its one constant operand."""
+    return node._saved_other if node.next_functions[0][0] else node._saved_self

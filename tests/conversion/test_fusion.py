@@ -26,13 +26,17 @@ from tests.core.test_mlp import Gated, Plain, is_fused, masked_copy
 SCALES = [1.0]
 
 
-def fused_nodes(loss):
+def plans(loss):
     seen, pending = set(), [loss.grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += [source for source, _ in node.next_functions]
-    return sum(len(node.plan.layers) > 1 for node in seen if hasattr(node, "plan"))
+    return [node.plan for node in seen if hasattr(node, "plan")]
+
+
+def fused_nodes(loss):
+    return sum(len(plan.layers) > 1 for plan in plans(loss))
 
 
 def bert():

@@ -17,7 +17,7 @@ from lightning_sp24.core import linear
 from lightning_sp24.training.run import Run
 from tests import models, oracle
 from tests.backends.test_program import assert_two_well_formed
-from tests.conversion.test_fusion import Graphs
+from tests.conversion.test_fusion import Graphs, plans
 from tests.core.test_mlp import (
     Gated,
     Plain,
@@ -257,15 +257,6 @@ def step(model, length=12, autocast=False):
     model.zero_grad()
     loss.backward()
     return loss, *[part.grad for part in model.parameters() if part.requires_grad]
-
-
-def plans(loss):
-    seen, pending = set(), [loss.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [source for source, _ in node.next_functions]
-    return [node.plan for node in seen if hasattr(node, "plan")]
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])

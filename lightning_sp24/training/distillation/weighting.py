@@ -81,7 +81,7 @@ def _cross_entropies(readers: Readers, nodes: list[Any], classes: int) -> Reader
         elif name.startswith("ExpBackward" if len(inputs) == 1 else "MulBackward"):
             nonlinear.update(inputs)
         elif name == "MulBackward0" and own.issuperset(inputs):
-            factor = node._saved_other if node.next_functions[0][0] else node._saved_self
+            factor = pytorch.constant_operand(node)
             targeted.update(inputs if factor.numel() > classes else ())  # or else class weights
     if labelled & (nonlinear | targeted):
         raise ValueError(_SECOND_TERM.format("both use one `log_softmax`"))
