@@ -56,6 +56,8 @@ Status dispatch(const Sp24Launch* launch, const Sp24Queue* queue) {
     case SP24_CAST_ROWS: return call(cast_rows, launch, queue);
     case SP24_LOG_SUM_EXP: return call(log_sum_exp, launch, queue);
     case SP24_LOSS_GRADIENT: return call(loss_gradient, launch, queue);
+    case SP24_NORM: return call(norm, launch, queue);
+    case SP24_CAST_MERGED: return call(cast_merged, launch, queue);
     default: return "there is no such operation";
   }
 }

@@ -8,7 +8,7 @@
 
 #include <stdint.h>
 
-#define SP24_INTERFACE_VERSION 12
+#define SP24_INTERFACE_VERSION 13
 #define SP24_EXPORT extern "C" __attribute__((visibility("default")))
 
 enum Sp24Dtype : int64_t { SP24_BF16, SP24_FP16, SP24_FP32, SP24_E4M3, SP24_E5M2 };
@@ -88,6 +88,19 @@ struct Sp24PrepareArgs {
   Sp24Forms forms;      // its scale is given
 };
 
+// The e4m3 forms of weight + scaling * B A, as in Sp24Forms. `cols` is a multiple of 4.
+struct Sp24CastMergedArgs {
+  Sp24Queue queue;
+  int64_t rows, cols, rank;
+  Sp24Dtype dtype;
+  Sp24Matrix weight;
+  const float *a, *b;  // [rank, cols] and [rows, rank], contiguous and on 16 bytes
+  const float* scaling;
+  double factor;  // as in Sp24ScaleArgs, or 0 if `scale` is given
+  float* scale;
+  uint8_t *cast, *cast_t;
+};
+
 // out = source * scale * (M ? kept : pruned), in `out_dtype`. `out` may be `source`.
 struct Sp24CopyArgs {
   Sp24Queue queue;
@@ -150,6 +163,29 @@ struct Sp24ActivateArgs {
   // `source` has the factor in a further `cols` columns, a multiple of 64, and `source_grad` has
   // its gradient there. `rows` is a multiple of 128. `factor` and `factor_grad` are not read.
   int64_t joined;
+};
+
+constexpr int SP24_WIDEST_NORM = 8192;
+
+struct Sp24ColumnSums {
+  float* total;    // may be null
+  float* by_part;  // its workspace, of `most_parts` rows
+};
+
+// out = (source - mean) / sqrt(variance + eps) * weight + bias, along each row. With the `grad` of
+// that result, `out` is the gradient of `source`. All arrays are contiguous and start on 16 bytes,
+// and `cols` is a multiple of 8.
+struct Sp24NormArgs {
+  Sp24Queue queue;
+  int64_t rows, cols;
+  Sp24Dtype source_dtype, result_dtype, parameter_dtype;
+  double eps;
+  int64_t centers;                            // or else the mean is taken for 0
+  int64_t adds_one;                           // to the weight
+  const void *source, *weight, *bias, *grad;  // all but the first may be null
+  void* out;
+  Sp24ColumnSums weight_grad, bias_grad;
+  int64_t most_parts;
 };
 
 // The logarithm of the sum of each counted row's exponentials, and 0 for the other rows.
@@ -384,6 +420,8 @@ enum Sp24Operation : int64_t {
   SP24_CAST_ROWS,
   SP24_LOG_SUM_EXP,
   SP24_LOSS_GRADIENT,
+  SP24_NORM,
+  SP24_CAST_MERGED,
 };
 
 // A program is a run of launches that ends in SP24_END. Each header is followed by the words of its

@@ -105,6 +105,8 @@ __device__ inline float2 widen_pair(uint32_t pair) {
 Status sparsify(const Sp24SparsifyArgs& args);
 Status prune(const Sp24SparsifyArgs& args);
 Status prepare(const Sp24PrepareArgs& args);
+Status cast_merged(const Sp24CastMergedArgs& args);
+Status norm(const Sp24NormArgs& args);
 Status copy(const Sp24CopyArgs& args);
 Status unpack(const Sp24UnpackArgs& args);
 Status fp8_scale(const Sp24ScaleArgs& args);

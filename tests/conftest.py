@@ -119,9 +119,9 @@ def packs(monkeypatch):
     """Grows by one whenever a layer packs its weight on the reference backend."""
     calls, cast = [], operands.cast
 
-    def counted(formats, source, scale=None):
+    def counted(formats, source, *others):
         calls.extend([1] * isinstance(source, torch.nn.Parameter))
-        return cast(formats, source, scale)
+        return cast(formats, source, *others)
 
     monkeypatch.setattr(operands, "cast", counted)
     return calls
@@ -141,3 +141,18 @@ def in_a_run():
     yield start
     for session in sessions:
         session.finish(prune=False)
+
+
+@pytest.fixture
+def run_of():
+    """Puts a model into a batch in the middle of a recipe's run, and gives the run."""
+    runs = []
+
+    def start(model, **options):
+        runs.append(run := Run(Sparse24Callback(**options)._options, model, total_steps=1000))
+        run.begin_batch(501, ends_step=True, measured=False)
+        return run
+
+    yield start
+    for run in runs:
+        run.finish(prune=False)

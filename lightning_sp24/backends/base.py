@@ -105,6 +105,26 @@ class Activating(NamedTuple):
     pruning: Pruning = Pruning.NONE
 
 
+class Norm(NamedTuple):
+    """What a norm computes, apart from its weight and its bias."""
+
+    dtype: torch.dtype
+    """That of its result."""
+    eps: float
+    centers: bool
+    """Whether it subtracts the mean, as LayerNorm does and RMSNorm does not."""
+    adds_one: bool
+    """Whether it multiplies by one plus its weight."""
+
+
+class LowRank(NamedTuple):
+    """What an adapter adds to a weight: `scale * b @ a`."""
+
+    a: Tensor
+    b: Tensor
+    scale: Tensor
+
+
 class CrossEntropy(NamedTuple):
     """What the gradient of a head's output depends on. The tensors have a row for each token."""
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_sp24.backends import library
+from lightning_sp24.backends.base import Norm
 from lightning_sp24.internals.pytorch import current_stream, reserved_sms
 
 SOURCE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -25,6 +26,8 @@ E4M3_BY_ROW: Any = "e4m3 by row"
 """In place of a packed matrix's dtype: both operands have a scale for each of their rows."""
 CODES[E4M3_BY_ROW] = 16
 MOST_CAST_ROWS = 4  # of a 16-bit operand that such a GEMM casts itself
+WIDEST_NORM = 8192
+_NORM_SUMS = 1 << 21  # room for the partial sums of each gradient of its parameters
 _CUBLAS_WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
 _TALLY_SLICES = 256
 
@@ -32,7 +35,7 @@ Operation = IntEnum(
     "Operation",
     "END SPARSIFY PREPARE COPY UNPACK SCALE SUM GEMM DENSE_GEMM SELECT_MASKS DECAY TALLY "
     "ACTIVATE ADD GROUPED_GEMM GATHER COMBINE SCORE_GRADIENTS DIVERGENCE MERGE SPLIT REFRESH "
-    "CAST_ROWS LOG_SUM_EXP LOSS_GRADIENT",
+    "CAST_ROWS LOG_SUM_EXP LOSS_GRADIENT NORM CAST_MERGED",
     start=0,
 )
 
@@ -106,6 +109,28 @@ def divergence(
     return by_row, gradient
 
 
+def norm(
+    how: Norm,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    grad: Tensor | None = None,
+    needed: Sequence[bool] = (False, False),
+) -> list[Any]:
+    """A norm's result, or with `grad` the gradient of x. The weight's and the bias's follow."""
+    out, cols = x.new_empty(x.shape, dtype=how.dtype if grad is None else x.dtype), x.shape[-1]
+    parts, sums = _NORM_SUMS // cols, list[Tensor | None]()
+    for is_needed in needed:
+        shapes = (cols,), (parts, cols)
+        sums += [x.new_empty(shape, dtype=torch.float32) if is_needed else None for shape in shapes]
+    inputs = [None if tensor is None else aligned(tensor) for tensor in (x, weight, bias, grad)]
+    dtypes = x.dtype, how.dtype, next(each.dtype for each in (weight, bias, x) if each is not None)
+    options = *[CODES[dtype] for dtype in dtypes], as_word(how.eps), how.centers, how.adds_one
+    tensors = map(address, (*inputs, out, *sums))
+    launch(Operation.NORM, out, x.numel() // cols, cols, *options, *tensors, parts)
+    return [out, *sums[::2]]
+
+
 def dense_gemm(
     left: Tensor,
     right: Tensor,
@@ -117,10 +142,7 @@ def dense_gemm(
     lines, operands = [aligned_lines(left), aligned_lines(right)], list[int]()
     for (matrix, stride, transposed), scale in zip(lines, scales, strict=True):
         operands += matrix.data_ptr(), stride, transposed, CODES[matrix.dtype], address(scale)
-    if bias is not None and not (
-        bias.dtype == out.dtype and bias.is_contiguous() and bias.data_ptr() % 16 == 0
-    ):
-        bias = out.new_empty(bias.shape).copy_(bias)
+    bias = None if bias is None else aligned(bias, out.dtype)
     workspace = _cublas_workspace(out)
     result = out.data_ptr(), CODES[out.dtype], address(bias)
     spare = workspace.data_ptr(), _CUBLAS_WORKSPACE_BYTES
@@ -156,6 +178,13 @@ def tally(values: Sequence[Tensor], masks: Sequence[Tensor], previous: Sequence[
     parts = values[0].new_empty((len(values), _TALLY_SLICES, 4), dtype=torch.float64)
     over_weights(Operation.TALLY, values, masks, previous_masks=previous, tallies=parts)
     return parts.sum(1)
+
+
+def aligned(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """The tensor, or a copy, that is contiguous and starts on 16 bytes."""
+    if dtype in (None, tensor.dtype) and tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
 
 
 def aligned_lines(dense: Tensor) -> tuple[Tensor, int, bool]:

@@ -15,6 +15,8 @@ from lightning_sp24.backends.base import (
     Activating,
     CrossEntropy,
     Forms,
+    LowRank,
+    Norm,
     Packed,
     Prepared,
     Scaled,
@@ -63,6 +65,18 @@ class NativeBackend(ReferenceBackend):
         fields = key, scale, *_form_fields(prepared, matrix.shape[0])
         launch(Operation.PREPARE, matrix, *source, *map(address, fields))
         return prepared
+
+    def cast_merged(
+        self, weight: Tensor, update: LowRank, scale: Tensor | None, forms: Forms
+    ) -> Prepared:
+        factor = fp8_factor(FP8_FORWARD, 1) if scale is None else 0.0
+        scale = weight.new_empty((), dtype=torch.float32) if scale is None else scale
+        result = self.empty_forms(weight, weight.shape, FP8_FORWARD, forms)._replace(scale=scale)
+        a, b = (kernels.aligned(matrix, torch.float32) for matrix in update[:2])
+        source = *weight.shape, a.shape[0], CODES[weight.dtype], *strided(weight)
+        words = *map(address, (a, b, update.scale)), as_word(factor)
+        launch(Operation.CAST_MERGED, weight, *source, *words, *map(address, (scale, *result[:2])))
+        return result
 
     def column_sums(self, matrix: Tensor) -> Tensor:
         sums = self.prepare(matrix, matrix.dtype, None, Forms(column_sums=True)).column_sums
@@ -118,6 +132,14 @@ class NativeBackend(ReferenceBackend):
         words = *inputs, *factors, *map(address, (key, *outputs))
         launch(Operation.ACTIVATE, source, *options, *words, joined)
         return results
+
+    def normalize(self, how: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        return kernels.norm(how, x, weight, bias)[0]
+
+    def norm_gradients(
+        self, how: Norm, x: Tensor, weight: Tensor | None, grad: Tensor, needed: Sequence[bool]
+    ) -> Sequence[Tensor | None]:
+        return kernels.norm(how, x, weight, None, grad, needed)
 
     def log_sum_exp(self, logits: Tensor, counted: Tensor) -> Tensor:
         out = logits.new_empty(counted.shape, dtype=torch.float32)

@@ -20,6 +20,8 @@ from lightning_sp24.backends.base import (
     Activating,
     CrossEntropy,
     Forms,
+    LowRank,
+    Norm,
     Packed,
     Prepared,
     Pruning,
@@ -75,6 +77,15 @@ class ReferenceBackend:
             sampled,
             self.column_sums(matrix) if forms.column_sums else None,
         )
+
+    def cast_merged(
+        self, weight: Tensor, update: LowRank, scale: Tensor | None, forms: Forms
+    ) -> Prepared:
+        """The FP8 casts of a weight with an adapter added. It finds the `scale` if it has none."""
+        scaled = update.b.float() * update.scale
+        merged = weight + self.dense_matmul(scaled, update.a.t(), None, None, torch.float32)
+        scale = self.fp8_scale(merged, FP8_FORWARD) if scale is None else scale
+        return self.prepare(merged, FP8_FORWARD, scale, forms)._replace(scale=scale)
 
     def column_sums(self, matrix: Tensor) -> Tensor:
         return matrix.sum(0, dtype=torch.promote_types(matrix.dtype, torch.float32))
@@ -156,6 +167,22 @@ class ReferenceBackend:
         stored = (plain, dtype) if scale is None else (wide, fp8)
         prepared = self.prepare(*stored, scale, wanted)
         return prepared._replace(plain=plain if wanted.plain else None, scale=scale)
+
+    def normalize(self, how: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        y = _standardize(how, x)[0] * _norm_factor(how, weight)
+        return (y if bias is None else y + bias).to(how.dtype)
+
+    def norm_gradients(
+        self, how: Norm, x: Tensor, weight: Tensor | None, grad: Tensor, needed: Sequence[bool]
+    ) -> Sequence[Tensor | None]:
+        """The gradient of x, and then those of the weight and the bias if they are `needed`."""
+        (normalised, gain), grad = _standardize(how, x), widen(grad)
+        weighted = grad * _norm_factor(how, weight)
+        slope = weighted - normalised * (weighted * normalised).mean(-1, keepdim=True)
+        slope = slope - weighted.mean(-1, keepdim=True) if how.centers else slope
+        terms = zip((grad * normalised, grad), needed, strict=True)
+        sums = [term.sum_to_size(x.shape[-1]) if is_needed else None for term, is_needed in terms]
+        return (slope * gain).to(x.dtype), *sums
 
     def log_sum_exp(self, logits: Tensor, counted: Tensor) -> Tensor:
         return widen(logits).logsumexp(1).where(counted, 0)
@@ -268,6 +295,17 @@ def fp8_factor(dtype: torch.dtype, headroom: int) -> float:
 def scale_for(amax: Tensor, dtype: torch.dtype, headroom: int) -> Tensor:
     bound = amax.clamp(min=1e-24) * fp8_factor(dtype, headroom)
     return (bound.view(torch.int32) & 0x7F800000).view(torch.float32)
+
+
+def _standardize(how: Norm, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The normalised rows, and the factor that each was multiplied by."""
+    x = widen(x) - widen(x).mean(-1, keepdim=True) if how.centers else widen(x)
+    gain = (x.square().mean(-1, keepdim=True) + how.eps).rsqrt()
+    return x * gain, gain
+
+
+def _norm_factor(how: Norm, weight: Tensor | None) -> Tensor | int:
+    return 1 if weight is None else widen(weight) + how.adds_one
 
 
 def _cast(matrix: Tensor, dtype: torch.dtype, scale: Tensor | None) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lightning_sp24.activations import Activation
 from lightning_sp24.conversion import sharing, structure
 from lightning_sp24.conversion.lora import AdaptedLayer, base_of, is_plain_lora
+from lightning_sp24.conversion.norms import fuse_norms
 from lightning_sp24.conversion.override import Override
 from lightning_sp24.conversion.tracing import Step, Trace
 from lightning_sp24.internals.sharding import is_dtensor
@@ -68,9 +69,18 @@ class FusedMethod(Override):
 
 
 def fuse(model: nn.Module) -> list[Override]:
+    """Fuse the norms, the adapters and the MLPs around a model's converted layers."""
+    norms = fuse_norms(model)
+    fused: list[Override] = [*norms, *map(AdaptedLayer, filter(is_plain_lora, model.modules()))]
+    fused += sharing.share_inputs(model) + _fuse_mlps(model)
+    for norm in norms:
+        norm.find_readers()
+    return fused
+
+
+def _fuse_mlps(model: nn.Module) -> list[Override]:
     """Fuse each MLP in the smallest module that holds it, or record why it cannot be fused."""
-    fused: list[Override] = list(map(AdaptedLayer, filter(is_plain_lora, model.modules())))
-    fused += sharing.share_inputs(model)
+    fused: list[Override] = []
     unexplained: dict[nn.Module, list[SparseLayer]] = {}  # each parent's MLP layers
     mlp_layers = structure.find_mlp_layers(model)
     for module in reversed(list(model.modules())):

@@ -6,6 +6,9 @@
 
 All are dense, in the layer's dtype, and wgrad computes h again. The casts of A and B apply the
 scaling s. Dropout zeroes entries of x, and the same entries of what is added to dx.
+
+A frozen weight in FP8 is cast for each of its GEMMs anyway. There the cast adds s B A to it, so
+that those GEMMs apply the adapter too, and no pass over y or dx is left.
 """
 
 from collections.abc import Sequence
@@ -15,7 +18,7 @@ from torch import Tensor
 
 from lightning_sp24.activations import Activation
 from lightning_sp24.backends import BACKENDS, kernels
-from lightning_sp24.backends.base import Activating, Forms
+from lightning_sp24.backends.base import Activating, Forms, LowRank
 from lightning_sp24.core.operands import required
 from lightning_sp24.core.plan import Plan
 from lightning_sp24.core.records import Adapter
@@ -29,8 +32,12 @@ class Adapters:
         self._plan, self._adapters, self._dh = plan, adapters, dict[int, Tensor]()
         self.gradients: list[Tensor | None] = [None] * (4 * len(adapters))
 
+    def update(self, index: int) -> LowRank | None:
+        """What the cast of the layer's weight has to add."""
+        return LowRank(*self._beside(index)[0][1][:3]) if index in self._plan.merged else None
+
     def forward(self, index: int, x: Tensor | None, y: Tensor) -> None:
-        for _, (a, b, scale, kept) in self._beside(index):
+        for _, (a, b, scale, kept) in () if index in self._plan.merged else self._beside(index):
             a, b = self._backend.dequantize(a, scale, self._dtype), b.to(self._dtype)
             self._backend.add_matmul_(y, self._matmul(self._drop(required(x), kept), a), b)
 
@@ -39,9 +46,11 @@ class Adapters:
         for place, (a, b, scale, kept) in self._beside(index):
             b = self._backend.dequantize(b, scale, self._dtype)
             dh = self._dh[place] = self._matmul(required(grad), b.t())
-            if dx is not None and kept is None:
+            if dx is None or index in self._plan.merged:
+                continue
+            if kept is None:
                 self._backend.add_matmul_(dx, dh, a.to(self._dtype).t())
-            elif dx is not None:
+            else:
                 term = self._drop(self._matmul(dh, a.to(self._dtype).t()), kept)
                 dx = self._backend.add(dx, term, self._dtype)
         return dx

@@ -2,8 +2,8 @@
 
 A block has three stages. The entry turns the input into the first layers' operand, the layers run
 with the activation between them, and the exit turns the last one's output into the result. Backward
-goes through them in reverse. So a norm belongs in the entry, and a loss in the exit. Beside each
-layer run its adapters (`adapters.py`), which take the plain values of its input and its gradient.
+goes through them in reverse. Beside each layer run its adapters (`adapters.py`), which take the
+plain values of its input and its gradient.
 
 This one definition serves every setting and backend. On our kernels it is recorded, and replayed.
 """
@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_sp24.backends import BACKENDS
-from lightning_sp24.backends.base import Forms, Operand, Prepared, WithAmax
+from lightning_sp24.backends.base import Forms, LowRank, Operand, Prepared, WithAmax
 from lightning_sp24.backends.grouped import GROUPED, Routing
 from lightning_sp24.core import linear, operands
 from lightning_sp24.core.adapters import Adapters
@@ -35,7 +35,7 @@ def forward(plan: Plan, inputs: Inputs) -> Outputs:
 
     def project(index: int, rows: Operand, plain: Tensor | None) -> Tensor:
         layer, (weight, bias) = plan.layers[index], inputs.parameters[index]
-        cast = _cast_weight(layer, weight, inputs.weight_casts[index])
+        cast = _cast_weight(layer, weight, inputs.weight_casts[index], adapters.update(index))
         weights.append(saved_weight(layer, cast))
         kept.extend([Cast(scale=cast.scale) if layer.is_frozen else cast] * layer.keeps_weight)
         y = linear.forward(layer, rows, cast, bias, routing and routing.ends)
@@ -57,11 +57,15 @@ def forward(plan: Plan, inputs: Inputs) -> Outputs:
     if plan.skips_output:
         weight, given = inputs.parameters[-1].weight, inputs.weight_casts[-1]
         is_ready = last.is_frozen and (given.scale is not None or not last.gemms.forward.fp8)
-        down = given._replace(data=weight) if is_ready else _cast_weight(last, weight, given)
+        update = adapters.update(len(inner))
+        down = (
+            given._replace(data=weight) if is_ready else _cast_weight(last, weight, given, update)
+        )
         weights.append(saved_weight(last, down))
         y = y.new_empty((tokens, last.out_features))
     elif plan.activation is not None:
-        formats = last.input._replace(columns=None, plain=len(inner) in plan.adapted)
+        runs_beside = len(inner) in plan.adapted and len(inner) not in plan.merged
+        formats = last.input._replace(columns=None, plain=runs_beside)
         (hidden,) = _activate(plan, inner, routing, formats.wanted)
         rows = operands.as_operands(formats, hidden, tokens, last.in_features).rows
         y = project(len(inner), required(rows), hidden.plain)
@@ -101,7 +105,8 @@ def backward(
     mask = saved.x.mask if first.gemms.masks_gradient_of("input") else None
     for index, grad_y in enumerate(grads):
         if plan.input_grad is not None:
-            terms[index] = linear.dgrad(first, grad_y, saved.weights[index], mask, ends)
+            weight, update = saved.weights[index], adapters.update(index)
+            terms[index] = linear.dgrad(first, grad_y, weight, mask, ends, update)
         terms[index] = adapters.dgrad(index, grad_y.plain, terms[index])
         adapters.wgrad(index, grad_y.plain, saved.plain_x)
     if plan.input_grad is not None:
@@ -139,10 +144,10 @@ def saved_weight(layer: Layer, cast: Cast) -> Saved:
     return Saved(data, scale, cast.mask if masks else None)
 
 
-def _cast_weight(layer: Layer, weight: Tensor | None, given: Cast) -> Cast:
+def _cast_weight(layer: Layer, weight: Tensor | None, given: Cast, update: LowRank | None) -> Cast:
     if given.rows is not None:
         return given
-    cast = operands.cast(layer.weight, required(weight), given.scale)
+    cast = operands.cast(layer.weight, required(weight), given.scale, update)
     return cast if given.mask is None else cast._replace(mask=given.mask)
 
 
@@ -154,7 +159,9 @@ def _through_activation(
     ends, (data, scale, mask) = saved.routing and saved.routing.ends, saved.weights.pop()
     hidden, results, grad_hidden = None, list[Prepared](), None
     if last.input_grad is not None:
-        grad_hidden = linear.dgrad(last, grad, Saved(data, scale), None, ends)
+        grad_hidden = linear.dgrad(
+            last, grad, Saved(data, scale), None, ends, adapters.update(index)
+        )
         grad_hidden = required(adapters.dgrad(index, grad.plain, grad_hidden))
         del data
         if watch is not None:

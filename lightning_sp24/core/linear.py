@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from lightning_sp24.backends import BACKENDS
-from lightning_sp24.backends.base import FP8_BACKWARD, FP8_FORWARD, Operand, Scaled
+from lightning_sp24.backends.base import FP8_BACKWARD, FP8_FORWARD, LowRank, Operand, Scaled
 from lightning_sp24.backends.grouped import GROUPED
 from lightning_sp24.core.gemms import DENSE, Gemm, Gemms, Role
 from lightning_sp24.core.operands import (
@@ -117,10 +117,11 @@ def dgrad(
     weight: Saved,
     input_mask: Tensor | None = None,
     ends: Tensor | None = None,
+    update: LowRank | None = None,
 ) -> Tensor:
-    """dx = g W, as [T, I], and zero outside any `input_mask`."""
+    """dx = g (W + update), as [T, I], and zero outside any `input_mask`."""
     left = required(grad.rows)  # [T, O]
-    right = columns_of(layer.weight, weight, layer.weight_shape)  # [I, O]
+    right = columns_of(layer.weight, weight, layer.weight_shape, update)  # [I, O]
     if ends is not None:
         shape = layer.in_features, layer.out_features
         return GROUPED[layer.backend].by_stack(left, right, ends, shape, layer.dtype)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_sp24 import ops
 from lightning_sp24.backends import BACKENDS
-from lightning_sp24.backends.base import Forms, Operand, Prepared, headroom_for
+from lightning_sp24.backends.base import Forms, LowRank, Operand, Prepared, headroom_for
 from lightning_sp24.core.gemms import MVUE, Method
 from lightning_sp24.rules import Rule
 
@@ -109,10 +109,19 @@ def required(value: _Value | None) -> _Value:
     return value
 
 
-def cast(formats: Formats, source: Tensor, scale: Tensor | None = None) -> Cast:
-    """Makes forward's operand, and in the same pass what backward needs."""
+def cast(
+    formats: Formats, source: Tensor, scale: Tensor | None = None, update: LowRank | None = None
+) -> Cast:
+    """Makes forward's operand, and in the same pass what backward needs.
+
+    An `update` is added to a frozen weight in dense FP8, here and again in `columns_of`.
+    """
     rows, saves = required(formats.rows), formats.saves
-    if isinstance(rows.method, Rule):
+    if update is not None:
+        matrix, backend = formats.matrix(source), BACKENDS[formats.backend]
+        prepared = backend.cast_merged(matrix, update, scale, Forms(cast=True))
+        result = Cast(prepared.cast, scale=prepared.scale)
+    elif isinstance(rows.method, Rule):
         scale = _scale(formats, matrix := formats.matrix(source), scale)
         packed, columns, mask = BACKENDS[formats.backend].sparsify(
             matrix, rows.dtype, rows.method, True, saves == "columns", scale
@@ -134,10 +143,15 @@ def rows_of(formats: Formats, cast: Cast, height: int) -> Operand:
     return _as_operand(formats, required(formats.rows), required(cast.rows), cast.scale, height)
 
 
-def columns_of(formats: Formats, saved: Saved, shape: tuple[int, int]) -> Operand:
+def columns_of(
+    formats: Formats, saved: Saved, shape: tuple[int, int], update: LowRank | None = None
+) -> Operand:
     """The backward GEMM's operand, of a matrix of this `shape`."""
     backend, saves, data = BACKENDS[formats.backend], formats.saves, required(saved.data)
     rows, columns = required(formats.rows), required(formats.columns)
+    if update is not None:
+        merged = backend.cast_merged(formats.matrix(data), update, saved.scale, Forms(cast_t=True))
+        data, saves = required(merged.cast_t), "columns"
     if saves == "source":
         matrix, saves = formats.matrix(data), "columns" if columns == rows else "rows"
         if not isinstance(rows.method, Rule):

@@ -16,6 +16,10 @@ from lightning_sp24.rules import Rule
 
 Facts = tuple[torch.Size, torch.dtype, torch.device, bool]
 """A tensor's shape, dtype and device, and whether it requires a gradient."""
+AdapterFacts = tuple[int, Facts, Facts, bool]
+"""The index of an adapter's layer, its A and its B, and whether it has dropout."""
+
+_MOST_MERGED_RANK = 64  # past it, adding an adapter costs the cast more than the passes it saves
 
 
 class Request(NamedTuple):
@@ -52,6 +56,8 @@ class Plan(NamedTuple):
     """For each LoRA adapter, the index of its layer."""
     adapter_grad: torch.dtype | None = None
     """The dtype of all the adapters' gradients, or None if none is needed."""
+    merged: tuple[int, ...] = ()
+    """The indices of the layers whose one adapter is added to the weight as that is cast."""
     skips_output: bool = False
     """Whether an MLP computes only what backward needs, and leaves its output unwritten."""
 
@@ -82,7 +88,7 @@ def make_plan(
     activation: Activation | None,
     scores_learn: bool | None,
     shares_input: bool,
-    adapters: tuple[tuple[int, Facts, Facts], ...],
+    adapters: tuple[AdapterFacts, ...],
     *fields: tuple[Any, ...],
 ) -> Plan | None:
     """None if torch should run a layer, or if the layers of a block have to run one by one.
@@ -94,7 +100,8 @@ def make_plan(
     firsts = requests if activation is None else requests[:-1]
     is_alone = activation is None
     layers = [_plan_layer(request, x, autocast, grad_enabled, is_alone) for request in firsts]
-    first, learning = layers[0], [a[1] for _, a, b in adapters if grad_enabled and (a[3] or b[3])]
+    first = layers[0]
+    learning = [a[1] for _, a, b, _ in adapters if grad_enabled and (a[3] or b[3])]
     adapter_grad = torch.float32 if torch.float32 in learning else first.dtype if learning else None
     if activation is not None:
         learns = (first.input_grad, first.weight_grad, first.bias_grad, adapter_grad) != (None,) * 4
@@ -106,7 +113,7 @@ def make_plan(
         layers = _with_sparse_hidden_values(layers)
     if not (first.experts or any(layer.is_ours for layer in layers)):
         return None
-    if not all(_can_join(layers[index], a, b, x, autocast) for index, a, b in adapters):
+    if not all(_can_join(layers[index], a, b, x, autocast) for index, a, b, _ in adapters):
         return None
     changes_dtype = first.gemms.forward.fp8 or x[1] != first.dtype
     keeps_input = shares_input and changes_dtype and first.gemms.forward.sparse != "input"
@@ -119,8 +126,9 @@ def make_plan(
         keeps_input,
         keeps_input + sum([layer.keeps_weight for layer in layers]),
         all(map(_can_replay, layers)),
-        tuple([index for index, _, _ in adapters]),
+        tuple([adapter[0] for adapter in adapters]),
         adapter_grad,
+        tuple([index for index, layer in enumerate(layers) if _merges(layer, index, adapters)]),
     )
 
 
@@ -222,6 +230,16 @@ def _can_join(layer: Layer, a: Facts, b: Facts, x: Facts, autocast: torch.dtype 
     is_alike = under_autocast(a[1], autocast) == under_autocast(b[1], autocast) == layer.dtype
     has_kernels = layer.dtype.itemsize <= 4 and inputs % 8 == 0 and rank * math.prod(x[0]) > 0
     return fits and is_alike and has_kernels and layer.gemms.forward.sparse != "input"
+
+
+def _merges(layer: Layer, index: int, adapters: tuple[AdapterFacts, ...]) -> bool:
+    """Whether the weight is frozen and dense in FP8, and has one adapter that is a plain sum."""
+    forward, dgrad = layer.gemms[:2]
+    is_dense_fp8 = forward.fp8 and dgrad.fp8 and "weight" not in (forward.sparse, dgrad.sparse)
+    fits = [
+        a[0][0] <= _MOST_MERGED_RANK and not drops for at, a, _, drops in adapters if at == index
+    ]
+    return layer.is_frozen and is_dense_fp8 and fits == [True]
 
 
 def _can_replay(layer: Layer) -> bool:

@@ -60,7 +60,7 @@ def call(
     if shared is not None and plan.keeps_input:
         x_cast = shared.get(x, plan.layers[0].input) or _NO_CAST
     if reuses:
-        _reuse_packed(plan, states, parameters[::2], casts)
+        _reuse_packed(plan, states, parameters[::2], adapters, casts)
     kept: list[Cast] = []
     arguments = (usages, [x_cast, *casts], routing, kept), x, scores, *tensors
     if activation is not None and routing is None and ops.is_in_backward():
@@ -73,7 +73,7 @@ def call(
         return y
     y = function.eager(plan, *arguments)
     if kept:
-        _keep(plan, states, x, parameters[::2], kept)
+        _keep(plan, states, x, parameters[::2], adapters, kept)
     return y
 
 
@@ -93,7 +93,7 @@ def plan_for(
     input = x.shape, x.dtype, (device := x.device), x.requires_grad
     modes = autocast_on(device), torch.is_grad_enabled()
     make = cached_plan if is_eager else make_plan
-    beside = [(index, facts(a), facts(b)) for index, a, b, _, _ in adapters] if adapters else ()
+    beside = [(index, facts(a), facts(b), rate > 0) for index, a, b, _, rate in adapters]
     return make(input, *modes, activation, scores_learn, shares_input, tuple(beside), *requests)
 
 
@@ -121,23 +121,40 @@ _cached = functools.lru_cache(maxsize=1024)(torch.inference_mode(False)(_scalar)
 
 
 def _reuse_packed(
-    plan: Plan, states: Sequence[LayerState], weights: Sequence[Tensor], casts: list[Cast]
+    plan: Plan,
+    states: Sequence[LayerState],
+    weights: Sequence[Tensor],
+    adapters: Sequence[Lora],
+    casts: list[Cast],
 ) -> None:
     """Give a call that backward repeats the packed weights of its first run, and drop them."""
     is_repeat = ops.is_in_backward()
     for index, state in enumerate(states):
         if state.packed is not None:
             if is_repeat:
-                packed = state.packed.get(weights[index], plan.layers[index][:3])
+                packed = state.packed.get(weights[index], _terms(plan, index, adapters))
                 casts[index], state.is_recomputed = packed or casts[index], True
             state.packed.clear()
 
 
 def _keep(
-    plan: Plan, states: Sequence[LayerState], x: Tensor, weights: Sequence[Tensor], kept: list[Cast]
+    plan: Plan,
+    states: Sequence[LayerState],
+    x: Tensor,
+    weights: Sequence[Tensor],
+    adapters: Sequence[Lora],
+    kept: list[Cast],
 ) -> None:
     if plan.keeps_input and states[0].shared_input is not None:
         states[0].shared_input.set(x, plan.layers[0].input, kept.pop(0))
-    for layer, state, weight in zip(plan.layers, states, weights, strict=True):
-        if layer.keeps_weight and state.packed is not None:
-            state.packed.set(weight, layer[:3], kept.pop(0))
+    for index, state in enumerate(states):
+        if plan.layers[index].keeps_weight and state.packed is not None:
+            state.packed.set(weights[index], _terms(plan, index, adapters), kept.pop(0))
+
+
+def _terms(plan: Plan, index: int, adapters: Sequence[Lora]) -> object:
+    """What a weight's cast depends on besides the weight. DPO switches adapters in between."""
+    if index not in plan.merged:
+        return plan.layers[index][:3]
+    _, a, b, scaling, _ = adapters[plan.adapted.index(index)]
+    return plan.layers[index][:3], id(a), id(b), scaling

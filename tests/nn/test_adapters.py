@@ -2,19 +2,21 @@
 
 import copy
 import pickle
+from collections import OrderedDict
 from functools import partial
 
 import peft
 import pytest
 import torch
 from peft.tuners.lora import Linear as LoraLinear
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_sp24 import Sparse24Callback, backends, convert, ops, restore
+from lightning_sp24 import backends, convert, restore
+from lightning_sp24.backends.base import FP8_FORWARD, Forms, LowRank
+from lightning_sp24.backends.reference import ReferenceBackend
 from lightning_sp24.conversion.convert import sparse_layers
 from lightning_sp24.core import linear
-from lightning_sp24.training.run import Run
 from tests import models, oracle
 from tests.backends.test_program import assert_two_well_formed
 from tests.conversion.test_fusion import Graphs, plans
@@ -83,20 +85,6 @@ def assert_agree(model, twin, adapters, input_learns=True):
     assert joined(ours[0]) == adapters
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
     return ours[0]
-
-
-@pytest.fixture
-def run_of():
-    runs = []
-
-    def start(model, **options):
-        runs.append(run := Run(Sparse24Callback(**options)._options, model, total_steps=1000))
-        run.begin_batch(501, ends_step=True, measured=False)
-        return run
-
-    yield start
-    for run in runs:
-        run.finish(prune=False)
 
 
 @pytest.mark.parametrize("input_learns", [False, True])
@@ -284,8 +272,10 @@ def test_a_frozen_weight_is_saved_as_it_is(run_of, options):
 def test_recomputation_takes_the_scale_of_forward(device, run_of, reentrant, monkeypatch):
     model, (x, upstream) = in_16_bits(adapt(Gated())).to(device), data(device, 32)
     run_of(model, recipe="dense", fp8="all")
-    scaled, fp8_scale = [], ops.fp8_scale
-    monkeypatch.setattr(ops, "fp8_scale", lambda *args: scaled.append(args[0]) or fp8_scale(*args))
+    scaled, fp8_scale = [], ReferenceBackend.fp8_scale
+    monkeypatch.setattr(
+        ReferenceBackend, "fp8_scale", lambda *args: scaled.append(args[1]) or fp8_scale(*args)
+    )
 
     def gradients(run):
         scaled.clear(), model.zero_grad()
@@ -297,7 +287,77 @@ def test_recomputation_takes_the_scale_of_forward(device, run_of, reentrant, mon
         model.up.base_layer.weight.data.mul_(8)  # which leaves no trace
         expected = gradients(model)
         oracle.assert_same(gradients(partial(checkpoint, model, use_reentrant=reentrant)), expected)
-    assert device == "cuda" or sum(isinstance(matrix, nn.Parameter) for matrix in scaled) == 3
+    assert device == "cuda" or sum(matrix.numel() == 48 * 80 for matrix in scaled) == 3
+
+
+def test_recomputation_takes_no_scale_that_was_found_without_the_adapters(device, run_of):
+    model, (x, upstream) = in_16_bits(adapt(Gated(), lora_alpha=400)).to(device), data(device, 32)
+    run_of(model, recipe="dense", fp8="all")
+
+    def with_a_reference(x):  # as DPO runs one, between forward and backward
+        y = checkpoint(model, x, use_reentrant=False)
+        for enabled in (False, True):
+            with torch.no_grad():
+                model(x)
+            for layer in wrappers(model):
+                layer.enable_adapters(enabled)
+        return y
+
+    expected = seeded(model, model, x, upstream)
+    for _ in range(2):
+        oracle.assert_same(seeded(with_a_reference, model, x, upstream), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "frozen", "merged"),
+    [
+        ({}, True, (0, 1, 2)),
+        ({"lora_dropout": 0.1}, True, ()),
+        ({"r": 72}, True, ()),
+        ({}, False, ()),
+    ],
+)
+def test_a_plain_adapter_joins_a_frozen_weights_cast(run_of, options, frozen, merged):
+    model = in_16_bits(adapt(Gated(), **options))
+    run_of(model if frozen else model.requires_grad_(), recipe="speedup", fp8="all")
+    assert seeded(model, model, *data("cpu", 32))[0].grad_fn.plan.merged == merged
+
+
+def test_an_adapter_far_below_the_rounding_of_fp8_still_counts(device, run_of):
+    """The weight's lower bits decide which entries it tips, so on average none of it is lost."""
+    model = nn.Sequential(OrderedDict(up=nn.Linear(512, 512, bias=False)))
+    layer = in_16_bits(adapt(model, ["up"], lora_alpha=1)).to(device).up
+    update = layer.get_delta_weight("default")
+    assert update.norm() < 0.1 * layer.weight.norm()
+    run_of(model, recipe="dense", fp8="all", layers="*.base_layer")
+    with torch.autocast(device, torch.bfloat16):
+        adapted = model(x := torch.eye(512, device=device)).float()
+        layer.enable_adapters(False)
+        change = (adapted - model(x)).t()
+    assert (change * update).sum().item() == pytest.approx(update.square().sum().item(), rel=0.03)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "cols", "rank"), [(16, 8, 1), (200, 104, 3), (64, 64, 16), (1030, 2056, 64)]
+)
+def test_the_merged_cast_is_that_of_the_sum(device, rows, cols, rank, transposed):
+    """Small integers make every sum exact."""
+    weight, a, b = (
+        torch.randint(-7, 8, shape, device=device).float()
+        for shape in ((rows, cols), (rank, cols), (rows, rank))
+    )
+    merged, forms = weight + 0.25 * b @ a, Forms(cast=True, cast_t=True)
+    reference = backends.BACKENDS["reference"]
+    scale = reference.fp8_scale(merged, FP8_FORWARD)
+    expected = reference.prepare(merged, FP8_FORWARD, scale, forms)
+    backend = backends.BACKENDS["native"] if device == "cuda" else reference
+    weight = weight.t().contiguous().t() if transposed else weight
+    for dtype, given in ((torch.bfloat16, None), (torch.float16, scale)):
+        update = LowRank(a.to(dtype), b, torch.tensor(0.25, device=device))
+        found = backend.cast_merged(weight.to(dtype), update, given, forms)
+        assert found.scale == scale
+        assert all(map(torch.equal, map(Tensor.float, found[:2]), map(Tensor.float, expected[:2])))
 
 
 @pytest.mark.parametrize("frozen", [False, True])
