@@ -88,13 +88,14 @@ struct Sp24PrepareArgs {
   Sp24Forms forms;      // its scale is given
 };
 
-// The e4m3 forms of weight + scaling * B A, as in Sp24Forms. `cols` is a multiple of 4.
+// The e4m3 forms of weight + scaling * B A, as in Sp24Forms, with A and B rounded to bf16. The
+// three are contiguous and start on 16 bytes, and `cols` is a multiple of 8.
 struct Sp24CastMergedArgs {
   Sp24Queue queue;
   int64_t rows, cols, rank;
   Sp24Dtype dtype;
-  Sp24Matrix weight;
-  const float *a, *b;  // [rank, cols] and [rows, rank], contiguous and on 16 bytes
+  const void* weight;
+  const float *a, *b;  // [rank, cols] and [rows, rank]
   const float* scaling;
   double factor;  // as in Sp24ScaleArgs, or 0 if `scale` is given
   float* scale;

@@ -12,25 +12,6 @@
 namespace sp24 {
 namespace {
 
-// A patch as it lies in memory, which takes half the registers. Past the edge it is zero, and so is
-// every result.
-template <class T>
-struct RawPatch {
-  Vector<T, 8> rows[4] = {};
-
-  __device__ RawPatch(const void* data, int64_t stride, const PatchPosition& at) {
-    const T* origin = static_cast<const T*>(data) + at.row * stride + at.col;
-#pragma unroll
-    for (int r = 0; r < 4; ++r) {
-      if (data && r < at.height && at.width) {
-        rows[r] = *reinterpret_cast<const Vector<T, 8>*>(origin + r * stride);
-      }
-    }
-  }
-
-  __device__ float operator[](int i) const { return rows[i / 8].get(i % 8); }
-};
-
 // Where the factor is: nowhere, in a matrix of its own, or in the right half of the source's.
 enum class Factor { kNone, kApart, kJoined };
 

@@ -145,6 +145,25 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
   }
 };
 
+// A patch as it lies in memory, which takes half the registers, and whose loads nothing waits for
+// yet. Its rows are whole vectors. Past the edge it is zero.
+template <class T>
+struct RawPatch {
+  Vector<T, 8> rows[4] = {};
+
+  __device__ RawPatch(const void* data, int64_t stride, const PatchPosition& at) {
+    const T* origin = static_cast<const T*>(data) + at.row * stride + at.col;
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      if (data && r < at.height && at.width) {
+        rows[r] = *reinterpret_cast<const Vector<T, 8>*>(origin + r * stride);
+      }
+    }
+  }
+
+  __device__ float operator[](int i) const { return rows[i / 8].get(i % 8); }
+};
+
 template <class T>
 __device__ inline void load_patch(Patch& patch, const Strided<T>& matrix, const PatchPosition& at,
                                   float padding = 0.0f) {

@@ -73,8 +73,8 @@ class NativeBackend(ReferenceBackend):
         scale = weight.new_empty((), dtype=torch.float32) if scale is None else scale
         result = self.empty_forms(weight, weight.shape, FP8_FORWARD, forms)._replace(scale=scale)
         a, b = (kernels.aligned(matrix, torch.float32) for matrix in update[:2])
-        source = *weight.shape, a.shape[0], CODES[weight.dtype], *strided(weight)
-        words = *map(address, (a, b, update.scale)), as_word(factor)
+        weight, source = kernels.aligned(weight), (*weight.shape, a.shape[0], CODES[weight.dtype])
+        words = *map(address, (weight, a, b, update.scale)), as_word(factor)
         launch(Operation.CAST_MERGED, weight, *source, *words, *map(address, (scale, *result[:2])))
         return result
 

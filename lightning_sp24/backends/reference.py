@@ -82,8 +82,8 @@ class ReferenceBackend:
         self, weight: Tensor, update: LowRank, scale: Tensor | None, forms: Forms
     ) -> Prepared:
         """The FP8 casts of a weight with an adapter added. It finds the `scale` if it has none."""
-        scaled = update.b.float() * update.scale
-        merged = weight + self.dense_matmul(scaled, update.a.t(), None, None, torch.float32)
+        a, b = update.a.bfloat16(), update.b.bfloat16()
+        merged = weight + update.scale * self.dense_matmul(b, a.t(), None, None, torch.float32)
         scale = self.fp8_scale(merged, FP8_FORWARD) if scale is None else scale
         return self.prepare(merged, FP8_FORWARD, scale, forms)._replace(scale=scale)
 

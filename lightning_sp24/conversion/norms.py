@@ -73,7 +73,8 @@ class FusedNorm(Override):
         autocast = autocast_on(device)
         kinds = device.type, autocast, x.dtype, *[parameter.dtype for parameter in given]
         if kinds not in self._dtypes:  # classes differ in where they round
-            self._dtypes[kinds] = self.call_own(x.new_empty((0, x.shape[-1]))).dtype
+            with torch.no_grad():  # a recomputation would not save the same
+                self._dtypes[kinds] = self.call_own(x.new_empty((0, x.shape[-1]))).dtype
         dtype = self._dtypes[kinds]
         if autocast and dtype == torch.float32 and self._only_layers_read():
             dtype = autocast

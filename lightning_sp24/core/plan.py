@@ -239,7 +239,7 @@ def _merges(layer: Layer, index: int, adapters: tuple[AdapterFacts, ...]) -> boo
     fits = [
         a[0][0] <= _MOST_MERGED_RANK and not drops for at, a, _, drops in adapters if at == index
     ]
-    return layer.is_frozen and is_dense_fp8 and fits == [True]
+    return layer.is_frozen and is_dense_fp8 and not layer.transposed and fits == [True]
 
 
 def _can_replay(layer: Layer) -> bool:

@@ -133,6 +133,15 @@ def test_a_family_agrees_with_its_own_code(device, run_of, family):
         assert sum(narrows) == 2 * narrowed * autocast
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_repeats_the_first_call(device, run_of, reentrant):
+    twin, batch = copy.deepcopy(model := trained(models.llama, device)), tokens()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    run_of(model, recipe="dense", backend=backend_on(device))
+    found, expected = (step(net, batch, autocast=True)[0] for net in (model, twin))
+    assert max(map(relative_error, found, expected)) < 0.03
+
+
 def converted_llama(lora=None):
     model = trained(models.llama, "cpu")
     if lora is not None:
