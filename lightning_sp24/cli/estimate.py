@@ -1,72 +1,35 @@
-"""Measure a model's own layer shapes on this GPU, and show what each setting would save.
+"""Time a model's own layers, norms and head on this GPU, and show what each setting would save.
 
 The weights are not downloaded: only the model's configuration is read.
 """
 
 import argparse
-import copy
 import importlib.util
 import statistics
 import time
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, get_args
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_sp24 import backends, tables
-from lightning_sp24.backends.native import is_hopper
-from lightning_sp24.conversion.convert import convert, sparse_layers
-from lightning_sp24.conversion.experts import named_layers, stacks_of
-from lightning_sp24.conversion.selection import Decision, Selection, with_attention
-from lightning_sp24.conversion.structure import find_mlp_sides
-from lightning_sp24.errors import Sparse24Warning, warn
+from lightning_sp24.backends import devices
+from lightning_sp24.cli import _sample
+from lightning_sp24.cli._sample import Call, Kind, Part
+from lightning_sp24.conversion.experts import named_layers
 from lightning_sp24.timing import device_times
 from lightning_sp24.training.driver import Driver
-from lightning_sp24.training.schedule import Timeline
-from lightning_sp24.weights.stack import Stack, gets_sorted_tokens, parent_of
-from lightning_sp24.weights.store import features
-
-Setting = tuple[Mapping[str, Any], float | None]
-"""The callback's options, and their token efficiency from `benchmarks.equal_loss`."""
-SETTINGS: Sequence[Setting] = (
-    ({"recipe": "dense", "fp8": "all"}, 0.99),
-    ({"recipe": "speedup", "fp8": "all"}, 0.94),
-    ({"recipe": "speedup"}, None),
-    ({"recipe": "sparse", "fp8": "all"}, 0.85),
-    ({"recipe": "sparse"}, None),
-)
-_RUN_STEPS = 3000
-_CPU_TIME_OVER_LINEAR = 2.5
-"""An eager step's CPU time over its dense linear layers'. With no trainer: BERT 1.7, Llama 2.4."""
-_CPU_CALLS, _CPU_ROUNDS = 5, 15
+from lightning_sp24.training.run import Run
+from lightning_sp24.weights.stack import Stack
 
 
-@dataclass(frozen=True)
-class Shape:
-    """The linear layers, or the modules of experts, whose parameters have these sizes."""
-
-    sizes: tuple[torch.Size, ...]
-    module: nn.Module = field(compare=False)
-    """One of them, on the meta device."""
-
-
-Shapes = Mapping[str, Counter[Shape]]
-"""The layers that "auto" and "all" select, those "with attention", and the MLPs' "first"."""
-
-
-class Work(NamedTuple):
-    """What one layer does. The last four are the arguments of `LayerConfig.gemms`."""
-
-    shape: Shape
-    fp8: bool
-    enabled: bool = False
-    gemms: str | None = None
-    gradient: str = "ste"
-    opens_mlp: bool = False
+class Setting(NamedTuple):
+    options: Mapping[str, Any]
+    """The callback's options. Without any, there is no callback."""
+    token_efficiency: float | None = None
+    """In pre-training, from `benchmarks.equal_loss`."""
 
 
 class Cost(NamedTuple):
@@ -76,129 +39,127 @@ class Cost(NamedTuple):
     cpu: float
 
 
+class Stretch(NamedTuple):
+    """What the parts of each kind cost in one phase, and that phase's fraction of a run."""
+
+    costs: Mapping[Kind, Cost]
+    share: float
+
+
+_SETTINGS = (
+    Setting({}, 1.0),
+    Setting({"recipe": "dense", "fp8": "all"}, 0.99),
+    Setting({"recipe": "speedup", "fp8": "all"}, 0.94),
+    Setting({"recipe": "speedup"}),
+    Setting({"recipe": "sparse", "fp8": "all"}, 0.85),
+    Setting({"recipe": "sparse"}),
+)
+_KINDS: tuple[Kind, ...] = get_args(Kind)
+_RUN_STEPS = 3000
+_CPU_TIME_OVER_LAYERS = 2.5
+"""An eager step's CPU time over its dense linear layers'. With no trainer: BERT 1.7, Llama 2.4."""
+_CPU_CALLS, _ROUNDS = 5, 15
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a transformers model: a hub name or a local folder")
     add("--tokens", type=int, required=True, help="tokens in one micro-batch on one GPU")
     add("--step-ms", type=float, help="a dense micro-batch's time, to estimate the whole speed-up")
+    add("--lora-rank", type=int, help="train LoRA adapters of this rank on a frozen bf16 base")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.tokens < 1:
         raise ValueError("--tokens must be positive: it is batch size times sequence length.")
-    model = _skeleton(args.model)
+    if args.lora_rank is not None and args.lora_rank < 1:
+        raise ValueError("--lora-rank must be positive. Leave it out to train all the weights.")
+    if args.lora_rank and importlib.util.find_spec("peft") is None:
+        raise ValueError("--lora-rank needs PEFT: pip install peft.")
+    skeleton = _skeleton(args.model)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if obstacle := backends.device_obstacle(device):
         raise ValueError(f"There is no speed-up to measure here: {obstacle}.")
-    active = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 0
-    shapes = layer_shapes(model, _why_experts_are_left_out(model, device, active))
-
-    settings = [setting for setting in SETTINGS if is_hopper(device) or "fp8" not in setting[0]]
-    runs = [{}, *(options for options, _ in settings)]
-    works = {work for options in runs for layers, _ in _phases(options, shapes) for work in layers}
+    parts = _sample.find_parts(skeleton, _why_experts_are_left_out(skeleton, device))
+    settings = settings_for(devices.architecture(device), bool(args.lora_rank))
     try:
-        costs = _measure(works, args.tokens, active)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            model = _sample.materialise(skeleton, device, args.lora_rank)
+            runs = [list(_measure(model, parts, options, args.tokens)) for options, _ in settings]
     except torch.OutOfMemoryError:
-        raise ValueError("One layer does not fit on this GPU with so many --tokens.") from None
+        raise ValueError(
+            "One block and the head do not fit on this GPU with so many --tokens."
+        ) from None
     print(f"On the {torch.cuda.get_device_name()}, with {args.tokens} tokens:\n")
-    print(describe(settings, shapes, costs.__getitem__, args.step_ms))
+    print(describe(settings, runs, args.step_ms))
     return 0
 
 
-def describe(
-    settings: Sequence[Setting],
-    shapes: Shapes,
-    cost_of: Callable[[Work], Cost],
-    step_ms: float | None,
-) -> str:
-    def costs(options: Mapping[str, Any]) -> Iterator[tuple[Cost, float]]:
-        for layers, share in _phases(options, shapes):
-            yield _weighted_sum((cost_of(work), count) for work, count in layers.items()), share
+def settings_for(gpu: devices.Architecture, has_adapters: bool) -> list[Setting]:
+    """The settings that this GPU runs, dense first. Adapters need a base that keeps its weights."""
 
-    dense = _weighted_sum(costs({}))
+    def runs(options: Mapping[str, Any]) -> bool:
+        prunes = options.get("recipe") == "sparse"
+        has_gemms = "fp8" not in options or (gpu.sparse_fp8 if prunes else gpu.dense_fp8)
+        return has_gemms and not (prunes and has_adapters)
+
+    settings = [setting for setting in _SETTINGS if runs(setting.options)]
+    return [Setting(options) for options, _ in settings] if has_adapters else settings
+
+
+def describe(
+    settings: Sequence[Setting], runs: Sequence[Sequence[Stretch]], step_ms: float | None
+) -> str:
+    """The table of the settings' `runs`, of which the first is dense."""
+    dense = _mean(runs[0])
     if step_ms is not None and not step_ms > dense.gpu:
-        raise ValueError(f"--step-ms is less than the {dense.gpu:.1f} ms of the linear layers.")
-    rows = [["linear layers, heads apart", "GPU ms", "CPU ms", "speed", "step", "at equal loss"]]
-    for options, token_efficiency in (({}, 1.0), *settings):
-        mean, whole, at_equal_loss = _weighted_sum(costs(options)), "-", "-"
+        raise ValueError(f"--step-ms is less than the {dense.gpu:.1f} ms of the timed parts alone.")
+    dense_cpu = max(_CPU_TIME_OVER_LAYERS * _mean(runs[0], ["layers"]).cpu, dense.cpu)
+
+    def whole_step(stretch: Stretch, dense_step: float) -> float:
+        """A step with this phase's parts in place of the dense ones, on its slower processor."""
+        gpu, cpu = _mean([stretch._replace(share=1)])
+        return max(dense_step - dense.gpu + gpu, min(dense_cpu, dense_step) - dense.cpu + cpu)
+
+    rows = [["setting", *_KINDS, "GPU ms", "CPU ms", "speed", "step", "at equal loss"]]
+    for (options, token_efficiency), stretches in zip(settings, runs, strict=True):
+        mean, whole, at_equal_loss = _mean(stretches), "-", "-"
         if step_ms is not None:
-            steps = (share * _step_ms(cost, dense, step_ms) for cost, share in costs(options))
+            steps = (stretch.share * whole_step(stretch, step_ms) for stretch in stretches)
             whole = f"{(speed := step_ms / sum(steps)):.2f}x"
             at_equal_loss = f"{token_efficiency * speed:.2f}x" if token_efficiency else "-"
         name = ", ".join(f'{key}="{value}"' for key, value in options.items()) or "dense"
-        times = f"{mean.gpu:.1f}", f"{mean.cpu:.1f}", f"{max(dense) / max(mean):.2f}x"
-        rows.append([name, *times, whole, at_equal_loss])
+        times = [f"{ms:.1f}" for ms in (*(_mean(stretches, [kind]).gpu for kind in _KINDS), *mean)]
+        rows.append([name, *times, f"{max(dense) / max(mean):.2f}x", whole, at_equal_loss])
     return (
         f"{tables.as_text(rows)}\n\n"
         "These are means over a run, forward and backward under bf16 autocast.\n"
-        f"An eager step of about {_CPU_TIME_OVER_LINEAR * dense.cpu:.0f} ms or less is CPU-bound, "
-        "and gains nothing.\nFused MLPs and torch.compile make FP8 cheaper than shown.\n"
+        "GPU ms adds up the layers with any adapters, the norms, and the head with its loss.\n"
+        f"An eager step of about {dense_cpu:.0f} ms or less is CPU-bound.\n"
         "The last two columns need --step-ms. The last counts a small decoder's token efficiency, "
         "which your model may not share."
     )
 
 
-def layer_shapes(model: nn.Module, no_stacks: str = "") -> Shapes:
-    """The model's layers, counted by shape. `no_stacks` is a reason to leave experts out."""
-
-    def count(decisions: list[Decision]) -> Counter[Shape]:
-        modules = {parent_of(decision.module): None for decision in decisions if decision.target}
-        sizes = [tuple(weight.shape for weight in module.parameters()) for module in modules]
-        return Counter(map(Shape, sizes, modules))
-
-    auto, every = (Selection(key, None).decide(model, False, no_stacks) for key in ("auto", "all"))
-    stacks = [decision for decision in auto if isinstance(decision.module, Stack)]
-    if left := [decision.reason for decision in stacks if not decision.target]:
-        warn(f"The estimate leaves stacked experts dense ({left[0]}), as exclude='*.experts' does.")
-    firsts = {layer for layers, _ in find_mlp_sides(model) for layer in layers}
-    return {
-        "auto": count(auto),
-        "all": count(every),
-        "with attention": count(with_attention(model, auto)),
-        "first": count([decision for decision in auto if decision.module in firsts]),
-    }
-
-
-def _phases(options: Mapping[str, Any], shapes: Shapes) -> Iterator[tuple[Counter[Work], float]]:
-    """Each phase's layers, with its fraction of a run from scratch."""
-    checked, fp8 = Driver(**options)._options, "fp8" in options
-    every = shapes["all"] | shapes["auto"]
-    if checked.is_default:
-        yield Counter({Work(shape, False): count for shape, count in every.items()}), 1
-        return
-    recipe = checked.recipe_for(are_trained=False)
-    selected = shapes["with attention" if checked.takes_attention(recipe) else "auto"]
-    timeline = Timeline.resolve(checked.phases(recipe, _RUN_STEPS), _RUN_STEPS)
-    for phase, share in timeline.shares(_RUN_STEPS):
-        assert not isinstance(phase.gemms, Mapping)
-        layers = Counter({Work(shape, fp8): count for shape, count in (every - selected).items()})
-        for shape, count in selected.items():
-            work = Work(shape, fp8, phase.enabled, phase.gemms, phase.gradient)
-            firsts = min(count, shapes["first"][shape])
-            layers += Counter({work: count - firsts, work._replace(opens_mlp=True): firsts})
-        yield layers, share
+def _mean(stretches: Iterable[Stretch], kinds: Sequence[Kind] = _KINDS) -> Cost:
+    return _weighted_sum((costs[kind], share) for costs, share in stretches for kind in kinds)
 
 
 def _weighted_sum(terms: Iterable[tuple[Cost, float]]) -> Cost:
     scaled = ((weight * cost.gpu, weight * cost.cpu) for cost, weight in terms)
-    return Cost(*map(sum, zip(*scaled, strict=True)))
+    return Cost(*map(sum, zip((0.0, 0.0), *scaled, strict=True)))
 
 
-def _step_ms(layers: Cost, dense: Cost, dense_step_ms: float) -> float:
-    """A step with these linear layers in place of the `dense` ones, on its slower processor."""
-    dense_cpu = min(_CPU_TIME_OVER_LINEAR * dense.cpu, dense_step_ms)
-    return max(dense_step_ms - dense.gpu + layers.gpu, dense_cpu - dense.cpu + layers.cpu)
-
-
-def _why_experts_are_left_out(model: nn.Module, device: torch.device, active: int) -> str:
+def _why_experts_are_left_out(model: nn.Module, device: torch.device) -> str:
     for stack in (layer for _, layer in named_layers(model) if isinstance(layer, Stack)):
         sides = stack.out_features, stack.in_features
         if obstacle := backends.grouped_obstacle("auto", device, sides):
             return obstacle
-    return "" if active else "the configuration has no num_experts_per_tok"
+    return "" if _sample.active_experts(model) else "the configuration has no num_experts_per_tok"
 
 
 def _skeleton(name: str) -> Any:
+    """The model on the meta device, with its head if it is a causal language model."""
     if importlib.util.find_spec("transformers") is None:
         raise ValueError("This command needs transformers: pip install transformers.")
     import transformers
@@ -207,74 +168,63 @@ def _skeleton(name: str) -> Any:
         config = transformers.AutoConfig.from_pretrained(name)
     except (OSError, ValueError) as error:
         raise ValueError(f"Cannot read a model's configuration from {name!r}: {error}") from None
+    # BERT and BART have causal forms too, which are not how they are trained.
+    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    loader: Any = transformers.AutoModel
+    if not (is_masked or getattr(config, "is_encoder_decoder", False)):
+        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            loader = transformers.AutoModelForCausalLM
+        elif type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            loader = transformers.AutoModelForImageTextToText
     with torch.device("meta"):
-        return transformers.AutoModel.from_config(config)
+        return loader.from_config(config)
 
 
-def _measure(works: set[Work], tokens: int, active: int) -> dict[Work, Cost]:
-    costs = {}
-    with warnings.catch_warnings(action="ignore", category=Sparse24Warning):
-        for shape in {work.shape for work in works}:
-            trial = _trial(shape.module, tokens, active, torch.device("cuda"))
-            alike = [work for work in works if work.shape == shape]
-            calls = {work: _forward_and_backward(work, *trial) for work in alike}
-            rounds = [list(map(_cpu_seconds, calls.values())) for _ in range(_CPU_ROUNDS)]
-            gpu = device_times(calls, seconds=0.1)
-            for work, *cpu in zip(alike, *rounds, strict=True):
-                costs[work] = Cost(1e3 * gpu[work], 1e3 * statistics.median(cpu))
-    return costs
+def _measure(
+    model: nn.Module, parts: Sequence[Part], options: Mapping[str, Any], tokens: int
+) -> Iterator[Stretch]:
+    """Times the parts inside a batch of each phase of a real run, with all that it installs."""
+
+    def costs() -> dict[Kind, Cost]:
+        calls = ((part, _sample.forward_and_backward(model, part, tokens)) for part in parts)
+        timed = {part: _time(part, call) for part, call in calls}
+        return {
+            kind: _weighted_sum((timed[part], part.copies) for part in parts if part.kind == kind)
+            for kind in _KINDS
+        }
+
+    if not options:
+        yield Stretch(costs(), 1)
+        return
+    training, start = Run(Driver(**options)._options, model, _RUN_STEPS), 0
+    try:
+        for _, share in training.timeline.shares(_RUN_STEPS):
+            # A phase's first step also measures its operands, and so is not typical.
+            training.begin_batch(start + 1, ends_step=False, measured=False)
+            yield Stretch(costs(), share)
+            training.end_batch(ends_step=False)
+            start += round(share * _RUN_STEPS)
+    finally:
+        training.finish(prune=False)
 
 
-def _trial(
-    module: Any, tokens: int, active: int, device: torch.device
-) -> tuple[nn.Module, list[Tensor], Tensor]:
-    """A dense layer, its arguments, and a gradient for its output. A token has `active` experts."""
-
-    def noise(*sizes: int) -> Tensor:
-        return torch.randn(sizes, device=device, dtype=torch.bfloat16, requires_grad=True)
-
-    if not (stacks := stacks_of(module)):
-        inputs, outputs = features(module)
-        linear = nn.Linear(inputs, outputs, module.bias is not None, device=device)
-        return linear, [noise(tokens, inputs)], noise(tokens, outputs).detach()
-    # transformers' grouped GEMM takes bf16 weights only.
-    experts = copy.deepcopy(module).bfloat16().to_empty(device=device)
-    for parameter in experts.parameters():
-        nn.init.normal_(parameter, std=0.02)
-    if gets_sorted_tokens(experts):
-        arguments = [noise(experts.num_experts * tokens, stacks[0].in_features)]
-    else:
-        _, chosen = torch.rand(tokens, experts.num_experts, device=device).topk(active)
-        arguments = [noise(tokens, stacks[0].in_features), chosen, noise(tokens, active)]
-    return experts, arguments, torch.randn_like(arguments[0])
+def _time(part: Part, call: Call) -> Cost:
+    if part.kind == "head":  # whose logits are too large to hold a second time, in a CUDA graph
+        return Cost(*map(statistics.median, zip(*_eager_times(call, 1), strict=True)))
+    # The CPU time of one more call, as a model starts its backward pass only once.
+    rounds = (_eager_times(call, count) for count in (_CPU_CALLS, 1))
+    many, one = (statistics.median(cost.cpu for cost in costs) for costs in rounds)
+    torch.cuda.empty_cache()  # which cannot be done while a graph is captured
+    gpu = 1e3 * device_times({part: call}, seconds=0.1)[part]
+    return Cost(gpu, max(many - one, 0) / (_CPU_CALLS - 1))
 
 
-def _forward_and_backward(
-    work: Work, dense: nn.Module, inputs: list[Tensor], upstream: Tensor
-) -> Callable[..., object]:
-    layer = copy.deepcopy(dense, {id(parameter): parameter for parameter in dense.parameters()})
-    if work.fp8 or work.enabled:
-        convert(layer, fp8="all" if work.fp8 else False)
-        for index, converted in enumerate(sparse_layers(layer).values()):  # experts have two
-            state = converted.sp24
-            state.gemms = state.config.gemms(*work[2:5], work.opens_mlp and index == 0)
-    leaves = [tensor for tensor in (*inputs, *layer.parameters()) if tensor.requires_grad]
-
-    def call(times: int = 1) -> object:
-        with torch.autocast(upstream.device.type, torch.bfloat16, cache_enabled=False):
-            outputs = [layer(*inputs) for _ in range(times)]
-        return torch.autograd.grad(outputs, leaves, [upstream] * times)
-
-    return call
-
-
-def _cpu_seconds(call: Callable[[int], object]) -> float:
-    """The CPU time of one more layer, as a model starts its backward pass only once."""
-
-    def launching(times: int) -> float:
+def _eager_times(call: Call, count: int) -> Iterator[Cost]:
+    """For each round, how long `count` calls take to finish, and to launch."""
+    for _ in range(_ROUNDS):
         torch.cuda.synchronize()  # so that no launch has to wait
         start = time.perf_counter()
-        call(times)
-        return time.perf_counter() - start
-
-    return max(launching(_CPU_CALLS) - launching(1), 0) / (_CPU_CALLS - 1)
+        call(count)
+        launched = time.perf_counter()
+        torch.cuda.synchronize()
+        yield Cost(1e3 * (time.perf_counter() - start), 1e3 * (launched - start))
