@@ -29,11 +29,14 @@ FLAGS = [
     "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage",
 ]
 HOPPER = ["-gencode=arch=compute_90a,code=sm_90a"]
-# The PTX serves later GPUs. sm_90 has its own code for its fused add-and-maximum instruction.
+# sm_90 has its own code for its fused add-and-maximum instruction. The driver compiles its PTX for
+# Blackwell and later GPUs, which compute_80's would leave to convert FP8 in software.
 PORTABLE = [
-    "-gencode=arch=compute_80,code=[sm_80,compute_80]",
-    "-gencode=arch=compute_90,code=sm_90",
+    "-gencode=arch=compute_80,code=sm_80",
+    "-gencode=arch=compute_90,code=[sm_90,compute_90]",
 ]
+# Ada runs sm_80's code, and needs its own only to write the operands of dense FP8 GEMMs.
+ADA = ["-gencode=arch=compute_89,code=sm_89"]
 WITHOUT_CUDA = "or set LIGHTNING_SP24_NO_CUDA=1 to install with the reference backend only"
 
 
@@ -69,6 +72,13 @@ def describe_shared_inputs(nvcc: Path) -> bytes:
     return repr((version, FLAGS, settings, headers)).encode()
 
 
+def targets_of(source: Path) -> list[str]:
+    if source.stem.endswith("sm90"):
+        return HOPPER
+    writes_operands = b'#include "pack/forms.cuh"' in source.read_bytes()
+    return PORTABLE + ADA if writes_operands else PORTABLE
+
+
 def compile_library(target: Path, scratch: Path) -> None:
     """Each object is named for a hash of its inputs, and is compiled only if it is missing."""
     nvcc = find_nvcc()
@@ -81,7 +91,7 @@ def compile_library(target: Path, scratch: Path) -> None:
 
     def compile_one(source: Path) -> Path:
         name = f"{source.parent.name}_{source.stem}"
-        targets = HOPPER if source.stem.endswith("sm90") else PORTABLE
+        targets = targets_of(source)
         digest = hashlib.sha256(shared_inputs + repr(targets).encode() + source.read_bytes())
         result = folder / f"{name}.{digest.hexdigest()[:16]}.o"
         if not result.exists():
