@@ -11,7 +11,7 @@ from benchmarks.clock import launch_seconds
 from benchmarks.holding import holding
 from benchmarks.table import Table
 from lightning_sp24 import convert, ops, sparsify24
-from lightning_sp24.backends import cusparselt, native
+from lightning_sp24.backends import cusparselt, devices, native
 from lightning_sp24.rules import Rule
 from lightning_sp24.timing import device_times
 
@@ -73,7 +73,7 @@ def _gemm_contenders(tokens: int, depth: int, outputs: int) -> Contenders:
         ),
     }
     torch.testing.assert_close(contenders["ours"](), F.linear(x, masked), rtol=0.02, atol=0.5)
-    if native.is_hopper(x.device):
+    if devices.architecture(x.device).sparse_fp8:
         portable = native.NativeBackend(gemm_kernel=0)
         contenders["ours on mma.sp"] = lambda: portable.matmul(storage, outputs, x, None, False)
         one, x8, weight8 = torch.ones((), device="cuda"), x.to(FP8), weight.to(FP8)

@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from lightning_sp24 import Phase, Sparse24Callback, backends
-from lightning_sp24.backends import kernels, native, program
+from lightning_sp24.backends import devices, kernels, native, program
 from lightning_sp24.core import operands, plan
 from lightning_sp24.training.run import Run
 
@@ -95,12 +95,23 @@ def undecided():
 
 
 @pytest.fixture
-def c_calls(monkeypatch, undecided):
+def force(monkeypatch, undecided):
+    """Gives every device one entry of the device table."""
+
+    def force_entry(entry):
+        monkeypatch.setattr(devices, "architecture", lambda device: entry)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device=None: f"{entry.name} GPU")
+        forget_decisions()
+
+    return force_entry
+
+
+@pytest.fixture
+def c_calls(monkeypatch, force):
     """Takes CPU tensors down the kernels' path, as far as the C call, which it only notes."""
     calls = []
     monkeypatch.setattr(backends, "device_obstacle", lambda device: None)
-    monkeypatch.setattr(backends, "is_hopper", lambda device: True)
-    monkeypatch.setattr(native, "is_hopper", lambda device: True)
+    force(devices.HOPPER)
     monkeypatch.setattr(native, "_split_count", lambda *_: 2)
     monkeypatch.setattr(program, "_PROGRAMS", {})
     monkeypatch.setattr(kernels, "run", lambda code, _, buffers: calls.append((code, buffers)))

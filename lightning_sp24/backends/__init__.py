@@ -5,12 +5,12 @@ import functools
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from lightning_sp24.backends import library
+from lightning_sp24.backends import devices, library
 from lightning_sp24.backends.cusparselt import CusparseLtBackend
 from lightning_sp24.backends.dense import MaskedDenseBackend
 from lightning_sp24.backends.grouped import SIDE_MULTIPLE
 from lightning_sp24.backends.kernels import SOURCE_DTYPES
-from lightning_sp24.backends.native import NativeBackend, is_hopper
+from lightning_sp24.backends.native import NativeBackend
 from lightning_sp24.backends.reference import ReferenceBackend
 from lightning_sp24.errors import check_choice, warn
 
@@ -26,6 +26,7 @@ FEWEST_OUTPUTS = 3 << 19
 # A pass that packs a 16-bit gradient costs what sparse GEMMs save at about this many inputs.
 FEWEST_INPUTS = 1024
 _GROUPED_MM_ALIGNMENT = 16  # of a row, in bytes
+_OR_EMULATE = "or emulate it, slowly, with backend='reference'"
 
 
 def parse(backend: str) -> str:
@@ -36,10 +37,15 @@ def parse(backend: str) -> str:
 
 @torch.compiler.assume_constant_result
 def for_gemms(
-    requested: str, device: torch.device, source: torch.dtype, compute: torch.dtype, fp8: bool
+    requested: str,
+    device: torch.device,
+    source: torch.dtype,
+    compute: torch.dtype,
+    fp8: bool,
+    sparse: bool = True,
 ) -> str:
-    """The backend that packs a `source` matrix and multiplies it in `compute`, or in FP8."""
-    return _for_gemms(requested, device, source, compute, fp8)
+    """The backend that casts a `source` matrix and multiplies it in `compute`, or in FP8."""
+    return _for_gemms(requested, device, source, compute, fp8, sparse)
 
 
 def for_layer(backend: str, requested: str, outputs: int) -> str:
@@ -49,9 +55,12 @@ def for_layer(backend: str, requested: str, outputs: int) -> str:
 
 
 @torch.compiler.assume_constant_result
-def sparsity_pays(requested: str, backend: str, device: torch.device, repays_packing: bool) -> bool:
-    """Whether to take a sparse GEMM that serves nothing but speed."""
-    return requested != "auto" or backend != "native" or (is_hopper(device) and repays_packing)
+def sparsity_pays(requested: str, device: torch.device, fp8: bool = False) -> bool:
+    """Whether to take sparse GEMMs that serve nothing but speed. Emulation takes them all."""
+    if requested == "reference" or device_obstacle(device):
+        return True
+    gpu = devices.architecture(device)
+    return (gpu.sparse_fp8 or not fp8) and (gpu.is_measured or requested != "auto")
 
 
 @torch.compiler.assume_constant_result
@@ -69,7 +78,7 @@ def grouped_obstacle(backend: str, device: torch.device, sides: tuple[int, int])
     """Why our kernels cannot multiply by experts whose matrices have these sides."""
     if obstacle := device_obstacle(device):
         return obstacle
-    if backend == "cusparselt" or not is_hopper(device):
+    if backend == "cusparselt" or not devices.architecture(device).grouped:
         return "stacked experts need our own kernels and a Hopper GPU"
     if any(side % SIDE_MULTIPLE for side in sides):
         return f"the sides of a stacked expert have to be multiples of {SIDE_MULTIPLE}"
@@ -84,15 +93,25 @@ def for_masks(requested: str, device: torch.device, dtype: torch.dtype) -> str:
     return "native"
 
 
-def check_device(requested: str, device: torch.device, fp8: bool = False) -> None:
+def check_device(
+    requested: str, device: torch.device, fp8: bool = False, sparse: bool = False
+) -> None:
     """Raise now what the first GEMM would, as far as the device alone decides it."""
     if requested == "reference" or device.type == "meta":
         return
     obstacle = device_obstacle(device)
-    if fp8 and device.type == "cuda" and (obstacle or not is_hopper(device)):
+    gpu = None if obstacle else devices.architecture(device)
+    lacks_fp8 = not gpu.dense_fp8 if gpu else device.type == "cuda"  # a CPU emulates it
+    if fp8 and lacks_fp8:
         raise RuntimeError(
-            f"2:4 FP8 needs a Hopper GPU, not the {torch.cuda.get_device_name(device)}. "
-            "Leave FP8 off, or emulate it, slowly, with backend='reference'."
+            f"FP8 needs an Ada, Hopper or Blackwell GPU, not the "
+            f"{torch.cuda.get_device_name(device)}. Leave FP8 off, {_OR_EMULATE}."
+        )
+    if fp8 and sparse and gpu and not gpu.sparse_fp8:
+        raise RuntimeError(
+            f"2:4 FP8 needs a Hopper GPU, and the {torch.cuda.get_device_name(device)} has only "
+            "dense FP8 GEMMs here. Train a dense model in FP8 with recipe='speedup', leave FP8 off "
+            f"for a 2:4 one, {_OR_EMULATE}."
         )
     if requested == "cusparselt" and not (obstacle or torch.backends.cusparselt.is_available()):
         obstacle = "this build of torch has no cuSPARSELt"
@@ -116,9 +135,14 @@ def device_obstacle(device: torch.device) -> str | None:
 
 @functools.cache
 def _for_gemms(
-    requested: str, device: torch.device, source: torch.dtype, compute: torch.dtype, fp8: bool
+    requested: str,
+    device: torch.device,
+    source: torch.dtype,
+    compute: torch.dtype,
+    fp8: bool,
+    sparse: bool,
 ) -> str:
-    check_device(requested, device, fp8)
+    check_device(requested, device, fp8, sparse)
     # Meta tensors have only shapes, which are the same on every backend.
     if requested == "reference" or device.type == "meta":
         return "reference"
@@ -129,7 +153,7 @@ def _for_gemms(
             "(use autocast or the trainer's mixed precision)"
         )
     if not obstacle:
-        if requested == "auto" and not is_hopper(device):
+        if sparse and requested == "auto" and not devices.architecture(device).is_measured:
             _say_unmeasured(torch.cuda.get_device_name(device))
         return "native" if requested == "auto" else requested
     if requested != "auto":

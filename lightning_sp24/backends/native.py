@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_sp24.backends import kernels, noise
+from lightning_sp24.backends import devices, kernels, noise
 from lightning_sp24.backends.base import (
     FP8_BACKWARD,
     FP8_FORWARD,
@@ -173,7 +173,9 @@ class NativeBackend(ReferenceBackend):
         fp8: Scaled | None = None,
     ) -> Tensor:
         out_dtype = out_dtype or dense.dtype
-        if out_dtype == torch.float32 and not (self.gemm_kernel and is_hopper(dense.device)):
+        if out_dtype == torch.float32 and not (
+            self.gemm_kernel and devices.architecture(dense.device).sparse_fp32_result
+        ):
             assert fp8 is None  # the portable kernel has neither
             return self.matmul(storage, rows, dense, bias, sparse_first).to(out_dtype)
         count, depth = dense.shape
@@ -263,11 +265,6 @@ def sparsify_into(
     source = *matrix.shape, CODES[matrix.dtype], CODES[dtype], rule, *strided(matrix)
     launch(Operation.SPARSIFY, matrix, *source, *map(address, (mask, rows, columns, masked, scale)))
     return mask
-
-
-@functools.cache
-def is_hopper(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device)[0] == 9
 
 
 def _blocks(size: int, step: int = 1) -> int:

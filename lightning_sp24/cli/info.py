@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from lightning_sp24 import backends, tables
-from lightning_sp24.backends import library
+from lightning_sp24.backends import devices, library
 from lightning_sp24.nn.linear import Sparse24Linear
 from lightning_sp24.version import __version__
 
@@ -25,9 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     rows = list(_installation())
-    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     all_passed = True
-    for device in devices or [torch.device("cpu")]:
+    for device in gpus or [torch.device("cpu")]:
         rows.append(("GPU", _describe(device)))
         try:
             obstacle = backends.device_obstacle(device)
@@ -36,6 +36,8 @@ def run(args: argparse.Namespace) -> int:
             passed, detail = False, str(failure)
         else:
             rows.append(("backend", f"{backend}, no speed-up: {obstacle}" if obstacle else backend))
+            if not obstacle:
+                rows.append(("GEMMs", _gemms(devices.architecture(device))))
             passed = error <= _TOLERANCE
             detail = f"output and gradients are within {error:.1e} of a masked dense layer's"
         rows.append(("self-check", f"{'passed' if passed else 'FAILED'}: {detail}"))
@@ -65,6 +67,12 @@ def _describe(device: torch.device) -> str:
     gpu = torch.cuda.get_device_properties(device)
     memory = gpu.total_memory / 2**30
     return f"{device}: {gpu.name}, compute capability {gpu.major}.{gpu.minor}, {memory:.0f} GiB"
+
+
+def _gemms(gpu: devices.Architecture) -> str:
+    fp8 = "dense and 2:4 FP8" if gpu.sparse_fp8 else "dense FP8" if gpu.dense_fp8 else "no FP8"
+    speed = "measured" if gpu.is_measured else "unmeasured, so 'speedup' leaves them out"
+    return f"{gpu.name} has {fp8}; the speed of its 2:4 GEMMs is {speed}"
 
 
 def _self_check(device: torch.device, backend: str) -> tuple[str, float]:

@@ -101,7 +101,7 @@ def convert(
         gradient: "ste", "dense" or "sparse".
         weight_grad: "exact", or "mvue" for an unbiased estimate on sparse tensor cores.
         fp8: True makes the sparse GEMMs FP8. "all" also runs every other eligible layer in dense
-            FP8, and these while they are switched off. Both need a Hopper GPU.
+            FP8, and these while they are switched off. 2:4 FP8 needs a Hopper GPU.
         backend: "auto", or one to force.
     """
     converter = Converter(layers, exclude, pattern, backend, weight_grad, fp8, gradient)

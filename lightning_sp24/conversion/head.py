@@ -91,7 +91,7 @@ class FusedLoss:
         backend, head = backends.for_masks(self._backend, device, logits.dtype), _head_of(logits)
         outputs = min(head.x.numel(), logits.numel()) if head and self.estimates else 0
         pays = outputs and backends.for_layer(backend, self._backend, outputs) == backend
-        if not (pays and backends.sparsity_pays(self._backend, backend, device, True)):
+        if not (pays and backends.sparsity_pays(self._backend, device)):
             head = None
         if not (logits.itemsize == 2 if backend == "native" else head):
             return None  # it would be no faster, and give the same

@@ -50,6 +50,10 @@ class Gemms(NamedTuple):
         """Whether any of the GEMMs has a 2:4 operand."""
         return bool(self.forward.sparse or self.dgrad.sparse or self.wgrad.sparse)
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.forward.fp8 or self.dgrad.fp8 or self.wgrad.fp8
+
     def masks_gradient_of(self, role: Role) -> bool:
         return self.forward.sparse == role and self.gradient != GradientMode.STE
 

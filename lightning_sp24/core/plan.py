@@ -127,19 +127,28 @@ def make_plan(
 cached_plan = functools.lru_cache(maxsize=8192)(make_plan)
 
 
+def gemms_on(device: torch.device, backend: str, gemms: Gemms) -> Gemms:
+    """The GEMMs that this device runs. Those that are sparse only for speed may become dense."""
+    if not gemms.training_only or backends.sparsity_pays(backend, device, gemms.has_fp8):
+        return gemms
+    dense = Gemm(fp8=gemms.has_fp8)
+    return Gemms(dense, dense, dense, training_only=True)
+
+
 def _plan_layer(
     request: Request, x: Facts, autocast: torch.dtype | None, grad_enabled: bool, is_alone: bool
 ) -> Layer:
     _check(request, x, autocast)
     x_shape, x_dtype, _, x_learns = x
     weight_shape, weight_dtype, device, weight_learns = request.weight
-    (out_features, in_features), gemms, bias = _features(request), request.gemms, request.bias
+    (out_features, in_features), bias = _features(request), request.bias
+    gemms = gemms_on(device, request.backend, request.gemms)
     experts = int(weight_shape[0]) if len(weight_shape) == 3 else 0
     dtype = under_autocast(weight_dtype, autocast)
 
-    prunes_input, fp8 = gemms.forward.sparse == "input", any(gemm.fp8 for gemm in gemms[:3])
+    prunes_input, fp8 = gemms.forward.sparse == "input", gemms.has_fp8
     source = x_dtype if prunes_input else weight_dtype
-    backend = backends.for_gemms(request.backend, device, source, dtype, fp8)
+    backend = backends.for_gemms(request.backend, device, source, dtype, fp8, gemms.is_sparse)
     if experts:
         backend = backends.for_experts(backend, device, (out_features, in_features), dtype.itemsize)
     else:
@@ -151,9 +160,8 @@ def _plan_layer(
         gemms = gemms.in_16_bits()
     # In FP8 or in an MLP, the pass that packs a gradient runs in any case.
     repays_packing = gemms.forward.fp8 or not is_alone or in_features >= backends.FEWEST_INPUTS
-    if gemms.training_only and not backends.sparsity_pays(
-        request.backend, backend, device, repays_packing
-    ):
+    may_choose = gemms.training_only and request.backend == "auto" and backend == "native"
+    if may_choose and not repays_packing:
         gemms = gemms.on_dense_kernels()
 
     # The GEMM writes fp32 at no extra cost, so that autograd need not cast.

@@ -145,7 +145,7 @@ class Sparse24Linear(_SparseLinear):
         gradient: "ste" gives the weight its whole gradient; "dense" and "sparse" mask it.
         weight_grad: "mvue" puts the weight gradient on sparse tensor cores too, from an unbiased
             estimate of the output gradient.
-        fp8: Multiply in FP8; with "all", while switched off too. It needs a Hopper GPU.
+        fp8: Multiply in FP8; with "all", while switched off too. 2:4 FP8 needs a Hopper GPU.
         backend: "auto", or one to force.
     """
 
@@ -177,7 +177,7 @@ class Sparse24ActivationLinear(_SparseLinear):
             unless it is "causal1122", backward in time.
         gradient: "ste" gives the input its whole gradient; "dense" and "sparse" mask it.
         weight_grad: "mvue" speeds up the weight gradient under the default `algo` too.
-        fp8: Multiply in FP8; with "all", while switched off too. It needs a Hopper GPU.
+        fp8: Multiply in FP8; with "all", while switched off too. 2:4 FP8 needs a Hopper GPU.
         backend: "auto", or one to force.
     """
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_sp24 import backends, ops
-from lightning_sp24.backends import blocks, kernels, program
+from lightning_sp24.backends import blocks, devices, kernels, program
 from lightning_sp24.backends.base import FP8_FORWARD, FP8_LINE, Operand, Scaled
 from lightning_sp24.backends.grouped import GROUPED
 from lightning_sp24.errors import warn
@@ -138,7 +138,7 @@ def matmul_fp8(
 @torch.compiler.assume_constant_result
 def has_kernels(device: torch.device, fp8: bool) -> bool:
     obstacle = backends.device_obstacle(device)
-    if fp8 and not obstacle and not backends.is_hopper(device):
+    if fp8 and not obstacle and not devices.architecture(device).sparse_fp8:
         obstacle = "2:4 FP8 needs a Hopper GPU"
     if obstacle:
         warn_of_unpacking(obstacle)

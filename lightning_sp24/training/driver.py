@@ -65,7 +65,8 @@ class Driver:
                 from an unbiased estimate of one operand. By default "speedup" does, and
                 "sparse" with fp8="all".
             fp8: True makes the sparse GEMMs FP8. "all" runs every eligible layer in FP8 in every
-                phase, sparse or dense. Both need a Hopper GPU.
+                phase, sparse or dense. 2:4 FP8 needs Hopper; dense FP8 runs on Ada and Blackwell
+                too.
             backend: "auto", or one to force.
             log_every_n_steps: Optimizer steps between statistics. Defaults to the trainer's own,
                 or to 50 in a loop of yours.

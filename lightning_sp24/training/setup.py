@@ -17,6 +17,7 @@ from lightning_sp24.conversion.report import Report
 from lightning_sp24.conversion.selection import BYSTANDER, NOT_SELECTED, Decision, with_attention
 from lightning_sp24.core.config import LayerConfig
 from lightning_sp24.core.gemms import DENSE, Gemms
+from lightning_sp24.core.plan import gemms_on
 from lightning_sp24.errors import listing, warn
 from lightning_sp24.internals import deepspeed, sharding, styles
 from lightning_sp24.nn.linear import SparseLayer, make_dense
@@ -111,13 +112,21 @@ class Setup:
         return self.options.phases(self.recipe, total_steps, begun)
 
     def gemms(self, phases: Sequence[Phase]) -> dict[str, list[Gemms]]:
-        """What each layer does in each phase, and last, at index -1, before the first."""
+        """What each layer does in each phase, and last, at index -1, before the first.
+
+        It refuses GEMMs that the model needs and the layer's GPU lacks.
+        """
         configs = {layer.name: self._config_of(layer) for layer in self.chosen}
         stores = {layer.name: self.stores[layer.module] for layer in self.chosen}
         gemms = phase_gemms.by_layer(self.model, configs, stores, self.mlps, phases)
         if phase := self.fixed_phase:
             for name in self.fixed:
                 gemms[name] = [configs[name].gemms(gradient=phase.gradient)] * (len(phases) + 1)
+        backend = self.converter.config.backend
+        for name, store in stores.items():
+            gemms[name] = [gemms_on(store.device, backend, asked) for asked in gemms[name]]
+            for taken in gemms[name]:
+                backends.check_device(backend, store.device, taken.has_fp8, taken.is_sparse)
         return gemms
 
     def warn_of_damage(self) -> None:

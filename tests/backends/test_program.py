@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.pytorch_utils import Conv1D
 
 from lightning_sp24 import backends, convert, set_sparsity
-from lightning_sp24.backends import kernels, noise, program
+from lightning_sp24.backends import devices, kernels, noise, program
 from tests import oracle
 from tests.backends.test_kernels import needs_hopper
 from tests.core.test_mlp import Gated, Plain, data, results
@@ -115,11 +115,10 @@ def test_so_is_each_pass_in_dense_fp8(kind, monkeypatch, c_calls):
     assert_two_well_formed(c_calls)
 
 
-def test_an_unmeasured_gpu_is_named_once(monkeypatch, c_calls):
+def test_an_unmeasured_gpu_is_named_once(monkeypatch, c_calls, force):
     monkeypatch.setattr(backends, "FEWEST_OUTPUTS", 0)
-    monkeypatch.setattr(backends, "is_hopper", lambda device: False)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A100")
-    with pytest.warns(Warning, match="The A100 gets a portable kernel.*estimate") as caught:
+    force(devices.AMPERE)
+    with pytest.warns(Warning, match="The Ampere GPU gets a portable kernel.*estimate") as caught:
         [call() for call in calls_of_layers("cpu", {})]
     assert len(caught) == 1
 

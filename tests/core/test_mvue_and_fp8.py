@@ -177,14 +177,6 @@ def test_bad_options(options, message):
         convert(nn.Linear(8, 8), **options)
 
 
-@pytest.mark.gpu
-def test_fp8_on_a_gpu_without_it_is_an_error(monkeypatch, undecided):
-    monkeypatch.setattr("lightning_sp24.backends.is_hopper", lambda device: False)
-    layer = Sparse24Linear(8, 8, device="cuda", dtype=torch.float16, fp8=True)
-    with pytest.raises(RuntimeError, match="needs a Hopper GPU"):
-        layer(torch.zeros(2, 8, device="cuda", dtype=torch.float16))
-
-
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("pattern", ["transposable", "rowwise"])
 def test_packing_again_in_backward_changes_no_gradient(device, pattern, fp8):
