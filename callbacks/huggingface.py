@@ -66,6 +66,8 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
         Patch(link.trainer, "training_step", self._training_step)
         if run.distiller:
             link.mix_losses(run.distiller.mix)
+        else:
+            link.drop_unread_outputs()
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

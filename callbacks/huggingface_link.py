@@ -4,20 +4,24 @@ Events are given neither the Trainer nor the folder that it resumed from, and no
 save. `on_save` comes too late: by then the checkpoint looks complete, and older ones are deleted.
 """
 
+import contextlib
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from safetensors import safe_open
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 from transformers.trainer_callback import DefaultFlowCallback
 
 from lightning_sp24.conversion.structure import clean_name, uncompiled
 from lightning_sp24.errors import listing
-from lightning_sp24.internals.huggingface import HAS_OWN_ADAPTERS
+from lightning_sp24.internals import huggingface, pytorch
+from lightning_sp24.nn.guards import full_name
 from lightning_sp24.patches import Patch
 from lightning_sp24.training.checkpoint.format import SavedRun, damaged
 from lightning_sp24.training.options import Options
@@ -63,7 +67,7 @@ class TrainerLink:
         """Loads the keys that transformers renamed as it saved, and the Trainer's reload skips."""
         trained: Any = self.trainer.model
         model: Any = uncompiled(trained)
-        has_adapters = getattr(model, HAS_OWN_ADAPTERS, False)
+        has_adapters = getattr(model, huggingface.HAS_OWN_ADAPTERS, False)
         # FSDP, DeepSpeed and adapters reload files of their own.
         is_sharded = self.trainer.is_fsdp_enabled or self.trainer.is_deepspeed_enabled
         if is_sharded or has_adapters or not isinstance(model, PreTrainedModel):
@@ -133,7 +137,54 @@ class TrainerLink:
 
         Patch(trainer, "compute_loss", mixed)
 
+    def drop_unread_outputs(self) -> None:
+        """Spares accelerate its fp32 copy of the logits, in calls that read the loss alone."""
+        trainer: Any = self.trainer
+
+        def compute_loss(
+            compute: Callable[..., Any],
+            model: nn.Module,
+            inputs: Any,
+            return_outputs: bool = False,
+            *args: Any,
+            **kwargs: Any,
+        ) -> Any:
+            is_read = return_outputs or trainer.compute_loss_func or trainer.label_smoother
+            with contextlib.nullcontext() if is_read else _returning_loss_alone(model):
+                return compute(model, inputs, return_outputs, *args, **kwargs)
+
+        if full_name(trainer.compute_loss) == "transformers.trainer.Trainer.compute_loss":
+            Patch(trainer, "compute_loss", compute_loss)
+
     def let_go(self) -> None:
         for method in list(vars(self.trainer).values()):
             if isinstance(method, Patch):
                 method.remove()
+
+
+@contextlib.contextmanager
+def _returning_loss_alone(wrapper: nn.Module) -> Iterator[None]:
+    """Cuts the outputs of a model's next call down to the loss, unless other code may see them."""
+    model = wrapper.module if type(wrapper) is DistributedDataParallel else wrapper
+    converter = huggingface.output_converter(model)
+    if converter is None or any(
+        pytorch.has_call_hooks(module)
+        or vars(module).get(pytorch.COMPILED_CALL)
+        or type(module).__call__ is not nn.Module.__call__
+        for module in (wrapper, model)
+    ):
+        yield
+        return
+
+    def loss_alone(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        patch.remove()  # the model may call itself
+        outputs = forward(*args, **kwargs)
+        if isinstance(outputs, dict) and "loss" in outputs:
+            return {"loss": outputs["loss"]}
+        return outputs[:1] if isinstance(outputs, tuple) else outputs
+
+    patch = Patch(converter, huggingface.CONVERTED_FORWARD, loss_alone)
+    try:
+        yield
+    finally:
+        patch.remove()

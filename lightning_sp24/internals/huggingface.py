@@ -14,6 +14,8 @@ HAS_OWN_ADAPTERS = "_hf_peft_config_loaded"
 """Set by `add_adapter`, after which a model saves its adapters alone."""
 LOSS_FUNCTION = "_loss_function"
 """Where a model keeps a `loss_function` that has been set."""
+CONVERTED_FORWARD = "model_forward"
+"""Where an `output_converter` keeps the function whose outputs it converts."""
 _CAUSAL_LOSS = (
     "float nn functional pad contiguous view to device fixed_cross_entropy "
     "logits labels vocab_size num_items_in_batch ignore_index shift_labels kwargs loss",
@@ -67,6 +69,12 @@ def is_causal_loss(loss: Any) -> bool:
     return (
         tuple(code and " ".join(code.co_names + code.co_varnames) for code in codes) == _CAUSAL_LOSS
     )
+
+
+def output_converter(model: nn.Module) -> object | None:
+    """What accelerate copies a model's outputs to fp32 with, unless it has been wrapped since."""
+    converter = getattr(vars(model).get("forward"), "__wrapped__", None)
+    return converter if type(converter).__name__ == "ConvertOutputsToFp32" else None
 
 
 def kept_in_fp32(model: nn.Module, dtypes: Iterable[torch.dtype]) -> set[str]:
