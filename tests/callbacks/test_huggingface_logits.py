@@ -112,7 +112,9 @@ def test_code_that_may_read_the_logits_gets_them_in_fp32(reader, copies, tmp_pat
 
 
 def test_so_does_a_model_that_calls_itself(copies, tmp_path):
-    make_trainer(CallingItself(small_llama().config), tmp_path).train()
+    # accelerate enters one autocast object twice here, which would leave autocast on for good.
+    with torch.autocast("cpu", enabled=False):
+        make_trainer(CallingItself(small_llama().config), tmp_path).train()
     assert len(copies) == STEPS
 
 
