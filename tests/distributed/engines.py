@@ -184,9 +184,7 @@ def fit_lightning(engine, case, device, folder=None, resume=None, one_file=False
     return outcome(module.model, callback)
 
 
-def fit_huggingface(engine, case, device, folder, resume=None, one_file=True, **overrides):
-    make_model, options = (CASES | DISTILLED)[case]
-    callback = Sparse24TrainerCallback(**options)
+def huggingface_trainer(engine, model, callbacks, folder, device, optimizer, one_file, **overrides):
     AcceleratorState._reset_state(reset_partial_state=True)
     os.environ.pop("ACCELERATE_USE_FSDP", None)  # which an earlier FSDP run has left behind
     fsdp = {"state_dict_type": "FULL_STATE_DICT" if one_file else "SHARDED_STATE_DICT"}
@@ -194,12 +192,31 @@ def fit_huggingface(engine, case, device, folder, resume=None, one_file=True, **
         overrides["ddp_backend"] = "gloo"
     if engine == "fsdp2":
         overrides |= {"fsdp": True, "fsdp_config": fsdp}
-    trainer = models.hf_trainer(
+    # The constructor refuses an optimizer under FSDP.
+    trainer = models.hf_trainer(model, callbacks, folder, device, lambda _: None, **overrides)
+    trainer.optimizer = optimizer(trainer.model.parameters())
+    if engine == "fsdp2" and device == "cpu":
+        # accelerate ignores the request on a CPU, though all that follows from it works there.
+        state = trainer.accelerator.state
+        state.distributed_type, trainer.is_fsdp_enabled = DistributedType.FSDP, True
+        PartialState().distributed_type = DistributedType.FSDP
+        state.fsdp_plugin = FullyShardedDataParallelPlugin(**trainer.args.fsdp_plugin_args)
+        if trainer.args.bf16:
+            state.fsdp_plugin.set_mixed_precision("bf16")
+    return trainer
+
+
+def fit_huggingface(engine, case, device, folder, resume=None, one_file=True, **overrides):
+    make_model, options = (CASES | DISTILLED)[case]
+    callback = Sparse24TrainerCallback(**options)
+    trainer = huggingface_trainer(
+        engine,
         make_model(),
         [callback],
         folder,
         device,
-        make_optimizer=lambda _: None,  # which the constructor refuses under FSDP
+        optimizer_for(case),
+        one_file,
         max_steps=STEPS,
         per_device_train_batch_size=8 if engine == "single" else 4,
         save_strategy="steps",
@@ -207,13 +224,6 @@ def fit_huggingface(engine, case, device, folder, resume=None, one_file=True, **
         logging_steps=2,
         **overrides,
     )
-    trainer.optimizer = optimizer_for(case)(trainer.model.parameters())
-    if engine == "fsdp2" and device == "cpu":
-        # accelerate ignores the request on a CPU, though all that follows from it works there.
-        state = trainer.accelerator.state
-        state.distributed_type, trainer.is_fsdp_enabled = DistributedType.FSDP, True
-        PartialState().distributed_type = DistributedType.FSDP
-        state.fsdp_plugin = FullyShardedDataParallelPlugin(**trainer.args.fsdp_plugin_args)
     trainer.train(resume and str(resume))
     assert isinstance(trainer.model.lm_head.weight, DTensor) == (engine == "fsdp2")
     return outcome(trainer.model, callback)
