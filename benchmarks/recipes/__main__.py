@@ -16,7 +16,10 @@ STUDIES: dict[str, Callable[..., Study]] = {
     "long-run": choices.long_run,
     "mixture": mixture.study,
 }
-PRETRAINED_STUDIES = {"classification": classification.study, "finetuning": finetuning.study}
+PRETRAINED_STUDIES: dict[str, Callable[..., Study]] = {
+    "classification": classification.study,
+    "finetuning": finetuning.study,
+}
 STUDIES |= PRETRAINED_STUDIES
 
 
@@ -26,6 +29,7 @@ def main() -> None:
     parser.add_argument("train", type=Path, help="the data to train and to validate on")
     parser.add_argument("held_out", type=Path, help="the data to report on")
     parser.add_argument("--model", help="a name or folder, for a study that fine-tunes one")
+    parser.add_argument("--lora-rank", type=int, help="for finetuning: train adapters alone")
     parser.add_argument("--settings", nargs="+", help="names of the study's; by default, all")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--workers", type=int, default=4, help="runs that share the GPU")
@@ -38,16 +42,21 @@ def main() -> None:
         parser.error("--seeds and --workers must be 1 or more")
     if arguments.model and arguments.study not in PRETRAINED_STUDIES:
         parser.error(f"{arguments.study} trains from scratch, so it takes no --model")
+    if arguments.lora_rank is not None and arguments.lora_rank < 1:
+        parser.error("--lora-rank must be 1 or more")
+    if arguments.lora_rank and arguments.study != "finetuning":
+        parser.error(f"only finetuning takes --lora-rank, not {arguments.study}")
     arguments.out.mkdir(parents=True, exist_ok=True)
 
-    model = {"model": arguments.model} if arguments.model else {}
-    study = STUDIES[arguments.study](arguments.train, arguments.held_out, **model)
+    given = {name: value for name in ("model", "lora_rank") if (value := vars(arguments)[name])}
+    study = STUDIES[arguments.study](arguments.train, arguments.held_out, **given)
     names = arguments.settings or list(study.settings)
     if unknown := [name for name in names if name not in study.settings]:
         parser.error(f"{arguments.study} has the settings {list(study.settings)}, not {unknown}")
     study = study._replace(settings={name: study.settings[name] for name in names})
     scores = compare(study, arguments.seeds, arguments.workers)
-    (arguments.out / f"{arguments.study}.json").write_text(json.dumps(scores, indent=1))
+    suffix = f"-lora-{arguments.lora_rank}" if arguments.lora_rank else ""
+    (arguments.out / f"{arguments.study}{suffix}.json").write_text(json.dumps(scores, indent=1))
     print(summarise(study.title, scores).format(digits=3))
 
 

@@ -1,4 +1,4 @@
-"""A pretrained language model, fine-tuned on a text with its MLP blocks pruned."""
+"""A pretrained language model, fine-tuned on a text: whole, with its MLPs pruned, or with LoRA."""
 
 import copy
 import dataclasses
@@ -27,6 +27,9 @@ LEARNING_RATES = {
 }
 """Each setting's best on validation data; "in stages" lies between the two best of a longer dense
 stage. Any other model takes those of the first."""
+UNMASKED = "dense", "speedup", "speedup, FP8"
+LORA_ALPHA, LORA_RATE_FACTOR = 32, 10
+"""With this alpha, LoRA takes about ten times the dense rate at any rank. It was not tuned here."""
 
 
 def load(train: Path, held_out: Path, model: str = MODEL) -> Corpus:
@@ -39,18 +42,31 @@ def load(train: Path, held_out: Path, model: str = MODEL) -> Corpus:
 
 
 def score(
-    model_name: str, corpus: Corpus, setting: Setting | tuple[Setting, Setting], seed: int
+    model_name: str,
+    corpus: Corpus,
+    setting: Setting | tuple[Setting, Setting],
+    seed: int,
+    lora_rank: int | None = None,
 ) -> Scores:
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        model_name, dtype=torch.float32, use_cache=False
-    )
-    batches = corpus.batches(BATCH, seed, STEPS)
+    model, batches = _pretrained(model_name, lora_rank), corpus.batches(BATCH, seed, STEPS)
     if isinstance(setting, Setting):
         fit(model, batches, setting)
     else:
         _fit_in_stages(model, batches, *setting)
     return corpus.losses(model)
+
+
+def _pretrained(name: str, lora_rank: int | None) -> nn.Module:
+    """In fp32, or in bf16 beneath fp32 adapters on all linear layers but the head."""
+    dtype = torch.bfloat16 if lora_rank else torch.float32
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_cache=False)
+    if not lora_rank:
+        return model
+    import peft  # which only this study needs
+
+    config = peft.LoraConfig(r=lora_rank, lora_alpha=LORA_ALPHA, target_modules="all-linear")
+    return peft.get_peft_model(model, config)
 
 
 def _fit_in_stages(
@@ -65,15 +81,26 @@ def _fit_in_stages(
     fit(model, batches[middle:], dataclasses.replace(kept, options=options))
 
 
-def study(train: Path, held_out: Path, model: str = MODEL) -> Study:
+def _setting(name: str, rate: float) -> Setting:
+    """On a GPU, "speedup" takes its kernels even in layers that are too small to gain by them."""
+    setting = pruning.setting(name, rate, LAYERS)
+    if DEVICE == "cuda" and setting.options and name in UNMASKED:
+        return dataclasses.replace(setting, options={**setting.options, "backend": "native"})
+    return setting
+
+
+def study(train: Path, held_out: Path, model: str = MODEL, lora_rank: int | None = None) -> Study:
     rates = LEARNING_RATES.get(model, LEARNING_RATES[MODEL])
-    rates = rates | dict.fromkeys(("speedup", "speedup, FP8"), rates["dense"])
-    rates["distilled"] = rates["prune"]
-    after_pruning = rates.pop("in stages", rates["prune"])
-    settings: dict[str, Any] = {
-        name: pruning.setting(name, rate, LAYERS) for name, rate in rates.items()
-    }
-    # So short a dense stage takes a higher rate than a whole run.
-    settings["in stages"] = Setting(2 * rates["dense"]), Setting(after_pruning)
     title = f"Loss of {model} after {STEPS} steps"
-    return Study(title, settings, functools.partial(score, model, load(train, held_out, model)))
+    settings: dict[str, Any]
+    if lora_rank:
+        title += f" of LoRA at rank {lora_rank}"
+        settings = {name: _setting(name, LORA_RATE_FACTOR * rates["dense"]) for name in UNMASKED}
+    else:
+        rates = rates | dict.fromkeys(UNMASKED, rates["dense"]) | {"distilled": rates["prune"]}
+        after_pruning = rates.pop("in stages", rates["prune"])
+        settings = {name: _setting(name, rate) for name, rate in rates.items()}
+        # So short a dense stage takes a higher rate than a whole run.
+        settings["in stages"] = Setting(2 * rates["dense"]), Setting(after_pruning)
+    corpus = load(train, held_out, model)
+    return Study(title, settings, functools.partial(score, model, corpus, lora_rank=lora_rank))

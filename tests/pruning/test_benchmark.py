@@ -70,3 +70,16 @@ def test_fine_tuning_in_stages_ends_with_2_4_mlps(tmp_path, monkeypatch):
     model = finetuning.score(str(tmp_path), corpus, (Setting(1e-3), Setting(1e-3)), seed=0)
     for name, weight in model.named_parameters():
         assert (weight.dim() == 2 and oracle.rows_are_24(weight)) == (".mlp." in name)
+
+
+def test_fine_tuning_with_lora_trains_fp32_adapters_on_a_bf16_base(tmp_path, monkeypatch):
+    monkeypatch.setattr(finetuning, "STEPS", 2)
+    monkeypatch.setattr(Corpus, "losses", lambda _, model: model)
+    monkeypatch.setattr(finetuning, "load", lambda *_: Corpus(*torch.randint(50, (3, 32, 8))))
+    models.llama().save_pretrained(tmp_path)
+    study = finetuning.study(tmp_path, tmp_path, str(tmp_path), lora_rank=4)
+    parameters = dict(study.score(study.settings["speedup, FP8"], 0).named_parameters())
+    for name, weight in parameters.items():
+        assert weight.dtype == (torch.float32 if "lora_" in name else torch.bfloat16)
+    learnt = [weight for name, weight in parameters.items() if "lora_B" in name and weight.any()]
+    assert [weight.shape[1] for weight in learnt] == [4] * 14
