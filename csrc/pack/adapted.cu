@@ -100,11 +100,11 @@ __device__ inline void load_merged(Patch& patch, const Sp24CastMergedArgs& args,
   for (int i = 0; i < 32; ++i) entry(patch, i) = fmaf(entry(patch, i), scaling, weight[i]);
 }
 
-constexpr int kScalingBlocks = 2048, kResidentBlocks = 6;
+constexpr int kScalingBlocks = 2048;
 
 // It goes from the last block to the first, to leave in L2 what the cast starts on.
 template <class T>
-__global__ void __launch_bounds__(kPatchThreads, kResidentBlocks)
+__global__ void __launch_bounds__(kPatchThreads, 6)
     sp24_merged_scale_kernel(BlockGrid grid, Counters* counters,
                              const __grid_constant__ Sp24CastMergedArgs args) {
   float amax[1] = {};
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kPatchThreads, kResidentBlocks)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kPatchThreads, kResidentBlocks)
+__global__ void __launch_bounds__(kPatchThreads, 5)
     sp24_merged_prepare_kernel(BlockGrid grid, const __grid_constant__ Sp24CastMergedArgs args) {
   __shared__ FormWriter<e4m3> writer;
   const PatchPosition at(grid, blockIdx.x);

@@ -49,7 +49,7 @@ __device__ inline void add_parameter(float (&sums)[8], const void* data, Sp24Dty
 
 // Each row of the CTA's threads takes every `parts`th row of the matrix.
 template <class In, class Out, bool kBackward>
-__global__ void __launch_bounds__(kMostThreads, kBackward ? 1 : 2)
+__global__ void __launch_bounds__(kMostThreads)
     sp24_norm_kernel(const __grid_constant__ Sp24NormArgs args, int parts, float eps) {
   const int vectors = args.cols / 8, part = blockIdx.x * blockDim.y + threadIdx.y;
   const bool has_columns = threadIdx.x < vectors && part < parts;

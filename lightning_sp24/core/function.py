@@ -13,6 +13,7 @@ from lightning_sp24.core import block, operators
 from lightning_sp24.core.operands import Cast, required
 from lightning_sp24.core.plan import Plan
 from lightning_sp24.core.records import Flat, ForBackward, Inputs, Outputs
+from lightning_sp24.internals import pytorch
 from lightning_sp24.ops.usage import Usage
 from lightning_sp24.tensor import Sparse24Tensor
 
@@ -36,6 +37,11 @@ class _Eager(torch.autograd.Function):
         if plan.kept_casts:
             results, kept[:] = Outputs.take_kept(plan, results)
         ctx.plan, ctx.usages = plan, usages
+        if (
+            plan.adapted
+        ):  # activation checkpointing runs Python thrice for each tensor that is saved
+            results, held = ForBackward.take_adapters(plan, results)
+            ctx.held = list(map(Tensor.detach, held)), pytorch.versions(held)
         ctx.save_for_backward(*results[1:])
         return results[0]
 
@@ -43,16 +49,28 @@ class _Eager(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Flat:
         plan, usages = ctx.plan, ctx.usages
         if torch.is_grad_enabled() or not ops.is_eager(grad):
-            return _traced_backward(plan, [None] * len(usages), grad, ctx.saved_tensors)
+            return _traced_backward(plan, [None] * len(usages), grad, _saved(ctx))
         if not (grad.is_contiguous() and grad.data_ptr()) or grad.is_neg():
             # torch also has zeros without storage, and views that negate.
             grad = grad.new_empty(grad.shape).copy_(grad)
         if not plan.routes:
-            return None, None, *operators.run_backward(plan, usages, grad, None, ctx.saved_tensors)
+            return None, None, *operators.run_backward(plan, usages, grad, None, _saved(ctx))
         # Experts save so much that the peak memory depends on freeing it on the way.
         saved = ForBackward.unflatten(plan, ctx.saved_tensors)
         ctx.maybe_clear_saved_tensors()
         return None, None, *operators.call_backward(plan, usages, grad, None, saved)
+
+
+def _saved(ctx: Any) -> Flat:
+    if not ctx.plan.adapted:
+        return ctx.saved_tensors
+    held, versions = ctx.held
+    if pytorch.versions(held) != versions:
+        raise RuntimeError(
+            "A LoRA matrix was modified by an inplace operation between forward and backward. "
+            "Take the optimizer's step after the last backward pass that needs it."
+        )
+    return *ctx.saved_tensors, *held
 
 
 class _Traced(torch.autograd.Function):

@@ -84,11 +84,18 @@ class ForBackward:
 
     def flatten(self) -> Flat:
         records: list[Flat] = [self.x, *self.weights, self.inner]
-        if self.adapters:
-            records += *self.adapters, (self.plain_x,)
         if self.routing is not None:
             records += self.routing, (self.scores, self.outputs)
+        if self.adapters:
+            records += ([self.plain_x, *[adapter.kept for adapter in self.adapters]],)
+            records += [adapter[:3] for adapter in self.adapters]
         return [tensor for record in records for tensor in record]
+
+    @staticmethod
+    def take_adapters(plan: Plan, flat: Flat) -> tuple[Flat, list[Tensor]]:
+        """Split off the adapters' own tensors, which come last, and no recomputation changes."""
+        end = len(flat) - 3 * len(plan.adapted)
+        return flat[:end], list(map(required, flat[end:]))
 
     @classmethod
     def unflatten(cls, plan: Plan, flat: Flat) -> Self:
@@ -96,9 +103,10 @@ class ForBackward:
         x, *weights = [Saved(*islice(rest, 3)) for _ in range(1 + len(plan.layers))]
         count = len(plan.first_layers) if plan.saves_inner else 0
         inner = [matrix.contiguous() for matrix in islice(rest, count)]
-        adapters = [Adapter(*islice(rest, 4)) for _ in plan.adapted]
-        plain_x, routing = next(rest) if adapters else None, _routing(plan, rest)
-        scores, outputs = (None, None) if routing is None else rest
+        routing = _routing(plan, rest)
+        scores, outputs = (None, None) if routing is None else islice(rest, 2)
+        plain_x, *dropouts = islice(rest, 1 + len(plan.adapted)) if plan.adapted else [None]
+        adapters = [Adapter(*islice(rest, 3), kept) for kept in dropouts]
         return cls(x, weights, inner, routing, scores, outputs, adapters, plain_x)
 
 

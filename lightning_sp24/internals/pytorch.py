@@ -1,7 +1,7 @@
 """torch's private functions and attributes. A function that has gone raises when it is called."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -62,6 +62,11 @@ def is_gradient_watched(tensor: torch.Tensor) -> bool:
     """Whether it is kept or has a hook, apart from the one by which FSDP2 hears of backward."""
     homes = [getattr(hook, "__module__", "") for hook in (tensor._backward_hooks or {}).values()]
     return tensor.retains_grad or any(not home.startswith(_FSDP2) for home in homes)
+
+
+def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """How often each has been written in place. A tensor of inference mode keeps no count."""
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def has_call_hooks(module: torch.nn.Module) -> bool:

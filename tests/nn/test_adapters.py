@@ -137,6 +137,14 @@ def test_merged_adapters_are_not_added_again(run_of):
     assert_agree(model, twin, 0)
 
 
+def test_an_adapter_that_changes_before_backward_is_refused():
+    with_twin(model := adapt(Gated()))
+    y = model(torch.randn(3, 48))
+    model.up.lora_B.default.weight.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 def doubling(module):
     module.register_forward_hook(lambda module, args, output: 2 * output)
 
