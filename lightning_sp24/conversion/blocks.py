@@ -4,6 +4,7 @@ A block's description is a plain forward of ours, which the tracer reads in plac
 """
 
 import dis
+import inspect
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from lightning_sp24.nn.guards import full_name, is_unpatched, unmixed_class
 
+_PREPARING = "PRECALL", "PUSH_NULL"  # instructions that only some versions of Python have
 _LIBRARIES = "torch.nn.modules.", "transformers.models."
 
 
@@ -125,6 +127,31 @@ def is_known_attention(module: nn.Module) -> bool:
     cls = unmixed_class(module)
     is_attention = cls.__module__.startswith("transformers.models.") and "Attention" in cls.__name__
     return is_attention and is_unpatched(cls) and "forward" not in vars(module)
+
+
+def readers_of_argument(module: nn.Module) -> tuple[str, list[str]]:
+    """The first argument of a `forward`, and the children that every call gives it to, untouched.
+
+    It reads the code up to the first branch, or the first other use of that argument.
+    """
+    code = inspect.unwrap(type(module).forward).__code__
+    own, argument = (*code.co_varnames, "")[:2]
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _PREPARING]
+    values, readers = [None, None, *[step.argval for step in steps]], list[str]()
+    for index, step in enumerate(steps):
+        if step.opcode in dis.hasjrel or "WITH" in step.opname:
+            break
+        is_variable = "_FAST" in step.opname or "_DEREF" in step.opname
+        variables = step.argval if isinstance(step.argval, tuple) else [step.argval]
+        if not (is_variable and argument in variables):
+            continue
+        source, name, _, following = values[index : index + 4]
+        is_call = steps[index + 1].opname == "CALL" and following == 1 and source == own
+        if is_call and name in module._modules and name not in readers:
+            readers.append(name)
+        elif step.opname.startswith("STORE") or following not in ("shape", "size"):
+            break
+    return argument, readers
 
 
 def _outline(function: Any) -> str:

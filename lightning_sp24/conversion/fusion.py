@@ -69,10 +69,10 @@ class FusedMethod(Override):
 
 
 def fuse(model: nn.Module) -> list[Override]:
-    """Fuse the norms, the adapters and the MLPs around a model's converted layers."""
+    """Fuse the norms, adapters, projections and MLPs among a model's converted layers."""
     norms = fuse_norms(model)
     fused: list[Override] = [*norms, *map(AdaptedLayer, filter(is_plain_lora, model.modules()))]
-    fused += sharing.share_inputs(model) + _fuse_mlps(model)
+    fused += sharing.join_projections(model) + _fuse_mlps(model)
     for norm in norms:
         norm.find_readers()
     return fused

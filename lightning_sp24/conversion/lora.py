@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lightning_sp24.conversion.override import Override
@@ -31,11 +30,10 @@ class AdaptedLayer(Override):
             self._guards.expect_plain_call(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        is_plain = len(args) == 1 and type(args[0]) is Tensor and not kwargs
-        if is_plain and (y := self._alone.as_one(args[0])) is not None:
-            return y
-        if not torch.compiler.is_compiling() and self._state.shared_input is not None:
-            self._state.shared_input.is_open = False  # a hook may write to the input
+        if len(args) == 1 and type(x := args[0]) is Tensor and not kwargs:
+            y = self._state.take_ready(x)
+            if y is not None or (y := self._alone.as_one(x)) is not None:
+                return y
         return self.call_own(*args, **kwargs)
 
     def adapters(self, index: int) -> list[Lora] | None:

@@ -1,4 +1,4 @@
-"""The forward and backward pass of a block: a layer, an MLP or experts, composed of `linear.py`.
+"""The forward and backward pass of a block: layers, an MLP or experts, composed of `linear.py`.
 
 A block has three stages. The entry turns the input into the first layers' operand, the layers run
 with the activation between them, and the exit turns the last one's output into the result. Backward
@@ -9,6 +9,7 @@ This one definition serves every setting and backend. On our kernels it is recor
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -48,12 +49,11 @@ def forward(plan: Plan, inputs: Inputs) -> Outputs:
     else:
         cast = cast_input(first, source) if inputs.x_cast.rows is None else inputs.x_cast
         x, saved_x = operands.rows_of(first.input, cast, tokens), Saved(*cast[1:])
-        kept.extend([cast] * plan.keeps_input)
         del cast
 
     inner = [project(index, x, source) for index in range(len(plan.first_layers))]
     del x
-    y = inner[0]
+    y = inner[-1]
     if plan.skips_output:
         weight, given = inputs.parameters[-1].weight, inputs.weight_casts[-1]
         is_ready = last.is_frozen and (given.scale is not None or not last.gemms.forward.fp8)
@@ -74,18 +74,23 @@ def forward(plan: Plan, inputs: Inputs) -> Outputs:
     outputs = y if plan.scores_grad else None
     if plan.routes:
         y = GROUPED[last.backend].combine(y, required(routing), scores, inputs.x.dtype)
+    results = [*inner[:-1], y] if plan.activation is None else [y]
     inner = inner if plan.saves_inner else []
     saved = ForBackward(saved_x, weights, inner, routing, scores, outputs, inputs.adapters, source)
-    return Outputs(y.view(*inputs.x.shape[:-1], last.out_features), saved, kept)
+    return Outputs([y.view(*inputs.x.shape[:-1], y.shape[1]) for y in results], saved, kept)
 
 
 def backward(
-    plan: Plan, grad: Tensor, scale: Tensor | None, saved: ForBackward, watch: Watcher | None = None
+    plan: Plan,
+    upstream: Sequence[Tensor],
+    scale: Tensor | None,
+    saved: ForBackward,
+    watch: Watcher | None = None,
 ) -> Gradients:
-    """The block's gradients. `scale` is that of `grad` in FP8, if a compiled graph found it, and
-    `watch` is shown the gradient of the hidden values.
+    """The block's gradients, from those of its outputs. `scale` is that of the last one in FP8, if
+    a compiled graph found it, and `watch` is shown the gradient of the hidden values.
     """
-    first, last, routing = plan.layers[0], plan.layers[-1], saved.routing
+    first, last, routing, grad = plan.layers[0], plan.layers[-1], saved.routing, upstream[-1]
     ends, grad_scores = routing and routing.ends, None
     if plan.routes:
         grad, grouped = grad.to(last.dtype), GROUPED[last.backend]
@@ -95,6 +100,8 @@ def backward(
         grads = [_gather(last.gradient, grad, required(routing), saved.scores)]
     else:
         grads = [operands.prepare_gradient(last.gradient, grad, scale)]
+    for index in reversed(range(len(upstream) - 1)):  # as autograd would draw their estimates
+        grads.insert(0, operands.prepare_gradient(plan.layers[index].gradient, upstream[index]))
 
     parameters = [Parameters(None, None)] * len(plan.layers)
     adapters = Adapters(plan, saved.adapters)
@@ -106,17 +113,19 @@ def backward(
     for index, grad_y in enumerate(grads):
         if plan.input_grad is not None:
             weight, update = saved.weights[index], adapters.update(index)
-            terms[index] = linear.dgrad(first, grad_y, weight, mask, ends, update)
+            terms[index] = linear.dgrad(plan.layers[index], grad_y, weight, mask, ends, update)
         terms[index] = adapters.dgrad(index, grad_y.plain, terms[index])
         adapters.wgrad(index, grad_y.plain, saved.plain_x)
     if plan.input_grad is not None:
         if plan.routes:
             grouped = GROUPED[first.backend]
             grad_x = grouped.combine(terms.pop(), required(routing), None, plan.input_grad)
-        elif len(terms) == 2:
-            grad_x = BACKENDS[first.backend].add(terms[0], terms[1], plan.input_grad)
         else:
-            grad_x = terms[0].to(plan.input_grad)
+            grad_x = terms.pop()
+            while terms:
+                dtype = first.dtype if terms[1:] else plan.input_grad
+                grad_x = BACKENDS[first.backend].add(grad_x, terms.pop(), dtype)
+            grad_x = grad_x.to(plan.input_grad)
         grad_x = grad_x.view(*grad.shape[:-1], first.in_features)
 
     masks = [weight.mask for weight in saved.weights]
@@ -127,7 +136,7 @@ def backward(
     elif first.weight_grad is not None:
         x = operands.columns_of(first.input, saved.x, (grads[0].tokens, first.in_features))
     for index, grad_y in enumerate(grads):
-        parameters[index] = _parameter_gradients(first, grad_y, x, masks[index], ends)
+        parameters[index] = _parameter_gradients(plan.layers[index], grad_y, x, masks[index], ends)
     return Gradients(grad_x, grad_scores, adapters.gradients, parameters)
 
 

@@ -36,7 +36,7 @@ def of_input(plan: Plan, usage: Usage, x: Tensor, saved: ForBackward) -> None:
 
 
 def of_gradients(
-    plan: Plan, usages: Sequence[Usage | None], grad: Tensor, saved: ForBackward
+    plan: Plan, usages: Sequence[Usage | None], grads: Sequence[Tensor], saved: ForBackward
 ) -> Watcher | None:
     """Measure the first layers' output gradients. In an MLP they do not exist yet, so this gives
     a function that has to be shown the gradient of the hidden values.
@@ -48,7 +48,7 @@ def of_gradients(
 
     if plan.activation is not None:
         return lambda grad_hidden: record(_activate(plan, saved, _sample(grad_hidden, saved))[1:])
-    record([_sample(torch.atleast_2d(grad).flatten(0, -2), saved)])
+    record([_sample(torch.atleast_2d(grad).flatten(0, -2), saved) for grad in grads])
     return None
 
 

@@ -37,28 +37,31 @@ class _Eager(torch.autograd.Function):
         if plan.kept_casts:
             results, kept[:] = Outputs.take_kept(plan, results)
         ctx.plan, ctx.usages = plan, usages
-        if (
-            plan.adapted
-        ):  # activation checkpointing runs Python thrice for each tensor that is saved
+        if plan.adapted:  # activation checkpointing runs Python thrice for each saved tensor
             results, held = ForBackward.take_adapters(plan, results)
             ctx.held = list(map(Tensor.detach, held)), pytorch.versions(held)
-        ctx.save_for_backward(*results[1:])
-        return results[0]
+        count = len(plan.last_layers)
+        ctx.save_for_backward(*results[count:])
+        return results[0] if count == 1 else tuple(results[:count])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Flat:
+    def backward(ctx: Any, *upstream: Tensor) -> Flat:
         plan, usages = ctx.plan, ctx.usages
-        if torch.is_grad_enabled() or not ops.is_eager(grad):
-            return _traced_backward(plan, [None] * len(usages), grad, _saved(ctx))
-        if not (grad.is_contiguous() and grad.data_ptr()) or grad.is_neg():
-            # torch also has zeros without storage, and views that negate.
-            grad = grad.new_empty(grad.shape).copy_(grad)
+        if torch.is_grad_enabled() or not all(map(ops.is_eager, upstream)):
+            return _traced_backward(plan, [None] * len(usages), upstream, _saved(ctx))
+        grads = list(map(in_memory, upstream))
         if not plan.routes:
-            return None, None, *operators.run_backward(plan, usages, grad, None, _saved(ctx))
+            return None, None, *operators.run_backward(plan, usages, grads, None, _saved(ctx))
         # Experts save so much that the peak memory depends on freeing it on the way.
         saved = ForBackward.unflatten(plan, ctx.saved_tensors)
         ctx.maybe_clear_saved_tensors()
-        return None, None, *operators.call_backward(plan, usages, grad, None, saved)
+        return None, None, *operators.call_backward(plan, usages, grads, None, saved)
+
+
+def in_memory(grad: Tensor) -> Tensor:
+    """A gradient for a kernel. torch also has zeros without storage, and views that negate."""
+    is_plain = grad.is_contiguous() and grad.data_ptr() and not grad.is_neg()
+    return grad if is_plain else grad.new_empty(grad.shape).copy_(grad)
 
 
 def _saved(ctx: Any) -> Flat:
@@ -92,21 +95,21 @@ class _Traced(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Flat:
         count, saved = len(ctx.plan.layers), ctx.saved_tensors
-        return _traced_backward(ctx.plan, saved[:count], grad, saved[count:])
+        return _traced_backward(ctx.plan, saved[:count], [grad], saved[count:])
 
 
-def _traced_backward(plan: Plan, tokens: Flat, grad: Tensor, saved: Flat) -> Flat:
+def _traced_backward(plan: Plan, tokens: Flat, grads: Sequence[Tensor], saved: Flat) -> Flat:
     if torch.is_grad_enabled():
         raise RuntimeError(NO_SECOND_DERIVATIVE)
-    grad = grad.to_dense() if isinstance(grad, Sparse24Tensor) else grad
+    grads = [grad.to_dense() if isinstance(grad, Sparse24Tensor) else grad for grad in grads]
     last, scale, grad_bias = plan.layers[-1], None, None
-    matrix, forms = grad.reshape(-1, last.out_features), last.gradient.wanted
+    matrix, forms = grads[-1].reshape(-1, last.out_features), last.gradient.wanted
     if last.gradient.narrowest.itemsize == 1:
         scale = None if plan.routes else ops.fp8_scale(matrix, FP8_BACKWARD, HEADROOM)
     elif last.bias_grad is not None and not (forms.top or forms.estimate):
         grad_bias = matrix.sum(0, dtype=last.bias_grad)
         plan = plan._replace(layers=(*plan.layers[:-1], last._replace(bias_grad=None)))
-    *gradients, summed = operators.traced_backward(plan, tokens, grad, scale, saved)
+    *gradients, summed = operators.traced_backward(plan, tokens, grads, scale, saved)
     return None, None, *gradients, summed if grad_bias is None else grad_bias
 
 

@@ -8,6 +8,7 @@ writes them for the head's dgrad and wgrad, and g itself is never stored. The lo
 place in the autograd graph, for whatever else reads them.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +19,8 @@ from lightning_sp24.backends.base import CrossEntropy, Forms
 from lightning_sp24.core import linear, operands
 from lightning_sp24.core.function import NO_SECOND_DERIVATIVE
 from lightning_sp24.core.gemms import MVUE, Gemm, Gemms
-from lightning_sp24.core.linear import Layer
-from lightning_sp24.core.operands import Saved
+from lightning_sp24.core.linear import Layer, weight_grad_dtype
+from lightning_sp24.core.operands import Operands, Saved
 from lightning_sp24.core.records import Flat
 from lightning_sp24.internals import pytorch
 
@@ -65,30 +66,45 @@ class _CrossEntropy(torch.autograd.Function):
         # A hook on the logits, or `torch.autograd.grad`, may want the gradient to pass by there.
         if head and pytorch.is_whole_backward() and not pytorch.is_gradient_watched(logits):
             loss = CrossEntropy(*loss[:4], *ctx.derivative)
-            gradients[4:7] = _through_head(ctx.backend, loss, ctx.needs_input_grad[4:7], *head)
+            needed = ctx.needs_input_grad[4:7]
+            layer = _as_layer(ctx.backend, logits.dtype, head[1], needed)
+            forms = Forms(top=needed[0], estimate=needed[1], column_sums=needed[2])
+            written = BACKENDS[ctx.backend].loss_gradient(loss, forms)
+            grad_y = operands.as_operands(layer.gradient, written, *loss.logits.shape)
+            del logits, loss  # the step's peak memory comes next
+            ctx.maybe_clear_saved_tensors()
+            gradients[4:7] = _through_head(layer, grad_y, *head[:2])
         else:
             exact = BACKENDS[ctx.backend].loss_gradient(loss, Forms(plain=True)).plain
             gradients[3] = operands.required(exact).view(logits.shape)
         return tuple(gradients)
 
 
-def _through_head(
-    backend: str, loss: CrossEntropy, needed: tuple[bool, ...], x: Tensor, weight: Tensor, _: object
-) -> Flat:
+def _as_layer(backend: str, dtype: torch.dtype, weight: Tensor, needed: Sequence[bool]) -> Layer:
+    wide, (classes, features) = weight_grad_dtype(weight.dtype, dtype), weight.shape
+    return Layer(
+        _GEMMS,
+        backend,
+        dtype,
+        classes,
+        features,
+        experts=0,
+        transposed=False,
+        repacks=True,
+        keeps_weight=False,
+        counts_as_sparse=True,
+        input_grad=dtype if needed[0] else None,
+        weight_grad=wide if needed[1] else None,
+        bias_grad=wide if needed[2] else None,
+    )
+
+
+def _through_head(layer: Layer, grad: Operands, x: Tensor, weight: Tensor) -> Flat:
     """The gradients of the head's input, weight and bias."""
-    (tokens, classes), dtype = loss.logits.shape, loss.logits.dtype
-    grads = dtype, *[torch.float32 if weight.dtype == torch.float32 else dtype] * 2
-    wanted = [kind if is_needed else None for kind, is_needed in zip(grads, needed, strict=True)]
-    # The weight is no stack, is not transposed, and is cast again from its source.
-    stored = classes, x.shape[-1], 0, False, True, False
-    layer = Layer(_GEMMS, backend, dtype, *stored, True, wanted[0], wanted[1], wanted[2])
-    forms = Forms(top=needed[0], estimate=needed[1], column_sums=needed[2])
-    written = BACKENDS[backend].loss_gradient(loss, forms)
-    grad = operands.as_operands(layer.gradient, written, tokens, classes)
     grad_x = grad_weight = None
     if layer.input_grad is not None:
         grad_x = linear.dgrad(layer, grad, Saved(weight)).view(x.shape)
     if layer.weight_grad is not None:
-        columns = operands.columns_of(layer.input, Saved(x), (tokens, layer.in_features))
+        columns = operands.columns_of(layer.input, Saved(x), (grad.tokens, layer.in_features))
         grad_weight = linear.wgrad(layer, grad, columns, None)
     return grad_x, grad_weight, grad.column_sums

@@ -100,6 +100,11 @@ class Layer(NamedTuple):
         return Format(fp8 if gemm.fp8 else self.dtype, gemm.method if gemm.sparse == role else None)
 
 
+def weight_grad_dtype(stored: torch.dtype, compute: torch.dtype) -> torch.dtype:
+    """wgrad writes fp32 at no extra cost, so that autograd need not cast."""
+    return torch.float32 if stored == torch.float32 else compute
+
+
 def forward(
     layer: Layer, x: Operand, weight: Cast, bias: Tensor | None, ends: Tensor | None = None
 ) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 from lightning_sp24 import ops
 from lightning_sp24.backends import BACKENDS, program
 from lightning_sp24.backends.base import Norm
+from lightning_sp24.core.function import in_memory
 from lightning_sp24.core.records import Flat
 
 
@@ -29,10 +30,10 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Flat:
         # Plain torch operations have a second derivative, and take any kind of gradient.
-        is_plain = not torch.is_grad_enabled() and ops.all_eager(grad) and not grad.is_neg()
-        backend = ctx.backend if is_plain and grad.data_ptr() else "reference"
+        is_plain = not torch.is_grad_enabled() and ops.all_eager(grad)
+        backend, grad = (ctx.backend, in_memory(grad)) if is_plain else ("reference", grad)
         static = backend, ctx.how, ctx.needs_input_grad[3:]
-        return None, None, *_run(_backward, static, grad.contiguous(), *ctx.saved_tensors)
+        return None, None, *_run(_backward, static, grad, *ctx.saved_tensors)
 
 
 normalize = super(torch.autograd.Function, _Normalize).apply  # type: ignore[misc]

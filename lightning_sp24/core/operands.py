@@ -172,7 +172,7 @@ def columns_of(
     return _make(formats, columns, data, None, transposes=True)
 
 
-def prepare_gradient(formats: Formats, grad: Tensor, scale: Tensor | None) -> Operands:
+def prepare_gradient(formats: Formats, grad: Tensor, scale: Tensor | None = None) -> Operands:
     """Make the operands of a layer's output gradient. A compiled graph supplies the `scale`."""
     backend, matrix, forms = BACKENDS[formats.backend], formats.matrix(grad), formats.wanted
     scale = _scale(formats, matrix, scale)

@@ -31,7 +31,7 @@ _NAMES: dict[str, Any] = {"torch": torch} | {kind.__name__: kind for kind in _TY
 
 
 def run_forward(plan: Plan, usages: Sequence[Usage | None], inputs: Flat) -> Flat:
-    results = _run(_forward, plan, inputs)
+    results = _run(_forward, plan, inputs, count := len(plan.last_layers))
     rows = Inputs.rows(plan, inputs)
     for layer, usage in zip(plan.layers, usages, strict=True):
         if usage is None:
@@ -44,29 +44,33 @@ def run_forward(plan: Plan, usages: Sequence[Usage | None], inputs: Flat) -> Fla
         else:
             usage.ran_dense_fp8 |= layer.gemms.forward.fp8
     if usage is not None and usage.watched == "input":
-        saved = ForBackward.unflatten(plan, Outputs.take_kept(plan, results)[0][1:])
+        saved = ForBackward.unflatten(plan, Outputs.take_kept(plan, results)[0][count:])
         energy.of_input(plan, usage, required(inputs[0]), saved)
     return results
 
 
 def run_backward(
-    plan: Plan, usages: Sequence[Usage | None], grad: Tensor, scale: Tensor | None, saved: Flat
+    plan: Plan,
+    usages: Sequence[Usage | None],
+    grads: Sequence[Tensor],
+    scale: Tensor | None,
+    saved: Flat,
 ) -> Flat:
     if plan.replays and not _watches_gradient(usages):
-        return _run(_backward, plan, (grad, scale, *saved))
-    return call_backward(plan, usages, grad, scale, ForBackward.unflatten(plan, saved))
+        return _run(_backward, plan, (*grads, scale, *saved))
+    return call_backward(plan, usages, grads, scale, ForBackward.unflatten(plan, saved))
 
 
 def call_backward(
     plan: Plan,
     usages: Sequence[Usage | None],
-    grad: Tensor,
+    grads: Sequence[Tensor],
     scale: Tensor | None,
     saved: ForBackward,
 ) -> Flat:
     """The backward pass without a replay. It frees what is `saved` on its way."""
-    watch = energy.of_gradients(plan, usages, grad, saved) if _watches_gradient(usages) else None
-    return _detached(block.backward(plan, grad, scale, saved, watch).flatten())
+    watch = energy.of_gradients(plan, usages, grads, saved) if _watches_gradient(usages) else None
+    return _detached(block.backward(plan, grads, scale, saved, watch).flatten())
 
 
 def _watches_gradient(usages: Sequence[Usage | None]) -> bool:
@@ -80,30 +84,32 @@ def traced_forward(plan: Plan, tokens: Sequence[Tensor | None], inputs: Flat) ->
 
 
 def traced_backward(
-    plan: Plan, tokens: Flat, grad: Tensor, scale: Tensor | None, saved: Flat
+    plan: Plan, tokens: Flat, grads: Sequence[Tensor], scale: Tensor | None, saved: Flat
 ) -> Flat:
-    new = _block_backward(_as_text(plan), list(tokens), grad, scale, list(saved))
-    return _filled_in(_expected_gradients(plan, grad, saved), (), new)
+    new = _block_backward(_as_text(plan), list(tokens), list(grads), scale, list(saved))
+    return _filled_in(_expected_gradients(plan, grads[0], saved), (), new)
 
 
 def _forward(plan: Plan, *inputs: Tensor | None) -> Flat:
     return block.forward(plan, Inputs.unflatten(plan, inputs)).flatten()
 
 
-def _backward(plan: Plan, grad: Tensor, scale: Tensor | None, *saved: Tensor | None) -> Flat:
-    return block.backward(plan, grad, scale, ForBackward.unflatten(plan, saved)).flatten()
+def _backward(plan: Plan, *tensors: Any) -> Flat:
+    count = len(plan.last_layers)
+    saved = ForBackward.unflatten(plan, tensors[count + 1 :])
+    return block.backward(plan, tensors[:count], tensors[count], saved).flatten()
 
 
-def _run(function: Callable[..., Flat], plan: Plan, tensors: Sequence[Any]) -> Flat:
+def _run(function: Callable[..., Flat], plan: Plan, tensors: Sequence[Any], views: int = 1) -> Flat:
     """Replay a pass if the plan can, or else call it. The first tensor holds the tokens."""
     if plan.replays and tensors[0].numel():
         return program.replay(function, plan, *tensors)
-    return _detached(function(plan, *tensors))
+    return _detached(function(plan, *tensors), views)
 
 
-def _detached(results: Flat) -> Flat:
-    first, *others = results
-    return None if first is None else first.detach(), *others  # a view could not be written to
+def _detached(results: Flat, views: int = 1) -> Flat:
+    """The first results may be `views`, which autograd would let nothing write to."""
+    return *[view if view is None else view.detach() for view in results[:views]], *results[views:]
 
 
 # ---- The operators ----
@@ -120,17 +126,18 @@ def _block_forward(text: str, tokens: Flat, inputs: Flat) -> list[Tensor]:
 
 
 def _fake_backward(
-    text: str, tokens: Flat, grad: Tensor, scale: Tensor | None, saved: Flat
+    text: str, tokens: Flat, grads: Sequence[Tensor], scale: Tensor | None, saved: Flat
 ) -> list[Tensor]:
-    return _only_new(_expected_gradients(_from_text(text), grad, saved), ())
+    return _only_new(_expected_gradients(_from_text(text), grads[0], saved), ())
 
 
 @operator(_fake_backward)
 def _block_backward(
-    text: str, tokens: Flat, grad: Tensor, scale: Tensor | None, saved: Flat
+    text: str, tokens: Flat, grads: Sequence[Tensor], scale: Tensor | None, saved: Flat
 ) -> list[Tensor]:
     plan, usages = _from_text(text), list(map(Usage.of, tokens))
-    return _results(plan, run_backward(plan, usages, grad.contiguous(), scale, saved), ())
+    grads = [grad.contiguous() for grad in grads]
+    return _results(plan, run_backward(plan, usages, grads, scale, saved), ())
 
 
 def _results(plan: Plan, results: Flat, arguments: Flat) -> list[Tensor]:
@@ -178,7 +185,7 @@ def _expected_outputs(plan: Plan, flat: Flat) -> Flat:
     inner = [output_of(layer) for layer in (plan.first_layers if plan.saves_inner else ())]
     outputs = output_of(last) if plan.scores_grad else None
     saved = ForBackward(saved_x, weights, inner, routing, scores, outputs, inputs.adapters, x)
-    return Outputs(y, saved, ()).flatten()
+    return Outputs([y], saved, ()).flatten()
 
 
 def _expected_cast(

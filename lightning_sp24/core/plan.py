@@ -10,7 +10,7 @@ from lightning_sp24 import backends
 from lightning_sp24.activations import Activation
 from lightning_sp24.backends.base import FP8_LINE, Activating, Pruning
 from lightning_sp24.core.gemms import MVUE, Gemm, Gemms
-from lightning_sp24.core.linear import Layer
+from lightning_sp24.core.linear import Layer, weight_grad_dtype
 from lightning_sp24.ops.gemm import under_autocast
 from lightning_sp24.rules import Rule
 
@@ -35,7 +35,8 @@ class Request(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """A block is one layer, or `down(act(up(x)))`, or `down(act(gate(x)) * up(x))`.
+    """A block is `down(act(up(x)))`, or `down(act(gate(x)) * up(x))`, or has no activation. It is
+    then one layer, or siblings that have one input and an output each.
 
     A block that `routes` first gathers each expert's tokens, and at last sums each token's results
     by its scores. Its gate and up may be the two halves of one layer.
@@ -46,10 +47,8 @@ class Plan(NamedTuple):
     routes: bool
     scores_grad: bool
     input_grad: torch.dtype | None
-    keeps_input: bool
-    """Whether the cast input is handed out, for a sibling that is given the same input."""
     kept_casts: int
-    """How many casts it hands out, of the input and of weights."""
+    """How many of its weights' casts it hands out."""
     replays: bool
     """Whether each pass is made of our own launches alone, and so can be one C call."""
     adapted: tuple[int, ...] = ()
@@ -65,6 +64,11 @@ class Plan(NamedTuple):
     def first_layers(self) -> tuple[Layer, ...]:
         """The layers that read the block's input."""
         return self.layers if self.activation is None else self.layers[:-1]
+
+    @property
+    def last_layers(self) -> tuple[Layer, ...]:
+        """The layers that write the block's outputs."""
+        return self.layers if self.activation is None else self.layers[-1:]
 
     @property
     def saves_inner(self) -> bool:
@@ -87,7 +91,6 @@ def make_plan(
     grad_enabled: bool,
     activation: Activation | None,
     scores_learn: bool | None,
-    shares_input: bool,
     adapters: tuple[AdapterFacts, ...],
     *fields: tuple[Any, ...],
 ) -> Plan | None:
@@ -98,8 +101,8 @@ def make_plan(
     """
     requests, routes = [Request(*request) for request in fields], scores_learn is not None
     firsts = requests if activation is None else requests[:-1]
-    is_alone = activation is None
-    layers = [_plan_layer(request, x, autocast, grad_enabled, is_alone) for request in firsts]
+    outputs = sum([_features(request)[0] for request in firsts]) if activation is None else None
+    layers = [_plan_layer(request, x, autocast, grad_enabled, outputs) for request in firsts]
     first = layers[0]
     learning = [a[1] for _, a, b, _ in adapters if grad_enabled and (a[3] or b[3])]
     adapter_grad = torch.float32 if torch.float32 in learning else first.dtype if learning else None
@@ -107,24 +110,23 @@ def make_plan(
         learns = (first.input_grad, first.weight_grad, first.bias_grad, adapter_grad) != (None,) * 4
         width = _features(requests[-1])[1] if routes else first.out_features
         hidden = torch.Size((*x[0][:-1], width)), first.dtype, x[2], learns
-        layers.append(_plan_layer(requests[-1], hidden, autocast, grad_enabled, is_alone))
+        layers.append(_plan_layer(requests[-1], hidden, autocast, grad_enabled, None))
         if math.prod(x[0]) == 0 or not _can_fuse(layers, routes):
             return None
         layers = _with_sparse_hidden_values(layers)
+    elif layers[1:] and not (math.prod(x[0]) and _are_siblings(layers)):
+        return None
     if not (first.experts or any(layer.is_ours for layer in layers)):
         return None
     if not all(_can_join(layers[index], a, b, x, autocast) for index, a, b, _ in adapters):
         return None
-    changes_dtype = first.gemms.forward.fp8 or x[1] != first.dtype
-    keeps_input = shares_input and changes_dtype and first.gemms.forward.sparse != "input"
     return Plan(
         tuple(layers),
         activation,
         routes,
         grad_enabled and bool(scores_learn),
         first.input_grad,
-        keeps_input,
-        keeps_input + sum([layer.keeps_weight for layer in layers]),
+        sum([layer.keeps_weight for layer in layers]),
         all(map(_can_replay, layers)),
         tuple([adapter[0] for adapter in adapters]),
         adapter_grad,
@@ -144,8 +146,13 @@ def gemms_on(device: torch.device, backend: str, gemms: Gemms) -> Gemms:
 
 
 def _plan_layer(
-    request: Request, x: Facts, autocast: torch.dtype | None, grad_enabled: bool, is_alone: bool
+    request: Request,
+    x: Facts,
+    autocast: torch.dtype | None,
+    grad_enabled: bool,
+    outputs: int | None,
 ) -> Layer:
+    """`outputs` counts those of the layer and any siblings, and is None in an MLP."""
     _check(request, x, autocast)
     x_shape, x_dtype, _, x_learns = x
     weight_shape, weight_dtype, device, weight_learns = request.weight
@@ -160,20 +167,20 @@ def _plan_layer(
     if experts:
         backend = backends.for_experts(backend, device, (out_features, in_features), dtype.itemsize)
     else:
-        narrower = out_features if prunes_input else min(out_features, in_features)
+        width = outputs or out_features
+        narrower = width if prunes_input else min(width, in_features)
         backend = backends.for_layer(backend, request.backend, math.prod(x_shape[:-1]) * narrower)
     if backend == "dense":
         gemms = gemms.on_dense_kernels()
     elif not gemms.forward.sparse and (in_features % FP8_LINE or out_features % FP8_LINE):
         gemms = gemms.in_16_bits()
     # In FP8 or in an MLP, the pass that packs a gradient runs in any case.
-    repays_packing = gemms.forward.fp8 or not is_alone or in_features >= backends.FEWEST_INPUTS
+    repays_packing = gemms.forward.fp8 or outputs is None or in_features >= backends.FEWEST_INPUTS
     may_choose = gemms.training_only and request.backend == "auto" and backend == "native"
     if may_choose and not repays_packing:
         gemms = gemms.on_dense_kernels()
 
-    # The GEMM writes fp32 at no extra cost, so that autograd need not cast.
-    weight_grad = torch.float32 if weight_dtype == torch.float32 else dtype
+    weight_grad = weight_grad_dtype(weight_dtype, dtype)
     is_used_as_is = weight_dtype == dtype and not (gemms.masks_weight or gemms.forward.fp8)
     is_frozen = weight_dtype == dtype and not (weight_learns or experts)
     return Layer(
@@ -229,6 +236,13 @@ def _can_fuse(layers: list[Layer], routes: bool) -> bool:
     sizes = first.in_features, down.in_features
     has_whole_vectors = all(size > 0 and size % 8 == 0 for size in sizes)
     return has_whole_vectors and first.backend != "cusparselt" and layers[-2] == first
+
+
+def _are_siblings(layers: list[Layer]) -> bool:
+    """Whether the layers take their input in the same forms, and its gradients can be added."""
+    first = layers[0]
+    are_alike = all((layer.gemms, layer.input) == (first.gemms, first.input) for layer in layers)
+    return are_alike and first.in_features % 8 == 0 and first.gemms.forward.sparse != "input"
 
 
 def _can_join(layer: Layer, a: Facts, b: Facts, x: Facts, autocast: torch.dtype | None) -> bool:

@@ -106,22 +106,23 @@ class ForBackward:
         routing = _routing(plan, rest)
         scores, outputs = (None, None) if routing is None else islice(rest, 2)
         plain_x, *dropouts = islice(rest, 1 + len(plan.adapted)) if plan.adapted else [None]
-        adapters = [Adapter(*islice(rest, 3), kept) for kept in dropouts]
+        adapters = [Adapter._make((*islice(rest, 3), kept)) for kept in dropouts]
         return cls(x, weights, inner, routing, scores, outputs, adapters, plain_x)
 
 
 class Outputs(NamedTuple):
-    y: Tensor
+    ys: Sequence[Tensor]
+    """One for each of the plan's last layers."""
     saved: ForBackward
     kept: Sequence[Cast]
-    """The casts that the plan hands out: the input's, then the weights'."""
+    """The casts of weights that the plan hands out."""
 
     def flatten(self) -> Flat:
-        return [self.y, *self.saved.flatten(), *[tensor for cast in self.kept for tensor in cast]]
+        return [*self.ys, *self.saved.flatten(), *[tensor for cast in self.kept for tensor in cast]]
 
     @staticmethod
     def take_kept(plan: Plan, flat: Flat) -> tuple[Flat, list[Cast]]:
-        """Split off the kept casts. The output and what is saved stay flat, for autograd."""
+        """Split off the kept casts. The outputs and what is saved stay flat, for autograd."""
         end = len(flat) - 4 * plan.kept_casts
         return flat[:end], [Cast(*flat[start : start + 4]) for start in range(end, len(flat), 4)]
 

@@ -1,4 +1,4 @@
-"""Calling converted layers: one alone, those of an MLP, or those of experts."""
+"""Calling converted layers: one alone, siblings, those of an MLP, or those of experts."""
 
 import functools
 import math
@@ -31,8 +31,10 @@ def call(
     routing: Routing | None = None,
     scores: Tensor | None = None,
     adapters: Sequence[Lora] = (),
-) -> Tensor | None:
+) -> Any:
     """Run a block, unless `make_plan` gives None. `parameters` are each layer's weight and bias.
+
+    Siblings give a tuple of their outputs, and take eager calls only.
 
     A CPU-bound step pays for every line here, so this builds plain tuples.
     """
@@ -46,9 +48,7 @@ def call(
         usages.append(state.usage)
         has_mask = state.mask is not None and gemms.masks_gradient_of("weight")
         casts.append(Cast(mask=state.mask) if has_mask else _NO_CAST)
-    shared = states[0].shared_input if is_eager and activation is None else None
-    shares = shared is not None and shared.is_open
-    plan = plan_for(x, requests, is_eager, activation, routing, scores, shares, adapters)
+    plan = plan_for(x, requests, is_eager, activation, routing, scores, adapters)
     if plan is None:
         return None
     tensors = [*_flat(adapters, plan, x, is_eager), *parameters] if adapters else parameters
@@ -56,13 +56,10 @@ def call(
         constants: function.Call = usages, [_NO_CAST, *casts], routing, []
         return function.traced(plan, constants, x, scores, *tensors)
 
-    x_cast = _NO_CAST
-    if shared is not None and plan.keeps_input:
-        x_cast = shared.get(x, plan.layers[0].input) or _NO_CAST
     if reuses:
         _reuse_packed(plan, states, parameters[::2], adapters, casts)
     kept: list[Cast] = []
-    arguments = (usages, [x_cast, *casts], routing, kept), x, scores, *tensors
+    arguments = (usages, [_NO_CAST, *casts], routing, kept), x, scores, *tensors
     if activation is not None and routing is None and ops.is_in_backward():
         # Checkpointing ends a recomputation by an exception, once it has the last saved tensor.
         skips, states[-1].ended_recomputation = states[-1].ended_recomputation, True
@@ -73,7 +70,7 @@ def call(
         return y
     y = function.eager(plan, *arguments)
     if kept:
-        _keep(plan, states, x, parameters[::2], adapters, kept)
+        _keep(plan, states, parameters[::2], adapters, kept)
     return y
 
 
@@ -84,7 +81,6 @@ def plan_for(
     activation: Activation | None,
     routing: Routing | None,
     scores: Tensor | None,
-    shares_input: bool = False,
     adapters: Sequence[Lora] = (),
 ) -> Plan | None:
     """The plan of a call, cached if it is eager. Each request has the fields of a `Request`."""
@@ -94,7 +90,7 @@ def plan_for(
     modes = autocast_on(device), torch.is_grad_enabled()
     make = cached_plan if is_eager else make_plan
     beside = [(index, facts(a), facts(b), rate > 0) for index, a, b, _, rate in adapters]
-    return make(input, *modes, activation, scores_learn, shares_input, tuple(beside), *requests)
+    return make(input, *modes, activation, scores_learn, tuple(beside), *requests)
 
 
 def facts(tensor: Tensor) -> Facts:
@@ -140,13 +136,10 @@ def _reuse_packed(
 def _keep(
     plan: Plan,
     states: Sequence[LayerState],
-    x: Tensor,
     weights: Sequence[Tensor],
     adapters: Sequence[Lora],
     kept: list[Cast],
 ) -> None:
-    if plan.keeps_input and states[0].shared_input is not None:
-        states[0].shared_input.set(x, plan.layers[0].input, kept.pop(0))
     for index, state in enumerate(states):
         if plan.layers[index].keeps_weight and state.packed is not None:
             state.packed.set(weights[index], _terms(plan, index, adapters), kept.pop(0))

@@ -34,7 +34,9 @@ class SparseLayer(saving.ConvertedModule):
         return oriented(self, self.weight)
 
     def forward(self, input: Tensor) -> Tensor:
-        state, (weight, bias) = self.sp24, self.parameters_for(input)
+        if (output := (state := self.sp24).take_ready(input)) is not None:
+            return output
+        weight, bias = self.parameters_for(input)
         if state.rests(self.training):
             return F.linear(input, weight.t() if state.transposed else weight, bias)
         if state.is_split:

@@ -1,4 +1,4 @@
-"""Calling the converted layers of an MLP, or a layer and its adapters, as one."""
+"""Calling the converted layers of an MLP, or layers that have one input, as one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -35,14 +35,15 @@ class PlainLayer:
 
 
 class FusedLayers:
-    """A layer or an MLP as one autograd node and one C call each way, with any LoRA adapters."""
+    """A block's layers as one autograd node and one C call each way, with any LoRA adapters."""
 
     def __init__(self, layers: Sequence[Any], activation: Activation | None, activate: Any) -> None:
         """`activate` is the model's own form of an MLP's `activation`."""
         self._layers, self._activation, self._activate = layers, activation, activate
         self._bases = [getattr(layer, "base_layer", layer) for layer in layers]
         self._adapted = [pair for pair in enumerate(layers) if hasattr(pair[1], "base_layer")]
-        self._usages = [base.sp24.usage for base in self._bases if base.sp24.usage and layers[1:]]
+        of_mlp = () if activation is None else self._bases
+        self._usages = [base.sp24.usage for base in of_mlp if base.sp24.usage]
         self.report(FUSED)
 
     def report(self, status: str) -> None:
@@ -51,8 +52,8 @@ class FusedLayers:
             for usage in self._usages:
                 usage.fusion = status
 
-    def as_one(self, x: Tensor) -> Tensor | None:
-        """The output, unless the layers have to run one by one."""
+    def as_one(self, x: Tensor) -> Any:
+        """The output, or that of each sibling, or None if the layers have to run one by one."""
         last, adapters = self._bases[-1], []
         for index, layer in self._adapted:
             if (active := layer.adapters(index)) is None:

@@ -54,8 +54,8 @@ class LayerState:
     """Whether tensor parallelism has left each rank a shard to multiply by."""
     observer: Callable[..., Tensor] | None = None
     """Is shown the input and the output while the layer runs dense, and gives the output back."""
-    shared_input: KeptCast | None = None
-    """The cast of an input that siblings are given too, as a query's key and value are."""
+    ready: tuple[Tensor, Tensor] | None = None
+    """An input that the layer is about to get, and its output, computed with its siblings'."""
     packed: KeptCast | None = None
     """The packed weight, from a training call until activation checkpointing repeats that call."""
     is_recomputed = False
@@ -77,6 +77,12 @@ class LayerState:
     def rests(self, is_training: bool) -> bool:
         """Whether this call evaluates a model that only training approximates."""
         return self.gemms.training_only and not (is_training or torch.is_grad_enabled())
+
+    def take_ready(self, x: object) -> Tensor | None:
+        if self.ready is None or self.ready[0] is not x:
+            return None
+        (_, output), self.ready = self.ready, None
+        return output
 
     def switch(self, enabled: bool) -> None:
         self.gemms = self.config.gemms(enabled)

@@ -1,39 +1,102 @@
-"""A known attention's query, key and value cast their input once, and nothing else does."""
+"""A known attention's query, key and value run as one block, and nothing else does."""
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_sp24 import convert
-from lightning_sp24.core import block
+from lightning_sp24.backends import noise
+from lightning_sp24.conversion.blocks import readers_of_argument
 from tests import models, oracle
+from tests.conversion.test_families import FAMILIES
+from tests.conversion.test_fusion import plans
+from tests.core.test_mlp import relative_error
 
 
-@pytest.fixture
-def casts(monkeypatch):
-    seen, cast = [], block.cast_input
-    monkeypatch.setattr(block, "cast_input", lambda *args: seen.append(1) or cast(*args))
-    return seen
+def step(model, batch, backward=torch.autograd.grad):
+    """How many blocks of three siblings ran, and the loss followed by its gradients."""
+    torch.manual_seed(1)
+    noise.seek(model.device, 0, 0)
+    with torch.autocast(model.device.type, torch.bfloat16):
+        loss = model(**{key: value.to(model.device) for key, value in batch.items()}).loss
+    joint = sum(len(plan.last_layers) == 3 for plan in plans(loss))
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    gradients = backward(loss, trained, allow_unused=True)
+    return joint, [loss, torch.cat([part.flatten() for part in gradients if part is not None])]
 
 
-def gradients(model, device):
-    ids = torch.arange(48, device=device).view(2, 24)
-    with torch.autocast(device, torch.bfloat16):
-        loss = model(input_ids=ids, labels=ids).loss
-    return loss, *torch.autograd.grad(
-        loss, [weight for weight in model.parameters() if weight.dim() == 2][1:]
-    )
+def one_by_one(model, batch):
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        joint, results = step(model, batch)
+    assert joint == 0
+    return results
 
 
-@pytest.mark.parametrize("fp8", [False, True])
-def test_one_cast_gives_the_results_of_three(device, fp8, casts):
-    model = models.llama(num_hidden_layers=1).to(device)
-    convert(model, "*.self_attn", fp8=fp8)
-    shared = gradients(model, device)
-    count = len(casts)
-    model.model.layers[0].self_attn.k_proj.register_forward_hook(lambda *_: None)
-    oracle.assert_same(shared, gradients(model, device))
-    assert (count, len(casts)) == (2, 6) or device == "cuda"  # where a pass runs only once
+@pytest.mark.parametrize("options", [{}, {"fp8": True, "weight_grad": "mvue"}], ids=str)
+@pytest.mark.parametrize("family", ["llama", "qwen3", "bert", "vit"])
+def test_the_block_gives_the_results_of_its_layers(device, family, options):
+    model, batch = FAMILIES[family].make().to(device), FAMILIES[family].batch()
+    convert(model, "*.attention.self" if family == "bert" else "*.[qkv]_proj", **options)
+    joint, found = step(model, batch)
+    assert joint == 2
+    assert max(map(relative_error, found, one_by_one(model, batch))) < 0.02
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda attention: attention.k_proj.register_forward_hook(lambda *_: None),
+        lambda attention: attention.v_proj.weight.requires_grad_(False),
+        lambda attention: attention.k_proj.sp24.switch(False),
+        lambda attention: setattr(attention, "q_proj", nn.Linear(32, 32)),
+    ],
+)
+def test_layers_that_are_watched_or_differ_run_one_by_one(change):
+    model, batch = models.llama(num_hidden_layers=1), FAMILIES["llama"].batch()
+    convert(model, "*.self_attn")
+    change(model.model.layers[0].self_attn)
+    joint, found = step(model, batch)
+    assert joint == 0
+    oracle.assert_same(found, one_by_one(model, batch))
+
+
+def test_backward_may_run_under_a_dispatch_mode(device):
+    model, batch = models.llama().to(device), FAMILIES["qwen2"].batch()
+    convert(model, "*.self_attn", fp8=True)
+
+    def counted(*args, **kwargs):
+        with FlopCounterMode(display=False):
+            return torch.autograd.grad(*args, **kwargs)
+
+    oracle.assert_same(step(model, batch, counted)[1], step(model, batch)[1])
+
+
+def straight(self, x):
+    return x.shape, self.a(x), self.b(x).view(x.size(0), -1), self.c(x)
+
+
+def written(self, x):
+    return self.a(x), x.neg_(), self.b(x)
+
+
+def rebound(self, x):
+    x = self.a(x)
+    return self.b(x)
+
+
+def crossed(self, x, memory=None):
+    return self.a(x), self.b(x) if memory is None else self.b(memory)
+
+
+def with_more(self, x):
+    return self.a(x), self.b(x, 1), self.c(x)
+
+
+@pytest.mark.parametrize("forward", [straight, written, rebound, crossed, with_more])
+def test_only_calls_that_surely_get_the_argument_count(forward):
+    module = type("Module", (nn.ModuleDict,), {"forward": forward})(dict.fromkeys("abc"))
+    assert readers_of_argument(module) == ("x", list("abc" if forward is straight else "a"))
 
 
 @pytest.mark.parametrize("known", [False, True])
