@@ -171,7 +171,7 @@ def both_runs(trainer, engine, name, device, folder):
             assert not any("logits" in call.args[0] for call in conversions.call_args_list)
         updates = {key: end - start[key] for key, end in learning_parameters(model).items()}
         plans = [call.args[0] for call in blocks.call_args_list]
-        shapes = [(len(plan.layers), len(plan.adapted)) for plan in plans]
+        shapes = [(len(plan.layers), len(plan.last_layers), len(plan.adapted)) for plan in plans]
         runs.append((loss, updates, shapes, losses.call_count))
     return runs
 
@@ -185,8 +185,8 @@ def assert_agree(runs, trainer, engine, name, device):
     (expected_loss, expected, *_), (loss, updates, shapes, fused_losses) = runs
     setting, batches = SETTINGS[name], STEPS * ACCUMULATED
     calls = batches * (1 + setting.recomputes)
-    assert shapes.count((3, 3 * setting.has_lora)) >= calls  # the MLP, with its adapters
-    assert shapes.count((1, int(setting.has_lora))) >= 4 * calls  # attention's projections
+    for layers, outputs in (3, 1), (3, 3), (1, 1):  # the MLP, and attention's projections
+        assert shapes.count((layers, outputs, layers * setting.has_lora)) >= calls
     # A CPU fuses the loss only to take estimates, and accelerate's FSDP2 hooks the head.
     estimates = setting.options["recipe"] == "speedup" and (trainer, engine) != HOOKED_HEAD
     is_fused = (device == "cuda" or estimates) and trainer not in WITH_OWN_LOSS

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_sp24 import convert
 from lightning_sp24.backends import noise
@@ -40,7 +40,8 @@ def test_the_block_gives_the_results_of_its_layers(device, family, options):
     convert(model, "*.attention.self" if family == "bert" else "*.[qkv]_proj", **options)
     joint, found = step(model, batch)
     assert joint == 2
-    assert max(map(relative_error, found, one_by_one(model, batch))) < 0.02
+    # The input's gradients are added in another order, and the next block's FP8 magnifies that.
+    assert max(map(relative_error, found, one_by_one(model, batch))) < (0.05 if options else 0.01)
 
 
 @pytest.mark.parametrize(
@@ -65,11 +66,15 @@ def test_backward_may_run_under_a_dispatch_mode(device):
     model, batch = models.llama().to(device), FAMILIES["qwen2"].batch()
     convert(model, "*.self_attn", fp8=True)
 
-    def counted(*args, **kwargs):
-        with FlopCounterMode(display=False):
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            return operator(*args, **kwargs or {})
+
+    def watched(*args, **kwargs):
+        with Watching():
             return torch.autograd.grad(*args, **kwargs)
 
-    oracle.assert_same(step(model, batch, counted)[1], step(model, batch)[1])
+    oracle.assert_same(step(model, batch, watched)[1], step(model, batch)[1])
 
 
 def straight(self, x):

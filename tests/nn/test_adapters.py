@@ -264,7 +264,7 @@ def test_a_transformer_joins_the_adapters_of_its_attention_too(run_of, reentrant
     run_of(model, recipe="dense")
     for _ in range(2):
         torch.testing.assert_close(found := step(model), expected)
-    assert reentrant or sorted(len(plan.adapted) for plan in plans(found[0])) == [1] * 8 + [3] * 2
+    assert reentrant or sorted(len(plan.adapted) for plan in plans(found[0])) == [1] * 2 + [3] * 4
 
 
 @pytest.mark.parametrize("options", RECIPES[1::3], ids=str)
