@@ -34,7 +34,8 @@ check-wheel: $(call needs,dev) ## Build a wheel, and train with it outside the c
 	$(python) tests/check_install.py $(ARGS)
 
 kernel_tests := $(addprefix tests/backends/test_,kernels.py dense_kernels.py grouped_kernels.py) tests/ops/test_pruned.py
-kernel_tests += tests/serving/test_fp8_kernels.py
+kernel_tests += tests/serving/test_fp8_kernels.py tests/conversion/test_norms.py::test_values_and_gradients_are_torchs
+kernel_tests += tests/nn/test_adapters.py::test_the_merged_cast_is_that_of_the_sum
 layer_tests := tests/backends/test_program.py tests/core/test_mlp.py tests/nn/test_expert_kernels.py
 
 # Without torch's caching allocator each tensor is its own allocation, so overruns can be seen.

@@ -63,6 +63,18 @@ def _with_squared_relu(llama: Workload) -> Workload:
     return Workload(transformers.ArceeForCausalLM, transformers.ArceeConfig(**shape), llama.batch)
 
 
+def _with_real_vocabulary(llama: Workload) -> Workload:
+    """Llama 3's, with the loss compiled, as anyone who minds its fp32 logits would have it."""
+
+    def build(config: Any) -> nn.Module:
+        model: Any = llama.model_class(config)
+        model.loss_function = torch.compile(model.loss_function)
+        return model
+
+    entries = llama.config.to_diff_dict() | {"vocab_size": 128256, "tie_word_embeddings": True}
+    return Workload(build, transformers.AutoConfig.for_model(**entries), llama.batch)
+
+
 def classifier(width: int, mlp: int, layers: int, heads: int, length: int) -> Workload:
     config = transformers.BertConfig(**sizes(width, mlp, layers, heads))
     batch = text(32, length, classify=True)
@@ -113,6 +125,7 @@ MODELS = {
     "Llama-8B-wide": _llama(4096, 14336, 8),
 }
 MODELS["Arcee-8B-wide"] = _with_squared_relu(MODELS["Llama-8B-wide"])
+MODELS["Llama-3.2-1B"] = _with_real_vocabulary(MODELS["Llama-1B"])
 if importlib.util.find_spec("diffusers"):
     MODELS["SD3.5-wide"] = Workload(_FlowMatching, _SD35_LARGE | {"num_layers": 8}, _latents)
 SMALL_BATCHES = {

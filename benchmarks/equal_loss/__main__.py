@@ -56,6 +56,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--baseline-seeds", type=int, help="of dense and dense FP8, if not --seeds")
     add("--width", type=int, help="of the decoder that is trained")
     add("--steps", type=int, help="of a run; in a race, of the first setting")
+    add("--timed", choices=MODELS, help="the model whose step is timed, if not the 8B-wide one")
     add("--rates", nargs="+", type=float, help="learning rates, of which dense's best is used")
     add("--sources", nargs="+", type=Path, default=[Path(sysconfig.get_path("purelib"))])
     add("--workers", type=int, default=4, help="runs that share the GPU")
@@ -151,7 +152,7 @@ def run_yardstick(
         runs.train(wanted)
 
     for architecture, planned in plans.items():
-        model = TIMED_MODELS[architecture]
+        model = arguments.timed or TIMED_MODELS[architecture]
         keys = {
             name: record.key(setting, "step", model, steps)
             for name, setting in (BASELINES | named).items()

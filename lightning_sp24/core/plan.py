@@ -19,7 +19,7 @@ Facts = tuple[torch.Size, torch.dtype, torch.device, bool]
 AdapterFacts = tuple[int, Facts, Facts, bool]
 """The index of an adapter's layer, its A and its B, and whether it has dropout."""
 
-_MOST_MERGED_RANK = 64  # past it, adding an adapter costs the cast more than the passes it saves
+_MOST_MERGED_RANK = 32  # past it, adding an adapter costs the cast more than the passes it saves
 
 
 class Request(NamedTuple):

@@ -5,13 +5,15 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_sp24 import convert
+from lightning_sp24 import backends, convert
 from lightning_sp24.backends import noise
 from lightning_sp24.conversion.blocks import readers_of_argument
 from tests import models, oracle
+from tests.backends.test_program import assert_two_well_formed
 from tests.conversion.test_families import FAMILIES
 from tests.conversion.test_fusion import plans
 from tests.core.test_mlp import relative_error
+from tests.nn.test_adapters import RECIPES, adapt, in_16_bits
 
 
 def step(model, batch, backward=torch.autograd.grad):
@@ -75,6 +77,24 @@ def test_backward_may_run_under_a_dispatch_mode(device):
             return torch.autograd.grad(*args, **kwargs)
 
     oracle.assert_same(step(model, batch, watched)[1], step(model, batch)[1])
+
+
+@pytest.mark.parametrize("dropout", [None, 0, 0.2])
+@pytest.mark.parametrize("options", RECIPES, ids=str)
+def test_each_pass_is_one_c_call(run_of, c_calls, monkeypatch, options, dropout):
+    monkeypatch.setattr(backends, "FEWEST_OUTPUTS", 0)
+    model = models.llama(num_hidden_layers=1, attention_bias=True)
+    if dropout is not None:
+        in_16_bits(adapt(model, ["q_proj", "v_proj"], lora_dropout=dropout))
+    attention, rotary = model.model.layers[0].self_attn, model.model.rotary_emb
+    attention.o_proj = nn.Identity()
+    run_of(model, layers="all", **options)
+    x = torch.randn(2, 24, 32, requires_grad=True)
+    c_calls.clear()
+    with torch.autocast("cpu", torch.bfloat16):
+        y, _ = attention(x, rotary(x, torch.arange(24)[None]), None)
+    y.sum().backward()
+    assert_two_well_formed(c_calls)
 
 
 def straight(self, x):
