@@ -162,7 +162,7 @@ struct Sp24ActivateArgs {
   uint64_t* noise_key;
   Sp24Result hidden, source_grad, factor_grad;
   // `source` has the factor in a further `cols` columns, a multiple of 64, and `source_grad` has
-  // its gradient there. `rows` is a multiple of 128. `factor` and `factor_grad` are not read.
+  // its gradient there. `factor` and `factor_grad` are not read.
   int64_t joined;
 };
 

@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(kPatchThreads, resident_blocks(kFp8, kFactor, 
   __shared__ FormWriter<Hidden> hidden_writer;
   __shared__ FormWriter<std::conditional_t<kFp8, e5m2, T>> source_writer, factor_writer;
   PatchPosition at(grid, blockIdx.x);
-  if constexpr (kJoined && kBackward) at.height = 4, at.width = 8;  // known, which spares registers
+  if constexpr (kJoined && kBackward) at.width = 8;  // known, which spares registers
   const BlockGrid inner = kJoined ? grid.twice_as_wide() : grid;
   const PatchPosition factor_at = kJoined ? at.moved_right(grid.col_blocks) : at;
   const Sp24Result hidden_result = forms_of_hidden<kFp8, kBackward>(args.hidden);
@@ -197,8 +197,7 @@ Status launch(const Sp24ActivateArgs& args) {
 
 Status activate(const Sp24ActivateArgs& args) {
   if (args.cols % 8) return "the activation kernel needs rows of whole vectors";
-  if (args.joined &&
-      (args.rows % 128 || args.cols % kBlock || args.source_grad.forms.column_sums)) {
+  if (args.joined && (args.cols % kBlock || args.source_grad.forms.column_sums)) {
     return "joined halves must be whole blocks, and get no column sums";
   }
   if (args.activation < SP24_SILU || args.activation > SP24_SQUARED_RELU)

@@ -13,11 +13,11 @@ from lightning_sp24.conversion import sharing, structure
 from lightning_sp24.conversion.lora import AdaptedLayer, base_of, is_plain_lora
 from lightning_sp24.conversion.norms import fuse_norms
 from lightning_sp24.conversion.override import Override
-from lightning_sp24.conversion.tracing import Step, Trace
+from lightning_sp24.conversion.tracing import Step, Trace, left_half, right_half
 from lightning_sp24.internals.sharding import is_dtensor
 from lightning_sp24.nn.known_activations import identify
 from lightning_sp24.nn.linear import SparseLayer
-from lightning_sp24.nn.mlp import FusedLayers, PlainLayer
+from lightning_sp24.nn.mlp import FusedLayers, JoinedMlp, PlainLayer
 
 # BERT and its relatives split an MLP over two modules, and join them in the second of these.
 _METHODS = ("forward", "feed_forward_chunk")
@@ -127,25 +127,29 @@ def trace_mlps(
 
 def _join_mlps(trace: Trace, kind: type, mlp: type) -> bool:
     """Replace the steps of each MLP by one. They have to be neighbours that nothing else reads."""
-    readers = Counter([trace.result, *(source for step in trace.steps for source in step.inputs)])
+    readers = _reads(trace.steps) + Counter([trace.result])
     layers = {step for step in trace.steps if _is_layer(base_of(step.function), kind)}
     called = [step.function for step in trace.steps if isinstance(step.function, nn.Module)]
     steps: list[Step] = []
     for down in trace.steps:
         for firsts, act, inner in _readings(down, layers):
             x, modules = firsts[0].inputs, [step.function for step in (*firsts, down)]
+            is_joined, reads = act.inputs[0] is not firsts[0], _reads([*inner, down])
             if (
-                set(steps[-len(inner) :]) == inner
-                and all(readers[step] == 1 for step in inner)
+                (mlp is FusedLayers or not is_joined)
+                and set(steps[-len(inner) :]) == inner
+                and all(readers[step] == reads[step] for step in inner)
                 and firsts[-1].inputs[0] is x[0]
                 and len(set(modules)) == len(modules)
                 and (members := _members(modules, kind))
                 and (activation := identify(act.function, trace.guards)) is not None
             ):
-                if split := members == modules and _split_mlp(modules, activation, act.function):
+                may_split = members == modules and not is_joined
+                if split := may_split and _split_mlp(modules, activation, act.function):
                     called = [module for module in called if module not in modules]
                 del steps[-len(inner) :]
-                down.function, down.inputs = split or mlp(members, activation, act.function), x
+                make = JoinedMlp if is_joined else mlp
+                down.function, down.inputs = split or make(members, activation, act.function), x
                 layers.remove(down)
                 break
         steps.append(down)
@@ -153,6 +157,10 @@ def _join_mlps(trace: Trace, kind: type, mlp: type) -> bool:
         trace.guards.expect_plain_call(module)
     has_joined, trace.steps = len(steps) < len(trace.steps), steps
     return has_joined
+
+
+def _reads(steps: list[Step]) -> Counter[Step]:
+    return Counter(source for step in steps for source in step.inputs)
 
 
 def _is_layer(function: object, kind: type) -> bool:
@@ -190,6 +198,9 @@ def _readings(down: Step, layers: Container[Step]) -> Iterator[tuple[list[Step],
     (hidden,) = down.inputs
     is_gated = hidden.function is operator.mul
     for act, *up in (hidden.inputs, hidden.inputs[::-1]) if is_gated else [(hidden,)]:
-        firsts = [*act.inputs, *up]
+        firsts = sources = [*act.inputs, *up]
+        if [step.function for step in sources] == [left_half, right_half]:
+            (both,), (same,) = (half.inputs for half in sources)
+            firsts = [both] if both is same else sources
         if len(act.inputs) == 1 and all(step in layers for step in firsts):
-            yield firsts, act, {*firsts, act, hidden}
+            yield firsts, act, {*firsts, *sources, act, hidden}

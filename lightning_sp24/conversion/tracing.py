@@ -13,7 +13,7 @@ from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_sp24.conversion import blocks
 from lightning_sp24.conversion.lora import base_of
@@ -40,6 +40,14 @@ def _refuse(*_: object) -> NoReturn:
     raise TypeError("it tests a tensor or a module, or changes one in place")
 
 
+def left_half(x: Tensor) -> Tensor:
+    return x.chunk(2, -1)[0]
+
+
+def right_half(x: Tensor) -> Tensor:
+    return x.chunk(2, -1)[1]
+
+
 class Step:
     """A call, and the proxy for the tensor that it returns."""
 
@@ -64,6 +72,11 @@ class Step:
         return Step(self._steps, operator.mul, self, other)
 
     __rmul__ = __mul__
+
+    def chunk(self, chunks: int, dim: int = 0) -> tuple["Step", "Step"]:
+        if (chunks, dim) != (2, -1):
+            raise TypeError("it uses a tensor's `chunk`")
+        return Step(self._steps, left_half, self), Step(self._steps, right_half, self)
 
 
 class Trace:

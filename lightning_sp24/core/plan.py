@@ -20,6 +20,7 @@ AdapterFacts = tuple[int, Facts, Facts, bool]
 """The index of an adapter's layer, its A and its B, and whether it has dropout."""
 
 _MOST_MERGED_RANK = 32  # past it, adding an adapter costs the cast more than the passes it saves
+_JOINED_HALF = 64  # the activation kernel takes each half of a joined layer in whole blocks
 
 
 class Request(NamedTuple):
@@ -39,7 +40,7 @@ class Plan(NamedTuple):
     then one layer, or siblings that have one input and an output each.
 
     A block that `routes` first gathers each expert's tokens, and at last sums each token's results
-    by its scores. Its gate and up may be the two halves of one layer.
+    by its scores. Gate and up may be joined, as the two halves of one layer.
     """
 
     layers: tuple[Layer, ...]
@@ -90,6 +91,7 @@ def make_plan(
     autocast: torch.dtype | None,
     grad_enabled: bool,
     activation: Activation | None,
+    is_joined: bool,
     scores_learn: bool | None,
     adapters: tuple[AdapterFacts, ...],
     *fields: tuple[Any, ...],
@@ -108,7 +110,7 @@ def make_plan(
     adapter_grad = torch.float32 if torch.float32 in learning else first.dtype if learning else None
     if activation is not None:
         learns = (first.input_grad, first.weight_grad, first.bias_grad, adapter_grad) != (None,) * 4
-        width = _features(requests[-1])[1] if routes else first.out_features
+        width = _features(requests[-1])[1] if routes else first.out_features // (1 + is_joined)
         hidden = torch.Size((*x[0][:-1], width)), first.dtype, x[2], learns
         layers.append(_plan_layer(requests[-1], hidden, autocast, grad_enabled, None))
         if math.prod(x[0]) == 0 or not _can_fuse(layers, routes):
@@ -233,6 +235,9 @@ def _can_fuse(layers: list[Layer], routes: bool) -> bool:
             return False
     if routes:
         return first.backend != "dense" and first.in_features == down.out_features
+    is_joined = first.out_features != down.in_features
+    if is_joined and (first.out_features % (2 * _JOINED_HALF) or first.bias_grad is not None):
+        return False
     sizes = first.in_features, down.in_features
     has_whole_vectors = all(size > 0 and size % 8 == 0 for size in sizes)
     return has_whole_vectors and first.backend != "cusparselt" and layers[-2] == first

@@ -31,6 +31,7 @@ def call(
     routing: Routing | None = None,
     scores: Tensor | None = None,
     adapters: Sequence[Lora] = (),
+    is_joined: bool = False,
 ) -> Any:
     """Run a block, unless `make_plan` gives None. `parameters` are each layer's weight and bias.
 
@@ -48,7 +49,7 @@ def call(
         usages.append(state.usage)
         has_mask = state.mask is not None and gemms.masks_gradient_of("weight")
         casts.append(Cast(mask=state.mask) if has_mask else _NO_CAST)
-    plan = plan_for(x, requests, is_eager, activation, routing, scores, adapters)
+    plan = plan_for(x, requests, is_eager, activation, routing, scores, adapters, is_joined)
     if plan is None:
         return None
     tensors = [*_flat(adapters, plan, x, is_eager), *parameters] if adapters else parameters
@@ -82,6 +83,7 @@ def plan_for(
     routing: Routing | None,
     scores: Tensor | None,
     adapters: Sequence[Lora] = (),
+    is_joined: bool = False,
 ) -> Plan | None:
     """The plan of a call, cached if it is eager. Each request has the fields of a `Request`."""
     routes = routing is not None and activation is not None
@@ -90,7 +92,7 @@ def plan_for(
     modes = autocast_on(device), torch.is_grad_enabled()
     make = cached_plan if is_eager else make_plan
     beside = [(index, facts(a), facts(b), rate > 0) for index, a, b, _, rate in adapters]
-    return make(input, *modes, activation, scores_learn, tuple(beside), *requests)
+    return make(input, *modes, activation, is_joined, scores_learn, tuple(beside), *requests)
 
 
 def facts(tensor: Tensor) -> Facts:

@@ -37,6 +37,8 @@ class PlainLayer:
 class FusedLayers:
     """A block's layers as one autograd node and one C call each way, with any LoRA adapters."""
 
+    is_joined = False
+
     def __init__(self, layers: Sequence[Any], activation: Activation | None, activate: Any) -> None:
         """`activate` is the model's own form of an MLP's `activation`."""
         self._layers, self._activation, self._activate = layers, activation, activate
@@ -71,15 +73,28 @@ class FusedLayers:
             is_eager = is_eager and ops.all_eager(a, b)
         if not (is_eager or (torch.compiler.is_compiling() and not portable.is_needed())):
             return None
-        y = block.call(states, x, parameters, is_eager, self._activation, None, None, adapters)
+        how = self._activation, None, None, adapters, self.is_joined
+        y = block.call(states, x, parameters, is_eager, *how)
         status = _UNFIT if y is None else FUSED
         if is_eager and self._status != status and (state.gemms.is_sparse or adapters):
             self.report(status)
         return y
 
     def __call__(self, x: Tensor) -> Tensor:
-        if (y := self.as_one(x)) is not None:
-            return y
+        return self._one_by_one(x) if (y := self.as_one(x)) is None else y
+
+    def _one_by_one(self, x: Tensor) -> Tensor:
         first, *up, down = self._layers
         hidden = self._activate(first(x))
         return down(hidden * up[0](x) if up else hidden)
+
+
+class JoinedMlp(FusedLayers):
+    """A gated MLP whose gate and up are the halves of one layer, as Phi-3's are."""
+
+    is_joined = True
+
+    def _one_by_one(self, x: Tensor) -> Tensor:
+        both, down = self._layers
+        gate, up = both(x).chunk(2, -1)
+        return down(self._activate(gate) * up)

@@ -202,7 +202,7 @@ def test_activations_and_their_gradients(activation, dtype, is_gated):
 @pytest.mark.parametrize("fp8", [False, True])
 def test_every_form_of_them_equals_the_reference(activation, dtype, factor, fp8):
     is_joined = factor == "joined"
-    shapes = [(128, 64), (256, 192)] if is_joined else [(1, 8), (139, 200)]
+    shapes = [(1, 64), (139, 192), (256, 128)] if is_joined else [(1, 8), (139, 200)]
     for (rows, cols), pruning in itertools.product(shapes, Pruning):
         how, seen = Activating(activation, fp8, is_joined, pruning), []
         widths = cols * (1 + is_joined), cols, cols

@@ -34,7 +34,7 @@ def planned(named, fp8, backend="auto"):
     gemms = LayerConfig.parse("weight", Rule.OPTIMAL, "ste", backend, fp8=fp8).gemms
     matrix = torch.Size((4096, 4096)), torch.bfloat16, GPU, True
     request = gemms(named=named, opens_mlp=True), backend, False, False, False, matrix, None
-    (layer,) = plan.make_plan(matrix, None, True, None, None, (), request).layers
+    (layer,) = plan.make_plan(matrix, None, True, None, False, None, (), request).layers
     assert layer.backend == "native"
     return layer.gemms
 

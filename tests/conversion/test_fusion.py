@@ -21,7 +21,7 @@ from lightning_sp24.conversion import blocks
 from lightning_sp24.nn.guards import Guards
 from lightning_sp24.nn.known_activations import identify
 from tests import models, oracle
-from tests.core.test_mlp import Gated, Plain, is_fused, masked_copy
+from tests.core.test_mlp import Gated, Joined, Plain, is_fused, masked_copy
 
 SCALES = [1.0]
 
@@ -45,7 +45,13 @@ def bert():
     return transformers.BertForMaskedLM(config)
 
 
-@pytest.mark.parametrize("make", [models.llama, models.gpt2, bert])
+def phi3():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
+    sizes |= {"vocab_size": models.VOCABULARY, "num_hidden_layers": 2, "pad_token_id": 0}
+    return transformers.Phi3ForCausalLM(transformers.Phi3Config(**sizes))
+
+
+@pytest.mark.parametrize("make", [models.llama, models.gpt2, bert, phi3])
 def test_real_models_are_fused_and_compute_the_same(device, in_a_run, make):
     model, ids = make().to(device), torch.randint(models.VOCABULARY, (4, 12), device=device)
     session = in_a_run(model)
@@ -60,6 +66,29 @@ def test_real_models_are_fused_and_compute_the_same(device, in_a_run, make):
     torch.testing.assert_close(*losses)
     for ours, expected in zip(model.parameters(), masked.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, expected.grad, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.down(self.act((both := self.up(x).chunk(2, -1))[1]) * both[0]),
+        lambda self, x: self.down(self.act((both := self.up(x).chunk(2, -1))[0]) * both[0]),
+        lambda self, x: self.down(
+            self.act(self.up(x).chunk(2, -1)[0]) * self.up(2 * x).chunk(2, -1)[1]
+        ),
+        lambda self, x: (
+            self.down(self.act((both := self.up(x).chunk(2, -1))[0]) * both[1]) + self.down(both[1])
+        ),
+    ],
+    ids=["the right gates", "one half", "two calls", "read again"],
+)
+def test_halves_that_are_used_otherwise_run_the_models_own_code(in_a_run, forward):
+    model, x = type("Other", (Joined,), {"forward": forward})(), torch.randn(8, 48)
+    expected = masked_copy(model)(x)
+    in_a_run(model, layers="*")
+    y = model(x)
+    assert fused_nodes(y) == 0
+    torch.testing.assert_close(y, expected)
 
 
 class ReadsAList(Plain):

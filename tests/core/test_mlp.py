@@ -35,6 +35,16 @@ class Gated(Plain):
         return self.down(self.act(self.gate(x)) * self.up(x))
 
 
+class Joined(Plain):
+    def __init__(self, activation="silu", bias=False, width=48, hidden=192):
+        super().__init__(activation, bias, width, hidden)
+        self.up = nn.Linear(width, 2 * hidden, bias)
+
+    def forward(self, x):
+        gate, up = self.up(x).chunk(2, dim=-1)
+        return self.down(up * self.act(gate))
+
+
 def compiled_with_checkpointing(model, device):
     return torch.compile(
         lambda x: checkpoint(model, x, use_reentrant=False),
@@ -75,7 +85,9 @@ def relative_error(actual, expected):
 
 @pytest.mark.parametrize("fewest_outputs", [0, 1 << 30], ids=["native", "dense"])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize(("kind", "bias"), [(Plain, True), (Gated, False), (Gated, True)])
+@pytest.mark.parametrize(
+    ("kind", "bias"), [(Plain, True), (Gated, False), (Gated, True), (Joined, False)]
+)
 def test_it_is_as_accurate_as_masked_dense_layers(
     device, in_a_run, kind, bias, activation, fewest_outputs, monkeypatch, undecided
 ):
@@ -91,7 +103,7 @@ def test_it_is_as_accurate_as_masked_dense_layers(
         assert relative_error(ours, expected) <= 1.5 * relative_error(torchs, expected) + 1e-3
 
 
-@pytest.mark.parametrize("kind", [Plain, Gated])
+@pytest.mark.parametrize("kind", [Plain, Gated, Joined])
 @pytest.mark.parametrize("leading", [(), (64,), (3, 43)], ids=str)
 @pytest.mark.parametrize(
     "options",
@@ -114,9 +126,9 @@ def test_every_setting_agrees_with_the_layers(device, in_a_run, kind, leading, o
     assert not is_fused(one_by_one[0])
     oracle.assert_same(cached, packing)
     if "weight_grad" in options:  # the block estimates the last layer's other operand
-        down = 3 if kind is Gated else 4
+        down = 4 if kind is Plain else 3
         packing, one_by_one = (found[:down] + found[down + 1 :] for found in (packing, one_by_one))
-    if kind is Gated and "fp8" in options:
+    if kind is not Plain and "fp8" in options:
         limit = 0.2 if "weight_grad" in options else 0.05  # a few dice fall the other way
         assert max(map(relative_error, packing, one_by_one)) < limit
     else:
@@ -202,11 +214,11 @@ def test_the_pruned_values_are_not_saved(device, fp8):
     assert sum(tensor.nbytes for tensor in saved if tensor.numel() == 256 * 80) == 2 * 2 * 256 * 80
 
 
-@pytest.mark.parametrize("kind", [Plain, Gated])
+@pytest.mark.parametrize("kind", [Plain, Gated, Joined])
 @pytest.mark.parametrize("options", [{}, {"weight_grad": "mvue", "fp8": True}], ids=str)
 def test_compiled_with_any_token_count_and_checkpointing(device, kind, options):
     torch.compiler.reset()
-    convert(model := kind(bias=True).to(device), gradient="dense", **options)
+    convert(model := kind(bias=kind is not Joined).to(device), gradient="dense", **options)
     compiled = compiled_with_checkpointing(model, device)
     for tokens in (43, 70):
         x, upstream = data(device, 3, tokens)
@@ -255,10 +267,18 @@ def test_fp32_without_autocast(device, in_a_run):
     torch.testing.assert_close(fused, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("shape", "hidden"), [((0, 48), 80), ((5, 48), 36)])
-def test_sizes_that_the_kernels_do_not_take_run_layer_by_layer(device, in_a_run, shape, hidden):
-    model = Gated(hidden=hidden).to(device)
-    masked, x = masked_copy(model), torch.randn(shape, device=device)
+@pytest.mark.parametrize(
+    ("kind", "tokens", "options"),
+    [
+        (Gated, 0, {}),
+        (Gated, 5, {"hidden": 36}),
+        (Joined, 5, {"hidden": 80}),
+        (Joined, 5, {"bias": True}),
+    ],
+)
+def test_what_the_kernels_do_not_take_runs_layer_by_layer(device, in_a_run, kind, tokens, options):
+    model = kind(**options).to(device)
+    masked, x = masked_copy(model), torch.randn(tokens, 48, device=device)
     in_a_run(model)
     assert not is_fused(model(x))
     torch.testing.assert_close(model(x), masked(x), rtol=1e-4, atol=1e-4)
@@ -268,6 +288,10 @@ def test_the_checks_of_a_layer_still_apply(in_a_run):
     in_a_run(model := Plain())
     with pytest.raises(RuntimeError, match="48 input features"):
         model(torch.randn(4, 40))
+    (twice_as_wide := Joined()).__class__ = Plain
+    convert(twice_as_wide, "*")
+    with pytest.raises(RuntimeError, match="192 input features"):
+        twice_as_wide(torch.randn(4, 48))
     x = torch.randn(4, 48, requires_grad=True)
     with pytest.raises(RuntimeError, match="second derivative"):
         torch.autograd.grad(model(x).sum(), x, create_graph=True)

@@ -22,6 +22,7 @@ from tests.backends.test_program import assert_two_well_formed
 from tests.conversion.test_fusion import Graphs, plans
 from tests.core.test_mlp import (
     Gated,
+    Joined,
     Plain,
     compiled_with_checkpointing,
     data,
@@ -202,7 +203,7 @@ def test_copies_and_the_restored_model_keep_no_trace():
 
 
 @pytest.mark.parametrize(
-    ("kind", "rank", "dropout"), [(Single, 4, 0.2), (Gated, 16, 0), (Gated, 8, 0.2)]
+    ("kind", "rank", "dropout"), [(Single, 4, 0.2), (Gated, 16, 0), (Gated, 8, 0.2), (Joined, 8, 0)]
 )
 @pytest.mark.parametrize("options", RECIPES, ids=str)
 def test_it_is_as_accurate_as_peft_on_the_same_layers(device, run_of, kind, rank, dropout, options):
@@ -224,7 +225,7 @@ def test_it_is_as_accurate_as_peft_on_the_same_layers(device, run_of, kind, rank
 
 @pytest.mark.parametrize("fewest_outputs", [0, 1 << 30], ids=["native", "dense"])
 @pytest.mark.parametrize(
-    ("kind", "rank", "dropout"), [(Single, 3, 0.2), (Gated, 16, 0), (Plain, 4, 0.2)]
+    ("kind", "rank", "dropout"), [(Single, 3, 0.2), (Gated, 16, 0), (Plain, 4, 0.2), (Joined, 8, 0)]
 )
 @pytest.mark.parametrize("options", RECIPES, ids=str)
 def test_each_pass_is_one_c_call(
