@@ -66,6 +66,7 @@ CONTENDERS = {
     "speedup": Contender(_SPEEDUP),
     "dense-fp8": Contender({"recipe": "dense", "fp8": "all"}),
     "liger": Contender(peer="liger_kernel"),
+    "speedup-liger": Contender(_SPEEDUP, peer="liger_kernel"),
     "speedup-compiled": Contender(_SPEEDUP, is_compiled=True),
     "dense-compiled": Contender(is_compiled=True),
     "torchao-compiled": Contender(is_compiled=True, peer="torchao"),
