@@ -76,7 +76,9 @@ def test_backward_may_run_under_a_dispatch_mode(device):
         with Watching():
             return torch.autograd.grad(*args, **kwargs)
 
-    oracle.assert_same(step(model, batch, watched)[1], step(model, batch)[1])
+    # The norms then take their gradients in plain torch, which rounds its fp32 sums otherwise.
+    found, expected = step(model, batch, watched)[1], step(model, batch)[1]
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-7)
 
 
 @pytest.mark.parametrize("dropout", [None, 0, 0.2])
