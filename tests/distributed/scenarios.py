@@ -40,7 +40,7 @@ from tests.distributed.engines import (
     shard_blocks,
     whole,
 )
-from tests.training.test_distillation import Classifying, classifier, points
+from tests.training.teachers import Classifying, classifier, points
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import torch
 
 from tests import oracle
 from tests.distributed import launch, recovery_scenarios
-from tests.training.test_distillation import assert_close, llama, whole_batch
+from tests.training.teachers import assert_close, llama, whole_batch
 from tests.training.test_distillation_without_logits import expected_gradients
 
 

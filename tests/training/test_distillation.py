@@ -3,9 +3,7 @@
 import copy
 import pickle
 import weakref
-from functools import partial
 
-import lightning
 import peft
 import pytest
 import torch
@@ -15,141 +13,35 @@ from accelerate.utils import convert_outputs_to_fp32
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_sp24 import Phase, Sparse24Callback, Sparse24Session, Sparse24TrainerCallback
+from lightning_sp24 import Phase, Sparse24Callback, Sparse24Session
 from lightning_sp24.training.distillation import losses
-from tests import models, oracle
+from tests import oracle
 from tests.callbacks import runs
-
-DENSE_AT_FIRST = [Phase(1)]
-"""So the first step's gradient can be compared with a plain model's."""
-TINY = {"vocab_size": models.VOCABULARY, "num_hidden_layers": 1, "num_attention_heads": 2}
-BERT = TINY | {"hidden_size": 16, "intermediate_size": 32, "initializer_range": 0.3}
-NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-
-
-def llama(seed=0, **overrides):
-    torch.manual_seed(seed)
-    return models.llama(num_hidden_layers=1, initializer_range=0.2, **overrides)
-
-
-def bert(seed=0, kind=transformers.BertForSequenceClassification, num_labels=3):
-    torch.manual_seed(seed)
-    return kind(transformers.BertConfig(**BERT, **NO_DROPOUT, num_labels=num_labels))
-
-
-def t5(seed=0):
-    torch.manual_seed(seed)
-    sizes = {"d_model": 16, "d_ff": 32, "d_kv": 8, "num_layers": 1, "num_heads": 2}
-    config = transformers.T5Config(vocab_size=64, dropout_rate=0, decoder_start_token_id=0, **sizes)
-    return transformers.T5ForConditionalGeneration(config)
-
-
-def mixtral(seed=0):
-    torch.manual_seed(seed)
-    sizes = BERT | {"num_key_value_heads": 2, "num_local_experts": 2}
-    return transformers.MixtralForCausalLM(
-        transformers.MixtralConfig(**sizes, output_router_logits=True)
-    )
-
-
-def bart(seed=0, kind=transformers.BartForCausalLM):
-    """Its loss does not shift the labels, with or without the encoder."""
-    torch.manual_seed(seed)
-    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
-    sizes = {f"{side}coder_{name}": size for side in ("en", "de") for name, size in sizes.items()}
-    return kind(
-        transformers.BartConfig(vocab_size=64, d_model=16, dropout=0, init_std=0.3, **sizes)
-    )
-
-
-def git(seed=0):
-    """Its logits begin with five rows for an image."""
-    torch.manual_seed(seed)
-    vision = BERT | {"image_size": 8, "patch_size": 4}
-    return transformers.GitForCausalLM(
-        transformers.GitConfig(vision_config=vision, **BERT, **NO_DROPOUT)
-    )
-
-
-masked_lm = partial(bert, kind=transformers.BertForMaskedLM)
-seq2seq = partial(bart, kind=transformers.BartForConditionalGeneration)
-
-
-def classifier(seed=0):
-    torch.manual_seed(seed)
-    return nn.Sequential(models.mlp(), nn.BatchNorm1d(16), nn.Linear(16, 3))
-
-
-def examples(classifies=False):
-    """Of different lengths, and with a prompt that has no labels."""
-    rows = []
-    for i, it in enumerate(models.token_examples(8)):
-        mask = (torch.arange(16) < 16 - i).long()
-        labels = it["labels"].where((mask == 1) & (torch.arange(16) > i % 3), -100)
-        labels = torch.tensor(i % 3) if classifies else labels
-        rows.append({"input_ids": it["input_ids"], "attention_mask": mask, "labels": labels})
-    return rows
-
-
-def whole_batch(classifies=False):
-    return next(iter(DataLoader(examples(classifies), 8)))
-
-
-def summed_divergence(student, teacher, counted):
-    own, theirs = (
-        F.log_softmax(logits[counted].double() / 2, -1) for logits in (student, teacher.detach())
-    )
-    return 4 * (theirs.exp() * (theirs - own)).sum()
-
-
-def mixture(student, teacher, labels):
-    counted = labels != -100
-    divergence = summed_divergence(student, teacher, counted) / counted.sum()
-    return F.cross_entropy(student[counted], labels[counted]) / 3 + 2 / 3 * divergence
-
-
-def aligned(model, logits, labels):
-    if model.config.model_type in ("llama", "mixtral", "git"):
-        return logits[:, -labels.shape[1] : -1], labels[:, 1:]
-    return logits, labels
-
-
-def expected_gradients(model, teacher, batch):
-    model = copy.deepcopy(model)
-    student, labels = aligned(model, model(**batch).logits, batch["labels"])
-    mixture(student, aligned(model, teacher(**batch).logits, batch["labels"])[0], labels).backward()
-    return gradients(model.parameters())
-
-
-def gradients(parameters):
-    return [weight.grad.clone() for weight in parameters if weight.grad is not None]
-
-
-class Noting(torch.optim.SGD):
-    """Keeps each step's gradients."""
-
-    def __init__(self, parameters):
-        super().__init__(parameters, lr=0.0)
-        self.seen = []
-
-    def step(self, closure=None):
-        loss = super().step(closure)
-        self.seen.append(gradients(self.param_groups[0]["params"]))
-        return loss
-
-
-def assert_close(ours, expected):
-    torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-5)
-
-
-def step_in_session(model, batch, loss_of=lambda _, output: output.loss, **options):
-    optimizer = Noting(model.parameters())
-    with Sparse24Session(model, optimizer, **{"schedule": DENSE_AT_FIRST} | options) as session:
-        for _ in range(2):
-            (loss := loss_of(session, model(**batch))).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-    return optimizer.seen, loss, session
+from tests.training.teachers import (
+    DENSE_AT_FIRST,
+    Classifying,
+    Noting,
+    assert_close,
+    bart,
+    bert,
+    classifier,
+    examples,
+    expected_gradients,
+    first_gradients_in_huggingface,
+    fit,
+    git,
+    gradients,
+    llama,
+    masked_lm,
+    mixtral,
+    mixture,
+    points,
+    seq2seq,
+    step_in_session,
+    summed_divergence,
+    t5,
+    whole_batch,
+)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -225,18 +117,6 @@ class OwnMean(transformers.Trainer):
         return F.cross_entropy(model(**inputs).logits[:, :-1].flatten(0, 1), labels.flatten())
 
 
-def first_gradients_in_huggingface(model, teacher, folder, micro_batches, kind=None, **sizes):
-    callback = Sparse24TrainerCallback(schedule=DENSE_AT_FIRST, distill=teacher)
-    sizes["gradient_accumulation_steps"] = micro_batches
-    sizes["per_device_train_batch_size"] = 8 // micro_batches
-    trainer = models.hf_trainer(model, [callback], folder, "cpu", Noting, max_steps=2, **sizes)
-    trainer.train_dataset, optimizer = examples(not model.can_generate()), trainer.optimizer
-    trainer.__class__ = kind or transformers.Trainer
-    trainer.train()
-    assert "compute_loss" not in vars(trainer)
-    return optimizer.seen[0]
-
-
 @pytest.mark.parametrize(("make", "micro_batches"), [(llama, 1), (llama, 4), (bert, 1)])
 def test_the_huggingface_trainer_accumulates_the_whole_batchs_mixture(
     make, micro_batches, tmp_path
@@ -271,118 +151,6 @@ def test_other_terms_of_the_loss_leave_the_teachers_as_it_is(make, smoothing, tm
     (summed_divergence(*logits, counted) / counted.sum()).backward()
     terms = zip(own, gradients(model.parameters()), strict=True)
     assert_close(mixed, [users / 3 + 2 / 3 * teachers for users, teachers in terms])
-
-
-OWN_LOSSES = {
-    "classes second": lambda logits, labels: F.cross_entropy(logits.mT, labels),
-    "selected": lambda logits, labels: F.cross_entropy(logits[labels >= 0], labels[labels >= 0]),
-    "gathered": lambda logits, labels: (
-        -(logits.log_softmax(2).gather(2, labels.clamp(min=0)[..., None])[labels >= 0].mean())
-    ),
-    "in chunks": lambda logits, labels: sum(
-        F.cross_entropy(part.mT, own, reduction="sum") / (labels >= 0).sum()
-        for part, own in zip(logits.split(4, 1), labels.split(4, 1), strict=True)
-    ),
-}
-
-
-@pytest.mark.parametrize("own", OWN_LOSSES)
-def test_the_term_counts_and_scales_tokens_as_a_loss_that_the_model_never_sees(own):
-    expected, batch = expected_gradients(llama(), llama(1), whole_batch()), whole_batch()
-    labels = batch.pop("labels")[:, 1:]
-
-    def loss_of(session, output):
-        return session.distilled(OWN_LOSSES[own](output.logits[:, :-1], labels) / 4) * 2
-
-    seen = step_in_session(llama(), batch, loss_of, distill=llama(1))[0]
-    assert_close(seen[0], [gradient / 2 for gradient in expected])
-
-
-OTHER_TERMS = {
-    "entropy": lambda logits: -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1).mean(),
-    "a divergence": lambda logits: F.kl_div(
-        (logits / 3).log_softmax(-1), torch.full_like(logits, 1 / 64), reduction="batchmean"
-    ),
-    "a head on the logits": lambda logits: F.cross_entropy(
-        logits.mean(1)[:, :3], torch.arange(8) % 3
-    ),
-}
-
-
-@pytest.mark.parametrize("other", OTHER_TERMS.values(), ids=OTHER_TERMS)
-def test_a_second_log_softmax_leaves_the_teachers_term_as_it_is(other):
-    model, batch = llama(), whole_batch()
-    labels = batch.pop("labels")[:, 1:]
-    logits, targets = (network(**batch).logits for network in (model, llama(1)))
-    (mixture(logits[:, :-1], targets[:, :-1], labels) + other(logits) / 3).backward()
-
-    def loss_of(session, output):
-        own = F.cross_entropy(output.logits[:, :-1].mT, labels)
-        return session.distilled(own + other(output.logits))
-
-    seen = step_in_session(llama(), batch, loss_of, distill=llama(1))[0]
-    assert_close(seen[0], gradients(model.parameters()))
-
-
-def test_cross_entropies_of_other_tokens_each_scale_their_own():
-    model, batch = llama(), {"input_ids": (ids := whole_batch()["input_ids"])}
-    early, late = ids.where(torch.arange(16) < 4, -100), ids.where(torch.arange(16) >= 4, -100)
-    logits = model(ids).logits, llama(1)(ids).logits
-    (mixture(*logits, early) / 10 + mixture(*logits, late)).backward()
-
-    def loss_of(session, output):
-        first, second = (F.cross_entropy(output.logits.mT, labels) for labels in (early, late))
-        return session.distilled(first / 10 + second)
-
-    seen = step_in_session(llama(), batch, loss_of, distill=llama(1))[0]
-    assert_close(seen[0], gradients(model.parameters()))
-
-
-@pytest.mark.parametrize(
-    ("own", "cause"),
-    [
-        (lambda logs, ids: F.nll_loss(logs, ids) + (logs.exp() * logs).sum(), "both use one"),
-        (lambda logs, ids: F.nll_loss(logs, ids) + F.kl_div(logs, logs.detach().exp()), "both use"),
-        (
-            lambda logs, ids: F.nll_loss(logs, ids) + F.cross_entropy(logs, ids.roll(1, 1)),
-            "two cover the same",
-        ),
-    ],
-)
-def test_terms_that_cannot_be_told_apart_are_refused(own, cause):
-    batch = {"input_ids": (ids := whole_batch()["input_ids"])}
-
-    def loss_of(session, output):
-        return session.distilled(own(output.logits.mT.log_softmax(1), ids))
-
-    with pytest.raises(ValueError, match=cause):
-        step_in_session(llama(), batch, loss_of, distill=llama(1))
-
-
-class TwoHeads(nn.Module):
-    def __init__(self, seed):
-        super().__init__()
-        torch.manual_seed(seed)
-        self.body, self.auxiliary, self.head = models.mlp(), nn.Linear(16, 3), nn.Linear(16, 3)
-
-    def forward(self, x):
-        return self.auxiliary(hidden := self.body(x)), self.head(hidden)
-
-
-def test_of_unnamed_heads_the_one_with_the_cross_entropy_is_taught():
-    batch = next(iter(points()))
-    labels, model = batch.pop("labels"), TwoHeads(0)
-    mixture(model(**batch)[1], TwoHeads(1)(**batch)[1], labels).backward()
-
-    def step(heads):
-        def loss_of(session, output):
-            return session.distilled(sum(F.cross_entropy(head, labels) for head in output[heads]))
-
-        return step_in_session(TwoHeads(0), batch, loss_of, distill=TwoHeads(1))[0][0]
-
-    assert_close(step(slice(1, 2)), gradients(model.parameters()))
-    with pytest.raises(ValueError, match="several outputs of TwoHeads"):
-        step(slice(2))
 
 
 def test_padding_does_not_count_behind_virtual_tokens():
@@ -496,34 +264,6 @@ def test_a_copy_is_refused_where_it_would_be_another_model():
     ):
         with pytest.raises(ValueError, match=f"model.norm, which has {cause}"):
             step(change)
-
-
-class Classifying(lightning.LightningModule):
-    def __init__(self, network, loss=F.cross_entropy):
-        super().__init__()
-        self.network, self.loss = network, loss
-
-    def forward(self, x):
-        return self.network(x)
-
-    def training_step(self, batch):
-        return {"loss": self.loss(self(batch["x"]), batch["labels"]), "other": 1}
-
-    def configure_optimizers(self):
-        return Noting(self.parameters())
-
-
-def points():
-    x = torch.randn(8, 16, generator=torch.Generator().manual_seed(0))
-    labels = torch.tensor([0, 1, 2, -100, 1, 1, 0, 2])
-    return DataLoader([{"x": a, "labels": b} for a, b in zip(x, labels, strict=True)], 4)
-
-
-def fit(module, distill, **overrides):
-    callback = Sparse24Callback(schedule=DENSE_AT_FIRST, distill=distill)
-    trainer = models.lightning_trainer([callback], max_steps=2, **overrides)
-    trainer.fit(module, points())
-    return trainer
 
 
 def test_lightning_needs_no_change_to_a_plain_classifiers_loss():

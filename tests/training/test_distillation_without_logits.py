@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from lightning_sp24 import Sparse24Session, Sparse24TrainerCallback
 from lightning_sp24.training.distillation import fused
 from tests import models
-from tests.training.test_distillation import (
+from tests.training.teachers import (
     BERT,
     DENSE_AT_FIRST,
     Classifying,
