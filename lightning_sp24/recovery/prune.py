@@ -173,7 +173,7 @@ class _Job(NamedTuple):
             part = sampling.sample_text(writer, share, length, device, bulk_seed=1 + ranks.index)
             more_text = torch.cat(ranks.gather(part))
         pairs = zip(student.named_parameters(), model.parameters(), strict=True)
-        pruned = [name for (name, own), dense in pairs if not own.equal(dense)]
+        pruned = [name for (name, own), dense in pairs if own.dim() > 1 and not own.equal(dense)]
         return Start(*ranks.first((asdict(report), pruned)), text, more_text)
 
     def score(self, weights: Mapping[str, Tensor], held_out: Sequence[Batch]) -> Tensor:

@@ -1,7 +1,7 @@
 import pytest
 
 from lightning_sp24.pruning import budget
-from lightning_sp24.pruning.solve import layer_solver
+from lightning_sp24.pruning.solve import basis_solver, layer_solver
 
 
 @pytest.fixture
@@ -9,3 +9,5 @@ def quick_solvers(monkeypatch):
     """For a test of what reaches the solvers, and not of how well they do."""
     monkeypatch.setattr(budget, "REFIT_STEPS", 8)
     monkeypatch.setattr(layer_solver, "_ITERATIONS", 2)
+    monkeypatch.setattr(basis_solver, "_ROTATING_STEPS", 2)
+    monkeypatch.setattr(basis_solver, "_SWAPPING_STEPS", 2)

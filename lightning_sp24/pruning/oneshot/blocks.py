@@ -17,8 +17,8 @@ from lightning_sp24.internals.pytorch import tree_map, tree_map_only
 from lightning_sp24.patches import Patch
 
 Forward = Callable[..., Any]
-Staged = Mapping[nn.Module, Tensor]
-"""Weights to use in place of these layers' own."""
+Staged = Mapping[Any, Tensor]
+"""What to use in place of each layer's weight, or of each other parameter."""
 _GEMMS = (F.linear, torch.addmm, torch.matmul)
 
 
@@ -63,7 +63,7 @@ def placed(block: nn.Module, device: torch.device, staged: Staged) -> Iterator[N
                 for name, tensor in registry.items():
                     if tensor is not None:
                         undo.callback(registry.__setitem__, name, tensor)
-                        source = staged.get(module, tensor) if name == "weight" else tensor
+                        source = staged.get(module if name == "weight" else tensor, tensor)
                         registry[name] = source.detach().to(device)
         _move_attributes(block, device)
         yield

@@ -14,8 +14,10 @@ from lightning_sp24.conversion import structure
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.oneshot import blocks, whole_model
+from lightning_sp24.pruning.oneshot.basis import Bases
 from lightning_sp24.pruning.oneshot.batches import Batch
 from lightning_sp24.pruning.oneshot.drift import Drift, Layers, Recording, Stages, find_stages
+from lightning_sp24.pruning.oneshot.links import Link
 from lightning_sp24.pruning.oneshot.replay import Replay
 from lightning_sp24.pruning.oneshot.runner import Runner
 from lightning_sp24.pruning.solve.mlp_samples import MlpSamples
@@ -43,7 +45,11 @@ class Job:
         """The blocks that the dense replay has yet to pass. Many models never need it to."""
         layers = {name: layer for layer, name in names.items()}
         self.statistics = Statistics(runner.model, layers, runner.device, budget.MOST_INPUTS)
-        whole_model.add_output_grams(runner, batches, self.statistics)
+        energies = whole_model.add_output_grams(runner, batches, self.statistics)
+        unmasked = {layer: name for layer, name in names.items() if isinstance(rules[name], Rule)}
+        self._bases = Bases(runner, batches[0], unmasked, self.statistics, energies)
+        writers = (layer for link in self._bases.links for layer in link.writers)
+        self._biases = {layer: layer.bias for layer in writers if layer.bias is not None}
         self._expert_layers = structure.find_expert_layers(runner.model)
         in_mlps = structure.find_mlp_layers(runner.model)
         self.reasons = {name: _SPREAD for layer, name in names.items() if layer in in_mlps}
@@ -65,6 +71,9 @@ class Job:
 
     def _prune(self, block: nn.Module, names: Mapping[Any, str]) -> None:
         statistics, device, ranks = self.statistics, self._runner.device, Ranks(1, None)
+        links = [link for link in self._bases.links if link.layers <= names.keys()]
+        for link in links:
+            self._bases.change(link)
         prunable = {
             name: Prunable(
                 WeightStore(layer), self._rules[name], "auto", partial(_set_weight, layer)
@@ -87,8 +96,16 @@ class Job:
                 self._collect(block, {name: layers[name] for name in group}, samples)
             pruner.prune(group, statistics)
             statistics.forget(group)
-        self._runner.staged |= {layers[name]: layers[name].weight.cpu() for name in pruner.pruned}
+        self._stage({layers[name] for name in pruner.pruned}, links)
         self.reasons |= pruner.reasons
+
+    def _stage(self, pruned: set[Any], links: Sequence[Link]) -> None:
+        for link in links:
+            if not link.layers <= pruned:  # or the others would be left in the old basis
+                pruned -= link.layers
+        self._runner.staged |= {layer: layer.weight.cpu() for layer in pruned}
+        biased = pruned & self._biases.keys()
+        self._runner.staged |= {self._biases[layer]: layer.bias.cpu() for layer in biased}
 
     def _find_stages(self, block: nn.Module, layers: Layers) -> Stages | None:
         if not self._replay.remembers(block) or self._expert_layers.keys() & layers.values():

@@ -27,8 +27,8 @@ class Runner:
         self.model, self.home = model, next(model.parameters()).device
         self.device = device or self.home
         self.blocks = blocks.find_blocks(model)
-        self.staged: dict[nn.Module, Tensor] = {}
-        """The pruned weights so far, in CPU memory. The model runs as if it had them."""
+        self.staged: dict[nn.Module | Tensor, Tensor] = {}
+        """The new weights and biases so far, in CPU memory. The model runs as if it had them."""
         self._marks = {layer: Marks() for layer in filter(is_linear, model.modules())}
         self._padding = Padding(model, self._marks)
         experts = (module for module in model.modules() if isinstance(module, Expert))

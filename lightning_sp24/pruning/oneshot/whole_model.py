@@ -59,13 +59,19 @@ def _next_token_loss(batch: Batch, logits: Tensor) -> Tensor | None:
     return torch.stack(sums).sum() / (labels != -100).sum()
 
 
-def add_output_grams(runner: Runner, batches: Sequence[Batch], statistics: Statistics) -> None:
-    """Sums the Gram matrices of the output gradients, in CPU memory, over the first batches."""
+def add_output_grams(
+    runner: Runner, batches: Sequence[Batch], statistics: Statistics
+) -> dict[str, Tensor]:
+    """Sums the Gram matrices of the output gradients, in CPU memory, over the first batches.
+
+    It returns each input's sum of squares in those batches, for all layers but experts.
+    """
     chosen = take(iter(batches), budget.GRADIENT_TOKENS, budget.GRADIENT_BATCHES)
     grams, widest = statistics.grams, statistics.widest
     # Every weight is frozen, so this is what makes autograd visit the layers.
     anchor = torch.zeros((), requires_grad=True, device=runner.device)
     latest_padding: Tensor | None = None
+    energies: dict[str, Tensor] = {}
 
     def collect(name: str, real_tokens: Tensor | None, gradient: Tensor) -> None:
         if gradient is not None and gradient.numel():
@@ -78,6 +84,8 @@ def add_output_grams(runner: Runner, batches: Sequence[Batch], statistics: Stati
         output = output + anchor.to(output)
         if name not in statistics.experts:
             latest_padding = real_tokens
+            energy = real_rows(input.detach(), real_tokens).square().sum(0)
+            energies[name] = energy + energies.get(name, 0)
         if output.requires_grad:
             output.register_hook(functools.partial(collect, name + OUTPUTS, real_tokens))
         return output
@@ -91,6 +99,7 @@ def add_output_grams(runner: Runner, batches: Sequence[Batch], statistics: Stati
             if predicted.requires_grad:
                 torch.autograd.grad(predicted, anchor, gradient, allow_unused=True)
             del output, predicted, gradient
+    return {name: energy.cpu() for name, energy in energies.items()}
 
 
 def _probing_gradient(output: Output, real_tokens: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -21,8 +21,8 @@ PARTS = 16  # one part of the sample is held out, and no batch is larger than a 
 # Of a weight's root mean square. A wider MLP takes less, as more updates add up in each output.
 _LEARNING_RATE, _UP_TO_WIDTH = 0.1, 128
 _WARM_UP_STEPS = 10
-_ADAM: Any = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-12, "weight_decay": 0.0, "fused": True}
-_ADAM |= {"amsgrad": False, "maximize": False}
+ADAM: Any = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-12, "weight_decay": 0.0, "fused": True}
+ADAM |= {"amsgrad": False, "maximize": False}
 _TOKENS_PER_INPUT = 4  # with fewer, the last layer's regression would mostly fit noise
 FEW_TOKENS = "calibration saw too few tokens"
 
@@ -125,4 +125,4 @@ class _Descent:
     def step(self, output: Tensor, output_gradient: Tensor, rate: float) -> None:
         gradients = torch.autograd.grad(output, self._values, output_gradient)
         dense = [*map(Tensor.contiguous, gradients)]  # the fused kernel ignores strides
-        adam(self._values, dense, self._means, self._squares, [], self._counts, lr=rate, **_ADAM)
+        adam(self._values, dense, self._means, self._squares, [], self._counts, lr=rate, **ADAM)

@@ -1,0 +1,92 @@
+"""Giving linked layers the basis in which pruning costs least, which keeps the dense function."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_sp24.pruning.isolation import seeded
+from lightning_sp24.pruning.oneshot.batches import Batch
+from lightning_sp24.pruning.oneshot.links import Link, find_links
+from lightning_sp24.pruning.oneshot.runner import Runner
+from lightning_sp24.pruning.solve import basis_solver, layer_solver
+from lightning_sp24.pruning.solve.layer_solver import Curvature
+from lightning_sp24.pruning.solve.statistics import OUTPUTS, Statistics
+from lightning_sp24.weights.store import features, oriented
+
+
+class Bases:
+    def __init__(
+        self,
+        runner: Runner,
+        batch: Batch,
+        names: Mapping[Any, str],
+        statistics: Statistics,
+        energies: Mapping[str, Tensor],
+    ) -> None:
+        """`names` are the layers that may change, and `energies` their inputs' sums of squares."""
+        self._names, self._device, self._grams = names, runner.device, statistics.grams
+        self._norms: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        # Without a gradient, a layer might not reach the output, which then would prove nothing.
+        for layer, name in names.items():
+            if name in energies and name + OUTPUTS in self._grams:
+                inputs, outputs = features(layer)
+                diagonal = self._grams[name + OUTPUTS].diagonal(dim1=1, dim2=2).flatten()[:outputs]
+                left = Curvature.of(diagonal.view(-1, 1, 1), outputs, layer_solver.OUTPUT_DAMPING)
+                right = Curvature.of(
+                    energies[name].view(-1, 1, 1), inputs, layer_solver.INPUT_DAMPING
+                )
+                if left and right:
+                    self._norms[layer] = left.norms, right.norms.T
+        self.links: Sequence[Link] = find_links(runner, self._norms, batch)
+
+    def change(self, link: Link) -> None:
+        """Gives placed layers other weights and biases, which never reach the model's own."""
+        basis = self._choose(link)
+        for layer in link.layers:
+            weight = oriented(layer, layer.weight)
+            if layer is link.reader:
+                weight = _in_basis(weight, link.inputs, basis)
+            else:
+                weight = _in_basis(weight.T, link.outputs, basis).T
+                if layer.bias is not None:
+                    layer._parameters["bias"] = _in_basis(layer.bias, link.outputs, basis)
+                gram = self._grams[self._names[layer] + OUTPUTS]
+                gram.copy_(_gram_in_basis(gram.to(self._device), link.outputs, basis))
+            layer._parameters["weight"] = oriented(layer, weight)
+
+    def _choose(self, link: Link) -> Tensor:
+        def by_part(rows: Tensor, indices: Tensor) -> Tensor:
+            return rows[indices.permute(1, 2, 0)].flatten(2)
+
+        outputs, inputs = (norms.to(self._device) for norms in self._norms[link.reader])
+        reader = oriented(link.reader, link.reader.weight).float() * outputs
+        if not link.may_rotate:
+            with seeded(0, self._device):
+                return basis_solver.permutations(by_part((reader * inputs).T, link.inputs))
+        # The norms of the rotated features are left out: following them found nothing better.
+        (layer,) = link.writers
+        writer = oriented(layer, layer.weight).float() * self._norms[layer][1].to(self._device)
+        writer = by_part(F.pad(writer, (0, -writer.shape[1] % 4)), link.outputs)
+        return basis_solver.rotations(writer, by_part(reader.T, link.inputs))
+
+
+def _in_basis(rows: Tensor, indices: Tensor, basis: Tensor) -> Tensor:
+    """A copy of `rows`, whose last dimension has the indexed features in that basis."""
+    changed, parts = rows.clone(), rows[..., indices].to(basis.dtype)
+    changed[..., indices] = torch.einsum("pij,...cpj->...cpi", basis, parts).to(rows.dtype)
+    return changed
+
+
+def _gram_in_basis(gram: Tensor, indices: Tensor, basis: Tensor) -> Tensor:
+    """The same for a Gram matrix's diagonal blocks. A part may lie in two of them."""
+    count, width, _ = gram.shape
+    changed = []
+    for block in range(count):
+        own = gram.new_zeros(width, count, width)
+        own[:, block].fill_diagonal_(1)
+        mixing = _in_basis(own.flatten(1), indices, basis.mT).view_as(own).transpose(0, 1)
+        changed.append((mixing @ gram @ mixing.mT).sum(0))
+    return torch.stack(changed)
