@@ -1,6 +1,7 @@
 import pytest
 
 from lightning_sp24.pruning import budget
+from lightning_sp24.pruning.oneshot import basis
 from lightning_sp24.pruning.solve import basis_solver, layer_solver
 
 
@@ -11,3 +12,9 @@ def quick_solvers(monkeypatch):
     monkeypatch.setattr(layer_solver, "_ITERATIONS", 2)
     monkeypatch.setattr(basis_solver, "_ROTATING_STEPS", 2)
     monkeypatch.setattr(basis_solver, "_SWAPPING_STEPS", 2)
+
+
+@pytest.fixture
+def same_basis(monkeypatch):
+    """For a test that compares a layer's features with the dense layer's."""
+    monkeypatch.setattr(basis, "find_links", lambda *_: [])

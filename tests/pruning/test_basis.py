@@ -47,13 +47,13 @@ def share_bias(block):
     block.self_attn.k_proj.bias = block.self_attn.v_proj.bias
 
 
-def gate_units(block):
+def scale_units(block):
     block.mlp.act_fn = nn.Sequential(nn.SiLU(), nn.LayerNorm(80))
 
 
-GROUPED = {"num_key_value_heads": 1}
+GROUPED, MLP = {"num_key_value_heads": 1}, "gate_proj up_proj down_proj"
 CASES = {
-    "grouped queries": (llama, "v_proj o_proj gate_proj up_proj down_proj"),
+    "grouped queries": (llama, f"v_proj o_proj {MLP}"),
     "fused": (models.gpt2, "c_attn c_proj c_fc"),
     "fused by head": (
         lambda: one_block("gpt_neox"),
@@ -64,20 +64,11 @@ CASES = {
         "qkv_proj o_proj gate_up_proj down_proj",
     ),
     "bert": (lambda: one_block("bert"), "value dense"),
-    "a clamp that the batch never meets": (
-        lambda: one_block("olmo", clip_qkv=8.0),
-        "gate_proj up_proj down_proj",
-    ),
-    "a norm": (
-        lambda: after_values(lambda it: it / it.norm(dim=-1, keepdim=True)),
-        "gate_proj up_proj down_proj",
-    ),
-    "a gate": (
-        lambda: after_values(lambda it: it * torch.linspace(1, 2, 16).to(it)),
-        "gate_proj up_proj down_proj",
-    ),
-    "a shared bias": (lambda: llama(share_bias), "gate_proj up_proj down_proj"),
-    "a parameter for each unit": (lambda: llama(gate_units), "v_proj o_proj"),
+    "a clamp that the batch never meets": (lambda: one_block("olmo", clip_qkv=8.0), MLP),
+    "a norm": (lambda: after_values(lambda it: it / it.norm(dim=-1, keepdim=True)), MLP),
+    "a gate": (lambda: after_values(lambda it: it * torch.linspace(1, 2, 16).to(it)), MLP),
+    "a shared bias": (lambda: llama(share_bias), MLP),
+    "a parameter for each unit": (lambda: llama(scale_units), "v_proj o_proj"),
     "adapters": (with_adapters_off, ""),
 }
 
@@ -134,13 +125,13 @@ def test_a_layer_that_is_not_pruned_keeps_its_partners_in_their_basis(monkeypatc
 
 @quick
 @pytest.mark.usefixtures("_no_pruning")
-def test_the_gram_matrices_of_output_gradients_follow_the_basis(monkeypatch):
+def test_the_gram_matrices_of_output_gradients_follow_the_basis(monkeypatch, request):
     monkeypatch.setattr("lightning_sp24.pruning.solve.statistics._WIDEST_FOR_OUTPUTS", 16)
     model, batches, seen = llama().eval(), token_batches(2, 2), []
     monkeypatch.setattr(Statistics, "forget", lambda self, _: seen.append(self.grams))
     prune(model, batches, layers="all")
     followed = seen[-1]
-    monkeypatch.setattr(basis, "find_links", lambda *_: [])
+    request.getfixturevalue("same_basis")
     prune(model, batches, layers="all")
     for name, measured in seen[-1].items():
         assert followed[name].dist(measured) < 1e-4 * measured.norm(), name
@@ -175,7 +166,7 @@ def test_permutations_find_an_order_in_which_nothing_is_dropped(device):
 
 
 @pytest.mark.parametrize("layers", [["*.v_proj", "*.o_proj"], "mlp"])
-def test_pruning_loses_less_in_the_new_basis(layers, monkeypatch):
+def test_pruning_loses_less_in_the_new_basis(layers, monkeypatch, request):
     monkeypatch.setattr("lightning_sp24.pruning.budget.REFIT_STEPS", 8)
     dense = llama(initializer_range=0.1, intermediate_size=64).eval()
     *batches, unseen = token_batches(4, 32)
@@ -185,5 +176,15 @@ def test_pruning_loses_less_in_the_new_basis(layers, monkeypatch):
         return (model(unseen).logits - dense(unseen).logits).square().sum()
 
     rebased = error()
-    monkeypatch.setattr(basis, "find_links", lambda *_: [])
+    request.getfixturevalue("same_basis")
     assert rebased < 0.95 * error()
+
+
+@quick
+@pytest.mark.filterwarnings("ignore:Recovery has made")
+def test_recovery_takes_the_changed_biases_along():
+    (model := llama()).model.layers[0].mlp.up_proj.bias.data.copy_(old := torch.arange(80.0))
+    prune(model, token_batches(3, 2), recover_tokens=64)
+    bias = model.model.layers[0].mlp.up_proj.bias.round()
+    assert bias.sort().values.equal(old)
+    assert not bias.equal(old)

@@ -101,6 +101,7 @@ def _exact_sums(monkeypatch):
     monkeypatch.setattr(layer_solver, "gemm_dtype", lambda device: torch.float32)
 
 
+@pytest.mark.usefixtures("same_basis")
 @pytest.mark.parametrize("case", CASES)
 def test_a_block_sees_the_outputs_of_the_pruned_ones_before_it(case, device, monkeypatch):
     make_model, make_batch = CASES[case]

@@ -1,6 +1,6 @@
 """Giving linked layers the basis in which pruning costs least, which keeps the dense function."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -29,18 +29,16 @@ class Bases:
         """`names` are the layers that may change, and `energies` their inputs' sums of squares."""
         self._names, self._device, self._grams = names, runner.device, statistics.grams
         self._norms: dict[nn.Module, tuple[Tensor, Tensor]] = {}
-        # Without a gradient, a layer might not reach the output, which then would prove nothing.
+        """Those of each layer's output gradients, as a column, and of its inputs, as a row."""
         for layer, name in names.items():
-            if name in energies and name + OUTPUTS in self._grams:
-                inputs, outputs = features(layer)
-                diagonal = self._grams[name + OUTPUTS].diagonal(dim1=1, dim2=2).flatten()[:outputs]
-                left = Curvature.of(diagonal.view(-1, 1, 1), outputs, layer_solver.OUTPUT_DAMPING)
-                right = Curvature.of(
-                    energies[name].view(-1, 1, 1), inputs, layer_solver.INPUT_DAMPING
-                )
-                if left and right:
-                    self._norms[layer] = left.norms, right.norms.T
-        self.links: Sequence[Link] = find_links(runner, self._norms, batch)
+            # A layer without a gradient may not reach the output, which then would prove nothing.
+            if name in energies and (gram := self._grams.get(name + OUTPUTS)) is not None:
+                diagonal = gram.diagonal(dim1=1, dim2=2).flatten()[: features(layer)[1]]
+                outputs = _uncorrelated(diagonal, layer_solver.OUTPUT_DAMPING)
+                inputs = _uncorrelated(energies[name], layer_solver.INPUT_DAMPING)
+                if outputs and inputs:
+                    self._norms[layer] = outputs.norms, inputs.norms.T
+        self.links = find_links(runner, self._norms, batch)
 
     def change(self, link: Link) -> None:
         """Gives placed layers other weights and biases, which never reach the model's own."""
@@ -66,11 +64,15 @@ class Bases:
         if not link.may_rotate:
             with seeded(0, self._device):
                 return basis_solver.permutations(by_part((reader * inputs).T, link.inputs))
-        # The norms of the rotated features are left out: following them found nothing better.
+        # The values' own norms would change with the rotation, and weighing by them gains nothing.
         (layer,) = link.writers
         writer = oriented(layer, layer.weight).float() * self._norms[layer][1].to(self._device)
         writer = by_part(F.pad(writer, (0, -writer.shape[1] % 4)), link.outputs)
         return basis_solver.rotations(writer, by_part(reader.T, link.inputs))
+
+
+def _uncorrelated(energies: Tensor, damping: float) -> Curvature | None:
+    return Curvature.of(energies.view(-1, 1, 1), len(energies), damping)
 
 
 def _in_basis(rows: Tensor, indices: Tensor, basis: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ output with those features scrambled.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -41,7 +41,7 @@ class Link(NamedTuple):
     """Whether any basis will do, and not just another order."""
 
     @property
-    def layers(self) -> set[nn.Module]:
+    def layers(self) -> set[Any]:
         return {*self.writers, self.reader}
 
 
@@ -85,7 +85,7 @@ def _self_contained(model: nn.Module, layers: Collection[Any]) -> set[nn.Module]
     }
 
 
-def _in_attention(model: nn.Module) -> Iterator[tuple[Hashable, Link]]:
+def _in_attention(model: nn.Module) -> Iterator[tuple[object, Link]]:
     layers = {name: layer for name, layer in model.named_modules() if structure.is_linear(layer)}
     for name, writer in layers.items():
         path, _, own_name = name.rpartition(".")
@@ -109,7 +109,7 @@ def _in_attention(model: nn.Module) -> Iterator[tuple[Hashable, Link]]:
             yield (type(parent), index), Link([writer], layout[None], reader, inputs, True)
 
 
-def _in_mlps(model: nn.Module) -> Iterator[tuple[Hashable, Link]]:
+def _in_mlps(model: nn.Module) -> Iterator[tuple[object, Link]]:
     for writers, reader in structure.find_mlp_sides(model):
         written, read = features(writers[0])[1], features(reader)[0]
         if written % read == 0:  # a fused gate writes each unit twice
@@ -122,7 +122,7 @@ def _run(
     runner: Runner, batch: Batch, layers: Collection[nn.Module], links: Collection[Link]
 ) -> tuple[list[Tensor], set[nn.Module]]:
     """The prediction and the loss with the links' features scrambled, and the layers called."""
-    after, before, called = {}, {}, set()
+    after, before, called = dict[nn.Module, _Move](), {}, set()
     with seeded(0):
         for link in links:
             there, before[link.reader] = _scrambling(link)
