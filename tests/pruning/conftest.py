@@ -10,8 +10,7 @@ def quick_solvers(monkeypatch):
     """For a test of what reaches the solvers, and not of how well they do."""
     monkeypatch.setattr(budget, "REFIT_STEPS", 8)
     monkeypatch.setattr(layer_solver, "_ITERATIONS", 2)
-    monkeypatch.setattr(basis_solver, "_ROTATING_STEPS", 2)
-    monkeypatch.setattr(basis_solver, "_SWAPPING_STEPS", 2)
+    monkeypatch.setattr(basis_solver, "_STEPS", 2)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Values are rotated and hidden units reordered, but only where the dense model stays the same."""
+"""Values are rotated, but only where the dense model stays the same."""
 
 import copy
 
@@ -47,28 +47,16 @@ def share_bias(block):
     block.self_attn.k_proj.bias = block.self_attn.v_proj.bias
 
 
-def scale_units(block):
-    block.mlp.act_fn = nn.Sequential(nn.SiLU(), nn.LayerNorm(80))
-
-
-GROUPED, MLP = {"num_key_value_heads": 1}, "gate_proj up_proj down_proj"
 CASES = {
-    "grouped queries": (llama, f"v_proj o_proj {MLP}"),
-    "fused": (models.gpt2, "c_attn c_proj c_fc"),
-    "fused by head": (
-        lambda: one_block("gpt_neox"),
-        "query_key_value dense dense_h_to_4h dense_4h_to_h",
-    ),
-    "fused and grouped": (
-        lambda: one_block("phi3", **GROUPED),
-        "qkv_proj o_proj gate_up_proj down_proj",
-    ),
+    "grouped queries": (llama, "v_proj o_proj"),
+    "fused": (models.gpt2, "c_attn c_proj"),
+    "fused by head": (lambda: one_block("gpt_neox"), "query_key_value dense"),
+    "fused and grouped": (lambda: one_block("phi3", num_key_value_heads=1), "qkv_proj o_proj"),
     "bert": (lambda: one_block("bert"), "value dense"),
-    "a clamp that the batch never meets": (lambda: one_block("olmo", clip_qkv=8.0), MLP),
-    "a norm": (lambda: after_values(lambda it: it / it.norm(dim=-1, keepdim=True)), MLP),
-    "a gate": (lambda: after_values(lambda it: it * torch.linspace(1, 2, 16).to(it)), MLP),
-    "a shared bias": (lambda: llama(share_bias), MLP),
-    "a parameter for each unit": (lambda: llama(scale_units), "v_proj o_proj"),
+    "a clamp that the batch never meets": (lambda: one_block("olmo", clip_qkv=8.0), ""),
+    "a norm": (lambda: after_values(lambda it: it / it.norm(dim=-1, keepdim=True)), ""),
+    "a gate": (lambda: after_values(lambda it: it * torch.linspace(1, 2, 16).to(it)), ""),
+    "a shared bias": (lambda: llama(share_bias), ""),
     "adapters": (with_adapters_off, ""),
 }
 
@@ -114,13 +102,13 @@ def test_16_bits_hide_neither_a_link_nor_a_slight_gate(dtype, device):
 @quick
 @pytest.mark.usefixtures("_no_pruning")
 def test_a_layer_that_is_not_pruned_keeps_its_partners_in_their_basis(monkeypatch):
-    assert not changed_layers(llama(), exclude=["*.o_proj", "*.gate_proj"])
+    assert not changed_layers(llama(), exclude="*.o_proj")
 
-    def all_but_down_proj(self, names, _):
-        self.pruned += [name for name in names if "down_proj" not in name]
+    def all_but_o_proj(self, names, _):
+        self.pruned += [name for name in names if "o_proj" not in name]
 
-    monkeypatch.setattr(Pruner, "prune", all_but_down_proj)
-    assert changed_layers(llama()) == {"v_proj", "o_proj"}
+    monkeypatch.setattr(Pruner, "prune", all_but_o_proj)
+    assert not changed_layers(llama())
 
 
 @quick
@@ -137,7 +125,7 @@ def test_the_gram_matrices_of_output_gradients_follow_the_basis(monkeypatch, req
         assert followed[name].dist(measured) < 1e-4 * measured.norm(), name
 
 
-def test_a_part_that_lies_in_two_blocks_of_a_gram_matrix_is_followed():
+def test_a_head_that_lies_in_two_blocks_of_a_gram_matrix_is_followed():
     gram, rotation = torch.randn(2, 6, 6), torch.linalg.qr(torch.randn(3, 4, 4)).Q
     whole = torch.block_diag(*rotation) @ torch.block_diag(*gram) @ torch.block_diag(*rotation).T
     found = basis._gram_in_basis(gram, torch.arange(12).view(1, 3, 4), rotation)
@@ -157,22 +145,12 @@ def test_rotations_move_weight_into_the_kept_entries(device):
     assert dropped((rotations @ reader).mT) < 0.8 * dropped(reader.mT)
 
 
-def test_permutations_find_an_order_in_which_nothing_is_dropped(device):
-    reader = torch.randn(2, 32, 20, device=device)
-    reader[:, 16:] = 0
-    permutations = basis_solver.permutations(reader)
-    assert (permutations.sum(1) == 1).all()
-    assert dropped((permutations @ reader).mT) == 0
-
-
-@pytest.mark.parametrize("layers", [["*.v_proj", "*.o_proj"], "mlp"])
-def test_pruning_loses_less_in_the_new_basis(layers, monkeypatch, request):
-    monkeypatch.setattr("lightning_sp24.pruning.budget.REFIT_STEPS", 8)
-    dense = llama(initializer_range=0.1, intermediate_size=64).eval()
+def test_pruning_loses_less_in_the_new_basis(request):
+    dense = llama(initializer_range=0.1).eval()
     *batches, unseen = token_batches(4, 32)
 
     def error():
-        prune(model := copy.deepcopy(dense), batches, layers=layers)
+        prune(model := copy.deepcopy(dense), batches, layers=["*.v_proj", "*.o_proj"])
         return (model(unseen).logits - dense(unseen).logits).square().sum()
 
     rebased = error()
@@ -183,8 +161,8 @@ def test_pruning_loses_less_in_the_new_basis(layers, monkeypatch, request):
 @quick
 @pytest.mark.filterwarnings("ignore:Recovery has made")
 def test_recovery_takes_the_changed_biases_along():
-    (model := llama()).model.layers[0].mlp.up_proj.bias.data.copy_(old := torch.arange(80.0))
-    prune(model, token_batches(3, 2), recover_tokens=64)
-    bias = model.model.layers[0].mlp.up_proj.bias.round()
-    assert bias.sort().values.equal(old)
-    assert not bias.equal(old)
+    bias = (model := llama()).model.layers[0].self_attn.v_proj.bias
+    bias.data.copy_(old := torch.arange(16.0))
+    prune(model, token_batches(3, 2), layers="all", recover_tokens=64)
+    assert bias.norm().item() == pytest.approx(old.norm().item(), rel=0.01)
+    assert bias.dist(old) > 0.1

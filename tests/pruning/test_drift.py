@@ -34,7 +34,6 @@ def regressed(layer, inputs, targets):
 
 
 @quick
-@pytest.mark.usefixtures("same_basis")
 @torch.no_grad()
 def test_the_solvers_are_given_the_regression_on_the_dense_models_values(device, monkeypatch):
     dense, batches = nn.Sequential(Residual(), Residual()), torch.randn(4, 100, 8)

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_sp24.pruning.isolation import seeded
 from lightning_sp24.pruning.oneshot.batches import Batch
 from lightning_sp24.pruning.oneshot.links import Link, find_links
 from lightning_sp24.pruning.oneshot.runner import Runner
@@ -43,32 +42,29 @@ class Bases:
     def change(self, link: Link) -> None:
         """Gives placed layers other weights and biases, which never reach the model's own."""
         basis = self._choose(link)
-        for layer in link.layers:
-            weight = oriented(layer, layer.weight)
-            if layer is link.reader:
-                weight = _in_basis(weight, link.inputs, basis)
-            else:
-                weight = _in_basis(weight.T, link.outputs, basis).T
-                if layer.bias is not None:
-                    layer._parameters["bias"] = _in_basis(layer.bias, link.outputs, basis)
-                gram = self._grams[self._names[layer] + OUTPUTS]
-                gram.copy_(_gram_in_basis(gram.to(self._device), link.outputs, basis))
+        writer, reader = link.writer, link.reader
+        for layer, weight in (
+            (writer, _in_basis(oriented(writer, writer.weight).T, link.outputs, basis).T),
+            (reader, _in_basis(oriented(reader, reader.weight), link.inputs, basis)),
+        ):
             layer._parameters["weight"] = oriented(layer, weight)
+        if writer.bias is not None:
+            writer._parameters["bias"] = _in_basis(writer.bias, link.outputs, basis)
+        gram = self._grams[self._names[writer] + OUTPUTS]
+        gram.copy_(_gram_in_basis(gram.to(self._device), link.outputs, basis))
 
     def _choose(self, link: Link) -> Tensor:
-        def by_part(rows: Tensor, indices: Tensor) -> Tensor:
+        def scaled(layer: Any, norms: Tensor) -> Tensor:
+            return oriented(layer, layer.weight).float() * norms.to(self._device)
+
+        def by_head(rows: Tensor, indices: Tensor) -> Tensor:
             return rows[indices.permute(1, 2, 0)].flatten(2)
 
-        outputs, inputs = (norms.to(self._device) for norms in self._norms[link.reader])
-        reader = oriented(link.reader, link.reader.weight).float() * outputs
-        if not link.may_rotate:
-            with seeded(0, self._device):
-                return basis_solver.permutations(by_part((reader * inputs).T, link.inputs))
         # The values' own norms would change with the rotation, and weighing by them gains nothing.
-        (layer,) = link.writers
-        writer = oriented(layer, layer.weight).float() * self._norms[layer][1].to(self._device)
-        writer = by_part(F.pad(writer, (0, -writer.shape[1] % 4)), link.outputs)
-        return basis_solver.rotations(writer, by_part(reader.T, link.inputs))
+        writer = scaled(link.writer, self._norms[link.writer][1])
+        reader = scaled(link.reader, self._norms[link.reader][0])
+        writer = by_head(F.pad(writer, (0, -writer.shape[1] % 4)), link.outputs)
+        return basis_solver.rotations(writer, by_head(reader.T, link.inputs))
 
 
 def _uncorrelated(energies: Tensor, damping: float) -> Curvature | None:
@@ -83,7 +79,7 @@ def _in_basis(rows: Tensor, indices: Tensor, basis: Tensor) -> Tensor:
 
 
 def _gram_in_basis(gram: Tensor, indices: Tensor, basis: Tensor) -> Tensor:
-    """The same for a Gram matrix's diagonal blocks. A part may lie in two of them."""
+    """The same for a Gram matrix's diagonal blocks. A head may lie in two of them."""
     count, width, _ = gram.shape
     changed = []
     for block in range(count):

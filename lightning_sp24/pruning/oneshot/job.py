@@ -48,7 +48,7 @@ class Job:
         energies = whole_model.add_output_grams(runner, batches, self.statistics)
         unmasked = {layer: name for layer, name in names.items() if isinstance(rules[name], Rule)}
         self._bases = Bases(runner, batches[0], unmasked, self.statistics, energies)
-        writers = (layer for link in self._bases.links for layer in link.writers)
+        writers = (link.writer for link in self._bases.links)
         self._biases = {layer: layer.bias for layer in writers if layer.bias is not None}
         self._expert_layers = structure.find_expert_layers(runner.model)
         in_mlps = structure.find_mlp_layers(runner.model)

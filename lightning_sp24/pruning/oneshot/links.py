@@ -1,8 +1,7 @@
-"""Finding features whose basis is free, as only one layer reads what others write.
+"""Finding attention's values, whose basis is free if only the output projection reads them.
 
-Attention treats all features of a head's values alike, so they may be rotated. An MLP's hidden
-units may be reordered. Names and shapes only propose such a link: the model has to give the same
-output with those features scrambled.
+Attention treats all features of a head alike. Names and shapes only propose such a link between two
+layers: the model has to give the same output with the values scrambled.
 """
 
 import math
@@ -26,23 +25,20 @@ _VALUES = ("v", "v_proj", "value")
 _FUSED_VALUES = ("c_attn", "qkv", "qkv_proj", "query_key_value")
 _OUTPUTS = ("o", "o_proj", "out_proj", "c_proj", "dense", "proj")
 _HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim")
-_UNITS_IN_A_PART = 128  # reordering among more gains little, and takes longer
 _TOLERANCE = 1e-5  # a kernel may round its last few features differently
 
 
 class Link(NamedTuple):
-    """Features are given by their indices, [copies, parts, width]. Each part has its own basis."""
+    """Features are given by their indices, [copies, heads, width]. Each head has its own basis."""
 
-    writers: list[Any]
+    writer: Any
     outputs: Tensor
     reader: Any
     inputs: Tensor
-    may_rotate: bool
-    """Whether any basis will do, and not just another order."""
 
     @property
     def layers(self) -> set[Any]:
-        return {*self.writers, self.reader}
+        return {self.writer, self.reader}
 
 
 class _Move(NamedTuple):
@@ -60,9 +56,9 @@ def find_links(runner: Runner, layers: Collection[nn.Module], batch: Batch) -> l
     """The links among these layers that hold on the batch. Those of one kind are tried together."""
     model, kinds, found = runner.model, defaultdict(list), []
     free = _self_contained(model, layers)
-    for kind, link in (*_in_attention(model), *_in_mlps(model)):
+    for kind, link in _propose(model):
         if link.layers <= free and link.inputs.shape[2] % 4 == 0:
-            kinds[kind, features(link.writers[0])].append(link)
+            kinds[kind, features(link.writer)].append(link)
     if not kinds:
         return []
     wanted, unlinked = _run(runner, batch, free, [])
@@ -85,7 +81,7 @@ def _self_contained(model: nn.Module, layers: Collection[Any]) -> set[nn.Module]
     }
 
 
-def _in_attention(model: nn.Module) -> Iterator[tuple[object, Link]]:
+def _propose(model: nn.Module) -> Iterator[tuple[object, Link]]:
     layers = {name: layer for name, layer in model.named_modules() if structure.is_linear(layer)}
     for name, writer in layers.items():
         path, _, own_name = name.rpartition(".")
@@ -106,27 +102,17 @@ def _in_attention(model: nn.Module) -> Iterator[tuple[object, Link]]:
         # A fused layer has the values after all queries and keys, or after those of each head.
         layouts = outputs[-values:].view(heads, width), outputs.view(heads, -1)[:, -width:]
         for index, layout in enumerate(layouts[: 1 if values == written else 2]):
-            yield (type(parent), index), Link([writer], layout[None], reader, inputs, True)
-
-
-def _in_mlps(model: nn.Module) -> Iterator[tuple[object, Link]]:
-    for writers, reader in structure.find_mlp_sides(model):
-        written, read = features(writers[0])[1], features(reader)[0]
-        if written % read == 0:  # a fused gate writes each unit twice
-            width = math.gcd(read, _UNITS_IN_A_PART)
-            outputs = torch.arange(written).view(-1, read // width, width)
-            yield len(writers), Link(writers, outputs, reader, outputs[:1], False)
+            yield (type(parent), index), Link(writer, layout[None], reader, inputs)
 
 
 def _run(
     runner: Runner, batch: Batch, layers: Collection[nn.Module], links: Collection[Link]
 ) -> tuple[list[Tensor], set[nn.Module]]:
     """The prediction and the loss with the links' features scrambled, and the layers called."""
-    after, before, called = dict[nn.Module, _Move](), {}, set()
+    after, before, called = {}, {}, set()
     with seeded(0):
         for link in links:
-            there, before[link.reader] = _scrambling(link)
-            after |= dict.fromkeys(link.writers, there)
+            after[link.writer], before[link.reader] = _scrambling(link)
 
     def run(layer: nn.Module, forward: blocks.Forward, /, *args: Any, **kwargs: Any) -> Tensor:
         input, *_ = (*args, *kwargs.values())
@@ -147,9 +133,8 @@ def _scrambling(link: Link) -> tuple[_Move, _Move]:
     A new order shows a gate or a parameter for each feature. Factors show a norm or a clamp.
     """
     shape = link.inputs.shape[1:]
-    order, factors = torch.rand(shape).argsort(1), torch.ones(shape)
-    if link.may_rotate:
-        factors = (2 * torch.randint(2, shape) - 1) * 2.0 ** torch.randint(7, shape)
+    order = torch.rand(shape).argsort(1)
+    factors = (2 * torch.randint(2, shape) - 1) * 2.0 ** torch.randint(7, shape)
     written, read = (part.take_along_dim(order[None], 2) for part in (link.outputs, link.inputs))
     return _Move(written, written.roll(1, 2), factors), _Move(read.roll(1, 2), read, 1 / factors)
 
