@@ -177,18 +177,20 @@ def serving() -> Table:
     for mixture in SHAPES:
         convert(packed := copy.deepcopy(dense := mixture.block()), pattern="rowwise")
         restore(packed)
+        pack_for_inference(in_fp8 := copy.deepcopy(packed), fp8=True)
         pack_for_inference(packed)
         shared = {id(weight): weight for weight in dense.parameters()}
         batched: Any = copy.deepcopy(dense, shared)
         batched.config._experts_implementation = "batched_mm"
-        table.rows[str(mixture)] = {}
         for tokens in SERVED_TOKENS:
             # That path copies an expert for each choice.
-            modules = [packed, dense, batched] if tokens == 1 else [packed, dense]
+            modules = [packed, in_fp8, dense] + [batched] * (tokens == 1)
             arguments = mixture.arguments(tokens)
             calls = dict(enumerate(functools.partial(module, *arguments) for module in modules))
-            ours, *theirs = device_times(calls, 0.1).values()
-            table.rows[str(mixture)][f"{tokens} x"] = min(theirs) / ours
+            times = list(device_times(calls, 0.1).values())
+            for name, ours in zip(("bf16", "FP8"), times, strict=False):
+                row = table.rows.setdefault(f"{mixture}, {name}", {})
+                row[f"{tokens} x"] = min(times[2:]) / ours
     return table
 
 

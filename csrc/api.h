@@ -8,7 +8,7 @@
 
 #include <stdint.h>
 
-#define SP24_INTERFACE_VERSION 13
+#define SP24_INTERFACE_VERSION 15
 #define SP24_EXPORT extern "C" __attribute__((visibility("default")))
 
 enum Sp24Dtype : int64_t { SP24_BF16, SP24_FP16, SP24_FP32, SP24_E4M3, SP24_E5M2 };
@@ -301,7 +301,7 @@ struct Sp24WeightsArgs {
   double* tallies;
 };
 
-// Casts each row to e4m3, divided by its own scale: the least power of two that makes it fit. A
+// Casts each row to e4m3, divided by its own scale, which takes its largest magnitude to 448. A
 // `gated` source has 2 * cols columns, and stands for act(left half) * right half. It needs Hopper.
 struct Sp24CastRowsArgs {
   Sp24Queue queue;
@@ -347,6 +347,9 @@ struct Sp24GemmArgs {
   // An Sp24Kernel, or 0 for the mma.sp kernel, or one of Hopper's tiled kernels, which follow it up
   // to sp24_gemm_kernel_count().
   int64_t kernel;
+  // May be null. S is then a stack of [m, k] matrices with m a multiple of 64, and this holds the
+  // index of each row of D's own. Only the streaming kernel takes it.
+  const int64_t* choices;
 };
 
 // One GEMM for each group of rows, in one launch. Only the GPU reads where the groups end.

@@ -32,12 +32,12 @@ Status gemm(const Sp24GemmArgs& args) {
   const bool chooses = args.kernel == SP24_ANY_KERNEL;
   int major = 0, multiprocessors = 0;
   SP24_TRY(check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device)));
-  if (args.kernel == 0 || (chooses && major != 9)) return gemm_sm80(args);
+  if (!args.choices && (args.kernel == 0 || (chooses && major != 9))) return gemm_sm80(args);
   if (major != 9) return "that kernel needs a Hopper GPU";
 
   // Its splits, and so its rounding, follow the whole GPU. It is not persistent, so it shares well.
   SP24_TRY(check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device)));
-  if (args.kernel <= SP24_STREAMING_KERNEL ||
+  if (args.kernel <= SP24_STREAMING_KERNEL || args.choices ||
       (chooses && streaming_is_faster(args, multiprocessors))) {
     return gemm_stream_sm90(args, multiprocessors);
   }

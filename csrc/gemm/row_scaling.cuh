@@ -1,5 +1,5 @@
 // Casting to e4m3 with a scale for each row, eight 16-bit values at a time. It agrees bit for bit
-// with lightning_sp24/serving/row_scaling.py.
+// with `quantize_tokens` in lightning_sp24/serving/row_scaling.py.
 #pragma once
 
 #include "common.cuh"
@@ -24,16 +24,15 @@ class Amax {
   uint32_t pair_ = 0;
 };
 
-// The power of two that takes the magnitude with these bits to above 224, and at most to 448.
+// Takes the magnitude with these bits to 448.
 template <class T>
 __device__ inline float row_scale(uint32_t amax_bits) {
-  return scale_for(widen_pair<T>(amax_bits).x, float((2 - 0x1p-19) / 448));
+  return max_or_nan(widen_pair<T>(amax_bits).x, 1e-24f) * float(1.0 / 448);
 }
 
 template <class T>
 __device__ inline uint2 cast_to_e4m3(uint4 values, float scale) {
-  // The inverse of a power of two has the opposite exponent, and that of infinity is zero.
-  const float inverse = __int_as_float(max(0x7f000000 - __float_as_int(scale), 0));
+  const float inverse = __frcp_rn(scale);
   const auto cast = [&](uint32_t pair) {
     const float2 wide = widen_pair<T>(pair);
     return round_pair<e4m3>(wide.x * inverse, wide.y * inverse);

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <iterator>
 #include <limits>
+#include <utility>
 
 #include "gemm/stream_sm90.cuh"
 
@@ -135,12 +136,14 @@ bool is_layer_gemm(const Sp24GemmArgs& args) {
   if ((dtype != SP24_BF16 && dtype != SP24_FP16) || !args.out_transposed) return false;
   if (args.dense_transposed) return false;
   if (!is_fp8(args)) return args.sparse_dtype == dtype && args.dense_dtype == dtype;
-  return !needs_cast(args) ||
-         (args.dense_dtype == dtype && args.n <= SP24_MOST_CAST_ROWS && args.k % 8 == 0);
+  const bool has_few = args.n <= SP24_MOST_CAST_ROWS || args.choices;  // tokens in a tile
+  return !needs_cast(args) || (args.dense_dtype == dtype && has_few && args.k % 8 == 0);
 }
 
 // The times are those of 16-bit steps. So an FP8 GEMM is planned as one with as many of those.
+// Tokens that choose their matrices are as much work as one token with all of those.
 Sp24GemmArgs as_planned(Sp24GemmArgs args) {
+  if (args.choices) args.m *= std::exchange(args.n, 1);
   if (is_fp8(args)) args.k = ceil_div(args.k, 2 * kBlock) * kBlock;
   return args;
 }

@@ -53,6 +53,7 @@ struct Tile {
 struct Shares {
   int tokens;         // of a tile: the height of the map's box, below which nothing is stored
   int steps, longer;  // of a split, and how many splits take one more
+  int ahead;
 };
 
 // The grid has a cluster for each tile, with rows along x and tokens along y. The result is of T.
@@ -61,7 +62,7 @@ class TileGemm {
  public:
   __device__ TileGemm(const Sp24GemmArgs& args, const CUtensorMap& dense_map, Shares shares,
                       uint8_t* memory)
-      : args_(args), dense_map_(dense_map), tile_tokens_(shares.tokens), memory_(memory) {
+      : args_(args), dense_map_(dense_map), tile_tokens_(shares.tokens), ahead_(shares.ahead), memory_(memory) {
     first_row_ = __clusterIdx().x * S::kRows;
     first_token_ = blockIdx.y * tile_tokens_;
     tokens_ = min(tile_tokens_, int(args.n) - first_token_);
@@ -125,6 +126,11 @@ class TileGemm {
     return reinterpret_cast<float4*>(memory_) + index * S::kConsumerThreads + threadIdx.x;
   }
 
+  // Where this tile's matrix starts in a stack. The previous kernel may have chosen it.
+  __device__ int64_t rows_above() const {
+    return args_.choices ? args_.choices[first_token_] * args_.m : 0;
+  }
+
   // Rows past the edge repeat the last block. The store drops their results.
   __device__ const uint8_t* first_block(int warpgroup) const {
     const int64_t row_block = min(first_row_ / kBlock + warpgroup, (int(args_.m) - 1) / kBlock);
@@ -165,7 +171,12 @@ class TileGemm {
     for (int i = 0; i < S::kWarpgroups; ++i) blocks[i] = first_block(i);
     int column = first_step_ * S::kDepth;
     Ring cursor;
+    // The first weights are on their way while the previous kernel ends, or casts the tokens.
+    if (first_token_ == 0 && !args_.choices && ahead_) {
+      for (const uint8_t* first : blocks) prefetch_bytes(first, min(own_steps_, ahead_) * S::kSlotBytes);
+    }
     wait_for_previous_kernel();
+    for (const uint8_t*& first : blocks) first += rows_above() / kBlock * steps_ * S::kSlotBytes;
     for_each_step(cursor, own_steps_, [&](Ring ring, bool) {
       const auto [stage, parity] = ring;
       barrier_wait(empty(stage), parity ^ 1);
@@ -197,12 +208,13 @@ class TileGemm {
     pin(sums);
   }
 
-  // Each split scales its own part, which is exact. All that it reads for that is read first.
+  // Each split scales its own part. All that it reads for that is read first.
   __device__ void multiply_and_scale(Sums& sums) const {
     const int last_row = int(args_.m) - 1;
     const float2 biases = load_biases();
-    const float2 row_scales = {args_.sparse_scale[min(upper_row(), last_row)],
-                               args_.sparse_scale[min(upper_row() + 8, last_row)]};
+    const float* by_row = args_.sparse_scale + rows_above();
+    const float2 row_scales = {by_row[min(upper_row(), last_row)],
+                               by_row[min(upper_row() + 8, last_row)]};
     S::kCasts ? find_token_scales() : load_token_scales();
     warpgroups_sync<S::kWarpgroups>();
 
@@ -234,7 +246,8 @@ class TileGemm {
 
   // A 16-bit token, as vectors of eight values.
   __device__ const uint4* vectors_of(int token) const {
-    return static_cast<const uint4*>(args_.dense) + token * (args_.dense_stride / 8);
+    const int64_t line = args_.dense_stride / 8;
+    return static_cast<const uint4*>(args_.dense) + (first_token_ + token) * line;
   }
 
   // From the whole of each token, while the first weights are on their way.
@@ -383,7 +396,7 @@ class TileGemm {
 
   const Sp24GemmArgs& args_;
   const CUtensorMap& dense_map_;
-  const int tile_tokens_;
+  const int tile_tokens_, ahead_;
   uint8_t* const memory_;
   const uint32_t base_ = uniform(shared_address(memory_));
   const int warp_ = uniform(threadIdx.x / 32);
@@ -410,7 +423,8 @@ Status launch(const Sp24GemmArgs& args, int splits) {
                                         S::kSharedBytes)));
     is_configured = true;
   }
-  const int token_tiles = ceil_div(args.n, S::kTokens), steps = ceil_div(args.k, S::kDepth);
+  const int token_tiles = args.choices ? args.n : ceil_div(args.n, S::kTokens);
+  const int steps = ceil_div(args.k, S::kDepth);
   const dim3 grid(ceil_div(args.m, S::kRows) * splits, token_tiles);
 
   cudaLaunchAttribute attributes[2] = {};
@@ -421,7 +435,7 @@ Status launch(const Sp24GemmArgs& args, int splits) {
   const auto stream = static_cast<cudaStream_t>(args.queue.stream);
   const cudaLaunchConfig_t config = {grid, S::kThreads, S::kSharedBytes, stream, attributes, 2};
   // The tiles share the tokens evenly, as the copy engine is slow to fill rows past the edge.
-  const Shares shares = {int(ceil_div(args.n, token_tiles)), steps / splits, steps % splits};
+  const Shares shares = {int(ceil_div(args.n, token_tiles)), steps / splits, steps % splits, getenv("AHEAD") ? atoi(getenv("AHEAD")) : 8};
   CUtensorMap dense_map = {};
   if constexpr (!S::kCasts) {
     SP24_TRY(map_matrix(dense_map, args.dense, kLineBytes / S::kDepth, args.n, args.k,

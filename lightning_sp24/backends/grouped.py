@@ -219,7 +219,7 @@ def _launch_gemm(
     operands = first.data_ptr(), dense.data_ptr(), *dense_layout
     written = out.data_ptr(), out.shape[1], out_transposed, 0, 0
     fp8 = address(left.scale), address(right.scale), False, False
-    gemm = *sizes, *map(CODES.__getitem__, dtypes), *operands, *written, *fp8, 1, -1
+    gemm = *sizes, *map(CODES.__getitem__, dtypes), *operands, *written, *fp8, 1, -1, 0
     launch(Operation.GROUPED_GEMM, out, *gemm, grouping, len(ends), ends.data_ptr(), *layout)
 
 

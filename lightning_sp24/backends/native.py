@@ -193,7 +193,9 @@ class NativeBackend(ReferenceBackend):
         sparse_first: bool,
         out_dtype: torch.dtype | None = None,
         fp8: Scaled | None = None,
+        choices: Tensor | None = None,
     ) -> Tensor:
+        """With `choices`, the storage is a stack, in which each dense row names its own matrix."""
         out_dtype = out_dtype or dense.dtype
         if out_dtype == torch.float32 and not (
             self.gemm_kernel and devices.architecture(dense.device).sparse_fp32_result
@@ -220,7 +222,7 @@ class NativeBackend(ReferenceBackend):
         result = out.data_ptr(), out_stride, not sparse_first
         added = (0, 0) if bias is None else (bias.data_ptr(), CODES[bias.dtype])
         scaling = (*map(address, fp8.scales), not fp8.fast_accum) if fp8 else (0, 0, False)
-        options = *scaling, bool(fp8 and fp8.is_wgrad), splits, self.gemm_kernel
+        options = *scaling, bool(fp8 and fp8.is_wgrad), splits, self.gemm_kernel, address(choices)
         sizes = rows, count, depth
         launch(Operation.GEMM, out, *sizes, *dtypes, *operands, *result, *added, *options)
         if splits > 1:

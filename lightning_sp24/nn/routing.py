@@ -53,7 +53,7 @@ def add_bias(rows: Tensor, by_expert: Tensor, groups: Groups) -> Tensor:
 
 def read_call(parent: Any, pads: bool, /, *args: Any, **kwargs: Any) -> Call:
     """Sort by expert what the parent's forward was given. Our GEMMs need a call that `pads`."""
-    read: Any = _read_sorted if gets_sorted_tokens(parent) else _read_routed
+    read: Any = _read_sorted if gets_sorted_tokens(parent) else read_routed
     x, chosen, scores, batch_tokens = read(parent, *args, **kwargs)
     routing = sort_choices(chosen, parent.num_experts, row_multiple(x.device) if pads else 1)
     return Call(x, scores, routing, batch_tokens)
@@ -78,7 +78,7 @@ def run(parent: Any, mlp: Mlp, call: Call, backend: str) -> Tensor:
     return Combine.apply(rows, scores, routing, backend, x.dtype)
 
 
-def _read_routed(
+def read_routed(
     parent: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, int]:
     shapes = [tuple(tensor.shape) for tensor in (hidden_states, top_k_index, top_k_weights)]

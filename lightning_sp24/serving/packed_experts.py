@@ -9,17 +9,17 @@ from torch import Tensor, nn
 from lightning_sp24 import backends, ops
 from lightning_sp24.activations import Activation
 from lightning_sp24.backends.grouped import SIDE_MULTIPLE
-from lightning_sp24.core import function
+from lightning_sp24.core import function, portable
 from lightning_sp24.core.gemms import Gemm, Gemms
 from lightning_sp24.core.operands import Cast
 from lightning_sp24.core.plan import Facts, Request
-from lightning_sp24.nn import block
+from lightning_sp24.nn import block, routing
 from lightning_sp24.nn.experts import GroupedExperts
 from lightning_sp24.nn.packed_base import PackedModule
 from lightning_sp24.nn.routing import Call
 from lightning_sp24.rules import Rule
 from lightning_sp24.serving import packed, packed_gemm, row_scaling
-from lightning_sp24.weights.stack import Stack
+from lightning_sp24.weights.stack import LAST_PROJECTION, Stack, gets_sorted_tokens, has_bias
 
 _GEMMS = Gemms(Gemm("weight", Rule.ROWWISE_ABS))
 _CHILD = "packed_{}"
@@ -44,6 +44,10 @@ class StackMatrix(nn.Module):
         shape = torch.Size((self.experts, self.out_features // self.experts, self.in_features))
         return shape, self.weight_dtype, self.packed.device, False
 
+    def operand(self: Any) -> tuple[Tensor, Tensor | None, int]:
+        """The storage, its scales, and the outputs of one expert."""
+        return self.packed, self.packed_scales, self.out_features // self.experts
+
     def as_stack(self, matrix: Tensor) -> Tensor:
         matrices = matrix.unflatten(0, (self.experts, -1))
         return matrices.mT.contiguous() if self.stack_is_transposed else matrices
@@ -59,7 +63,32 @@ class PackedExperts(GroupedExperts, PackedModule):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         if doubt := self._doubt():
             raise RuntimeError(f"Packed experts cannot run, as {doubt}. Call restore(model) first.")
+        if not (gets_sorted_tokens(self) or getattr(self, "has_post_expert_norm", False)):
+            x, chosen, scores, _ = routing.read_routed(self, *args, **kwargs)
+            # Few tokens seldom share an expert, and sorting them would take longer than the GEMMs.
+            are_few = 0 < chosen.numel() <= max(self.num_experts // 2, chosen.shape[1])
+            is_inference = not (torch.is_grad_enabled() or portable.is_needed())
+            if are_few and is_inference and not _obstacle(x.device):
+                return self._forward_by_choice(x, chosen, scores)
         return self._forward_grouped("auto", True, *args, **kwargs)
+
+    def _forward_by_choice(self, x: Tensor, chosen: Tensor, scores: Tensor) -> Tensor:
+        """Streams an expert's matrices for each choice. An index that none has stands for none."""
+        experts = chosen.long().clamp(0, self.num_experts - 1)
+
+        def project(name: str, rows: Tensor) -> Tensor:
+            weight = self._matrices_for(rows, [name])[0].operand()
+            y = packed_gemm.matmul_chosen(rows, *weight, experts.flatten())
+            if has_bias(self):
+                y = y + getattr(self, f"{name}_bias")[experts.flatten()].to(y.dtype)
+            return y
+
+        rows = x.to(ops.autocast_dtype(x)).repeat_interleave(chosen.shape[1], 0)
+        y = project(
+            LAST_PROJECTION, routing.gate(self, project(routing.first_projection(self), rows))
+        )
+        weighted = y.unflatten(0, chosen.shape) * (scores * (experts == chosen)).unsqueeze(2)
+        return weighted.sum(1).to(x.dtype)
 
     def unpack(self: Any) -> None:
         parameters = dict(self._parameters)
@@ -78,20 +107,23 @@ class PackedExperts(GroupedExperts, PackedModule):
     def matrices(self) -> dict[str, Any]:
         return {part.attribute: part for part in self.children() if isinstance(part, StackMatrix)}
 
+    def _matrices_for(self, x: Tensor, names: Sequence[str]) -> list[Any]:
+        matrices: list[Any] = [self._modules[_CHILD.format(name)] for name in names]
+        for matrix in matrices:
+            packed.check_dtype(x, matrix.weight_dtype)
+        return matrices
+
     def _multiply(
         self, names: Sequence[str], call: Call, activation: Activation | None
     ) -> Tensor | None:
         x, scores, sorting, _ = call
-        matrices: list[Any] = [self._modules[_CHILD.format(name)] for name in names]
-        for matrix in matrices:
-            packed.check_dtype(x, matrix.weight_dtype)
+        matrices = self._matrices_for(x, names)
         if (first := matrices[0]).is_fp8:
             if activation is not None:  # each projection rounds its own input
                 return None
             needs_grad = x.requires_grad and torch.is_grad_enabled()
             if not needs_grad and packed_gemm.has_kernels(x.device, True):
-                weight = first.packed, first.packed_scales, first.out_features // first.experts
-                return packed_gemm.matmul_fp8(x, *weight, None, None, sorting.ends)
+                return packed_gemm.matmul_fp8(x, *first.operand(), None, None, sorting.ends)
             x = row_scaling.rounded(x)
         backend, is_eager = _backend_for(x.device, first.is_fp8), ops.is_eager(x)
         requests = [
@@ -135,9 +167,13 @@ class PackedExperts(GroupedExperts, PackedModule):
 
 
 @torch.compiler.assume_constant_result
+def _obstacle(device: torch.device) -> str | None:
+    return backends.grouped_obstacle("auto", device, (SIDE_MULTIPLE, SIDE_MULTIPLE))
+
+
+@torch.compiler.assume_constant_result
 def _backend_for(device: torch.device, fp8: bool) -> str:
-    obstacle = backends.grouped_obstacle("auto", device, (SIDE_MULTIPLE, SIDE_MULTIPLE))
-    if obstacle or fp8:
+    if (obstacle := _obstacle(device)) or fp8:
         packed_gemm.warn_of_unpacking(obstacle or "gradients pass through FP8 experts")
     return "reference" if fp8 or backends.device_obstacle(device) else "auto"
 

@@ -15,12 +15,13 @@ from lightning_sp24 import backends, ops
 from lightning_sp24.backends import blocks, devices, kernels, program
 from lightning_sp24.backends.base import FP8_FORWARD, FP8_LINE, Operand, Scaled
 from lightning_sp24.backends.grouped import GROUPED
+from lightning_sp24.backends.native import NativeBackend
 from lightning_sp24.errors import warn
 from lightning_sp24.ops.registry import operator
 from lightning_sp24.rules import Rule
 from lightning_sp24.serving import row_scaling
 
-_NATIVE = backends.BACKENDS["native"]
+_NATIVE = cast(NativeBackend, backends.BACKENDS["native"])
 
 
 def pack(matrix: Tensor, fp8: bool) -> tuple[Tensor, Tensor | None]:
@@ -133,6 +134,16 @@ def matmul_fp8(
         return _NATIVE.matmul(storage, rows, x.contiguous(), bias, False, dtype, scaled)
     operands = Operand(x, token_scales), Operand(storage, scales, len(scales), kernels.E4M3_BY_ROW)
     return GROUPED["native"].by_stack(*operands, ends, (rows, x.shape[1]), dtype)
+
+
+@operator(lambda x, storage, scales, rows, _: x.new_empty((x.shape[0], rows)))
+def matmul_chosen(
+    x: Tensor, storage: Tensor, scales: Tensor | None, rows: int, choices: Tensor
+) -> Tensor:
+    """On Hopper, multiply each token by the matrix of a stack that its int64 choice names."""
+    scaled = None if scales is None else Scaled(kernels.E4M3_BY_ROW, (scales, cast(Tensor, None)))
+    tokens, choices = x.contiguous(), choices.contiguous()
+    return _NATIVE.matmul(storage, rows, tokens, None, False, x.dtype, scaled, choices)
 
 
 @torch.compiler.assume_constant_result

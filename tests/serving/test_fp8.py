@@ -28,13 +28,23 @@ GRID = torch.tensor([(8 * (c > 7) + c % 8) * 2.0 ** (max(c // 8, 1) - 10) for c 
 pytestmark = pytest.mark.filterwarnings("ignore:The packed weights take")
 
 
-def rounded(matrix):
+def nearest(matrix):
+    distinct, places = matrix.double().cpu().abs().unique(return_inverse=True)
+    values = GRID[(distinct.unsqueeze(1) - GRID).abs().argmin(1)]
+    return values[places].to(matrix.device) * matrix.sign()
+
+
+def rounded(weight):
     """Each row, scaled by the least power of two that fits it into 448, at the nearest value."""
-    device, matrix = matrix.device, matrix.detach().double().cpu()
-    scales = (matrix.abs().amax(-1, keepdim=True).clamp(min=1e-20) / 448).log2().ceil().exp2()
-    distinct, places = (matrix / scales).abs().unique(return_inverse=True)
-    nearest = GRID[(distinct.unsqueeze(1) - GRID).abs().argmin(1)]
-    return (nearest[places] * matrix.sign() * scales).to(device)
+    device, weight = weight.device, weight.detach().double().cpu()
+    scales = (weight.abs().amax(-1, keepdim=True).clamp(min=1e-20) / 448).log2().ceil().exp2()
+    return (nearest(weight / scales) * scales).to(device)
+
+
+def rounded_tokens(x):
+    """Each row's largest magnitude is scaled to 448. That is in fp32, which decides the ties."""
+    scales = x.detach().float().abs().amax(-1, keepdim=True).clamp(min=1e-24) * (1 / 448)
+    return nearest(x.detach() * (1 / scales)) * scales
 
 
 def uneven(rows, cols, device="cpu", dtype=BF16):
@@ -55,7 +65,7 @@ def fp8_layer(inputs, outputs, device="cpu", dtype=BF16, bias=True):
 
 def assert_product(found, x, weight, bias=None):
     """Within the result's own rounding and FP8's short sums, for each token and each output."""
-    x, bias = rounded(x), None if bias is None else bias.detach().double()
+    x, bias = rounded_tokens(x), None if bias is None else bias.detach().double()
     wanted = F.linear(x, weight, bias)
     typical = F.linear(x.square(), weight.square()).sqrt()
     assert found.shape == wanted.shape
@@ -96,6 +106,16 @@ def test_outputs_and_gradients(device, dtype, sizes):
     assert layer(x[:0]).shape == (0, sizes[1])
     assert restore(layer) == 1
     assert layer.weight.double().equal(weight)
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_a_tokens_outlier_is_not_rounded(device, tokens):
+    layer = nn.Linear(128, 128, False, device, BF16)
+    nn.init.eye_(layer.weight)
+    pack_for_inference(layer, "all", fp8=True)
+    x = torch.randn(tokens, 128, device=device, dtype=BF16)
+    x[:, 7] = 1000 * (1 + torch.rand(tokens))
+    assert layer(x)[:, 7].equal(x[:, 7])
 
 
 @pytest.mark.parametrize("tokens", [3, 40])
@@ -164,13 +184,15 @@ def test_experts(family, tokens, device):
     chosen = torch.rand(tokens, 4, device=device).argsort(1)[:, :2]
 
     def project(name, stack, rows):
-        y = (stack[chosen] @ rounded(rows).unsqueeze(-1)).squeeze(-1).to(BF16)
+        is_on_kernels = device == "cuda" and not torch.is_grad_enabled()
+        rows = rounded_tokens(rows).to(torch.float64 if is_on_kernels else BF16).double()
+        y = (stack[chosen] @ rows.unsqueeze(-1)).squeeze(-1).to(BF16)
         return y + getattr(plain, f"{name}_bias")[chosen] if plain.has_bias else y
 
-    hidden = plain._apply_gate(project("gate_up_proj", first, x.unsqueeze(1)))
-    wanted = (project("down_proj", last, hidden) * scores.unsqueeze(2)).sum(1)
     for grad in (False, True):
         with torch.set_grad_enabled(grad):
+            hidden = plain._apply_gate(project("gate_up_proj", first, x.unsqueeze(1)))
+            wanted = (project("down_proj", last, hidden) * scores.unsqueeze(2)).sum(1)
             found = experts_of(model)(x.requires_grad_(), chosen, scores)
         # On a GPU, a hidden value now and then falls on the other side of an FP8 step.
         errors = (found - wanted).norm(dim=1) / wanted.norm(dim=1)

@@ -10,7 +10,7 @@ from lightning_sp24.backends.native import NativeBackend
 from lightning_sp24.serving import packed_gemm, row_scaling
 from tests import oracle
 from tests.backends.test_kernels import STREAMING, STREAMING_TILES, gemm_kernels, needs_hopper
-from tests.serving.test_fp8 import BF16, rounded, uneven
+from tests.serving.test_fp8 import BF16, rounded_tokens, uneven
 from tests.strategies import HALF_DTYPES
 
 pytestmark = [pytest.mark.gpu, needs_hopper]
@@ -25,6 +25,11 @@ def signs(rows, cols, dtype=BF16, density=1.0):
     return (values * 2.0 ** torch.randint(-3, 3, (rows, 1), device=DEVICE)).to(dtype)
 
 
+def tokens_of(rows, cols, dtype=BF16):
+    """Their scales are powers of two as well, as 448 is seven times one."""
+    return signs(rows, cols, dtype) * 7 / 8
+
+
 def weight_of(rows, cols, dtype=BF16):
     """Sparse enough that no partial sum has more bits than the tensor cores keep."""
     weight = signs(rows, cols, dtype, density=min(1.0, 300 / cols))
@@ -34,9 +39,9 @@ def weight_of(rows, cols, dtype=BF16):
 
 def assert_gemm(kernel, weight, packed, tokens, casts=False):
     (rows, cols), dtype = weight.shape, weight.dtype
-    x, bias = signs(tokens, cols, dtype), signs(1, rows, dtype)[0]
+    x, bias = tokens_of(tokens, cols, dtype), signs(1, rows, dtype)[0]
     exact = x.double() @ weight.double().t() + bias
-    x, token_scales = (x, None) if casts else row_scaling.quantize(x)
+    x, token_scales = (x, None) if casts else row_scaling.quantize_tokens(x)
     scaled = Scaled(kernels.E4M3_BY_ROW, (packed[1], token_scales))
     found = NativeBackend(kernel).matmul(packed[0], rows, x, bias, False, dtype, scaled)
     # The tiled GEMM carries a long sum with a factor that is no power of two.
@@ -50,18 +55,18 @@ def test_the_cast_is_exact(shape, dtype):
     x = uneven(shape[0], shape[1] + 8, DEVICE, dtype)[:, 8:]
     x[0, -1] = 448
     values, scales = kernels.cast_rows(x, None)
-    assert (values.double() * scales.unsqueeze(1)).equal(rounded(x))
-    assert scales.equal(row_scaling.quantize(x)[1])
+    assert (values.double() * scales.unsqueeze(1)).equal(rounded_tokens(x))
+    assert scales.equal(row_scaling.quantize_tokens(x)[1])
 
 
 @pytest.mark.parametrize("activation", Activation)
 def test_the_cast_applies_the_gate(activation):
     x = torch.randn(5, 2 * 1088, device=DEVICE, dtype=BF16)
     gates, factors = x.double().chunk(2, 1)
-    wanted = rounded((activation.of(gates).to(BF16) * factors).to(BF16))
+    wanted = rounded_tokens((activation.of(gates).to(BF16) * factors).to(BF16))
     values, scales = kernels.cast_rows(x, activation)
     found = values.double() * scales.unsqueeze(1)
-    assert (found != wanted).double().mean() < 0.01  # the kernel's exp is not exact
+    assert (~found.isclose(wanted, rtol=0.02)).double().mean() < 0.05  # its exp is not exact
     assert (found - wanted).norm() < 0.02 * wanted.norm()
 
 
@@ -86,7 +91,7 @@ def test_it_casts_as_the_separate_kernel_does():
     x, packed = uneven(9, 1168, DEVICE), packed_gemm.pack(identity, fp8=True)
     for tokens in (1, kernels.MOST_CAST_ROWS, 9):
         found = packed_gemm.linear(x[:tokens], *packed, 1168, None)
-        assert found.double().equal(rounded(x[:tokens]))
+        assert found.equal(rounded_tokens(x[:tokens]).float().to(BF16))
 
 
 @pytest.mark.parametrize("kernel", gemm_kernels()[1:])
@@ -100,20 +105,32 @@ def test_every_tiled_configuration(kernel, dtype):
 def test_each_expert_has_its_own_scales(shape):
     (rows, cols), sizes = shape, [128, 0, 384, 256]
     weight, packed = weight_of(len(sizes) * rows, cols)
-    x = signs(sum(sizes), cols)
+    x = tokens_of(sum(sizes), cols)
     ends = torch.tensor(sizes, device=DEVICE).cumsum(0).int()
     pairs = zip(x.double().split(sizes), weight.double().split(rows), strict=True)
     exact = torch.cat([tokens @ matrix.t() for tokens, matrix in pairs])
     assert packed_gemm.matmul_fp8(x, *packed, rows, None, None, ends).equal(exact.to(BF16))
 
 
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("shape", [(64, 192), (320, 2112)], ids=str)
+def test_each_token_takes_the_matrix_that_it_chooses(shape, fp8):
+    (rows, cols), choices = shape, torch.tensor([4, 0, 2, 2, 1, 4, 3, 0, 1, 4], device=DEVICE)
+    weight, x = weight_of(5 * rows, cols)[0], tokens_of(len(choices), cols)
+    exact = (weight.double().view(5, rows, cols)[choices] @ x.double().unsqueeze(2)).squeeze(2)
+    packed = packed_gemm.pack(weight, fp8)
+    for count in (1, len(choices)):
+        found = packed_gemm.matmul_chosen(x[:count], *packed, rows, choices[:count])
+        assert found.equal(exact[:count].to(BF16))
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize("tokens", [1, 16, 300])
 def test_a_captured_graph_follows_its_input(tokens):
     weight, packed = weight_of(1024, 2048)
-    x, graph = signs(tokens, 2048), torch.cuda.CUDAGraph()
+    x, graph = tokens_of(tokens, 2048), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         found = packed_gemm.linear(x, *packed, 1024, None)
-    x.copy_(signs(tokens, 2048))
+    x.copy_(tokens_of(tokens, 2048))
     graph.replay()
     assert found.equal((x.double() @ weight.double().t()).to(BF16))

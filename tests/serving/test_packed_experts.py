@@ -48,6 +48,22 @@ def test_it_computes_the_same_from_less_memory(family, device):
         assert packed.generate(IDS.to(device), min_new_tokens=3, max_new_tokens=3).shape == (2, 12)
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_a_few_tokens_with_a_choice_of_no_expert(family, compiles, device):
+    model = wide_mixture(family, num_experts=12, num_local_experts=12).to(device, torch.bfloat16)
+    pack_for_inference(packed := copy.deepcopy(pruned_by_magnitude(model)))
+    if compiles:
+        torch.compiler.reset()
+        experts_of(packed).compile(backend="aot_eager", fullgraph=True)
+    chosen = torch.tensor([[11, 0], [12, 5], [5, 11]], device=device)
+    x, scores = (torch.randn(3, size, device=device, dtype=torch.bfloat16) for size in (128, 2))
+    with torch.no_grad():
+        found = experts_of(packed)(x, chosen, scores)
+        wanted = experts_of(model)(x, chosen % 12, scores * (chosen < 12))
+    assert ((found - wanted).norm(dim=1) < 0.02 * wanted.norm(dim=1)).all()
+
+
 @layouts
 def test_gradients_pass_through_the_frozen_stacks(family, device):
     found, wanted = (
