@@ -18,7 +18,7 @@ enum Sp24Dtype : int64_t { SP24_BF16, SP24_FP16, SP24_FP32, SP24_E4M3, SP24_E5M2
 // D is e4m3, or has up to SP24_MOST_CAST_ROWS rows in the dtype of `out`, and a k that is a
 // multiple of 8. The GEMM casts those itself, as SP24_CAST_ROWS does.
 constexpr auto SP24_E4M3_BY_ROW = Sp24Dtype(16);
-constexpr int SP24_MOST_CAST_ROWS = 4;
+constexpr int SP24_MOST_CAST_ROWS = 2;  // with more, a cast of its own is faster
 
 enum Sp24Rule : int64_t {
   SP24_GIVEN_MASK,

@@ -18,6 +18,8 @@ constexpr int kFewestStepsPerSplit = 2;
 
 constexpr int kMostTilesPerSm = 2;     // with more, the persistent GEMM hides their ends
 constexpr float kCachedBytes = 25e6f;  // a larger weight leaves L2 between two waves
+// Clusters whose CTAs could share an SM often do, though others are free. Measured in FP8.
+constexpr float kCrowding = 1.3f;
 
 // A fit to an H200's times with cold weights, over layers from 768 x 768 to 4096 x 14336.
 namespace nanoseconds {
@@ -99,7 +101,9 @@ float predicted_time(const Candidate& c, int splits, int64_t ctas, int sms,
 
   const float work =
       c.warpgroups * (kPerProduct * c.tokens + kPerLoadedBlock) + kPerLoadedToken * tokens;
-  const float step = std::max(ctas_per_sm * work, waves * kShortestStep);
+  const bool may_crowd = is_fp8(args) && c.shares_sm && splits > 1;
+  const float sharers = std::max<float>(ctas_per_sm, may_crowd ? kCrowding : 1);
+  const float step = std::max(sharers * work, waves * kShortestStep);
   const float bytes = float(args.m) * args.k * Format<2>::kBlockBytes / (kBlock * kBlock);
   const int64_t reads = bytes > kCachedBytes ? std::min(token_tiles, waves) : 1;
   const float loop =

@@ -53,7 +53,6 @@ struct Tile {
 struct Shares {
   int tokens;         // of a tile: the height of the map's box, below which nothing is stored
   int steps, longer;  // of a split, and how many splits take one more
-  int ahead;
 };
 
 // The grid has a cluster for each tile, with rows along x and tokens along y. The result is of T.
@@ -62,7 +61,7 @@ class TileGemm {
  public:
   __device__ TileGemm(const Sp24GemmArgs& args, const CUtensorMap& dense_map, Shares shares,
                       uint8_t* memory)
-      : args_(args), dense_map_(dense_map), tile_tokens_(shares.tokens), ahead_(shares.ahead), memory_(memory) {
+      : args_(args), dense_map_(dense_map), tile_tokens_(shares.tokens), memory_(memory) {
     first_row_ = __clusterIdx().x * S::kRows;
     first_token_ = blockIdx.y * tile_tokens_;
     tokens_ = min(tile_tokens_, int(args.n) - first_token_);
@@ -171,10 +170,6 @@ class TileGemm {
     for (int i = 0; i < S::kWarpgroups; ++i) blocks[i] = first_block(i);
     int column = first_step_ * S::kDepth;
     Ring cursor;
-    // The first weights are on their way while the previous kernel ends, or casts the tokens.
-    if (first_token_ == 0 && !args_.choices && ahead_) {
-      for (const uint8_t* first : blocks) prefetch_bytes(first, min(own_steps_, ahead_) * S::kSlotBytes);
-    }
     wait_for_previous_kernel();
     for (const uint8_t*& first : blocks) first += rows_above() / kBlock * steps_ * S::kSlotBytes;
     for_each_step(cursor, own_steps_, [&](Ring ring, bool) {
@@ -396,7 +391,7 @@ class TileGemm {
 
   const Sp24GemmArgs& args_;
   const CUtensorMap& dense_map_;
-  const int tile_tokens_, ahead_;
+  const int tile_tokens_;
   uint8_t* const memory_;
   const uint32_t base_ = uniform(shared_address(memory_));
   const int warp_ = uniform(threadIdx.x / 32);
@@ -435,7 +430,7 @@ Status launch(const Sp24GemmArgs& args, int splits) {
   const auto stream = static_cast<cudaStream_t>(args.queue.stream);
   const cudaLaunchConfig_t config = {grid, S::kThreads, S::kSharedBytes, stream, attributes, 2};
   // The tiles share the tokens evenly, as the copy engine is slow to fill rows past the edge.
-  const Shares shares = {int(ceil_div(args.n, token_tiles)), steps / splits, steps % splits, getenv("AHEAD") ? atoi(getenv("AHEAD")) : 8};
+  const Shares shares = {int(ceil_div(args.n, token_tiles)), steps / splits, steps % splits};
   CUtensorMap dense_map = {};
   if constexpr (!S::kCasts) {
     SP24_TRY(map_matrix(dense_map, args.dense, kLineBytes / S::kDepth, args.n, args.k,

@@ -157,11 +157,6 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// Into L2, which every write passes through. So it is safe while the bytes may still change.
-__device__ inline void prefetch_bytes(const void* source, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
-}
-
 __device__ inline void load_bytes(uint32_t target, const void* source, int bytes,
                                   uint32_t barrier) {
   asm volatile(

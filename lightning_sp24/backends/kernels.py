@@ -25,7 +25,7 @@ CODES = {
 E4M3_BY_ROW: Any = "e4m3 by row"
 """In place of a packed matrix's dtype: both operands have a scale for each of their rows."""
 CODES[E4M3_BY_ROW] = 16
-MOST_CAST_ROWS = 4  # of a 16-bit operand that such a GEMM casts itself
+MOST_CAST_ROWS = 2  # of a 16-bit operand that such a GEMM casts itself
 WIDEST_NORM = 8192
 _NORM_SUMS = 1 << 21  # room for the partial sums of each gradient of its parameters
 _CUBLAS_WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper

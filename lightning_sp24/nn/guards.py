@@ -1,40 +1,38 @@
 """The facts that let our code run in place of a model's own, and whether they still hold."""
 
-import operator
+import functools
 from collections.abc import Callable
-from itertools import starmap
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-import torch
 from torch import nn
 
 from lightning_sp24.internals import pytorch
 
 
 class Guards:
-    """A list of facts, each a dictionary's item or a function's result, to check at every call."""
+    """Facts, each a dictionary's item or a function's result, to check at every call.
+
+    They are written out as one expression. Dynamo would guard each entry of a table of facts, which
+    made a compiled decoding step wait for the CPU. Here it guards the code, and each object once.
+    """
 
     def __init__(self) -> None:
-        self._mappings: list[dict[str, Any]] = []
-        self._keys: list[str] = []
-        self._calls: list[tuple[Any, ...]] = []
-        self._values: list[object] = []  # those of the items, then those of the calls
+        self._facts: dict[str, None] = {}
+        self._objects: list[object] = []
+        self._check = _function_of("True")
+
+    def hold(self) -> bool:
+        return self._check(self._objects)
 
     def expect_item(self, mapping: dict[str, Any], key: str, value: object) -> None:
         """Expect `mapping.get(key)` to be `value`."""
-        items = zip(self._mappings, self._keys, strict=True)
-        if not any(other is mapping and name == key for other, name in items):
-            self._values.insert(len(self._keys), value)
-            self._mappings.append(mapping)
-            self._keys.append(key)
+        self._expect(f"{self._name(mapping)}.get({key!r})", value)
 
     def pin(self, read: Callable[..., Any], *arguments: object) -> Any:
         """Return `read(*arguments)`, and expect it to stay the same."""
-        value = read(*arguments)
-        if (read, *arguments) not in self._calls:
-            self._calls.append((read, *arguments))
-            self._values.append(value)
+        call = f"{self._name(read)}({', '.join(map(self._name, arguments))})"
+        self._expect(call, value := read(*arguments))
         return value
 
     def pin_attribute(self, source: object, name: str) -> Any:
@@ -61,22 +59,31 @@ class Guards:
         self.pin_attribute(cls, "forward")
         self.pin_attribute(cls, "__call__")
 
-    def hold(self) -> bool:
-        if torch.compiler.is_compiling():  # the same, in terms that Dynamo can trace and so guard
-            found = [self._mappings[i].get(key) for i, key in enumerate(self._keys)]
-            found += [read(*arguments) for read, *arguments in self._calls]
-            return all(map(_is_same, found, self._values))
-        found = [*map(dict.get, self._mappings, self._keys), *starmap(operator.call, self._calls)]
-        return found == self._values
+    def _expect(self, found: str, value: object) -> None:
+        if isinstance(value, dict):
+            self._add(f"len({found}) == {len(value)}" if value else f"{found} == {{}}")
+            for key, entry in value.items():
+                self._add(f"{found}.get({key!r}) is {self._name(entry)}")
+        else:
+            # Dynamo 2.11 can trace neither `==` on a Python module or a method, nor `is` on a list.
+            has_identity = value is None or isinstance(value, ModuleType | MethodType)
+            self._add(f"{found} {'is' if has_identity else '=='} {self._name(value)}")
+
+    def _add(self, fact: str) -> None:
+        self._facts[fact] = None
+        self._check = _function_of(" and ".join(self._facts))
+
+    def _name(self, value: object) -> str:
+        if value is None or type(value) in (bool, str):
+            return repr(value)
+        if not any(known is value for known in self._objects):
+            self._objects.append(value)
+        return f"objects[{[known is value for known in self._objects].index(True)}]"
 
 
-def _is_same(found: Any, expected: Any) -> bool:
-    if isinstance(expected, dict):
-        same = all(found.get(key) is value for key, value in expected.items())
-        return same and len(found) == len(expected)
-    # Dynamo 2.11 can trace neither `==` on a Python module or a method, nor `is` on a list.
-    has_identity = expected is None or isinstance(expected, ModuleType | MethodType)
-    return found is expected if has_identity else found == expected
+@functools.cache  # so that blocks of one kind share their code, and so their compiled graph
+def _function_of(expression: str) -> Callable[[list[object]], bool]:
+    return eval(f"lambda objects: {expression}")
 
 
 def _typed_attribute(source: object, name: str) -> tuple[type, object]:

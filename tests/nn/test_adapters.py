@@ -273,7 +273,8 @@ def test_a_frozen_weight_is_saved_as_it_is(run_of, options):
     model, x = in_16_bits(adapt(Gated())), torch.randn(3, 48).bfloat16().requires_grad_()
     run_of(model, **options)
     with torch.autocast("cpu", torch.bfloat16):
-        saved = [tensor for tensor in model(x).grad_fn.saved_tensors if tensor is not None]
+        y = model(x)  # torch 2.11 frees a node with its output
+    saved = [tensor for tensor in y.grad_fn.saved_tensors if tensor is not None]
     assert {type(tensor) for tensor in saved if tensor.numel() > 48 * 80 / 4} == {nn.Parameter}
 
 

@@ -81,7 +81,7 @@ def test_every_streaming_configuration(tile):
 @pytest.mark.parametrize("shape", [(10, 16), (130, 1168), (70, 9232)], ids=str)
 def test_the_streaming_gemm_casts_few_tokens_itself(shape, dtype):
     weight, packed = weight_of(*shape, dtype)
-    for splits, tokens in ((1, 4), (2, 1), (3, 3), (8, 2), (0, 1)):
+    for splits, tokens in ((1, 2), (2, 1), (3, 2), (8, 2), (0, 1)):
         assert_gemm(STREAMING - splits, weight, packed, tokens, casts=True)
 
 
