@@ -20,6 +20,7 @@ from lightning_sp24 import convert, pack_for_inference, restore
 
 PROMPT, NEW_TOKENS, PREFILL, REQUESTS = 32, 256, 4096, 64
 _WARM_UPS, _ROUNDS = 2, 4
+_CACHE: Any = {"num_blocks": 4 * REQUESTS, "max_batch_tokens": REQUESTS * PROMPT}
 
 
 def run(config: Any, device: torch.device, new_tokens: int = NEW_TOKENS) -> Table:
@@ -90,7 +91,7 @@ def _serve(requests: list[list[int]], new_tokens: int, model: Any) -> None:
     results = model.generate_batch(
         requests,
         transformers.GenerationConfig(max_new_tokens=new_tokens, eos_token_id=-1),
-        transformers.ContinuousBatchingConfig(use_cuda_graph=True, max_memory_percent=0.1),
+        transformers.ContinuousBatchingConfig(use_cuda_graph=True, **_CACHE),
         progress_bar=False,
         persistent_manager=True,  # so that the timed rounds replay the graphs of the first
     )
