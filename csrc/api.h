@@ -8,7 +8,7 @@
 
 #include <stdint.h>
 
-#define SP24_INTERFACE_VERSION 13
+#define SP24_INTERFACE_VERSION 14
 #define SP24_EXPORT extern "C" __attribute__((visibility("default")))
 
 enum Sp24Dtype : int64_t { SP24_BF16, SP24_FP16, SP24_FP32, SP24_E4M3, SP24_E5M2 };
@@ -199,17 +199,23 @@ struct Sp24LogSumExpArgs {
   float* out;
 };
 
-// weight * (softmax - the label's indicator) * (slope - curvature * logit^2), and zero in a row
-// whose weight is. The result's `top` is an unbiased estimate, and no form is FP8.
+// The sum of up to two terms, times slope - curvature * logit^2:
+//   weight * (softmax - the label's indicator)
+//   teacher's weight * (softmax(logits / temperature) - softmax(teacher / temperature))
+// A term is absent if its weights are null, and zero in a row whose weight is. The result's `top`
+// is an unbiased estimate, and no form is FP8. fp32 logits take the second term alone, and give
+// only `plain`, in fp32.
 struct Sp24LossGradientArgs {
   Sp24Queue queue;
   int64_t rows, cols;
   Sp24Dtype dtype;
-  void* logits;  // contiguous
-  const float* log_sums;
+  Sp24Matrix logits;
   const int64_t* labels;
-  const float* weights;
-  double slope, curvature;
+  const float *log_sums, *weights;
+  Sp24Dtype teacher_dtype;
+  Sp24Matrix teacher;
+  const float *teacher_log_sums, *teacher_weights;  // the first as SP24_DIVERGENCE writes them
+  double temperature, slope, curvature;
   uint64_t* noise_key;
   Sp24Result result;
 };
@@ -265,17 +271,17 @@ struct Sp24AddArgs {
   void* out;
 };
 
-// Each counted row's Kullback-Leibler divergence of the student's softmax from the teacher's, and
-// the first softmax minus the second. Other rows give zeros, and are not read.
+// Each counted row's Kullback-Leibler divergence of the student's softmax from the teacher's.
+// Other rows give zeros, and are not read.
 struct Sp24DivergenceArgs {
   Sp24Queue queue;
   int64_t rows, cols;
   Sp24Dtype student_dtype, teacher_dtype;
   double temperature;
-  const void *student, *teacher;  // contiguous
+  Sp24Matrix student, teacher;  // each row is contiguous
   const bool* counted;
   float* by_row;
-  void* gradient;  // as the student's logits
+  float* log_sums;  // [rows, 2]: of the student's and of the teacher's logits over the temperature
 };
 
 struct Sp24Weight {

@@ -1,5 +1,5 @@
-// Distillation's loss and its gradient. A block reads its row of logits twice, first for the two
-// softmaxes' denominators. No probability is stored.
+// Distillation's loss, in one pass over both models' logits. It is the teacher's mean of the gap
+// between the two logits, less the gap between their log-sums. cross_entropy.cu has its gradient.
 #include "pack/softmax.cuh"
 
 namespace sp24 {
@@ -7,48 +7,34 @@ namespace {
 
 using namespace softmax;
 
+// A class that the teacher bans adds nothing, although its gap is infinite or NaN.
+__device__ float weighted(float share, float gap) { return share == 0.0f ? 0.0f : share * gap; }
+
 template <class Student, class Teacher>
 __global__ void __launch_bounds__(kThreads, 2)
-    sp24_divergence_kernel(const Sp24DivergenceArgs args, float slope) {
+    sp24_divergence_kernel(const Sp24DivergenceArgs args, float coldness) {
   const int64_t row = blockIdx.x;
-  const int cols = args.cols;
-  const auto* student = static_cast<const Student*>(args.student) + row * cols;
-  const auto* teacher = static_cast<const Teacher*>(args.teacher) + row * cols;
-  auto* gradient = static_cast<Student*>(args.gradient) + row * cols;
-  if (!args.counted[row]) {
-    for (int col = threadIdx.x; col < cols; col += kThreads) gradient[col] = Student(0.0f);
-    if (threadIdx.x == 0) args.by_row[row] = 0.0f;
-    return;
-  }
-
-  Softmax own(slope), theirs(slope);
-  float own_logits[kLoadsInFlight], their_logits[kLoadsInFlight];
-  for (int first = threadIdx.x; first < cols; first += kSpan) {
-    load(own_logits, student, first, cols);
-    load(their_logits, teacher, first, cols);
-    own.add(own_logits);
-    theirs.add(their_logits);
-  }
-  own.pool();
-  theirs.pool();
-
-  // Backwards, as the end of the row is the most likely to be still in L2.
-  float bits = 0.0f;
-  for (int first = (cols - 1) / kSpan * kSpan + threadIdx.x; first >= 0; first -= kSpan) {
-    load(own_logits, student, first, cols);
-    load(their_logits, teacher, first, cols);
+  const int cols = args.counted[row] ? args.cols : 0;
+  Softmax own(coldness), theirs(coldness);
+  float gaps = 0.0f;
+  const auto add = [&](const Logits& student, const Logits& teacher) {
+    own.add(student);
+    gaps = weighted(theirs.add(teacher), gaps);
 #pragma unroll
     for (int j = 0; j < kLoadsInFlight; ++j) {
-      const float log_own = own.log_chance(own_logits[j]);
-      const float log_theirs = theirs.log_chance(their_logits[j]);
-      const float target = exp2f(log_theirs);
-      if (target != 0.0f) bits += target * (log_theirs - log_own);
-      const int col = first + j * kThreads;
-      if (col < cols) gradient[col] = Student(exp2f(log_own) - target);
+      gaps += weighted(theirs.share(teacher.values[j]), teacher.values[j] - student.values[j]);
     }
-  }
-  bits = block_sum(bits);
-  if (threadIdx.x == 0) args.by_row[row] = bits * std::numbers::ln2_v<float>;
+  };
+  read_rows(cols, add,
+            static_cast<const Student*>(args.student.data) + row * args.student.row_stride,
+            static_cast<const Teacher*>(args.teacher.data) + row * args.teacher.row_stride);
+  own.pool();
+  gaps = block_sum(weighted(theirs.pool(), gaps));
+  if (threadIdx.x != 0) return;
+  const float divergence = gaps / theirs.sum() * coldness + (own.log_sum() - theirs.log_sum());
+  args.by_row[row] = cols ? divergence : 0.0f;
+  args.log_sums[2 * row] = cols ? own.log_sum() : 0.0f;
+  args.log_sums[2 * row + 1] = cols ? theirs.log_sum() : 0.0f;
 }
 
 }  // namespace
@@ -58,7 +44,7 @@ Status divergence(const Sp24DivergenceArgs& args) {
   return with_type(args.student_dtype, [&](auto student) {
     return with_type(args.teacher_dtype, [&](auto teacher) {
       return enqueue(sp24_divergence_kernel<decltype(student), decltype(teacher)>, args.rows,
-                     kThreads, args.queue, args, float(std::numbers::log2e / args.temperature));
+                     kThreads, args.queue, args, float(1 / args.temperature));
     });
   });
 }

@@ -125,15 +125,24 @@ class LowRank(NamedTuple):
     scale: Tensor
 
 
-class CrossEntropy(NamedTuple):
-    """What the gradient of a head's output depends on. The tensors have a row for each token."""
+class Term(NamedTuple):
+    """A cross-entropy or a divergence of some logits. The tensors have a row for each token."""
+
+    targets: Tensor
+    """The labels, or the teacher's logits."""
+    log_sums: Tensor
+    """The logarithm of each softmax's denominator. With a teacher, the student's and its own."""
+    weights: Tensor
+    """The factor on each softmax minus its target, in fp32. Where it is zero, nothing is read."""
+    temperature: float = 1.0
+
+
+class Loss(NamedTuple):
+    """What the gradient of a head's output depends on. It has one term, or the sum of both."""
 
     logits: Tensor
-    log_sums: Tensor
-    """The logarithm of each softmax's denominator."""
-    labels: Tensor
-    weights: Tensor
-    """The gradient of each token's loss, in fp32. Where it is zero, nothing else is read."""
+    cross_entropy: Term | None
+    divergence: Term | None
     slope: float = 1.0
     curvature: float = 0.0
     """A logit's derivative by the head's output is `slope - curvature * logit ** 2`."""

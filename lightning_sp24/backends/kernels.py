@@ -96,19 +96,6 @@ def cast_rows(matrix: Tensor, activation: int | None) -> tuple[Tensor, Tensor]:
     return out, scales
 
 
-def divergence(
-    student: Tensor, teacher: Tensor, counted: Tensor, temperature: float
-) -> tuple[Tensor, Tensor]:
-    """Each row's KL divergence, and the student's probabilities minus the teacher's."""
-    inputs = [tensor.contiguous() for tensor in (student, teacher, counted)]
-    by_row = student.new_empty(len(student), dtype=torch.float32)
-    gradient = student.new_empty(student.shape)
-    options = CODES[student.dtype], CODES[teacher.dtype], as_word(temperature)
-    tensors = map(address, (*inputs, by_row, gradient))
-    launch(Operation.DIVERGENCE, student, *student.shape, *options, *tensors)
-    return by_row, gradient
-
-
 def norm(
     how: Norm,
     x: Tensor,

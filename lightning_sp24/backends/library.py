@@ -7,7 +7,7 @@ import sys
 from array import array
 from pathlib import Path
 
-INTERFACE_VERSION = 13
+INTERFACE_VERSION = 14
 FILE_NAME = "libsp24.so"
 _CUDA_13 = 13000  # as the driver counts
 

@@ -13,8 +13,8 @@ from lightning_sp24.backends.base import (
     FP8_FORWARD,
     FP8_LINE,
     Activating,
-    CrossEntropy,
     Forms,
+    Loss,
     LowRank,
     Norm,
     Packed,
@@ -147,12 +147,26 @@ class NativeBackend(ReferenceBackend):
         launch(Operation.LOG_SUM_EXP, out, *logits.shape, CODES[logits.dtype], *tensors)
         return out
 
-    def loss_gradient(self, loss: CrossEntropy, forms: Forms) -> Prepared:
-        logits = loss.logits
+    def divergence(
+        self, logits: Tensor, teacher: Tensor, counted: Tensor, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        both = [side if side.stride(1) == 1 else side.contiguous() for side in (logits, teacher)]
+        by_row = logits.new_empty(len(logits), dtype=torch.float32)
+        log_sums, counted = by_row.new_empty((len(logits), 2)), counted.contiguous()
+        options = CODES[logits.dtype], CODES[teacher.dtype], as_word(temperature)
+        words = *strided(both[0]), *strided(both[1]), *map(address, (counted, by_row, log_sums))
+        launch(Operation.DIVERGENCE, logits, *logits.shape, *options, *words)
+        return by_row, log_sums
+
+    def loss_gradient(self, loss: Loss, forms: Forms) -> Prepared:
+        logits, labelled, taught, *derivative = loss
         result, fields = self.empty_result(logits, logits.shape, logits.dtype, forms)
         key = noise.key(logits.device) if forms.top or forms.estimate else None
-        words = *map(address, loss[:4]), *map(as_word, loss[4:]), *map(address, (key, *fields))
-        launch(Operation.LOSS_GRADIENT, logits, *logits.shape, CODES[logits.dtype], *words)
+        teacher, *by_row, temperature = taught or (logits, None, None, 1.0)
+        words = CODES[logits.dtype], *strided(logits), *map(address, (labelled or [None] * 3)[:3])
+        words += CODES[teacher.dtype], *strided(teacher), *map(address, by_row)
+        words += *map(as_word, (temperature, *derivative)), *map(address, (key, *fields))
+        launch(Operation.LOSS_GRADIENT, logits, *logits.shape, *words)
         return result
 
     def add(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:

@@ -4,6 +4,7 @@ Its storage is the masked matrix itself. Backends trust their arguments, which `
 check.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,8 +19,8 @@ from lightning_sp24.backends.base import (
     FP8_FORWARD,
     FP8_LINE,
     Activating,
-    CrossEntropy,
     Forms,
+    Loss,
     LowRank,
     Norm,
     Packed,
@@ -187,13 +188,33 @@ class ReferenceBackend:
     def log_sum_exp(self, logits: Tensor, counted: Tensor) -> Tensor:
         return widen(logits).logsumexp(1).where(counted, 0)
 
-    def loss_gradient(self, loss: CrossEntropy, forms: Forms) -> Prepared:
+    def divergence(
+        self, logits: Tensor, teacher: Tensor, counted: Tensor, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        """Each counted row's Kullback-Leibler divergence, and the `log_sums` of its `Term`."""
+        own, theirs = (widen(side) / temperature for side in (logits, teacher))
+        log_sums = torch.stack((own.logsumexp(1), theirs.logsumexp(1)), 1)
+        # In place, as passes over the vocabulary are much of a small model's step.
+        gaps = own.sub_(log_sums[:, :1]).sub_(theirs.sub_(log_sums[:, 1:]))
+        # A banned class gives NaN, and adds nothing. A logit that has overflowed spoils its row.
+        by_row = 0 * log_sums.sum(1) - gaps.mul_(theirs.exp_()).nansum(1)
+        return by_row.where(counted, 0), log_sums.where(counted.unsqueeze(1), 0)
+
+    def loss_gradient(self, loss: Loss, forms: Forms) -> Prepared:
         """The gradient of a head's output. Here `top` is an unbiased estimate too."""
-        logits, weights = widen(loss.logits), loss.weights.unsqueeze(1)
-        is_label = loss.labels.unsqueeze(1) == torch.arange(logits.shape[1], device=logits.device)
-        errors = (logits - loss.log_sums.unsqueeze(1)).exp() - is_label.to(logits.dtype)
+        logits, terms = widen(loss.logits), []
+        if term := loss.cross_entropy:
+            errors = _chances(logits, term.log_sums, 1)
+            errors[torch.arange(len(errors), device=errors.device), term.targets] -= 1
+            terms.append(_weighted_(errors, term.weights))
+        if term := loss.divergence:
+            errors = _chances(logits, term.log_sums[:, 0], term.temperature)
+            errors -= _chances(term.targets, term.log_sums[:, 1], term.temperature)
+            terms.append(_weighted_(errors, term.weights))
+        total = functools.reduce(Tensor.add_, terms)
         slopes = loss.slope - loss.curvature * logits.square() if loss.curvature else loss.slope
-        plain = (weights * slopes * errors).where(weights != 0, 0).to(loss.logits.dtype)
+        is_zero = total == 0  # and so it stays, whatever the logit
+        plain = total.mul_(slopes).masked_fill_(is_zero, 0).to(loss.logits.dtype)
         prepared = self.prepare(plain, plain.dtype, None, forms._replace(top=False))
         return prepared._replace(top=estimate.along_rows(plain) if forms.top else None, plain=plain)
 
@@ -295,6 +316,15 @@ def fp8_factor(dtype: torch.dtype, headroom: int) -> float:
 def scale_for(amax: Tensor, dtype: torch.dtype, headroom: int) -> Tensor:
     bound = amax.clamp(min=1e-24) * fp8_factor(dtype, headroom)
     return (bound.view(torch.int32) & 0x7F800000).view(torch.float32)
+
+
+def _chances(logits: Tensor, log_sums: Tensor, temperature: float) -> Tensor:
+    return torch.add(-log_sums.unsqueeze(1), logits, alpha=1 / temperature).exp_()
+
+
+def _weighted_(errors: Tensor, weights: Tensor) -> Tensor:
+    """Selected as well as multiplied, as a row that does not count can hold NaN."""
+    return errors.mul_(weights.unsqueeze(1)).masked_fill_(weights.unsqueeze(1) == 0, 0)
 
 
 def _standardize(how: Norm, x: Tensor) -> tuple[Tensor, Tensor]:

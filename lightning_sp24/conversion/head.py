@@ -7,6 +7,7 @@ the head and the loss, so no family's scaling or capping has to be known by name
 import inspect
 import operator
 from collections.abc import Iterator
+from types import MethodType
 from typing import Any
 
 import torch
@@ -15,15 +16,39 @@ from torch import Tensor, nn
 
 from lightning_sp24 import backends, ops
 from lightning_sp24.conversion.override import Override
-from lightning_sp24.core.head import Head, cross_entropy
+from lightning_sp24.core.head import Head, token_losses
 from lightning_sp24.internals import huggingface, pytorch
 from lightning_sp24.nn.guards import full_name, is_unpatched
 
 _CALL = "sp24_head"
+_ALIGNED_CLASSES, _PADDED_CLASSES = 8, 64
+
+
+def align_head(model: Any) -> None:
+    """Gives a frozen head with an odd vocabulary aligned GEMMs, which are several times faster.
+
+    The logits keep their shape and values, and only their rows lie further apart.
+    """
+    head = model.get_output_embeddings()
+    if _is_plain(head) and head.out_features % _ALIGNED_CLASSES and not head.weight.requires_grad:
+        head.forward = MethodType(_padded_forward, head)
+
+
+def _padded_forward(head: nn.Linear, x: Tensor) -> Tensor:
+    padding = -head.out_features % _PADDED_CLASSES
+    bias = None if head.bias is None else F.pad(head.bias, (0, padding))
+    return F.linear(x, F.pad(head.weight, (0, 0, 0, padding)), bias)[..., : head.out_features]
+
+
+def _is_plain(head: nn.Module) -> bool:
+    is_own = vars(head).get("forward") in (None, MethodType(_padded_forward, head))
+    return type(head) is nn.Linear and is_own and is_unpatched(nn.Linear)
 
 
 class _MarkedHead(Override):
     """Notes each call on the autograd node of its result, where the loss finds it."""
+
+    is_open = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         layer: Any = self._module
@@ -31,7 +56,7 @@ class _MarkedHead(Override):
         if torch.compiler.is_compiling() or not (args and ops.all_eager(args[0], layer.weight)):
             return logits
         # A hook may gather the weight for backward, or watch a gradient.
-        if logits.grad_fn is not None and not pytorch.has_call_hooks(layer):
+        if self.is_open and logits.grad_fn is not None and not pytorch.has_call_hooks(layer):
             notes = logits.grad_fn.metadata
             notes[_CALL] = Head(args[0], layer.weight, layer.bias), args[0]._version
             # A loss that is kept after backward keeps its nodes, and must not keep the input.
@@ -42,20 +67,23 @@ class _MarkedHead(Override):
 class FusedLoss:
     """A model's `loss_function`. The model's own gets all but the eager training calls."""
 
-    is_open = False
-    estimates = False
-    """Whether the head's backward GEMMs may take 2:4 estimates of the gradient."""
+    _is_open = False
 
     def __init__(self, model: Any, backend: str) -> None:
         self._model, self._backend, self._own = model, backend, model.loss_function
         self._was_set = huggingface.LOSS_FUNCTION in vars(model)
         head = model.get_output_embeddings()
-        is_plain = type(head) is nn.Linear and "forward" not in vars(head)
-        self._head = _MarkedHead(head, "forward") if is_plain and is_unpatched(nn.Linear) else None
+        self._head = _MarkedHead(head, "forward") if _is_plain(head) else None
         model.loss_function = self
 
+    def switch(self, is_open: bool, estimates: bool = False) -> None:
+        """With `estimates`, the head's backward GEMMs may take 2:4 estimates of the gradient."""
+        self._is_open = is_open
+        if self._head is not None:
+            self._head.is_open = estimates
+
     def remove(self) -> None:
-        self.is_open = False
+        self.switch(False)
         if self._head is not None:
             self._head.remove()
         if self._model.loss_function is self:
@@ -67,7 +95,7 @@ class FusedLoss:
         return operator.getitem, ([self._own], 0)  # a copy of the model gets its own function
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        fuses = not torch.compiler.is_compiling() and self.is_open and _is_known(self._own)
+        fuses = not torch.compiler.is_compiling() and self._is_open and _is_known(self._own)
         loss = self._fused(*args, **kwargs) if fuses else None
         return self._own(*args, **kwargs) if loss is None else loss
 
@@ -88,15 +116,12 @@ class FusedLoss:
         is_plain = ops.all_eager(logits, targets) and logits.is_contiguous()
         if not (fits and is_plain and logits.requires_grad and targets.dtype == torch.int64):
             return None
-        backend, head = backends.for_masks(self._backend, device, logits.dtype), _head_of(logits)
-        outputs = min(head.x.numel(), logits.numel()) if head and self.estimates else 0
-        pays = outputs and backends.for_layer(backend, self._backend, outputs) == backend
-        if not (pays and backends.sparsity_pays(self._backend, device)):
-            head = None
+        backend = backends.for_masks(self._backend, device, logits.dtype)
+        head = estimating_head(logits, backend, self._backend)
         if not (logits.itemsize == 2 if backend == "native" else head):
             return None  # it would be no faster, and give the same
         counted = (targets := targets.to(device)) != ignore_index
-        total = cross_entropy(logits, targets, counted, backend, head).sum()
+        total = token_losses(logits, targets, counted, backend, head).sum()
         divisor = counted.sum() if num_items_in_batch is None else num_items_in_batch
         return total / (divisor.to(device) if isinstance(divisor, Tensor) else divisor)
 
@@ -117,6 +142,14 @@ def _is_known(loss: Any) -> bool:
         loss = loss.__wrapped__
     is_torchs = full_name(F.cross_entropy) == "torch.nn.functional.cross_entropy"
     return is_torchs and huggingface.is_causal_loss(loss)
+
+
+def estimating_head(logits: Tensor, backend: str, requested: str) -> Head | None:
+    """The head that gave the logits, if estimates of their gradient are allowed, and pay."""
+    head = _head_of(logits) if logits.itemsize == 2 or backend != "native" else None
+    outputs = min(head.x.numel(), logits.numel()) if head else 0
+    is_large = outputs and backends.for_layer(backend, requested, outputs) == backend
+    return head if is_large and backends.sparsity_pays(requested, logits.device) else None
 
 
 def _head_of(logits: Tensor) -> Head | None:

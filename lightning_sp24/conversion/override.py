@@ -36,17 +36,17 @@ class Override:
         return getattr(type(self._module), self._name)(self._module, *args, **kwargs)
 
     def remove(self) -> None:
-        self._drop_from(vars(self._module))
+        self.drop_from(vars(self._module))
 
     def _state_of_module(self) -> dict[str, Any]:
-        return self._drop_from(dict(type(self._module).__getstate__(self._module)))
+        return self.drop_from(dict(type(self._module).__getstate__(self._module)))
 
     def _replica_of_module(self) -> nn.Module:
         replica = type(self._module)._replicate_for_data_parallel(self._module)
-        self._drop_from(vars(replica))
+        self.drop_from(vars(replica))
         return replica
 
-    def _drop_from(self, state: dict[str, Any]) -> dict[str, Any]:
+    def drop_from(self, state: dict[str, Any]) -> dict[str, Any]:
         for name, attribute in self._attributes.items():
             if state.get(name) is attribute:
                 del state[name]

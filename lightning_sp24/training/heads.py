@@ -29,11 +29,11 @@ class Heads(Feature):
         in_use = {weight.phase_gemms for weight in self._weights} if self._losses else set()
         estimates = any(gemms.training_only and gemms.wgrad.method == MVUE for gemms in in_use)
         for loss in self._losses:
-            loss.is_open, loss.estimates = in_use != {DENSE}, estimates and self._may_estimate
+            loss.switch(in_use != {DENSE}, estimates and self._may_estimate)
 
     def end_batch(self, ends_step: bool) -> None:
         for loss in self._losses:
-            loss.is_open = False
+            loss.switch(False)
 
     def finish(self, remember: bool) -> None:
         for loss in self._losses:

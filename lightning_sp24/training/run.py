@@ -85,6 +85,7 @@ class Run:
 
         estimates = any(phase.wgrad.method == MVUE for layer in gemms.values() for phase in layer)
         students = [weight.store for weight in weights.values() if weight.is_trained]
+        heads = Heads(setup, weights.values())  # before the distiller wraps the models' losses
         self.distiller = distiller.Distiller(setup, students, ranks) if options.distills else None
         start, has_baseline = timeline.first_sparse_step, options.distill is not True
         self._calibrator = Calibrator(setup, weights, ranks, start, total_steps)
@@ -100,7 +101,7 @@ class Run:
             self.masking,
             SparseOperands(weights, setup.mlps, timeline, ranks),
             self._fusion,
-            *([] if self.distiller else [Heads(setup, weights.values())]),
+            heads,
         ]
         if saved is None:
             self._calibrator.start()

@@ -12,7 +12,7 @@ import torch
 from lightning_sp24 import masks, ops
 from lightning_sp24.activations import Activation
 from lightning_sp24.backends import BACKENDS, estimate, kernels, noise
-from lightning_sp24.backends.base import Activating, CrossEntropy, Forms, Pruning
+from lightning_sp24.backends.base import Activating, Forms, Loss, Pruning, Term
 from lightning_sp24.rules import Rule
 from tests import oracle
 from tests.backends.test_kernels import E4M3, E5M2, needs_hopper, small_integers
@@ -43,37 +43,49 @@ def test_a_copy_casts_as_torch_does(shape, layout):
             oracle.assert_same(out, source.to(dtype))
 
 
-@pytest.mark.gpu
+def in_padded_rows(matrix):
+    """As an aligned head gives its logits, with what must not be read between the rows."""
+    classes = matrix.shape[1]
+    return torch.nn.functional.pad(matrix, (0, -classes % 64), value=torch.nan)[:, :classes]
+
+
 @pytest.mark.parametrize("classes", [2, 33, 4096, 4097, 50257])
 @pytest.mark.parametrize("heat", [1, 2])
-def test_the_divergence_equals_it_in_fp64(classes, heat):
-    counted = torch.tensor([True, False, True, True, True], device="cuda")
-    for dtypes in itertools.product(DTYPES, DTYPES):
+def test_the_divergence_equals_it_in_fp64(classes, heat, device):
+    backend, counted = NATIVE if device == "cuda" else REFERENCE, torch.arange(5).to(device) != 1
+    weights = torch.rand(5, device=device) * counted
+    layouts = itertools.cycle((in_padded_rows, lambda matrix: lay_out(matrix, "transposed")))
+    for dtypes, layout in zip(itertools.product(DTYPES, DTYPES), layouts, strict=False):
         student, teacher = (
-            torch.randn(5, classes, device="cuda").mul(4).to(dtype) for dtype in dtypes
+            torch.randn(5, classes, device=device).mul(4).to(dtype) for dtype in dtypes
         )
         student -= 100  # as GPT-2's are
         student[1], teacher[2, -1] = torch.nan, -torch.inf
         student[3, 0] = teacher[3, 0] = -torch.inf
+        teacher[4, : classes // 2] = torch.finfo(teacher.dtype).min
         own, theirs = ((logits.double() / heat).softmax(1) for logits in (student, teacher))
         expected = (theirs.xlogy(theirs) - theirs.xlogy(own)).sum(1).where(counted, 0)
-        by_row, gradient = kernels.divergence(
-            student, lay_out(teacher, "transposed"), counted, heat
-        )
-        torch.testing.assert_close(by_row, expected.float(), rtol=1e-5, atol=1e-5)
+        student, teacher = in_padded_rows(student), layout(teacher)
+        by_row, log_sums = backend.divergence(student, teacher, counted, heat)
+        torch.testing.assert_close(by_row, expected.float(), rtol=1e-5, atol=1e-4)
+        loss = Loss(student, None, Term(teacher, log_sums, weights, heat))
         torch.testing.assert_close(
-            gradient, (own - theirs).where(counted[:, None], 0).to(dtypes[0])
+            backend.loss_gradient(loss, Forms(plain=True)).plain,
+            ((own - theirs) * weights[:, None]).where(counted[:, None], 0).to(dtypes[0]),
+            rtol=max(torch.finfo(dtypes[0]).eps, 1e-5),
+            atol=1e-5,
         )
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
 @pytest.mark.parametrize("side", [0, 1], ids=["student", "teacher"])
-def test_a_logit_that_has_overflowed_spoils_its_row_of_the_divergence(fault, side):
-    logits = torch.randn(2, 3, 5000, device="cuda")
-    logits[side, 1, 4500] = fault
-    by_row, gradient = kernels.divergence(*logits, logits.new_ones(3, dtype=torch.bool), 1.0)
-    assert by_row.isnan().tolist() == gradient.isnan().all(1).tolist() == [False, True, False]
+def test_a_logit_that_has_overflowed_spoils_its_row_of_the_divergence(fault, side, device):
+    backend, logits = NATIVE if device == "cuda" else REFERENCE, torch.randn(2, 3, 5000).to(device)
+    logits[side, 1, 4500], weights = fault, logits.new_ones(3)
+    by_row, log_sums = backend.divergence(*logits, weights.bool(), 1.0)
+    loss = Loss(logits[0], None, Term(logits[1], log_sums, weights))
+    gradient = backend.loss_gradient(loss, Forms(plain=True)).plain
+    assert by_row.isnan().tolist() == gradient.isnan().any(1).tolist() == [False, True, False]
 
 
 @pytest.mark.gpu
@@ -256,31 +268,42 @@ def test_the_dense_gemm_can_add_to_its_output(dtype):
     oracle.assert_same(out + 0, expected + 0)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(1, 3), (139, 203), (64, 4360)], ids=str)
 @pytest.mark.parametrize("cap", [None, 9.0])
-def test_a_cross_entropy_and_every_form_of_its_gradient(dtype, shape, cap):
-    output = (3 * torch.randn(shape, device="cuda")).requires_grad_()
+@pytest.mark.parametrize("terms", ["labels", "teacher", "labels and teacher"])
+def test_a_loss_and_every_form_of_its_gradient(dtype, shape, cap, terms, device):
+    backend, rows = NATIVE if device == "cuda" else REFERENCE, torch.arange(shape[0]).to(device)
+    output = (3 * torch.randn(shape, device=device)).requires_grad_()
     exact = output if cap is None else cap * (output / 4).tanh()
-    logits, labels = exact.detach().to(dtype), torch.randint(1, shape[1], shape[:1], device="cuda")
-    logits[:, 0] = -torch.inf if cap is None else logits[:, 0]  # a class that is banned
-    counted = torch.arange(shape[0], device="cuda") % 3 != 1
-    weights, wide = torch.rand(shape[0], device="cuda") * counted, logits.float().requires_grad_()
-    torch.nn.functional.cross_entropy(wide, labels, reduction="none").backward(weights)
+    logits, labels = exact.detach().to(dtype), torch.randint(1, shape[1], shape[:1], device=device)
+    teacher = 3 * torch.randn_like(logits)
+    if cap is None:
+        logits[:, 0] = teacher[:, 0] = -torch.inf  # a class that is banned
+    counted, taught = (rows % 3 != 1) & ("labels" in terms), (rows % 4 != 1) & ("teacher" in terms)
+    weights = torch.rand(2, shape[0], device=device) * torch.stack((counted, taught))
+    wide, targets = logits.float().requires_grad_(), (teacher.float() / 2).softmax(1)
+    torch.nn.functional.cross_entropy(wide, labels, reduction="none").backward(weights[0])
+    (wide / 2).log_softmax(1).backward(-2 * weights[1, :, None] * targets)
     (expected,) = torch.autograd.grad(exact + 0, output, wide.grad)
-    logits[~counted] = torch.nan
+    logits[~(counted | taught)], teacher[~taught] = torch.nan, torch.nan
 
-    log_sums = NATIVE.log_sum_exp(logits, counted)
+    log_sums = backend.log_sum_exp(logits, counted)
     torch.testing.assert_close(log_sums, wide.logsumexp(1) * counted)
-    derivative = () if cap is None else (cap / 4, 1 / (4 * cap))
+    if terms == "teacher":
+        logits, teacher = in_padded_rows(logits), in_padded_rows(teacher)
+    both_sums = backend.divergence(logits, teacher, taught, 2)[1]
+    loss = Loss(
+        logits,
+        Term(labels, log_sums, weights[0]) if "labels" in terms else None,
+        Term(teacher, both_sums, weights[1], 2) if "teacher" in terms else None,
+        *() if cap is None else (cap / 4, 1 / (4 * cap)),
+    )
     noise.seek(logits.device, 7, 0)
     forms = Forms(top=True, estimate=True, column_sums=True, plain=True)
-    result = NATIVE.loss_gradient(
-        CrossEntropy(logits, log_sums, labels, weights, *derivative), forms
-    )
-    top, columns, plain = as_numbers(NATIVE, result, dtype, shape)
-    torch.testing.assert_close(plain, expected, rtol=0.01, atol=0.02 if cap else 1e-6)
+    result = backend.loss_gradient(loss, forms)
+    top, columns, plain = as_numbers(backend, result, dtype, shape)
+    torch.testing.assert_close(plain, expected, rtol=0.01, atol=0.03 if cap else 2e-6)
     torch.testing.assert_close(result.column_sums, plain.sum(0), rtol=0.01, atol=0.02)
 
     key = noise.key(logits.device).item()

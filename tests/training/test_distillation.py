@@ -45,18 +45,15 @@ from tests.training.teachers import (
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("heat", [1, 2])
 @pytest.mark.parametrize("backend", ["auto", "reference"])
-def test_the_divergence_in_chunks_equals_it_whole(dtype, heat, backend, device, monkeypatch):
-    monkeypatch.setattr(losses, "CHUNK_ENTRIES", 100)
+def test_the_divergence_equals_torchs(dtype, backend, device):
     student, teacher = (3 * torch.randn(3, 7, 33, device=device).to(dtype) for _ in range(2))
     counted = torch.rand(3, 7, device=device) < 0.7
     student[~counted], teacher[..., 5] = torch.nan, -torch.inf
     exact = student.double().requires_grad_()
-    target = F.softmax(teacher[counted].double() / heat, -1)
-    own = F.log_softmax(exact[counted] / heat, -1)
-    expected = heat**2 * F.kl_div(own, target, reduction="sum")
-    ours = losses.divergence(student.requires_grad_(), teacher, counted, heat, backend)
+    target = F.softmax(teacher[counted].double(), -1)
+    expected = F.kl_div(F.log_softmax(exact[counted], -1), target, reduction="sum")
+    ours = losses.divergence(student.requires_grad_(), teacher, counted, backend)
     (ours / 3 + expected / 3).backward()
     assert ours.item() == pytest.approx(expected.item(), rel=1e-5)
     torch.testing.assert_close(student.grad, exact.grad.to(dtype))

@@ -67,7 +67,7 @@ def is_fused(loss):
     nodes = [loss.grad_fn]
     for _ in range(2):
         nodes = [source for node in nodes for source, _ in node.next_functions if source]
-    return any("_CrossEntropy" in node.name() for node in nodes)
+    return any("_Loss" in node.name() for node in nodes)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

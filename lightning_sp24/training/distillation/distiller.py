@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_sp24 import distributed
+from lightning_sp24.backends.base import Term
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.errors import listing
 from lightning_sp24.internals import sharding
@@ -146,7 +147,7 @@ class Distiller(Feature):
         if calls.is_decoder(call.module) and call.argument("attention_mask") is not None:
             counted = counted & F.pad(counted[:, 1:], (0, 1))  # the next token is real too
         targets = teacher.predict(self._teacher_for(call), call, logits)
-        total = losses.divergence(logits, targets, counted, 1, self._backend)
+        total = losses.divergence(logits, targets, counted, self._backend)
         return self._watched(self._mean(total, counted.sum().clamp(min=1)))
 
     def statistics(self) -> dict[str, float]:
@@ -216,15 +217,23 @@ class Distiller(Feature):
             return loss
         real = calls.real_tokens(call, logits)
         is_mean = call.kwargs.get("num_items_in_batch") is None
-        both = logits.detach(), teacher.predict(self._teacher_for(call), call, logits)
+        targets = teacher.predict(self._teacher_for(call), call, logits)
+
+        def teach(student: Tensor, weights: Tensor) -> Term:
+            weights = weights.view(targets.shape[:-1])
+            counted, factor = losses.weigh(labelled := weights != 0, real, is_mean)
+            weights = weights * (factor * labelled.sum())
+            total, term = losses.term(student, targets, counted, weights, self._backend)
+            self._report(counted.sum(), total)
+            return term
+
+        if (node := weighting.fused_reader(readers, logits)) is not None:
+            node.teach = teach  # so one kernel writes the sum of both gradients
+            return loss
+        student = logits.detach()
 
         def gradient(weights: Tensor) -> Tensor:
-            counted, factor = losses.weigh(labelled := weights != 0, real, is_mean)
-            total, gradient = losses.with_gradient(
-                *both, counted, losses.TEMPERATURE, self._backend
-            )
-            self._report(counted.sum(), total)
-            return gradient.mul_((weights * (factor * labelled.sum())).unsqueeze(-1))
+            return losses.gradient(student, teach(student, weights), self._backend)
 
         return weighting.add_gradient(loss, logits, readers, gradient)
 

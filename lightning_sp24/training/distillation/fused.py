@@ -52,7 +52,7 @@ class Term:
     ) -> list[Tensor | None]:
         """From the scores' gradients, those of the student's hidden states and then its head."""
         pairs = zip(upstream, self._factors, strict=False)
-        weight = sum((part.abs() * factor).sum() for part, factor in pairs if part is not None)
+        weight: Any = sum((part.abs() * factor).sum() for part, factor in pairs if part is not None)
         hidden, own = inputs[0], [*map(self._cast, inputs[1:])]
         theirs = [*map(self._cast, self._theirs.weights)]
         trained = {
@@ -68,12 +68,12 @@ class Term:
                 targets = self._theirs(self._hidden[tokens], theirs)
                 with torch.enable_grad():
                     logits = self._own(rows, own)
-            divergence, gradient = losses.with_gradient(
-                logits, targets, self._counted[tokens], losses.TEMPERATURE, self._backend
-            )
+            counted = self._counted[tokens]
+            divergence, term = losses.term(logits, targets, counted, weight, self._backend)
             total += divergence
+            gradient = losses.gradient(logits, term, self._backend)
             sums[0][tokens], *parts = torch.autograd.grad(
-                logits, [rows, *trained.values()], gradient.mul_(weight), allow_unused=True
+                logits, [rows, *trained.values()], gradient, allow_unused=True
             )
             for place, part in zip(trained, parts, strict=True):
                 if part is not None:

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from lightning_sp24.conversion.override import Override
 from lightning_sp24.internals import pytorch
 from lightning_sp24.internals.sharding import is_dtensor
 from lightning_sp24.pruning.isolation import bare_copy
@@ -27,6 +28,8 @@ class Head:
         """The head's parameters and buffers, whole. Gradients flow from them to the model's own."""
         for path, part in self._copy.named_modules():
             original = decoder.get_submodule(path)
+            if override := Override.of(part):  # which would call the original
+                override.drop_from(vars(part))
             for name in (
                 () if part is self._backbone else (*original._parameters, *original._buffers)
             ):

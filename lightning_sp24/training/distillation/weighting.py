@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_sp24.core.head import is_cross_entropy
 from lightning_sp24.internals import pytorch
 from lightning_sp24.training.distillation import calls
 
@@ -20,6 +21,7 @@ Edge = tuple[Any, int]
 Reader = Callable[[Tensor], Tensor]
 """From the gradient that reaches an edge, the weight in the loss of each row of the logits."""
 Readers = list[tuple[Edge, Reader]]
+_LOGITS = 2  # their place among the tensors of `token_losses`
 _SECOND_TERM = (
     "`distill` counts and scales tokens as the loss's cross-entropy does, and cannot tell that "
     "from another term of the same logits: {}. Mixed labels can be given to one `cross_entropy` "
@@ -62,16 +64,28 @@ def find_readers(loss: Tensor, call: calls.Call, logits: Tensor) -> Readers | No
             dim = node._saved_dim - 2**64 * (node._saved_dim >= 2**63)  # torch gives it unsigned
             paths = _paths(edge, goal) if shape[dim] == logits.shape[-1] else ()
             readers += ((edge, partial(_read_softmax, dim, path[1:])) for path in paths)
+        elif is_cross_entropy(node):
+            scored = node.next_functions[_LOGITS]
+            paths = _paths(scored, goal) if _shape(scored)[-1] == logits.shape[-1] else ()
+            read = partial(_read_fused, node.counted, _shape(scored))
+            readers += ((edge, partial(read, path)) for path in paths)
         elif node is goal[0] and not shape and is_plain_mean:
             # One compiled graph holds the head and the loss, so only the labels can be seen.
             readers.append((edge, partial(_spread, labels.to(logits.device) >= 0)))
     return _cross_entropies(readers, [node for node, _ in edges], logits.shape[-1])
 
 
+def fused_reader(readers: Readers, logits: Tensor) -> Any:
+    """The node of the one cross-entropy, if that is ours, and takes the logits as they are."""
+    ((node, _), _), *others = readers
+    is_fused = is_cross_entropy(node) and node.next_functions[_LOGITS] == _source(logits)
+    return node if is_fused and not others else None
+
+
 def _cross_entropies(readers: Readers, nodes: list[Any], classes: int) -> Readers:
     """Those that look up labels or, if none does, those that are linear in their log-softmax."""
     own = {edge[0] for edge, _ in readers}
-    labelled, nonlinear, targeted = set[Any](), set[Any](), set[Any]()
+    labelled, nonlinear, targeted = set(filter(is_cross_entropy, own)), set[Any](), set[Any]()
     for node in nodes:
         inputs, name = _inputs(node), node.name()
         if name.startswith(("NllLoss", "GatherBackward", "IndexBackward")):
@@ -127,6 +141,13 @@ def _read_softmax(dim: int, path: list[tuple[Edge, int]], gradient: Tensor) -> T
     return marks.any(-1) * (weights.sum() / weights.count_nonzero().clamp(min=1))
 
 
+def _read_fused(
+    counted: Tensor, shape: list[int], path: list[tuple[Edge, int]], gradient: Tensor
+) -> Tensor:
+    by_class = (gradient.where(counted, 0) / shape[-1]).view(*shape[:-1], 1)
+    return _read_softmax(-1, path, by_class.expand(shape))
+
+
 def _spread(counted: Tensor, gradient: Tensor) -> Tensor:
     return counted * (gradient.float() / counted.sum().clamp(min=1))
 
@@ -158,5 +179,6 @@ def add_gradient(
     for (node, source), reader in readers:
         node.register_prehook(partial(read, source, reader))
     head.register_prehook(add)
-    # Beside a loss in one compiled graph the logits get no gradient, and a hook cannot make one.
-    return loss + logits[..., :0].sum().to(loss.dtype) if node is head else loss
+    # Beside a compiled or fused loss the logits may get no gradient, and a hook cannot make one.
+    is_skipped = node is head or is_cross_entropy(node)
+    return loss + logits[..., :0].sum().to(loss.dtype) if is_skipped else loss
