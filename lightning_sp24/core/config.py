@@ -12,6 +12,8 @@ Target = Literal["weight", "activation"]
 Fp8 = bool | Literal["all"]
 TRAINING_ONLY = ("auto+wgrad", "auto", "none")
 """The `gemms` of a phase in which the model is the plain dense one."""
+UNDER_ROWWISE_MASK = ("forward+auto+wgrad", "forward+auto")
+"""The `gemms` that add those sparse backward GEMMs to a row-wise mask, which gives none itself."""
 
 
 class LayerConfig(NamedTuple):
@@ -60,15 +62,18 @@ class LayerConfig(NamedTuple):
 
         A layer that `opens_mlp` feeds an activation, so its output's gradient may be nearly sparse.
         """
+        is_rowwise = self.target == "weight" and not self.rule.transposable
+        if named in UNDER_ROWWISE_MASK and not is_rowwise:
+            named = None
         if named is None or (self.target, named) == ("activation", "auto"):
             named = "forward+dgrad+wgrad" if self.weight_grad == MVUE else "forward+dgrad"
         sparse = named.split("+") if enabled and self.target else []
         fp8 = self.fp8 == "all" or bool(self.fp8 and sparse)
         dense = Gemm(fp8=fp8)
         wgrad = Gemm("gradient", MVUE, fp8) if "wgrad" in sparse else dense
+        dgrad = dense.top_of("gradient") if opens_mlp and "auto" in sparse else dense
         if enabled and named in TRAINING_ONLY:
-            dgrad = dense.top_of("gradient") if opens_mlp and "auto" in sparse else dense
-            return Gemms(dense, dgrad, wgrad, training_only=True)
+            return Gemms(dense, dgrad, wgrad, training_only=True, only_for_speed=True)
         if "forward" not in sparse:
             # No other GEMM shares this mask, so it need not be transposable.
             dgrad = Gemm("weight", Rule.ROWWISE_ABS, fp8) if "dgrad" in sparse else dense
@@ -76,6 +81,8 @@ class LayerConfig(NamedTuple):
 
         forward = Gemm("weight" if self.target == "weight" else "input", self.rule, fp8)
         mode = GradientMode(gradient or self.gradient)
+        if "auto" in sparse:
+            return Gemms(forward, dgrad, wgrad, mode, only_for_speed=True)
         if self.target == "weight":
             # The transpose of a row-wise mask is not 2:4, so its GEMM unpacks the matrix.
             return Gemms(forward, forward if self.rule.transposable else Gemm(), wgrad, mode)

@@ -40,6 +40,8 @@ class Gemms(NamedTuple):
     """What flows back to the entries that forward prunes."""
     training_only: bool = False
     """Whether all this only makes training faster, and the model is the plain dense one."""
+    only_for_speed: bool = False
+    """Whether the sparse GEMMs that the model does not need give way where they are no faster."""
 
     @property
     def masks_weight(self) -> bool:
@@ -59,7 +61,7 @@ class Gemms(NamedTuple):
 
     def in_16_bits(self) -> "Gemms":
         forward, dgrad, wgrad = (Gemm(gemm.sparse, gemm.method) for gemm in self[:3])
-        return Gemms(forward, dgrad, wgrad, self.gradient, self.training_only)
+        return Gemms(forward, dgrad, wgrad, *self[3:])
 
     def on_dense_kernels(self) -> "Gemms":
         """The same model, without the approximations that only sparse or FP8 kernels repay."""

@@ -141,10 +141,11 @@ cached_plan = functools.lru_cache(maxsize=8192)(make_plan)
 
 def gemms_on(device: torch.device, backend: str, gemms: Gemms) -> Gemms:
     """The GEMMs that this device runs. Those that are sparse only for speed may become dense."""
-    if not gemms.training_only or backends.sparsity_pays(backend, device, gemms.has_fp8):
+    if not gemms.only_for_speed or backends.sparsity_pays(backend, device, gemms.has_fp8):
         return gemms
     dense = Gemm(fp8=gemms.has_fp8)
-    return Gemms(dense, dense, dense, training_only=True)
+    forward = dense if gemms.training_only else gemms.forward
+    return Gemms(forward, dense, dense, gemms.gradient, gemms.training_only)
 
 
 def _plan_layer(
@@ -178,7 +179,7 @@ def _plan_layer(
         gemms = gemms.in_16_bits()
     # In FP8 or in an MLP, the pass that packs a gradient runs in any case.
     repays_packing = gemms.forward.fp8 or outputs is None or in_features >= backends.FEWEST_INPUTS
-    may_choose = gemms.training_only and request.backend == "auto" and backend == "native"
+    may_choose = gemms.only_for_speed and request.backend == "auto" and backend == "native"
     if may_choose and not repays_packing:
         gemms = gemms.on_dense_kernels()
 

@@ -21,6 +21,7 @@ from lightning_sp24.recovery import replicas
 from lightning_sp24.recovery.checkpoints import Checkpoints
 from lightning_sp24.recovery.feed import Feed
 from lightning_sp24.training import learning_rate
+from lightning_sp24.training.schedule import Phase
 from lightning_sp24.training.session import Sparse24Session
 
 _WARM_UP_STEPS, _SCORINGS = 20, 8
@@ -74,10 +75,11 @@ class Recovery:
         width = max(min(weight.shape[-2:]) for weight in dense)
         peak = learning_rate.to_recover(dense, feed.tokens(feed.per_step), width)
         warm_up = min(_WARM_UP_STEPS * feed.per_step, feed.examples / 10)
-        if feed.rows is not None and tokens >= _TOKENS_TO_COMPILE:
-            self._compile()
+        compiles = feed.rows is not None and tokens >= _TOKENS_TO_COMPILE
         layers = [name.removesuffix(".weight") for name in self._pruned]
         options: Any = {"recipe": "keep", "layers": layers, "distill": self._teacher}
+        if not self._is_gpu:  # which would only emulate the sparse backward GEMMs, slowly
+            options["schedule"] = [Phase(0, "dense", mask_interval=None)]
         session = Sparse24Session(self._student, optimizer, **options)
         resumed = ", from a checkpoint" if drawn else ""
         print(
@@ -91,6 +93,8 @@ class Recovery:
                 rise, fall = (drawn + feed.per_step) / warm_up, 1 - drawn / feed.examples
                 optimizer.param_groups[0]["lr"] = peak * min(rise, 1) * fall
                 self._step(session, optimizer, feed.step(drawn))
+                if compiles and session.step == 1:  # which has settled the blocks' GEMMs
+                    self._compile()
                 before, drawn = drawn, drawn + feed.per_step
                 bar.update(min(feed.tokens(drawn), tokens) - bar.n)
                 if _SCORINGS * drawn // feed.examples > _SCORINGS * before // feed.examples:

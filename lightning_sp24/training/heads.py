@@ -12,13 +12,13 @@ from lightning_sp24.weights.state import WeightState
 
 class Heads(Feature):
     """A head follows the layers: it is plain while they are, and takes estimates where they do so
-    only for speed, unless the user has named the layers.
+    only for speed. Naming layers rules that out, unless it only says which of them are masked.
     """
 
     def __init__(self, setup: Setup, weights: Iterable[WeightState]) -> None:
         self._weights = list(weights)
         excluded = {layer.module for layer in setup.decisions if layer.reason == EXCLUDED}
-        self._may_estimate = not any(layer.is_named for layer in setup.decisions)
+        self._are_named = any(layer.is_named for layer in setup.decisions)
         self._losses = [
             FusedLoss(model, setup.converter.config.backend)
             for model in language_models(setup.model)
@@ -27,9 +27,10 @@ class Heads(Feature):
 
     def begin_batch(self, batch: Batch) -> None:
         in_use = {weight.phase_gemms for weight in self._weights} if self._losses else set()
-        estimates = any(gemms.training_only and gemms.wgrad.method == MVUE for gemms in in_use)
+        fast = (gemms for gemms in in_use if gemms.only_for_speed and gemms.wgrad.method == MVUE)
+        estimates = any(gemms.masks_weight or not self._are_named for gemms in fast)
         for loss in self._losses:
-            loss.switch(in_use != {DENSE}, estimates and self._may_estimate)
+            loss.switch(in_use != {DENSE}, estimates)
 
     def end_batch(self, ends_step: bool) -> None:
         for loss in self._losses:

@@ -95,8 +95,10 @@ class Options:
     def phases(
         self, recipe: Recipe, total_steps: int | None, begun: Sequence[int] = ()
     ) -> tuple[Phase, ...]:
-        recipe = recipe if self._may_estimate else recipe.with_exact_wgrad()
-        return self._schedule or recipe.phases(total_steps, begun)
+        return self._schedule or self.allowed(recipe).phases(total_steps, begun)
+
+    def allowed(self, recipe: Recipe) -> Recipe:
+        return recipe if self._may_estimate else recipe.with_exact_wgrad()
 
     def _check_gemms(self, phase: Phase) -> None:
         masks_all = isinstance(phase.gemms, str) and has_masks(phase)

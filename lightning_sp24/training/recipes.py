@@ -38,6 +38,11 @@ class Recipe:
     """Whether the tail goes on from the masked weights, which spares it a jump in the loss."""
     takes_attention: bool = False
     """Whether layers="auto" takes attention too."""
+    frozen_gemms: str | None = "forward+auto+wgrad"
+    """The sparse GEMMs under a frozen mask, such as that of a weight that was 2:4 already."""
+
+    def frozen_phase(self, start: int = 0) -> Phase:
+        return Phase(start, "dense", mask_interval=None, gemms=self.frozen_gemms)
 
     def phases(self, total_steps: int | None, begun: Sequence[int] = ()) -> tuple[Phase, ...]:
         """A resumed run keeps the phases that have `begun` at these steps, whatever its length."""
@@ -53,7 +58,7 @@ class Recipe:
         if self.tail_from == 0:
             return (Phase(start, gemms=self.tail_gemms),)
         if self.is_frozen:
-            main = Phase(start, "dense", mask_interval=None)
+            main = self.frozen_phase(start)
         else:
             decay = self.masked_decay * min(max(steps - 2000, 0) / 8000, 1)
             main = Phase(start, masked_decay=decay, gemms=self.gemms)
@@ -66,7 +71,8 @@ class Recipe:
         def exact(gemms: str | None) -> str | None:
             return "dgrad" if gemms == "wgrad" else gemms and gemms.removesuffix("+wgrad")
 
-        return replace(self, gemms=exact(self.gemms), tail_gemms=exact(self.tail_gemms))
+        main, tail, frozen = map(exact, (self.gemms, self.tail_gemms, self.frozen_gemms))
+        return replace(self, gemms=main, tail_gemms=tail, frozen_gemms=frozen)
 
 
 _DECAY = 2e-4

@@ -7,11 +7,12 @@ from dataclasses import KW_ONLY, dataclass, field, fields
 from itertools import pairwise
 from typing import Any
 
-from lightning_sp24.core.config import TRAINING_ONLY
+from lightning_sp24.core.config import TRAINING_ONLY, UNDER_ROWWISE_MASK
 from lightning_sp24.errors import check_choice, is_positive_int, plain_number, warn
 from lightning_sp24.gradient_mode import GradientMode
 
-GEMMS = ("forward+dgrad+wgrad", "forward+dgrad", "dgrad+wgrad", "dgrad", "wgrad", *TRAINING_ONLY)
+GEMMS: tuple[str, ...] = ("forward+dgrad+wgrad", "forward+dgrad", "dgrad+wgrad", "dgrad", "wgrad")
+GEMMS += *TRAINING_ONLY, *UNDER_ROWWISE_MASK
 
 
 def _is_number(value: object) -> bool:
@@ -32,6 +33,7 @@ class Phase:
         gemms: Which GEMMs are sparse: "forward+dgrad+wgrad", "forward+dgrad", "dgrad+wgrad",
             "dgrad" or "wgrad". Without "forward" there is no mask, and the model stays dense.
             "auto+wgrad" and "auto" are those of the "speedup" recipe, and "none" those of "dense".
+            "forward+auto+wgrad" and "forward+auto" add that backward pass to a row-wise mask.
             A mapping from the strings of `layers` to these leaves the layers that it does not name
             dense. By default, forward and dgrad are sparse, and wgrad follows `weight_grad`.
     """

@@ -26,7 +26,7 @@ from lightning_sp24.training import phase_gemms, pretrained, stacks, support
 from lightning_sp24.training.checkpoint.format import SavedRun
 from lightning_sp24.training.keep import find_fixed_masks, refuse_unkept
 from lightning_sp24.training.options import Options
-from lightning_sp24.training.recipes import ASSUMED_STEPS, RECIPES
+from lightning_sp24.training.recipes import ASSUMED_STEPS
 from lightning_sp24.training.schedule import Phase, has_masks
 from lightning_sp24.weights.layer_state import LayerState
 from lightning_sp24.weights.state import WeightState
@@ -103,7 +103,8 @@ class Setup:
     @property
     def fixed_phase(self) -> Phase | None:
         """The phase of layers that were found to be 2:4, whatever the others' schedule."""
-        return None if self.options.recipe == "keep" else RECIPES["keep"].phases(None)[0]
+        options = self.options
+        return None if options.recipe == "keep" else options.allowed(self.recipe).frozen_phase()
 
     def phases(self, total_steps: int | None, saved: SavedRun | None) -> tuple[Phase, ...]:
         if self.fixed_phase and all(layer.name in self.fixed for layer in self.chosen):
@@ -119,9 +120,9 @@ class Setup:
         configs = {layer.name: self._config_of(layer) for layer in self.chosen}
         stores = {layer.name: self.stores[layer.module] for layer in self.chosen}
         gemms = phase_gemms.by_layer(self.model, configs, stores, self.mlps, phases)
-        if phase := self.fixed_phase:
-            for name in self.fixed:
-                gemms[name] = [configs[name].gemms(gradient=phase.gradient)] * (len(phases) + 1)
+        if self.fixed and (phase := self.fixed_phase):
+            kept = phase_gemms.by_layer(self.model, configs, stores, self.mlps, [phase])
+            gemms |= {name: kept[name][:1] * (len(phases) + 1) for name in self.fixed}
         backend = self.converter.config.backend
         for name, store in stores.items():
             gemms[name] = [gemms_on(store.device, backend, asked) for asked in gemms[name]]

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_sp24.core.gemms import Gemms
+from lightning_sp24.core.gemms import Gemm, Gemms
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.gradient_mode import GradientMode
 from lightning_sp24.training.checkpoint.format import SavedRun
@@ -118,8 +118,7 @@ class SparseOperands(Feature):
 
 def _under_verdict(gemms: Gemms, is_last: bool, prunes: bool) -> Gemms:
     """A phase's GEMMs, which prune the first layers' gradients and not the last layer's input."""
-    if not gemms.training_only:
-        return gemms
-    if is_last and prunes:
+    if is_last and prunes and gemms.training_only:
         return gemms._replace(forward=gemms.forward.top_of("input"), gradient=GradientMode.DENSE)
-    return gemms if is_last or prunes else gemms._replace(dgrad=gemms.forward)
+    stays = is_last or prunes or gemms.dgrad.sparse != "gradient"
+    return gemms if stays else gemms._replace(dgrad=Gemm(fp8=gemms.dgrad.fp8))

@@ -117,9 +117,9 @@ class LayerState:
                 "A layer that tensor parallelism splits cannot be copied or pickled during a run. "
                 "Copy the model before the run starts, or use its state_dict()."
             )
-        *products, gradient, _ = self.gemms_of_copy()
-        gemms = [gemm._asdict() for gemm in products]  # type: ignore[union-attr]
-        fields = self.config._asdict(), gemms, gradient, self.transposed, self.usage
+        copied = self.gemms_of_copy()
+        gemms = [gemm._asdict() for gemm in copied[:3]]
+        fields = self.config._asdict(), gemms, copied.gradient, self.transposed, self.usage
         return _unpickle, (_PICKLE_VERSION, *fields)
 
 

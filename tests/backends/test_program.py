@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lightning_sp24 import backends, convert, set_sparsity
 from lightning_sp24.backends import devices, kernels, noise, program
+from lightning_sp24.backends.base import Forms, Loss, Term
 from tests import oracle
 from tests.backends.test_kernels import needs_hopper
 from tests.core.test_mlp import Gated, Plain, data, results
@@ -25,7 +26,7 @@ SETTINGS = [
 ] + [{"layers": {"*": "activation"}, "gradient": "dense"}]
 SETTINGS[:0] = [
     {"gemms": gemms, "fp8": fp8} for gemms in ("wgrad", "dgrad+wgrad") for fp8 in (False, True)
-]
+] + [{"gemms": "forward+auto+wgrad", "pattern": "rowwise", "fp8": fp8} for fp8 in (False, True)]
 
 
 def calls_of_layers(device, options):
@@ -100,7 +101,8 @@ def test_each_pass_is_one_call_that_fits_the_header(options, fewest_outputs, mon
 @pytest.mark.parametrize("kind", [Plain, Gated])
 def test_so_is_each_pass_of_an_mlp(kind, options, fewest_outputs, monkeypatch, c_calls, in_a_run):
     monkeypatch.setattr(backends, "FEWEST_OUTPUTS", fewest_outputs)
-    in_a_run(model := kind(), **options)
+    run = in_a_run(model := kind(), **options)
+    run.begin_batch(1, ends_step=True, measured=False)  # the first step measures its operands
     c_calls.clear()
     results(model, model, *data("cpu", 3, 43))
     assert_two_well_formed(c_calls)
@@ -113,6 +115,16 @@ def test_so_is_each_pass_in_dense_fp8(kind, monkeypatch, c_calls):
     set_sparsity(model, False)
     results(model, model, *data("cpu", 3, 43))
     assert_two_well_formed(c_calls)
+
+
+def test_the_launches_of_a_loss_fit_the_header(c_calls):
+    logits, weights, backend = torch.zeros(2, 8).half(), torch.ones(2), backends.BACKENDS["native"]
+    term = Term(logits, backend.divergence(logits, logits, weights.bool(), 1)[1], weights)
+    for terms in ((term, None), (None, term)):
+        backend.loss_gradient(Loss(logits, *terms), Forms(plain=True))
+    for operation, _, _, *words, _ in (array("q", code) for code, _ in c_calls):
+        fields = zip(fields_by_operation()[operation], words, strict=True)
+        assert all(not 0 < word < 4096 for is_pointer, word in fields if is_pointer)
 
 
 def test_an_unmeasured_gpu_is_named_once(monkeypatch, c_calls, force):

@@ -12,6 +12,7 @@ from tests import models, oracle
 from tests.callbacks import runs
 from tests.callbacks.runs import HuggingFaceRun, logits, small_llama
 
+EXACT = {"recipe": "keep", "schedule": [Phase(0, "dense", mask_interval=None)]}
 OPTIMIZERS = {
     "adamw": lambda p: torch.optim.AdamW(p, 1e-2, weight_decay=0.1),
     # Its update is not zero where the gradient is.
@@ -54,6 +55,7 @@ def test_a_24_checkpoint_is_detected_and_keeps_its_zeros(
     assert f"7 layers are already 2:4 ({rowwise} of them along rows" in capsys.readouterr().out
 
     resumed = make_run(small_llama(), tmp_path / "b", 4, device, optimizer=OPTIMIZERS[optimizer])
+    resumed.model.lm_head.register_forward_hook(lambda *_: None)  # so its gradient is exact too
     resumed.fit(run.checkpoint(2))
     oracle.assert_same(runs.weights(resumed.model), runs.weights(model))
 
@@ -62,7 +64,7 @@ def test_keep_equals_dense_training_with_masked_gradients(make_run, tmp_path):
     model, expected = pruned_llama(), pruned_llama()
     for weight in projections(expected).values():
         weight.register_hook(lambda grad, kept=weight != 0: grad * kept)
-    make_run(model, tmp_path, 4, recipe="keep").fit()
+    make_run(model, tmp_path, 4, **EXACT).fit()
     make_run(expected, tmp_path / "dense", 4, dense=True).fit()
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
 
@@ -264,8 +266,8 @@ def test_dora_needs_a_base_that_is_24(tmp_path):
     with pytest.raises(RuntimeError, match="does not support DoRA"):
         HuggingFaceRun(with_lora(small_llama(), use_dora=True), tmp_path, 2, recipe="prune").fit()
     sparse, dense = (
-        HuggingFaceRun(with_lora(pruned_llama(), use_dora=True), tmp_path, 2, dense=flag).fit()
-        for flag in (False, True)
+        HuggingFaceRun(with_lora(pruned_llama(), use_dora=True), tmp_path, 2, **options).fit()
+        for options in (EXACT, {"dense": True})
     )
     torch.testing.assert_close(logits(sparse.model), logits(dense.model))
 

@@ -53,6 +53,20 @@ def test_it_nears_the_dense_model_under_the_one_shot_masks(device, capsys, monke
     assert f"{report.loss_after:.3f} after recovering" in printed.out.splitlines()[-1]
 
 
+def test_an_odd_vocabulary_recovers_as_it_would_unaligned(device, monkeypatch):
+    def recovered():
+        model = runs.small_llama(initializer_range=0.2, vocab_size=67).eval()
+        return prune(model, IDS.split(4), device=device, recover_tokens=600), model
+
+    report, model = recovered()
+    monkeypatch.setattr(loop, "align_head", lambda _: None)
+    expected, plain = recovered()
+    tolerance = 1e-5 if device == "cpu" else 0.01
+    assert report.loss_after == pytest.approx(expected.loss_after, rel=tolerance)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=tolerance)
+    assert "forward" not in vars(model.lm_head)
+
+
 @pytest.fixture
 def trained_on(monkeypatch):
     """The sequences of the training steps."""

@@ -6,13 +6,16 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from transformers.loss import loss_utils
 
 from lightning_sp24 import Sparse24Session
 from lightning_sp24.backends import estimate
+from lightning_sp24.conversion.head import align_head
 from tests import models
 from tests.core.test_mlp import relative_error
+from tests.training.teachers import mixture
 
 FAMILIES = {
     "tied": ("llama", {"tie_word_embeddings": True}),
@@ -47,7 +50,7 @@ def call(model, inputs):
         return model(**inputs)
 
 
-def gradients(model, inputs, calls=1):
+def gradients(model, inputs, calls=1, loss_of=lambda output: output.loss):
     """The loss, and the mean gradients of the head's input and of its parameters."""
     head, seen = model.get_output_embeddings(), []
 
@@ -57,7 +60,7 @@ def gradients(model, inputs, calls=1):
 
     with model.model.register_forward_hook(cut):
         for _ in range(calls):
-            (loss := call(model, inputs).loss).backward()
+            (loss := loss_of(call(model, inputs))).backward()
     parameters = [part.grad / calls for part in head.parameters() if part.requires_grad]
     model.zero_grad()
     return loss, torch.stack([hidden.grad for hidden in seen]).mean(0), *parameters
@@ -86,6 +89,74 @@ def test_the_loss_is_the_models_own_and_its_gradients_are_unbiased(device, famil
     assert all(relative_error(*pair) < 0.01 for pair in zip(once[2:], expected[2:], strict=True))
     assert not vars(model).keys() & {"_loss_function"}
     assert "forward" not in vars(model.lm_head)
+
+
+def taught(device, family="tied"):
+    """A student, a teacher that differs from it, and a batch."""
+    model, teacher = (language_model(device, family) for _ in range(2))
+    for network in (model, teacher):
+        network.lm_head.weight.data *= 10
+    return model, teacher.requires_grad_(False), batch(device)
+
+
+def assert_unbiased(once, mean, expected):
+    for one, many, exact in list(zip(once, mean, expected, strict=True))[:2]:
+        assert 0.005 < relative_error(one, exact) < 0.6
+        assert relative_error(many, exact) < 0.45 * relative_error(one, exact)
+
+
+@pytest.mark.parametrize("family", ["tied", "with a bias", "capped"])
+@pytest.mark.parametrize("is_aligned", [False, True])
+def test_so_are_those_of_the_divergence(device, family, is_aligned):
+    model, teacher, inputs = taught(device, family)
+    model.lm_head.requires_grad_(not is_aligned)
+    del inputs["labels"]
+    targets = call(teacher, inputs).logits.float().softmax(2)
+
+    def in_torch(output):
+        return F.kl_div(output.logits.float().log_softmax(2), targets, reduction="sum") / (3 * 37)
+
+    loss, *expected = gradients(model, inputs, 1, in_torch)
+    for network in (model, teacher) if is_aligned else ():
+        align_head(network)
+        assert network.lm_head(torch.zeros(2, 32, device=device)).stride() == (256, 1)
+    with training(model, distill=teacher) as session:
+        (found, *once), (_, *mean) = (
+            gradients(model, inputs, calls, lambda _: session.divergence()) for calls in (1, 16)
+        )
+    assert found.item() == pytest.approx(loss.item(), rel=0.02 if device == "cuda" else 1e-4)
+    assert_unbiased(once, mean, expected)
+
+
+@pytest.mark.parametrize("family", ["tied", "capped"])
+def test_so_are_those_of_the_mixture(device, family):
+    model, teacher, inputs = taught(device, family)
+    targets, labels = call(teacher, inputs).logits[:, :-1], inputs["labels"][:, 1:]
+    _, *expected = gradients(
+        model, inputs, 1, lambda output: mixture(output.logits[:, :-1].float(), targets, labels)
+    )
+    with training(model, distill=teacher):
+        once, mean = (gradients(model, inputs, calls)[1:] for calls in (1, 16))
+    assert_unbiased(once, mean, expected)
+
+
+def test_the_teachers_term_joins_a_fused_loss_of_other_logits_than_the_outputs(device):
+    model, teacher, inputs = taught(device)
+    labels = inputs.pop("labels")
+    targets = call(teacher, inputs).logits[:, :-1]
+
+    def in_torch(output):
+        return mixture(output.logits[:, :-1].float(), targets, labels[:, 1:])
+
+    def of_a_multiple(output):
+        loss = model.loss_function(output.logits * 1.0, labels, 203)
+        assert is_fused(loss)
+        return session.distilled(loss)
+
+    _, *expected = gradients(model, inputs, 1, in_torch)
+    with training(model, distill=teacher) as session:
+        _, *found = gradients(model, inputs, 8, of_a_multiple)
+    assert max(map(relative_error, found, expected)) < 0.03
 
 
 def test_the_estimate_along_rows_is_24_and_unbiased():

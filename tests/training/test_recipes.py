@@ -9,11 +9,13 @@ from lightning_sp24.pruning.budget import calibration_steps, refit_steps
 from lightning_sp24.training.recipes import RECIPES
 from lightning_sp24.training.schedule import Timeline, has_masks, parse_schedule
 
+FROZEN = {"mask_interval": None, "gemms": "forward+auto+wgrad"}
+
 
 def test_a_recipe_scales_with_the_run():
     assert RECIPES["speedup"].phases(100) == (Phase(10, gemms="auto+wgrad"),)
     assert RECIPES["speedup"].phases(1000) == (Phase(20, gemms="auto+wgrad"),)
-    assert RECIPES["prune"].phases(1000) == (Phase(100, "dense", mask_interval=None),)
+    assert RECIPES["prune"].phases(1000) == (Phase(100, "dense", **FROZEN),)
 
 
 @given(st.sampled_from(list(RECIPES.values())), st.integers(1, 40))
@@ -33,6 +35,7 @@ def test_every_phase_runs_however_short_the_run(recipe, steps):
         ({"recipe": "sparse", "fp8": "all"}, ["forward+dgrad+wgrad"]),
         ({"fp8": "all", "weight_grad": "exact"}, ["forward+dgrad"]),
         ({"recipe": "speedup", "weight_grad": "exact"}, ["auto"]),
+        ({"recipe": "keep", "weight_grad": "exact"}, ["forward+auto"]),
         ({"recipe": "speedup", "backend": "cusparselt"}, ["auto"]),
         ({"recipe": "speedup", "layers": {"mlp": "activation"}}, ["auto", None]),
     ],
@@ -54,7 +57,7 @@ def test_masked_decay_grows_with_the_run():
 
 def test_a_run_of_unknown_length_is_sparse_throughout():
     assert RECIPES["sparse"].phases(None) == (Phase(0, masked_decay=2e-4),)
-    assert RECIPES["prune"].phases(None) == (Phase(0, "dense", mask_interval=None),)
+    assert RECIPES["prune"].phases(None) == (Phase(0, "dense", **FROZEN),)
     assert RECIPES["speedup"].phases(None) == (Phase(0, gemms="auto+wgrad"),)
 
 

@@ -92,6 +92,8 @@ class SavedRun:
         known.setdefault("begins_unheard", False)
         if known.get("calibration") is not None:
             known["calibration"] = _read(SavedCalibration, known["calibration"], "its calibration")
+        if isinstance(known.get("recipe"), Mapping):
+            known["recipe"] = {"frozen_gemms": None, **known["recipe"]}
         known["recipe"] = _read(Recipe, known.get("recipe"), "its recipe")
         run = _read(cls, known, "it")
         if run.steps_taken not in (None, run.step, run.step + 1):

@@ -67,8 +67,9 @@ def _of_gemms(weights: Sequence[WeightState], ranks: Ranks) -> dict[str, float]:
         size = rows * layer.in_features * layer.out_features
         runs = zip(gemms[:3], (layer.dtype, layer.input_grad, layer.weight_grad), strict=True)
         work += [[size * bool(gemm.sparse), size] for gemm, result in runs if result is not None]
-        if gemms.training_only and (gemms.forward.sparse or gemms.dgrad.sparse):
-            (hidden if gemms.forward.sparse else gradients).append(_energy(weight))
+        prunes_hidden = gemms.forward.sparse == "input"
+        if gemms.only_for_speed and (prunes_hidden or gemms.dgrad.sparse):
+            (hidden if prunes_hidden else gradients).append(_energy(weight))
     local = [list(map(sum, zip(*pairs, strict=True))) for pairs in (work, gradients, hidden)]
     (sparse_work, all_work), (kept, whole), activations = ranks.sum(local)
     return {
