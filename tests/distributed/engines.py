@@ -53,7 +53,7 @@ CASES = {
     "split tile": (lambda: small_llama(intermediate_size=75), {"schedule": SCHEDULE}),
     "gpt2": (seeded_gpt2, {"schedule": SCHEDULE, "pattern": "rowwise"}),
     "activations": (small_llama, {"layers": {"mlp": "weight", "*.down_proj": "activation"}}),
-    "keep": (rowwise_llama, {}),
+    "keep": (rowwise_llama, {"weight_grad": "exact"}),
     "prune": (seeded_gpt2, {"recipe": "prune", "schedule": [Phase(2, mask_interval=2)]}),
 }
 DISTILLED = {"distill": (small_llama, {"schedule": [Phase(1)], "distill": True})}

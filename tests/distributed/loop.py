@@ -22,7 +22,7 @@ CASES = {
     "sparse": {"schedule": [Phase(1, mask_interval=2, masked_decay=0.05), Phase(4, "sparse")]},
     "speedup": {"recipe": "speedup", "weight_grad": "exact"},  # each rank has its own noise
     "prune": {"recipe": "prune", "schedule": [Phase(2, mask_interval=2)]},
-    "keep": {"recipe": "keep"},
+    "keep": {"recipe": "keep", "weight_grad": "exact"},
     "trained": {"weight_grad": "exact"},
 }
 NAMED = "sparse", "speedup", "prune", "keep"

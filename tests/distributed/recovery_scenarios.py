@@ -16,6 +16,7 @@ from lightning_sp24.pruning import budget
 from tests.distributed import launch
 from tests.recovery.test_recovery import IDS, interrupt_after, llama
 from tests.training import test_distillation as distillation
+from tests.training import test_heads
 from tests.training.test_distillation_without_logits import with_fused_head
 
 LAYOUTS = ("ddp", "root", "root that frees", "head apart")
@@ -68,12 +69,29 @@ def teachers_gradients(layout, device):
     return [both - users / 3 for both, users in zip(mixed, own, strict=True)]
 
 
+def divergence_errors(frees, device):
+    """How far the gradients of the divergence are from the exact ones, with a sharded head."""
+    model, teacher, batch = test_heads.taught(device)
+    del batch["labels"]
+    mesh, seen = init_device_mesh(device, (2,)), []
+    for part in (*model.model.layers, model):
+        fully_shard(part, mesh=mesh, reshard_after_forward=frees)
+    for weight_grad in (None, "exact"):
+        with test_heads.training(model, distill=teacher, weight_grad=weight_grad) as session:
+            test_heads.call(model, batch)
+            session.divergence().backward()
+        seen.append([part.weight.grad.full_tensor() for part in (model.lm_head, model.model.norm)])
+        model.zero_grad()
+    return list(map(float, map(test_heads.relative_error, *seen)))
+
+
 def main(root, device, share, shares):
     torch.manual_seed(0)
     scenarios = [
         ("recovered", recovered, (device,)),
         ("resumed", resumed, (root, device)),
         ("other batches", with_other_batches, ()),
+        *((f"frees={frees}", divergence_errors, (frees, device)) for frees in (False, True)),
     ]
     if importlib.util.find_spec("trl"):
         scenarios += [(layout, teachers_gradients, (layout, device)) for layout in LAYOUTS]

@@ -33,6 +33,12 @@ def test_ranks_with_different_batches_are_refused(results):
     assert all("same model" in message for message in results.values("other batches"))
 
 
+def test_a_sharded_head_takes_the_estimates_unless_its_weight_is_freed(results):
+    for kept, freed in zip(*map(results.values, ("frees=False", "frees=True")), strict=True):
+        assert 0.01 < min(kept) < max(kept) < 0.6
+        assert freed[1] < 1e-3
+
+
 @pytest.mark.parametrize("layout", recovery_scenarios.LAYOUTS)
 def test_the_term_beside_a_fused_loss_is_the_whole_batchs(results, layout):
     pytest.importorskip("trl")
