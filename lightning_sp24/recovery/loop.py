@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Adam
 from tqdm import tqdm
 
+from lightning_sp24.conversion.head import align_head, language_models
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.internals.sharding import is_dtensor
 from lightning_sp24.pruning.isolation import deep_map
@@ -20,6 +21,7 @@ from lightning_sp24.recovery import replicas
 from lightning_sp24.recovery.checkpoints import Checkpoints
 from lightning_sp24.recovery.feed import Feed
 from lightning_sp24.training import learning_rate
+from lightning_sp24.training.schedule import Phase
 from lightning_sp24.training.session import Sparse24Session
 
 _WARM_UP_STEPS, _SCORINGS = 20, 8
@@ -49,6 +51,8 @@ class Recovery:
         replicas.place(
             self._teacher, torch.float32 if device.type == "cpu" else None, ranks, device
         )
+        for network in (*language_models(student), *language_models(self._teacher)):
+            align_head(network)
         named = student.named_parameters()
         self._trained = {name: weight for name, weight in named if weight.requires_grad}
         # bf16 blurs the targets: it rounds GPT-2's logits, at about -100, to halves.
@@ -71,10 +75,11 @@ class Recovery:
         width = max(min(weight.shape[-2:]) for weight in dense)
         peak = learning_rate.to_recover(dense, feed.tokens(feed.per_step), width)
         warm_up = min(_WARM_UP_STEPS * feed.per_step, feed.examples / 10)
-        if feed.rows is not None and tokens >= _TOKENS_TO_COMPILE:
-            self._compile()
+        compiles = feed.rows is not None and tokens >= _TOKENS_TO_COMPILE
         layers = [name.removesuffix(".weight") for name in self._pruned]
         options: Any = {"recipe": "keep", "layers": layers, "distill": self._teacher}
+        if not self._is_gpu:  # which would only emulate the sparse backward GEMMs, slowly
+            options["schedule"] = [Phase(0, "dense", mask_interval=None)]
         session = Sparse24Session(self._student, optimizer, **options)
         resumed = ", from a checkpoint" if drawn else ""
         print(
@@ -88,6 +93,8 @@ class Recovery:
                 rise, fall = (drawn + feed.per_step) / warm_up, 1 - drawn / feed.examples
                 optimizer.param_groups[0]["lr"] = peak * min(rise, 1) * fall
                 self._step(session, optimizer, feed.step(drawn))
+                if compiles and session.step == 1:  # which has settled the blocks' GEMMs
+                    self._compile()
                 before, drawn = drawn, drawn + feed.per_step
                 bar.update(min(feed.tokens(drawn), tokens) - bar.n)
                 if _SCORINGS * drawn // feed.examples > _SCORINGS * before // feed.examples:
