@@ -6,7 +6,7 @@ With a static cache on a GPU, transformers compiles the decoding step into a CUD
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -19,8 +19,19 @@ from benchmarks.trainers import BusyWatch
 from lightning_sp24 import convert, pack_for_inference, restore
 
 PROMPT, NEW_TOKENS, PREFILL, REQUESTS = 32, 256, 4096, 64
-_WARM_UPS, _ROUNDS = 2, 4
+_ROUNDS, _PROFILED_TOKENS = 3, 32
 _CACHE: Any = {"num_blocks": 4 * REQUESTS, "max_batch_tokens": REQUESTS * PROMPT}
+
+
+class _Job(NamedTuple):
+    tokens: int
+    work: Callable[[Any], object]
+    left_out: str = ""
+
+    def seconds(self, models: dict[str, Any]) -> dict[str, float]:
+        return {
+            name: _seconds(self.work, it) for name, it in models.items() if name != self.left_out
+        }
 
 
 def run(config: Any, device: torch.device, new_tokens: int = NEW_TOKENS) -> Table:
@@ -28,41 +39,36 @@ def run(config: Any, device: torch.device, new_tokens: int = NEW_TOKENS) -> Tabl
     torch.manual_seed(0)
     prompt = torch.randint(config.vocab_size, (1, PROMPT), device=device)
     models = _contenders(config, prompt)
-    rows: dict[str, dict[str, float]] = {name: {} for name in models}
-
-    def compare(job: str, tokens: int, work: Callable[[Any], object], *left_out: str) -> None:
-        timed = {name: model for name, model in models.items() if name not in left_out}
-        rounds = [
-            {name: _seconds(work, model) for name, model in timed.items()}
-            for _ in range(_WARM_UPS + _ROUNDS)
-        ]
-        best = {name: min(times[name] for times in rounds[_WARM_UPS:]) for name in timed}
-        for name, seconds in best.items():
-            rows[name] |= {f"{job} tokens a second": tokens / seconds}
-            rows[name] |= {f"{job} x": best["dense"] / seconds}
-
-    lengths = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
-
-    def generate(model: Any) -> None:
-        model.generate(prompt, cache_implementation="static", use_cache=True, **lengths)
-
-    for name, model in models.items():
-        rows[name]["% of dense bytes"] = 100 * _bytes(model) / _bytes(models["dense"])
+    jobs = {"generate": _Job(new_tokens, functools.partial(_generate, prompt, new_tokens, None))}
+    if device.type == "cuda":
+        text = torch.randint(config.vocab_size, (1, PREFILL), device=device)
+        requests = torch.randint(config.vocab_size, (REQUESTS, PROMPT)).tolist()
+        serve = functools.partial(_serve, requests, new_tokens)
+        jobs["prefill"] = _Job(PREFILL, functools.partial(_prefill, text))
+        jobs["batching"] = _Job(REQUESTS * new_tokens, serve, "dense FP8")  # as it is not compiled
     with torch._dynamo.config.patch(recompile_limit=32):
-        compare("generate", new_tokens, generate)
-        if device.type == "cuda":
-            requests = torch.randint(config.vocab_size, (REQUESTS, PROMPT)).tolist()
-            serve = functools.partial(_serve, requests, new_tokens)
-            compare("batching", REQUESTS * new_tokens, serve, "dense FP8")  # which is not compiled
-            text = torch.randint(config.vocab_size, (1, PREFILL), device=device)
-            compare("prefill", PREFILL, functools.partial(_prefill, text))
-            for name, model in models.items():  # last, as the profiler slows later launches
-                (watch := BusyWatch(new_tokens)).start()
-                _seconds(generate, model)
-                watch.stop()
-                rows[name]["generate GPU-busy ms a token"] = 1e3 * watch.seconds
+        for job in jobs.values():
+            job.seconds(models)  # which compiles it, and captures its graphs
+        rows = _compare(jobs, models)
+        if device.type == "cuda":  # last, as the profiler slows later launches
+            for name, model in models.items():
+                rows[name]["generate GPU-busy ms a token"] = 1e3 * _busy(prompt, new_tokens, model)
     sizes = f"width {config.hidden_size}, {config.num_hidden_layers} layers"
     return Table(f"Serving at {sizes}, {PROMPT} + {new_tokens} tokens, over dense bf16", rows)
+
+
+def _compare(jobs: dict[str, _Job], models: dict[str, Any]) -> dict[str, dict[str, float]]:
+    dense_bytes = _bytes(models["dense"])
+    rows = {
+        name: {"% of dense bytes": 100 * _bytes(it) / dense_bytes} for name, it in models.items()
+    }
+    for title, job in jobs.items():
+        rounds = [job.seconds(models) for _ in range(_ROUNDS)]
+        best = {name: min(times[name] for times in rounds) for name in rounds[0]}
+        for name, seconds in best.items():
+            rows[name][f"{title} tokens a second"] = job.tokens / seconds
+            rows[name][f"{title} x"] = best["dense"] / seconds
+    return rows
 
 
 def _contenders(config: Any, prompt: torch.Tensor) -> dict[str, Any]:
@@ -87,7 +93,31 @@ def _contenders(config: Any, prompt: torch.Tensor) -> dict[str, Any]:
     return models
 
 
+def _generate(prompt: torch.Tensor, new_tokens: int, stop_at: int | None, model: Any) -> None:
+    """Stopping early keeps the cache's size, and so the compiled graph."""
+
+    def has_enough(ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+        return ids.new_full((1,), ids.shape[1] - PROMPT == stop_at, dtype=torch.bool)
+
+    limits = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
+    criteria = [] if stop_at is None else [has_enough]
+    model.generate(
+        prompt, cache_implementation="static", use_cache=True, stopping_criteria=criteria, **limits
+    )
+
+
+def _busy(prompt: torch.Tensor, new_tokens: int, model: Any) -> float:
+    """The GPU's seconds for each of the first tokens. A profile of all would take minutes."""
+    (watch := BusyWatch(_PROFILED_TOKENS)).start()
+    _seconds(functools.partial(_generate, prompt, new_tokens, _PROFILED_TOKENS), model)
+    watch.stop()
+    return watch.seconds
+
+
 def _serve(requests: list[list[int]], new_tokens: int, model: Any) -> None:
+    """transformers finds FlashAttention 2 and 3 by itself. Without any, attention is slow."""
+    if transformers.utils.is_flash_attn_4_available():
+        model.set_attn_implementation("flash_attention_4")
     results = model.generate_batch(
         requests,
         transformers.GenerationConfig(max_new_tokens=new_tokens, eos_token_id=-1),
@@ -95,6 +125,7 @@ def _serve(requests: list[list[int]], new_tokens: int, model: Any) -> None:
         progress_bar=False,
         persistent_manager=True,  # so that the timed rounds replay the graphs of the first
     )
+    model.set_attn_implementation("sdpa")
     if sum(len(result.generated_tokens) for result in results.values()) < REQUESTS * new_tokens:
         raise RuntimeError("Continuous batching has not answered every request.")
 

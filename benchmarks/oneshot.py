@@ -16,7 +16,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from benchmarks import baselines, generation, inference
+from benchmarks import baselines, generation
 from benchmarks.clock import now
 from benchmarks.models import MODELS
 from benchmarks.table import Table
@@ -125,11 +125,9 @@ def cost(options: argparse.Namespace, device: torch.device, shape: dict[str, Any
 
 
 def serving(device: torch.device) -> Iterator[Table]:
-    yield from inference.run()
     config = copy.deepcopy(MODELS["Llama-8B-wide"].config)
-    for depth in (config.num_hidden_layers, BLOCKS_OF_7B):
-        config.num_hidden_layers = depth
-        yield generation.run(config, device)
+    config.num_hidden_layers = BLOCKS_OF_7B
+    yield generation.run(config, device)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -13,6 +13,7 @@ from lightning_sp24.errors import listing, warn
 
 FEWEST_TOKENS = 64
 _CHARACTERS_PER_TOKEN = 16  # generous, so that a piece of text fills several sequences
+_PIECES_AT_ONCE = 64  # which a tokenizer spreads over the cores
 
 
 def load(name: str, in_16_bits: bool) -> tuple[Any, Any]:
@@ -55,10 +56,11 @@ def encode(texts: Sequence[str], tokenizer: Any, tokens: int, length: int, most:
     starts = list(range(0, len(text), step))
     random.Random(0).shuffle(starts)
     ids: list[int] = []
-    for start in starts:
-        ids += tokenizer.encode(text[start : start + step], add_special_tokens=False, verbose=False)
-        if len(ids) >= most:
-            break
+    while starts and len(ids) < most:
+        pieces = [text[start : start + step] for start in starts[:_PIECES_AT_ONCE]]
+        del starts[:_PIECES_AT_ONCE]
+        for piece in tokenizer(pieces, add_special_tokens=False, verbose=False)["input_ids"]:
+            ids += piece
     if len(ids) < FEWEST_TOKENS:
         raise ValueError(
             f"--data has only {len(ids)} tokens, and calibration needs thousands. Give more text."

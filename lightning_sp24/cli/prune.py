@@ -112,7 +112,7 @@ def _prune_and_save(args: argparse.Namespace, out: Path, plan: Plan, device: tor
     if plan.folder:
         shutil.rmtree(plan.folder)
     stored = sum(file.stat().st_size for file in out.glob("*.safetensors"))
-    print(describe_scores(report))
+    print(describe_scores(report) + " (not yet rounded to FP8)" * args.fp8)
     print(f"size: {dense_bytes / 1e6:,.1f} MB before, {stored / 1e6:,.1f} MB after")
 
 

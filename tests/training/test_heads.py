@@ -155,7 +155,7 @@ def test_the_teachers_term_joins_a_fused_loss_of_other_logits_than_the_outputs(d
 
     _, *expected = gradients(model, inputs, 1, in_torch)
     with training(model, distill=teacher) as session:
-        _, *found = gradients(model, inputs, 8, of_a_multiple)
+        _, *found = gradients(model, inputs, 24, of_a_multiple)
     assert max(map(relative_error, found, expected)) < 0.03
 
 
