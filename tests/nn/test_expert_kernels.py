@@ -30,6 +30,7 @@ SETTINGS = [
     {"gemms": "dgrad+wgrad", "fp8": "all"},
     {"gemms": "", "fp8": "all"},
     {"layers": "*.experts.down_proj"},
+    {"gemms": "forward+auto+wgrad", "pattern": "rowwise", "fp8": True},
 ]
 
 

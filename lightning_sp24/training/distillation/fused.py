@@ -52,7 +52,8 @@ class Term:
     ) -> list[Tensor | None]:
         """From the scores' gradients, those of the student's hidden states and then its head."""
         pairs = zip(upstream, self._factors, strict=False)
-        weight: Any = sum((part.abs() * factor).sum() for part, factor in pairs if part is not None)
+        shares = ((part.abs() * factor).sum() for part, factor in pairs if part is not None)
+        weight = sum(shares, inputs[0].new_zeros((), dtype=torch.float32))
         hidden, own = inputs[0], [*map(self._cast, inputs[1:])]
         theirs = [*map(self._cast, self._theirs.weights)]
         trained = {
