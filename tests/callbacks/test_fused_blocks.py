@@ -162,7 +162,7 @@ def both_runs(trainer, engine, name, device, folder):
         start = learning_parameters(model)
         with (
             mock.patch.object(function, "eager", wraps=function.eager) as blocks,
-            mock.patch.object(head, "cross_entropy", wraps=head.cross_entropy) as losses,
+            mock.patch.object(head, "token_losses", wraps=head.token_losses) as losses,
             mock.patch.object(operations, "convert_to_fp32", wraps=convert) as conversions,
         ):
             loss = train()
