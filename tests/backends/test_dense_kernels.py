@@ -67,13 +67,13 @@ def test_the_divergence_equals_it_in_fp64(classes, heat, device):
         expected = (theirs.xlogy(theirs) - theirs.xlogy(own)).sum(1).where(counted, 0)
         student, teacher = in_padded_rows(student), layout(teacher)
         by_row, log_sums = backend.divergence(student, teacher, counted, heat)
-        torch.testing.assert_close(by_row, expected.float(), rtol=1e-5, atol=3e-4)
+        torch.testing.assert_close(by_row, expected.float(), rtol=1e-5, atol=1e-4)
         loss = Loss(student, None, Term(teacher, log_sums, weights, heat))
         torch.testing.assert_close(
             backend.loss_gradient(loss, Forms(plain=True)).plain,
             ((own - theirs) * weights[:, None]).where(counted[:, None], 0).to(dtypes[0]),
             rtol=max(torch.finfo(dtypes[0]).eps, 1e-5),
-            atol=3e-5,
+            atol=1e-5,
         )
 
 
@@ -303,7 +303,7 @@ def test_a_loss_and_every_form_of_its_gradient(dtype, shape, cap, terms, device)
     forms = Forms(top=True, estimate=True, column_sums=True, plain=True)
     result = backend.loss_gradient(loss, forms)
     top, columns, plain = as_numbers(backend, result, dtype, shape)
-    torch.testing.assert_close(plain, expected, rtol=0.01, atol=0.03 if cap else 1e-5)
+    torch.testing.assert_close(plain, expected, rtol=0.01, atol=0.03 if cap else 2e-6)
     torch.testing.assert_close(result.column_sums, plain.sum(0), rtol=0.01, atol=0.02)
 
     key = noise.key(logits.device).item()
