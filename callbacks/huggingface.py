@@ -64,10 +64,9 @@ class Sparse24TrainerCallback(BaseCallback, TrainerCallback):
         link.let_go()  # a run that failed has not
         link.save_with_optimizer(lambda: self._collect(args))
         Patch(link.trainer, "training_step", self._training_step)
+        link.spare_unread_outputs()
         if run.distiller:
             link.mix_losses(run.distiller.mix)
-        else:
-            link.drop_unread_outputs()
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

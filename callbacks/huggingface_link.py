@@ -137,7 +137,7 @@ class TrainerLink:
 
         Patch(trainer, "compute_loss", mixed)
 
-    def drop_unread_outputs(self) -> None:
+    def spare_unread_outputs(self) -> None:
         """Spares accelerate its fp32 copy of the logits, in calls that read the loss alone."""
         trainer: Any = self.trainer
 
@@ -149,42 +149,44 @@ class TrainerLink:
             *args: Any,
             **kwargs: Any,
         ) -> Any:
-            is_read = return_outputs or trainer.compute_loss_func or trainer.label_smoother
-            with contextlib.nullcontext() if is_read else _returning_loss_alone(model):
+            if return_outputs or trainer.compute_loss_func or trainer.label_smoother:
                 return compute(model, inputs, return_outputs, *args, **kwargs)
+            with _unconverted(model) as is_spared:
+                loss = compute(model, inputs, return_outputs, *args, **kwargs)
+            return loss.float() if is_spared and loss.itemsize == 2 else loss
 
         if full_name(trainer.compute_loss) == "transformers.trainer.Trainer.compute_loss":
             Patch(trainer, "compute_loss", compute_loss)
 
     def let_go(self) -> None:
-        for method in list(vars(self.trainer).values()):
-            if isinstance(method, Patch):
+        for name in list(attributes := vars(self.trainer)):
+            while isinstance(method := attributes.get(name), Patch):
                 method.remove()
 
 
 @contextlib.contextmanager
-def _returning_loss_alone(wrapper: nn.Module) -> Iterator[None]:
-    """Cuts the outputs of a model's next call down to the loss, unless other code may see them."""
+def _unconverted(wrapper: nn.Module) -> Iterator[bool]:
+    """Leaves the outputs of a model's next call in their dtype, unless other code may see them."""
     model = wrapper.module if type(wrapper) is DistributedDataParallel else wrapper
-    converter = huggingface.output_converter(model)
-    if converter is None or any(
-        pytorch.has_call_hooks(module)
-        or vars(module).get(pytorch.COMPILED_CALL)
-        or type(module).__call__ is not nn.Module.__call__
-        for module in (wrapper, model)
-    ):
-        yield
+    inner = huggingface.unconverted_forward(model)
+    if inner is None or _is_watched(wrapper) or _is_watched(model):
+        yield False
         return
 
-    def loss_alone(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def once(_: object, *args: Any, **kwargs: Any) -> Any:
         patch.remove()  # the model may call itself
-        outputs = forward(*args, **kwargs)
-        if isinstance(outputs, dict) and "loss" in outputs:
-            return {"loss": outputs["loss"]}
-        return outputs[:1] if isinstance(outputs, tuple) else outputs
+        return inner(*args, **kwargs)
 
-    patch = Patch(converter, huggingface.CONVERTED_FORWARD, loss_alone)
+    patch = Patch(model, "forward", once)
     try:
-        yield
+        yield True
     finally:
         patch.remove()
+
+
+def _is_watched(module: nn.Module) -> bool:
+    """Whether other code than its `forward`, and our own hooks, may run in its call."""
+    owners = (full_name(type(hook)).partition(".")[0] for hook in pytorch.call_hooks(module))
+    is_wrapped = type(module).__call__ is not nn.Module.__call__
+    is_compiled = vars(module).get(pytorch.COMPILED_CALL) is not None
+    return is_wrapped or is_compiled or any(owner != "lightning_sp24" for owner in owners)

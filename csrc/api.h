@@ -353,8 +353,8 @@ struct Sp24GemmArgs {
   // An Sp24Kernel, or 0 for the mma.sp kernel, or one of Hopper's tiled kernels, which follow it up
   // to sp24_gemm_kernel_count().
   int64_t kernel;
-  // May be null. S is then a stack of [m, k] matrices with m a multiple of 64, and this holds the
-  // index of each row of D's own. Only the streaming kernel takes it.
+  // Unless this is null, S is a stack of [m, k] matrices with m a multiple of 64, and each row of D
+  // has the index of its own here. The streaming kernel then runs, and casts any number of rows.
   const int64_t* choices;
 };
 

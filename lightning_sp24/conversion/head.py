@@ -56,7 +56,7 @@ class _MarkedHead(Override):
         if torch.compiler.is_compiling() or not (args and ops.all_eager(args[0], layer.weight)):
             return logits
         # A hook may gather the weight for backward, or watch a gradient.
-        if self.is_open and logits.grad_fn is not None and not pytorch.has_call_hooks(layer):
+        if self.is_open and logits.grad_fn is not None and not pytorch.call_hooks(layer):
             notes = logits.grad_fn.metadata
             notes[_CALL] = Head(args[0], layer.weight, layer.bias), args[0]._version
             # A loss that is kept after backward keeps its nodes, and must not keep the input.

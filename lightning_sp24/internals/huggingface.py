@@ -2,7 +2,8 @@
 
 import copy
 from collections import ChainMap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -14,8 +15,6 @@ HAS_OWN_ADAPTERS = "_hf_peft_config_loaded"
 """Set by `add_adapter`, after which a model saves its adapters alone."""
 LOSS_FUNCTION = "_loss_function"
 """Where a model keeps a `loss_function` that has been set."""
-CONVERTED_FORWARD = "model_forward"
-"""Where an `output_converter` keeps the function whose outputs it converts."""
 _CAUSAL_LOSS = (
     "float nn functional pad contiguous view to device fixed_cross_entropy "
     "logits labels vocab_size num_items_in_batch ignore_index shift_labels kwargs loss",
@@ -71,10 +70,13 @@ def is_causal_loss(loss: Any) -> bool:
     )
 
 
-def output_converter(model: nn.Module) -> object | None:
-    """What accelerate copies a model's outputs to fp32 with, unless it has been wrapped since."""
-    converter = getattr(vars(model).get("forward"), "__wrapped__", None)
-    return converter if type(converter).__name__ == "ConvertOutputsToFp32" else None
+def unconverted_forward(model: nn.Module) -> Callable[..., Any] | None:
+    """The `forward` whose outputs accelerate copies to fp32, unless that has been wrapped since."""
+    converter: Any = getattr(forward := vars(model).get("forward"), "__wrapped__", None)
+    if type(converter).__name__ != "ConvertOutputsToFp32":
+        return None
+    inner = converter.model_forward
+    return MethodType(inner, model) if isinstance(forward, MethodType) else inner
 
 
 def kept_in_fp32(model: nn.Module, dtypes: Iterable[torch.dtype]) -> set[str]:

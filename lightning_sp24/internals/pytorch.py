@@ -69,9 +69,10 @@ def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
-def has_call_hooks(module: torch.nn.Module) -> bool:
+def call_hooks(module: torch.nn.Module) -> list[object]:
     everywhere = vars(torch.nn.modules.module)
-    return any(vars(module)[hooks] or everywhere[f"_global{hooks}"] for hooks in CALL_HOOKS)
+    kinds = [vars(module)[hooks] | everywhere[f"_global{hooks}"] for hooks in CALL_HOOKS]
+    return [hook for kind in kinds for hook in kind.values()]
 
 
 def constant_operand(node: Any) -> Any:

@@ -32,8 +32,9 @@ def copies(monkeypatch):
     return found
 
 
-def make_trainer(model, folder, device="cpu", **overrides):
-    callbacks = [Sparse24TrainerCallback(recipe="speedup")]
+def make_trainer(model, folder, device="cpu", teacher=None, **overrides):
+    options = {"recipe": "speedup"} if teacher is None else {"recipe": "prune", "distill": teacher}
+    callbacks = [Sparse24TrainerCallback(**options)]
     return models.hf_trainer(
         model, callbacks, folder, device, max_steps=STEPS, bf16=True, **overrides
     )
@@ -59,16 +60,20 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("kind", MODELS)
-def test_a_training_step_makes_no_copy_and_is_the_same(device, kind, copies, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "distils"), [*zip(MODELS, [False] * 3, strict=True), ("plain", True)]
+)
+def test_a_training_step_makes_no_copy_and_is_the_same(
+    device, kind, distils, copies, tmp_path, monkeypatch
+):
     def train():
-        model = MODELS[kind](small_llama())
-        trainer = make_trainer(model, tmp_path, device, gradient_accumulation_steps=2)
+        model, teacher = MODELS[kind](small_llama()), small_llama() if distils else None
+        trainer = make_trainer(model, tmp_path, device, teacher, gradient_accumulation_steps=2)
         return trainer.train().training_loss, model.state_dict()
 
     loss, weights = train()
     assert not copies
-    monkeypatch.setattr(TrainerLink, "drop_unread_outputs", lambda _: None)
+    monkeypatch.setattr(TrainerLink, "spare_unread_outputs", lambda _: None)
     expected_loss, expected_weights = train()
     assert (len(copies), loss) == (2 * STEPS, expected_loss)
     oracle.assert_same(weights, expected_weights)
