@@ -20,7 +20,7 @@ from lightning_sp24 import convert, pack_for_inference, restore
 
 PROMPT, NEW_TOKENS, PREFILL, REQUESTS = 32, 256, 4096, 64
 _ROUNDS, _PROFILED_TOKENS = 3, 32
-_CACHE: Any = {"num_blocks": 4 * REQUESTS, "max_batch_tokens": REQUESTS * PROMPT}
+_CACHE: Any = {"num_blocks": 3 * REQUESTS, "max_batch_tokens": REQUESTS * PROMPT}
 
 
 class _Job(NamedTuple):

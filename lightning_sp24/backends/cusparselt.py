@@ -80,7 +80,9 @@ class CusparseLtBackend(NativeBackend):
         sparse_first: bool,
         out_dtype: torch.dtype | None = None,
         fp8: Scaled | None = None,
+        choices: Tensor | None = None,
     ) -> Tensor:
+        assert choices is None  # stacks take our own kernels
         count, depth = dense.shape
         if not (rows and count and depth):
             return _NATIVE.matmul(storage, rows, dense, bias, sparse_first, out_dtype)

@@ -98,6 +98,8 @@ def prune_as_planned(
     ranks = Ranks(dist.get_world_size() if plan.tokens and dist.is_initialized() else 1, target)
     if plan.tokens:  # recovery works on a replica, and only then writes to the model
         student = replicas.replica(model, is_shared=False)
+        if ranks.count == 1:  # it has to fit there later, and pruning is faster there
+            student.to(target)
         choice = oneshot.select_layers(student, **options)
     job = _Job(model, student, choice, plan, ranks, target)
     if batches is None or plan.sampled_tokens:
@@ -173,7 +175,10 @@ class _Job(NamedTuple):
             part = sampling.sample_text(writer, share, length, device, bulk_seed=1 + ranks.index)
             more_text = torch.cat(ranks.gather(part))
         pairs = zip(student.named_parameters(), model.parameters(), strict=True)
-        pruned = [name for (name, own), dense in pairs if own.dim() > 1 and not own.equal(dense)]
+        matrices = (
+            (name, own.to(dense.device), dense) for (name, own), dense in pairs if own.dim() > 1
+        )
+        pruned = [name for name, own, dense in matrices if not own.equal(dense)]
         return Start(*ranks.first((asdict(report), pruned)), text, more_text)
 
     def score(self, weights: Mapping[str, Tensor], held_out: Sequence[Batch]) -> Tensor:

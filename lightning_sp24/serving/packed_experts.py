@@ -22,6 +22,8 @@ from lightning_sp24.serving import packed, packed_gemm, row_scaling
 from lightning_sp24.weights.stack import LAST_PROJECTION, Stack, gets_sorted_tokens, has_bias
 
 _GEMMS = Gemms(Gemm("weight", Rule.ROWWISE_ABS))
+_Operand = tuple[Tensor, Tensor | None, int]
+"""A stack's storage, its scales, and the outputs of one expert."""
 _CHILD = "packed_{}"
 """The name of a stack's matrix. By the stack's own name, adapters would take it for a layer."""
 
@@ -44,8 +46,7 @@ class StackMatrix(nn.Module):
         shape = torch.Size((self.experts, self.out_features // self.experts, self.in_features))
         return shape, self.weight_dtype, self.packed.device, False
 
-    def operand(self: Any) -> tuple[Tensor, Tensor | None, int]:
-        """The storage, its scales, and the outputs of one expert."""
+    def operand(self: Any) -> _Operand:
         return self.packed, self.packed_scales, self.out_features // self.experts
 
     def as_stack(self, matrix: Tensor) -> Tensor:
@@ -57,6 +58,7 @@ class PackedExperts(GroupedExperts, PackedModule):
     """A module of experts that has a packed `StackMatrix` in place of each stack."""
 
     sp24_prefix = "Packed"
+    num_experts: int
     sp24_parameters: list[str]
     """The names of the parameters that the module had, in their order."""
 
@@ -77,7 +79,7 @@ class PackedExperts(GroupedExperts, PackedModule):
         experts = chosen.long().clamp(0, self.num_experts - 1)
 
         def project(name: str, rows: Tensor) -> Tensor:
-            weight = self._matrices_for(rows, [name])[0].operand()
+            weight: _Operand = self._matrices_for(rows, [name])[0].operand()
             y = packed_gemm.matmul_chosen(rows, *weight, experts.flatten())
             if has_bias(self):
                 y = y + getattr(self, f"{name}_bias")[experts.flatten()].to(y.dtype)
@@ -123,7 +125,8 @@ class PackedExperts(GroupedExperts, PackedModule):
                 return None
             needs_grad = x.requires_grad and torch.is_grad_enabled()
             if not needs_grad and packed_gemm.has_kernels(x.device, True):
-                return packed_gemm.matmul_fp8(x, *first.operand(), None, None, sorting.ends)
+                weight: tuple[Tensor, Tensor, int] = first.operand()
+                return packed_gemm.matmul_fp8(x, *weight, None, None, sorting.ends)
             x = row_scaling.rounded(x)
         backend, is_eager = _backend_for(x.device, first.is_fp8), ops.is_eager(x)
         requests = [

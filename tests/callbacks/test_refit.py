@@ -8,7 +8,7 @@ import transformers
 
 from lightning_sp24 import Phase, Sparse24Callback, Sparse24Warning
 from lightning_sp24.pruning.in_run import calibration
-from lightning_sp24.pruning.solve import mlp_samples, mlp_solver
+from lightning_sp24.pruning.solve import descent, mlp_samples, mlp_solver
 from tests import models, oracle
 from tests.callbacks import runs
 from tests.callbacks.runs import HuggingFaceRun, small_llama
@@ -116,13 +116,11 @@ def test_a_fit_that_does_not_help_is_dropped(monkeypatch, tmp_path):
     def weights():
         return runs.weights(HuggingFaceRun(narrow_llama(), tmp_path, 8, **OPTIONS).fit().model)
 
-    def ruined(descent):
-        return {name: weight * factor for name, weight in fitted(descent).items()}
+    def ruined(start, *_):
+        return {name: weight * factor for name, weight in start.items()}
 
     monkeypatch.setattr(mlp_solver, "_regress_last", lambda last, *_: last.sparse * factor)
-    fitted = mlp_solver._Descent.weights
-    monkeypatch.setattr(mlp_solver._Descent, "weights", ruined)
-    monkeypatch.setattr(mlp_solver._Descent, "step", lambda *_: None)
+    monkeypatch.setattr(descent, "descend", ruined)
     with monkeypatch.context() as patch:
         patch.setattr(mlp_solver, "refit", lambda *_: None)
         expected = weights()

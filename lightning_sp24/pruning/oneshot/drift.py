@@ -144,6 +144,15 @@ class Drift:
                 self._samples.add(self._sampled, pairs, pairs.device)
         self._samples.end_step()
 
+    def errors(self, dense: Recording, pruned: Recording) -> Tensor:
+        """What the last layer's output has too much of, [tokens, width], and zero for padding."""
+        missing = self._missing_output(self.last, dense, pruned)
+        if missing is None:
+            raise ValueError("The dense and the pruned block have taken different ways.")
+        _, output, real_tokens = dense.calls[self.last]
+        counts = real_rows(output, real_tokens).any(1, keepdim=True)  # so that our own NaN shows
+        return -missing.reshape(len(counts), -1).where(counts, 0)
+
     def changes(self) -> Iterator[tuple[str, Tensor]]:
         """Yields the [out, in] change of each weight that best adds what its outputs lack."""
         statistics = self._statistics

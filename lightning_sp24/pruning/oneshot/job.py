@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,14 +12,16 @@ from tqdm import tqdm
 
 from lightning_sp24.conversion import structure
 from lightning_sp24.distributed.ranks import Ranks
+from lightning_sp24.errors import warn
 from lightning_sp24.pruning import budget
-from lightning_sp24.pruning.oneshot import blocks, whole_model
+from lightning_sp24.pruning.oneshot import attention, blocks, whole_model
 from lightning_sp24.pruning.oneshot.basis import Bases
 from lightning_sp24.pruning.oneshot.batches import Batch
 from lightning_sp24.pruning.oneshot.drift import Drift, Layers, Recording, Stages, find_stages
 from lightning_sp24.pruning.oneshot.links import Link
 from lightning_sp24.pruning.oneshot.replay import Replay
 from lightning_sp24.pruning.oneshot.runner import Runner
+from lightning_sp24.pruning.solve.mlp_copy import Weights
 from lightning_sp24.pruning.solve.mlp_samples import MlpSamples
 from lightning_sp24.pruning.solve.pruner import Prunable, Pruner
 from lightning_sp24.pruning.solve.statistics import Statistics, real_rows
@@ -28,6 +30,7 @@ from lightning_sp24.weights.store import WeightStore, oriented
 
 Rules = Mapping[str, Rule | Tensor]
 """For each layer's name, what chooses its mask, or the entries that it keeps."""
+_Recordings = tuple[Recording, Recording]
 _SPREAD = "the MLP's layers do not lie in one block"
 
 
@@ -50,8 +53,9 @@ class Job:
         self._bases = Bases(runner, batches[0], unmasked, self.statistics, energies)
         writers = (link.writer for link in self._bases.links)
         self._biases = {layer: layer.bias for layer in writers if layer.bias is not None}
+        self._refits_attention = len(batches) >= attention.FEWEST_BATCHES
         self._expert_layers = structure.find_expert_layers(runner.model)
-        in_mlps = structure.find_mlp_layers(runner.model)
+        in_mlps = self._mlp_layers = structure.find_mlp_layers(runner.model)
         self.reasons = {name: _SPREAD for layer, name in names.items() if layer in in_mlps}
 
     def run(self) -> None:
@@ -74,10 +78,15 @@ class Job:
         links = [link for link in self._bases.links if link.layers <= names.keys()]
         for link in links:
             self._bases.change(link)
+        input_norms: dict[str, Tensor] = {}
+
+        def adopt(layer: nn.Module, matrix: Tensor, norms: Tensor) -> None:
+            _set_weight(layer, matrix)
+            if layer not in self._mlp_layers:
+                input_norms[names[layer]] = norms
+
         prunable = {
-            name: Prunable(
-                WeightStore(layer), self._rules[name], "auto", partial(_set_weight, layer)
-            )
+            name: Prunable(WeightStore(layer), self._rules[name], "auto", partial(adopt, layer))
             for layer, name in names.items()
         }
         samples = MlpSamples(block, names, ranks, len(self._batches), device)
@@ -89,12 +98,20 @@ class Job:
         for group in stages.groups if stages else [list(prunable)]:
             if stages:
                 drift = Drift(group, stages.writers, statistics, samples)
-                self._follow(drift, block, {name: layers[name] for name in drift.needs}, dense)
+                needed = {name: layers[name] for name in drift.needs}
+                record = partial(self._record, block, needed, drift.last, dense)
+                for batch in range(len(self._batches)):
+                    drift.see(batch, *record(batch))
                 for name, change in drift.changes():
                     _set_weight(layers[name], prunable[name].store.read() + change)
             else:
                 self._collect(block, {name: layers[name] for name in group}, samples)
             pruner.prune(group, statistics)
+            if stages and group[-1] in stages.writers:
+                is_attention = len(input_norms) > len(group) == 1 and drift.last in input_norms
+                if is_attention and self._refits_attention:
+                    self._refits_attention = self._refit_attention(input_norms, drift, record)
+                input_norms.clear()
             statistics.forget(group)
         self._stage({layers[name] for name in pruner.pruned}, links)
         self.reasons |= pruner.reasons
@@ -117,12 +134,40 @@ class Job:
                 self._dense_replay.advance(earlier)
         return stages if self._dense_replay.remembers(block) else None
 
-    def _follow(self, drift: Drift, block: nn.Module, layers: Layers, dense: blocks.Staged) -> None:
-        """Takes each batch through the dense block in the dense model, then through the pruned."""
-        for batch in range(len(self._batches)):
-            with blocks.placed(block, self._runner.device, dense):
-                wanted = Recording(self._dense_replay, block, batch, layers, drift.last)
-            drift.see(batch, wanted, Recording(self._replay, block, batch, layers, drift.last))
+    def _record(
+        self, block: nn.Module, layers: Layers, until: str, dense: blocks.Staged, batch: int
+    ) -> _Recordings:
+        """Takes a batch through the dense block in the dense model, then through the pruned."""
+        with blocks.placed(block, self._runner.device, dense), torch.no_grad():
+            wanted = Recording(self._dense_replay, block, batch, layers, until)
+        return wanted, Recording(self._replay, block, batch, layers, until)
+
+    def _refit_attention(
+        self, input_norms: Weights, drift: Drift, record: Callable[[int], _Recordings]
+    ) -> bool:
+        """Refits the layers that have these norms, and says whether that has helped."""
+        layers: Layers = {name: self.statistics.layers[name] for name in input_norms}
+        pruned = {name: oriented(it, it.weight).float() for name, it in layers.items()}
+
+        def errors_of(weights: Weights, batch: int) -> Tensor:
+            for name, layer in layers.items():
+                layer._parameters["weight"] = oriented(layer, weights[name]).to(layer.weight.dtype)
+            return drift.errors(*record(batch))
+
+        metric = self.statistics.outputs(drift.last).matrix(len(pruned[drift.last]))
+        steps, better = budget.oneshot_refit_steps(self._runner.device.type), None
+        try:
+            better = attention.refit(
+                pruned, input_norms, metric, errors_of, len(self._batches), steps
+            )
+        except Exception as error:  # memory, or the model's own code: neither should end the job
+            warn(
+                f"Pruning could not refit the attention of {drift.last}, whose layers stay pruned "
+                f"one by one. That loses more accuracy. The cause: {error!r}"
+            )
+        for name, layer in layers.items():
+            _set_weight(layer, (better or pruned)[name])
+        return better is not None
 
     def _collect(self, block: nn.Module, layers: Layers, samples: MlpSamples) -> None:
         def see(name: str, input: Tensor, output: Tensor, real_tokens: Tensor | None) -> Tensor:
@@ -137,7 +182,7 @@ class Job:
                 samples.end_step()
 
 
-def _set_weight(layer: Any, matrix: Tensor, input_norms: Tensor | None = None) -> None:
+def _set_weight(layer: Any, matrix: Tensor) -> None:
     """Gives a placed layer another weight, which never reaches the model's own."""
     weight = torch.empty_like(layer.weight).copy_(oriented(layer, matrix))
     layer._parameters["weight"] = weight.masked_fill_(weight == 0, 0)  # no negative zeros

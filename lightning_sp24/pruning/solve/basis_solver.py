@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from lightning_sp24.pruning.solve.mlp_solver import ADAM
+from lightning_sp24.pruning.solve.descent import ADAM
 
 _STEPS = 100
 _LEARNING_RATE = 0.25  # of the root mean square of a rotation's entries

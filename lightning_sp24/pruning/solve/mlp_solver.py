@@ -5,24 +5,19 @@ the errors of those before it, and they learn which of their errors the activati
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.optim.adam import adam
 
-from lightning_sp24.pruning.solve import layer_solver
+from lightning_sp24.pruning.solve import descent, layer_solver
 from lightning_sp24.pruning.solve.layer_solver import Curvature
 from lightning_sp24.pruning.solve.mlp_copy import Mlp, Weights
 
 _BATCH = 2048
 PARTS = 16  # one part of the sample is held out, and no batch is larger than a part
-# Of a weight's root mean square. A wider MLP takes less, as more updates add up in each output.
-_LEARNING_RATE, _UP_TO_WIDTH = 0.1, 128
-_WARM_UP_STEPS = 10
-ADAM: Any = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-12, "weight_decay": 0.0, "fused": True}
-ADAM |= {"amsgrad": False, "maximize": False}
+_LEARNING_RATE = 0.1
 _TOKENS_PER_INPUT = 4  # with fewer, the last layer's regression would mostly fit noise
 FEW_TOKENS = "calibration saw too few tokens"
 
@@ -59,8 +54,7 @@ def refit(
         return torch.cat([output for _, output in batches(weights, rows)])
 
     def cost(weights: Weights) -> float:
-        errors = outputs_of(weights, held_out).float() - wanted
-        return ((errors @ metric) * errors).sum().nan_to_num(torch.inf).item()
+        return descent.cost(outputs_of(weights, held_out).float() - wanted, metric)
 
     part, width, last = max(len(sample) // PARTS, 1), mlp.width, layers[mlp.last]
     metric, is_regressed = last.outputs.matrix(width), sample.shape[1] > width
@@ -69,21 +63,21 @@ def refit(
     rows, held_out = sample[:-part, :width], sample[-part:, :width]
     targets, wanted = outputs[:-part], outputs[-part:]
 
-    best = pruned = {name: layer.sparse for name, layer in layers.items()}
+    pruned = {name: layer.sparse for name, layer in layers.items()}
+    best: Weights = pruned
     if not is_regressed:
         weight = _regress_last(last, batches(pruned | {mlp.last: last.dense}, rows), targets)
         best = min(best, pruned | {mlp.last: weight}, key=cost)
 
-    descent, rate = _Descent(best, layers), _LEARNING_RATE * min(_UP_TO_WIDTH / width, 1)
     generator, size = torch.Generator(rows.device).manual_seed(0), (steps, min(part, _BATCH))
     draws = torch.randint(len(rows), size, generator=generator, device=rows.device)
-    rounded_metric = metric.to(rows.dtype)
-    for step, drawn in enumerate(draws):
-        with torch.enable_grad():
-            _, output = mlp(rows[drawn], descent.weights(), biases)
-        factor = min((step + 1) / _WARM_UP_STEPS, 1 - step / steps)
-        descent.step(output, (output - targets[drawn]) @ rounded_metric, rate * factor)
-    best = min(best, descent.weights(), key=cost)
+
+    def errors_of(weights: Weights, step: int) -> Tensor:
+        return mlp(rows[draws[step]], weights, biases)[1] - targets[draws[step]]
+
+    norms, rounded = {name: layer.input_norms for name, layer in layers.items()}, metric.to(rows)
+    fitted = descent.descend(best, norms, rounded, errors_of, _LEARNING_RATE, steps)
+    best = min(best, fitted, key=cost)
     return None if best is pruned else best
 
 
@@ -102,27 +96,3 @@ def _regress_last(
     if inputs is None or change is None:
         return last.sparse
     return last.solve(last.dense + change, inputs, last.outputs)
-
-
-class _Descent:
-    """Adam on the kept values. It is no `Optimizer`, as that would call the run's hooks."""
-
-    def __init__(self, start: Weights, layers: Mapping[str, PrunedLayer]) -> None:
-        # In these units every layer and every input takes the same learning rate.
-        self._units, self._values = {}, []
-        for name, weight in start.items():
-            norms = layers[name].input_norms
-            unit = (weight * norms).square().mean().sqrt().clamp(min=1e-30) / norms
-            self._units[name] = unit * (weight != 0)
-            self._values.append((weight / unit).contiguous().requires_grad_())
-        self._means, self._squares = ([*map(torch.zeros_like, self._values)] for _ in range(2))
-        self._counts = [value.new_zeros(()) for value in self._values]
-
-    def weights(self) -> dict[str, Tensor]:
-        pairs = zip(self._units.items(), self._values, strict=True)
-        return {name: value * unit for (name, unit), value in pairs}
-
-    def step(self, output: Tensor, output_gradient: Tensor, rate: float) -> None:
-        gradients = torch.autograd.grad(output, self._values, output_gradient)
-        dense = [*map(Tensor.contiguous, gradients)]  # the fused kernel ignores strides
-        adam(self._values, dense, self._means, self._squares, [], self._counts, lr=rate, **ADAM)
