@@ -107,7 +107,7 @@ def test_it_times_the_blocks_that_a_run_installs(lora, folder, nodes, capsys, mo
     def one_if_fused(part, call):
         call()
         is_one_block = nodes.count("_EagerBackward") == 1 and "MmBackward0" not in nodes
-        is_fused = is_one_block or "_CrossEntropyBackward" in nodes
+        is_fused = is_one_block or "_LossBackward" in nodes
         return Cost(1 if is_fused and part.kind != "norms" else 2, 0.01)
 
     monkeypatch.setattr(estimate, "_time", one_if_fused)

@@ -81,6 +81,8 @@ def example_calls(backend, device):
         yield "unpack_blocks", (*packed, 70, 44, x.dtype)
     if backend == "native":
         yield "matmul_fp8", (x[:9], *packed, 70, bias, None, None)
+        stack = packed_gemm.pack(x.new_zeros((128, 64)).fill_diagonal_(1), True)
+        yield "matmul_chosen", (x.new_ones((2, 64)), *stack, 64, torch.arange(2, device=device))
     yield "observe", (x, x, None, torch.tensor([-1]))
     yield from block_calls(backend, device)
     if backend != "cusparselt":
@@ -114,7 +116,8 @@ def test_every_operator_passes_opcheck(backend, device):
     registered = {
         n for n in torch._C._dispatch_get_all_op_names() if n.startswith("lightning_sp24::")
     }
-    registered -= {"lightning_sp24::matmul_fp8"} if device == "cpu" else set()  # only a kernel
+    if device == "cpu":  # these are only kernels
+        registered -= {"lightning_sp24::matmul_fp8", "lightning_sp24::matmul_chosen"}
     assert checked == registered or backend == "cusparselt"
 
 
