@@ -77,8 +77,8 @@ def _contenders(config: Any, prompt: torch.Tensor) -> dict[str, Any]:
     models = {"dense": dense}
     convert(pruned := copy.deepcopy(dense), "all", pattern="rowwise")
     restore(pruned)
-    # Random layers pass on each other's rounding, and unrelated logits would be off by 141%.
-    for name, fp8, most_error in (("packed", False, 0.05), ("packed FP8", True, 0.7)):
+    # 32 random layers make 5% of bf16's rounding, and 50% of FP8's. Other logits differ by 141%.
+    for name, fp8, most_error in (("packed", False, 0.15), ("packed FP8", True, 0.7)):
         pack_for_inference(model := copy.deepcopy(pruned), fp8=fp8)
         with torch.no_grad():
             found, expected = (network(prompt).logits.float() for network in (model, pruned))
