@@ -26,8 +26,8 @@ TOKENS = 1024  # so that a step has eight sequences, with one process or two
 def recovered(device, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(budget, "REFIT_STEPS", 8)
-        prune(model := llama(), IDS.split(4), device=device, recover_tokens=TOKENS, **options)
-    return model.state_dict()
+        prune(model := llama().to(device), IDS.split(4), recover_tokens=TOKENS, **options)
+    return model.cpu().state_dict()
 
 
 def resumed(root, device):

@@ -37,7 +37,8 @@ def divergence(model, dense):
 
 def test_it_nears_the_dense_model_under_the_one_shot_masks(device, capsys, monkeypatch):
     monkeypatch.setattr(loop.learning_rate, "_FRACTION", 0.02)  # so that a short run shows it
-    prune(once := llama(), IDS.split(4), layers="all", device=device)
+    prune(once := llama().to(device), IDS.split(4), layers="all")  # where recovery prunes too
+    once.cpu()
     report = prune(model := llama(), IDS.split(4), layers="all", device=device, recover_tokens=4000)
     assert divergence(model, llama()) < 0.9 * divergence(once, llama())
     for own, other in zip(model.parameters(), once.parameters(), strict=True):
