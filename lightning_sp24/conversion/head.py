@@ -24,14 +24,15 @@ _CALL = "sp24_head"
 _ALIGNED_CLASSES, _PADDED_CLASSES = 8, 64
 
 
-def align_head(model: Any) -> None:
-    """Gives a frozen head with an odd vocabulary aligned GEMMs, which are several times faster.
+def align_heads(model: nn.Module) -> None:
+    """Gives each frozen head with an odd vocabulary aligned GEMMs, which are several times faster.
 
     The logits keep their shape and values, and only their rows lie further apart.
     """
-    head = model.get_output_embeddings()
-    if _is_plain(head) and head.out_features % _ALIGNED_CLASSES and not head.weight.requires_grad:
-        head.forward = MethodType(_padded_forward, head)
+    for head in (network.get_output_embeddings() for network in language_models(model)):
+        is_odd = _is_plain(head) and head.out_features % _ALIGNED_CLASSES
+        if is_odd and not head.weight.requires_grad:
+            head.forward = MethodType(_padded_forward, head)
 
 
 def _padded_forward(head: nn.Linear, x: Tensor) -> Tensor:

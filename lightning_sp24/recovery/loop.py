@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Adam
 from tqdm import tqdm
 
-from lightning_sp24.conversion.head import align_head, language_models
+from lightning_sp24.conversion.head import align_heads
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.internals.sharding import is_dtensor
 from lightning_sp24.pruning.isolation import deep_map
@@ -51,8 +51,8 @@ class Recovery:
         replicas.place(
             self._teacher, torch.float32 if device.type == "cpu" else None, ranks, device
         )
-        for network in (*language_models(student), *language_models(self._teacher)):
-            align_head(network)
+        align_heads(student)
+        align_heads(self._teacher)
         named = student.named_parameters()
         self._trained = {name: weight for name, weight in named if weight.requires_grad}
         # bf16 blurs the targets: it rounds GPT-2's logits, at about -100, to halves.

@@ -5,6 +5,7 @@ import copy
 import torch
 from torch import nn
 
+from lightning_sp24.conversion.head import align_heads
 from lightning_sp24.distributed.ranks import Ranks
 from lightning_sp24.internals.sharding import is_dtensor
 from lightning_sp24.pruning.isolation import is_plain_method
@@ -34,6 +35,7 @@ def for_sampling(model: nn.Module, device: torch.device) -> nn.Module:
     if device.type == "cpu" or all(weight.itemsize > 2 for weight in writer.parameters()):
         for weight in writer.parameters():  # not the buffers, such as rotary frequencies
             weight.data = weight.data.to(gemm_dtype(device))
+    align_heads(writer)
     return writer
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_sp24 import prune
 from lightning_sp24.pruning.oneshot import sampling
-from lightning_sp24.recovery import checkpoints, feed, loop
+from lightning_sp24.recovery import checkpoints, feed, loop, replicas
 from tests import models, oracle
 from tests.callbacks import runs
 from tests.callbacks.test_prune import t5
@@ -54,13 +54,20 @@ def test_it_nears_the_dense_model_under_the_one_shot_masks(device, capsys, monke
     assert f"{report.loss_after:.3f} after recovering" in printed.out.splitlines()[-1]
 
 
+def test_an_odd_vocabulary_samples_the_text_that_it_would_unaligned():
+    model, cpu = runs.small_llama(initializer_range=0.2, vocab_size=67).eval(), torch.device("cpu")
+    writer = replicas.for_sampling(model, cpu)
+    assert writer(IDS).logits.stride(1) == 128
+    assert sampling.sample_text(writer, 64, 16, cpu).equal(sampling.sample_text(model, 64, 16, cpu))
+
+
 def test_an_odd_vocabulary_recovers_as_it_would_unaligned(device, monkeypatch):
     def recovered():
         model = runs.small_llama(initializer_range=0.2, vocab_size=67).eval()
         return prune(model, IDS.split(4), device=device, recover_tokens=600), model
 
     report, model = recovered()
-    monkeypatch.setattr(loop, "align_head", lambda _: None)
+    monkeypatch.setattr(loop, "align_heads", lambda _: None)
     expected, plain = recovered()
     tolerance = 1e-5 if device == "cpu" else 0.01
     assert report.loss_after == pytest.approx(expected.loss_after, rel=tolerance)

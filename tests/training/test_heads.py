@@ -12,7 +12,7 @@ from transformers.loss import loss_utils
 
 from lightning_sp24 import Sparse24Session
 from lightning_sp24.backends import estimate
-from lightning_sp24.conversion.head import align_head
+from lightning_sp24.conversion.head import align_heads
 from tests import models
 from tests.core.test_mlp import relative_error
 from tests.training.teachers import mixture
@@ -118,7 +118,7 @@ def test_so_are_those_of_the_divergence(device, family, is_aligned):
 
     loss, *expected = gradients(model, inputs, 1, in_torch)
     for network in (model, teacher) if is_aligned else ():
-        align_head(network)
+        align_heads(network)
         assert network.lm_head(torch.zeros(2, 32, device=device)).stride() == (256, 1)
     with training(model, distill=teacher) as session:
         (found, *once), (_, *mean) = (
