@@ -22,8 +22,8 @@ from lightning_sp24.serving import packed, packed_gemm, row_scaling
 from lightning_sp24.weights.stack import LAST_PROJECTION, Stack, gets_sorted_tokens, has_bias
 
 _GEMMS = Gemms(Gemm("weight", Rule.ROWWISE_ABS))
-_Operand = tuple[Tensor, Tensor | None, int]
-"""A stack's storage, its scales, and the outputs of one expert."""
+_Operands = tuple[Tensor, Tensor, Tensor | None, int]
+"""Tokens, a stack's storage, its scales, and the outputs of one expert."""
 _CHILD = "packed_{}"
 """The name of a stack's matrix. By the stack's own name, adapters would take it for a layer."""
 
@@ -46,8 +46,10 @@ class StackMatrix(nn.Module):
         shape = torch.Size((self.experts, self.out_features // self.experts, self.in_features))
         return shape, self.weight_dtype, self.packed.device, False
 
-    def operand(self: Any) -> _Operand:
-        return self.packed, self.packed_scales, self.out_features // self.experts
+    def operands(self: Any, x: Tensor) -> _Operands:
+        """Raises unless the tokens fit, as the kernels would not."""
+        outputs = self.out_features // self.experts
+        return self.checked(x, outputs, None), self.packed, self.packed_scales, outputs
 
     def as_stack(self, matrix: Tensor) -> Tensor:
         matrices = matrix.unflatten(0, (self.experts, -1))
@@ -79,16 +81,15 @@ class PackedExperts(GroupedExperts, PackedModule):
         experts = chosen.long().clamp(0, self.num_experts - 1)
 
         def project(name: str, rows: Tensor) -> Tensor:
-            weight: _Operand = self._matrices_for(rows, [name])[0].operand()
-            y = packed_gemm.matmul_chosen(rows, *weight, experts.flatten())
+            matrix: Any = self._modules[_CHILD.format(name)]
+            operands: _Operands = matrix.operands(rows)
+            y = packed_gemm.matmul_chosen(*operands, experts.flatten())
             if has_bias(self):
                 y = y + getattr(self, f"{name}_bias")[experts.flatten()].to(y.dtype)
             return y
 
-        rows = x.to(ops.autocast_dtype(x)).repeat_interleave(chosen.shape[1], 0)
-        y = project(
-            LAST_PROJECTION, routing.gate(self, project(routing.first_projection(self), rows))
-        )
+        inner = project(routing.first_projection(self), x.repeat_interleave(chosen.shape[1], 0))
+        y = project(LAST_PROJECTION, routing.gate(self, inner))
         weighted = y.unflatten(0, chosen.shape) * (scores * (experts == chosen)).unsqueeze(2)
         return weighted.sum(1).to(x.dtype)
 
@@ -109,24 +110,20 @@ class PackedExperts(GroupedExperts, PackedModule):
     def matrices(self) -> dict[str, Any]:
         return {part.attribute: part for part in self.children() if isinstance(part, StackMatrix)}
 
-    def _matrices_for(self, x: Tensor, names: Sequence[str]) -> list[Any]:
-        matrices: list[Any] = [self._modules[_CHILD.format(name)] for name in names]
-        for matrix in matrices:
-            packed.check_dtype(x, matrix.weight_dtype)
-        return matrices
-
     def _multiply(
         self, names: Sequence[str], call: Call, activation: Activation | None
     ) -> Tensor | None:
         x, scores, sorting, _ = call
-        matrices = self._matrices_for(x, names)
+        matrices: list[Any] = [self._modules[_CHILD.format(name)] for name in names]
+        for matrix in matrices:
+            packed.check_dtype(x, matrix.weight_dtype)
         if (first := matrices[0]).is_fp8:
             if activation is not None:  # each projection rounds its own input
                 return None
             needs_grad = x.requires_grad and torch.is_grad_enabled()
             if not needs_grad and packed_gemm.has_kernels(x.device, True):
-                weight: tuple[Tensor, Tensor, int] = first.operand()
-                return packed_gemm.matmul_fp8(x, *weight, None, None, sorting.ends)
+                operands: tuple[Tensor, Tensor, Tensor, int] = first.operands(x)
+                return packed_gemm.matmul_fp8(*operands, None, None, sorting.ends)
             x = row_scaling.rounded(x)
         backend, is_eager = _backend_for(x.device, first.is_fp8), ops.is_eager(x)
         requests = [

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import warnings
 
 import peft
 import pytest
@@ -62,6 +63,17 @@ def test_a_few_tokens_with_a_choice_of_no_expert(family, compiles, device):
         found = experts_of(packed)(x, chosen, scores)
         wanted = experts_of(model)(x, chosen % 12, scores * (chosen < 12))
     assert ((found - wanted).norm(dim=1) < 0.02 * wanted.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_tokens_of_another_width_are_refused(tokens, fp8, device):
+    model = pruned_by_magnitude(wide_mixture("mixtral").to(device, torch.bfloat16))
+    with warnings.catch_warnings(action="ignore"):  # that 192 inputs are padded in FP8
+        pack_for_inference(model, fp8=fp8)
+    x = torch.ones(tokens, 256, device=device, dtype=torch.bfloat16)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="128 input features"):
+        experts_of(model)(x, x[:, :2].long(), x[:, :2])
 
 
 @layouts

@@ -37,6 +37,7 @@ def descend(
         values.append((weight / unit).contiguous().requires_grad_())
     means, squares = ([*map(torch.zeros_like, values)] for _ in range(2))
     counts = [value.new_zeros(()) for value in values]
+    rate *= min(_UP_TO_WIDTH / len(metric), 1)
 
     def weights() -> Weights:
         return {
@@ -48,9 +49,7 @@ def descend(
             errors = errors_of(weights(), step)
         gradients = torch.autograd.grad(errors, values, errors @ metric, materialize_grads=True)
         dense = [*map(Tensor.contiguous, gradients)]  # the fused kernel ignores strides
-        factor = min((step + 1) / _WARM_UP_STEPS, 1 - step / steps) * min(
-            _UP_TO_WIDTH / len(metric), 1
-        )
+        factor = min((step + 1) / _WARM_UP_STEPS, 1 - step / steps)
         adam(values, dense, means, squares, [], counts, lr=rate * factor, **ADAM)
     return weights()
 
