@@ -33,6 +33,8 @@ from lightning_sp24.backends.base import (
 from lightning_sp24.backends.selection import select
 from lightning_sp24.rules import Rule
 
+_CHUNK_ENTRIES = 1 << 24
+
 
 class ReferenceBackend:
     name = "reference"
@@ -192,29 +194,15 @@ class ReferenceBackend:
         self, logits: Tensor, teacher: Tensor, counted: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor]:
         """Each counted row's Kullback-Leibler divergence, and the `log_sums` of its `Term`."""
-        own, theirs = (widen(side) / temperature for side in (logits, teacher))
-        log_sums = torch.stack((own.logsumexp(1), theirs.logsumexp(1)), 1)
-        # In place, as passes over the vocabulary are much of a small model's step.
-        gaps = own.sub_(log_sums[:, :1]).sub_(theirs.sub_(log_sums[:, 1:]))
-        # A banned class gives NaN, and adds nothing. A logit that has overflowed spoils its row.
-        by_row = 0 * log_sums.sum(1) - gaps.mul_(theirs.exp_()).nansum(1)
+        parts = [_divergence(logits[rows], teacher[rows], temperature) for rows in _chunks(logits)]
+        by_row, log_sums = map(torch.cat, zip(*parts, strict=True))
         return by_row.where(counted, 0), log_sums.where(counted.unsqueeze(1), 0)
 
     def loss_gradient(self, loss: Loss, forms: Forms) -> Prepared:
         """The gradient of a head's output. Here `top` is an unbiased estimate too."""
-        logits, terms = widen(loss.logits), []
-        if term := loss.cross_entropy:
-            errors = _chances(logits, term.log_sums, 1)
-            errors[torch.arange(len(errors), device=errors.device), term.targets] -= 1
-            terms.append(_weighted_(errors, term.weights))
-        if term := loss.divergence:
-            errors = _chances(logits, term.log_sums[:, 0], term.temperature)
-            errors -= _chances(term.targets, term.log_sums[:, 1], term.temperature)
-            terms.append(_weighted_(errors, term.weights))
-        total = functools.reduce(Tensor.add_, terms)
-        slopes = loss.slope - loss.curvature * logits.square() if loss.curvature else loss.slope
-        is_zero = total == 0  # and so it stays, whatever the logit
-        plain = total.mul_(slopes).masked_fill_(is_zero, 0).to(loss.logits.dtype)
+        plain = loss.logits.new_empty(loss.logits.shape)
+        for rows in _chunks(plain):
+            plain[rows] = _loss_gradient(loss, rows)
         prepared = self.prepare(plain, plain.dtype, None, forms._replace(top=False))
         return prepared._replace(top=estimate.along_rows(plain) if forms.top else None, plain=plain)
 
@@ -316,6 +304,37 @@ def fp8_factor(dtype: torch.dtype, headroom: int) -> float:
 def scale_for(amax: Tensor, dtype: torch.dtype, headroom: int) -> Tensor:
     bound = amax.clamp(min=1e-24) * fp8_factor(dtype, headroom)
     return (bound.view(torch.int32) & 0x7F800000).view(torch.float32)
+
+
+def _chunks(logits: Tensor) -> list[slice]:
+    """A few rows at a time, so that no logits are ever held whole in fp32."""
+    step = max(_CHUNK_ENTRIES // logits.shape[1], 1)
+    return [slice(first, first + step) for first in range(0, max(len(logits), 1), step)]
+
+
+def _divergence(logits: Tensor, teacher: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    own, theirs = (widen(side) / temperature for side in (logits, teacher))
+    log_sums = torch.stack((own.logsumexp(1), theirs.logsumexp(1)), 1)
+    # In place, as passes over the vocabulary are much of a small model's step.
+    gaps = own.sub_(log_sums[:, :1]).sub_(theirs.sub_(log_sums[:, 1:]))
+    # A banned class gives NaN, and adds nothing. A logit that has overflowed spoils its row.
+    return 0 * log_sums.sum(1) - gaps.mul_(theirs.exp_()).nansum(1), log_sums
+
+
+def _loss_gradient(loss: Loss, rows: slice) -> Tensor:
+    logits, terms = widen(loss.logits[rows]), []
+    if term := loss.cross_entropy:
+        errors = _chances(logits, term.log_sums[rows], 1)
+        errors[torch.arange(len(errors), device=errors.device), term.targets[rows]] -= 1
+        terms.append(_weighted_(errors, term.weights[rows]))
+    if term := loss.divergence:
+        errors = _chances(logits, term.log_sums[rows, 0], term.temperature)
+        errors -= _chances(term.targets[rows], term.log_sums[rows, 1], term.temperature)
+        terms.append(_weighted_(errors, term.weights[rows]))
+    total = functools.reduce(Tensor.add_, terms)
+    slopes = loss.slope - loss.curvature * logits.square() if loss.curvature else loss.slope
+    is_zero = total == 0  # and so it stays, whatever the logit
+    return total.mul_(slopes).masked_fill_(is_zero, 0)
 
 
 def _chances(logits: Tensor, log_sums: Tensor, temperature: float) -> Tensor:

@@ -272,7 +272,8 @@ def test_the_dense_gemm_can_add_to_its_output(dtype):
 @pytest.mark.parametrize("shape", [(1, 3), (139, 203), (64, 4360)], ids=str)
 @pytest.mark.parametrize("cap", [None, 9.0])
 @pytest.mark.parametrize("terms", ["labels", "teacher", "labels and teacher"])
-def test_a_loss_and_every_form_of_its_gradient(dtype, shape, cap, terms, device):
+def test_a_loss_and_every_form_of_its_gradient(dtype, shape, cap, terms, device, monkeypatch):
+    monkeypatch.setattr("lightning_sp24.backends.reference._CHUNK_ENTRIES", 1000)
     backend, rows = NATIVE if device == "cuda" else REFERENCE, torch.arange(shape[0]).to(device)
     output = (3 * torch.randn(shape, device=device)).requires_grad_()
     exact = output if cap is None else cap * (output / 4).tanh()

@@ -46,7 +46,8 @@ from tests.training.teachers import (
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("backend", ["auto", "reference"])
-def test_the_divergence_equals_torchs(dtype, backend, device):
+def test_the_divergence_in_chunks_equals_torchs(dtype, backend, device, monkeypatch):
+    monkeypatch.setattr("lightning_sp24.backends.reference._CHUNK_ENTRIES", 100)
     student, teacher = (3 * torch.randn(3, 7, 33, device=device).to(dtype) for _ in range(2))
     counted = torch.rand(3, 7, device=device) < 0.7
     student[~counted], teacher[..., 5] = torch.nan, -torch.inf
