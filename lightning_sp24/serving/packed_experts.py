@@ -74,6 +74,7 @@ class PackedExperts(GroupedExperts, PackedModule):
             is_inference = not (torch.is_grad_enabled() or portable.is_needed())
             if are_few and is_inference and not _obstacle(x.device):
                 return self._forward_by_choice(x, chosen, scores)
+            args, kwargs = (x, chosen, scores), {}  # so that the scores are cast only once
         return self._forward_grouped("auto", True, *args, **kwargs)
 
     def _forward_by_choice(self, x: Tensor, chosen: Tensor, scores: Tensor) -> Tensor:
