@@ -54,7 +54,7 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Tabl
 
     def other_text(tokens: int) -> Tensor:
         if options.calibration is None:
-            return sampling.sample_text(dense, tokens, length, device)
+            return sampling.calibration_text(dense, tokens, length, device)
         texts = data_files.read_texts(options.calibration)
         return _pretrained.encode(texts, tokenizer, tokens, length)
 

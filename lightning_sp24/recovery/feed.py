@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from lightning_sp24.conversion.structure import is_linear
 from lightning_sp24.distributed.ranks import Ranks
-from lightning_sp24.pruning.oneshot import sampling
+from lightning_sp24.pruning.oneshot import augmentation
 from lightning_sp24.pruning.oneshot.batches import Batch, writes_text
 from lightning_sp24.weights.store import features
 
 _TOKENS_ON_CPU = 2048
+_REPLACED = 0.08  # of the tokens, once the text is being repeated
 _BYTES_PER_FEATURE = 8  # of each layer's input and output, for all that backward keeps
 
 
@@ -31,6 +32,7 @@ class Feed:
         """All the token ids, [sequences, length], if the batches hold nothing else."""
         if length_of(model, batches):
             self.rows = torch.cat([batch.input.cpu() for batch in self._batches])
+            self._vocabulary = augmentation.distinct_tokens(self.rows)
         self._count = len(batches if self.rows is None else self.rows)
         self.distinct_tokens = sum(batch.tokens for batch in batches)
         self._example_tokens = self.distinct_tokens / self._count
@@ -54,7 +56,9 @@ class Feed:
             return [self._batches[index] for index in chosen[ranks.index :: ranks.count]]
         rows = self.rows[chosen]
         if writes_text(self._model, has_encoder=False):
-            rows = sampling.vary_starts(rows, seed=drawn)
+            repeated = rows[max(count - drawn, 0) :]
+            repeated.copy_(augmentation.replace_some(repeated, self._vocabulary, _REPLACED, drawn))
+            rows = augmentation.vary_starts(rows, seed=drawn)
         own = rows.chunk(ranks.count)[ranks.index].tensor_split(self._micro_batches)
         return [Batch((), {"input_ids": ids}) for ids in own]
 

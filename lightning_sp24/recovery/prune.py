@@ -127,7 +127,8 @@ class _Job(NamedTuple):
 
     def own_text(self) -> Tensor:
         tokens = self.plan.calibration_tokens or self.choice.default_tokens(self.device)
-        text = sampling.sample_text(self.student, tokens, self.plan.sequence_length, self.device)
+        length = self.plan.sequence_length
+        text = sampling.calibration_text(self.student, tokens, length, self.device)
         return self.ranks.first(text)
 
     def recover(self, batches: Iterable[Any] | None) -> tuple[PruningReport, oneshot.Weights]:

@@ -163,6 +163,13 @@ def test_samples_follow_the_models_distribution_whatever_its_settings():
     assert surprise.item() == pytest.approx(predicted.entropy().mean().item(), abs=0.08)
 
 
+def test_calibration_text_has_a_few_tokens_replaced_but_not_where_it_is_scored():
+    call = models.llama(num_hidden_layers=1).eval(), 4096, 8, torch.device("cpu")
+    is_replaced = sampling.calibration_text(*call) != sampling.sample_text(*call)
+    assert not is_replaced[-32:].any()
+    assert is_replaced[:-32].float().mean() == pytest.approx(sampling._REPLACED_SHARE, rel=0.2)
+
+
 @pytest.mark.gpu
 @pytest.mark.heavy
 def test_sampling_gives_back_the_memory_that_its_cache_outgrows(monkeypatch):

@@ -96,14 +96,27 @@ def test_an_epoch_has_all_the_text_but_the_held_out(sampled, trained_on):
     given = [sorted(row) for row in IDS.tolist()]
     assert all(row in trained_on for row in given[:60])
     assert not any(row in trained_on for row in given[60:])
-    assert len({tuple(row) for row in trained_on if row not in given}) == (sampled or 0) // 16
+    rows = (sampled or 0) // 16
+    assert len({tuple(row) for row in trained_on[: 60 + rows] if row not in given}) == rows
+
+
+def test_only_repeated_text_has_tokens_replaced_and_by_its_own(trained_on):
+    even = IDS // 2 * 2
+    prune(llama(), even.split(4), recover_tokens=4 * 960)
+    given = [sorted(row) for row in even[:60].tolist()]
+    assert sorted(trained_on[:60]) == sorted(given)
+    assert {token % 2 for row in trained_on for token in row} == {0}
+    counts = F.one_hot(torch.tensor(given + trained_on[60:]), models.VOCABULARY).sum(1).float()
+    replaced = torch.cdist(counts[60:], counts[:60], p=1).amin(1) / 2
+    assert replaced.mean() / 16 == pytest.approx(feed._REPLACED, rel=0.3)
 
 
 def test_it_reads_on_past_calibration_but_not_for_ever(trained_on, monkeypatch):
     monkeypatch.setattr("lightning_sp24.pruning.budget.MOST_BATCHES", 4)
     endless = (IDS[index % 64][None] for index in itertools.count())
     prune(llama(), endless, recover_tokens=320)
-    assert len({*map(tuple, trained_on)}) == 19
+    assert len({*map(tuple, trained_on[:19])}) == 19
+    assert all(sorted(row) not in trained_on for row in IDS[20:].tolist())
 
 
 def padded(ids):
