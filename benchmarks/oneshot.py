@@ -2,7 +2,7 @@
 recovery training, the cost of pruning at 7B's width, and the speed of the packed model.
 
 Perplexity is by the usual protocol: the test text, joined, in disjoint windows of the model's
-context length. Every linear layer of the blocks is pruned row-wise, on the same calibration data.
+context length. Every linear layer of the blocks is pruned row-wise, from the same calibration text.
 """
 
 import argparse
@@ -54,12 +54,15 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Tabl
 
     def other_text(tokens: int) -> Tensor:
         if options.calibration is None:
-            return sampling.calibration_text(dense, tokens, length, device)
+            return sampling.sample_text(dense, tokens, length, device)
         texts = data_files.read_texts(options.calibration)
         return _pretrained.encode(texts, tokenizer, tokens, length)
 
-    batches = other_text((options.sequences + HELD_OUT) * length).to(device).split(1)
-    calibration = budget.split_held_out(batches)[0]
+    text = other_text((options.sequences + HELD_OUT) * length)
+    calibration = budget.split_held_out(text.to(device).split(1))[0]
+    if options.calibration is None:  # as `prune` does with the text that it samples
+        text = sampling.with_rare_tokens(text)
+    batches = text.to(device).split(1)
 
     source = options.calibration or "text that the model sampled"
     table = Table(
@@ -90,7 +93,7 @@ def accuracy(options: argparse.Namespace, device: torch.device) -> Iterator[Tabl
         copy.deepcopy(dense),
         now(device),
     )
-    given = [*batches, *(row for text in further for row in text.split(1))]
+    given = [*batches, *(row for rows in further for row in rows.split(1))]
     recovery = {"recover_tokens": options.recover_tokens, "sampled_tokens": options.sampled_tokens}
     report = prune(model, given, layers="all", **recovery)
     seconds = now(device) - began  # pruning, sampling and compiling included

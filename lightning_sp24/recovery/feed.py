@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from lightning_sp24.conversion.structure import is_linear
 from lightning_sp24.distributed.ranks import Ranks
-from lightning_sp24.pruning.oneshot import augmentation
+from lightning_sp24.pruning.oneshot import sampling
 from lightning_sp24.pruning.oneshot.batches import Batch, writes_text
 from lightning_sp24.weights.store import features
 
 _TOKENS_ON_CPU = 2048
-_REPLACED = 0.08  # of the tokens, once the text is being repeated
+_MOST_OF_MEMORY = 0.75
 _BYTES_PER_FEATURE = 8  # of each layer's input and output, for all that backward keeps
 
 
@@ -32,17 +32,30 @@ class Feed:
         """All the token ids, [sequences, length], if the batches hold nothing else."""
         if length_of(model, batches):
             self.rows = torch.cat([batch.input.cpu() for batch in self._batches])
-            self._vocabulary = augmentation.distinct_tokens(self.rows)
         self._count = len(batches if self.rows is None else self.rows)
         self.distinct_tokens = sum(batch.tokens for batch in batches)
         self._example_tokens = self.distinct_tokens / self._count
         self.examples = math.ceil(tokens / self._example_tokens)
         """How many are to be drawn in all."""
         # A longer run can afford larger steps: 4,096 tokens in a million, and 32,768 in 64 million.
-        own = max(round(4 * math.sqrt(tokens) / self._example_tokens / ranks.count), 1)
-        self.per_step = own * ranks.count
-        most = min(ranks.gather(_tokens_that_fit(model))) // self._example_tokens
-        self._micro_batches = math.ceil(own / max(most, 1))
+        wanted = 4 * math.sqrt(tokens) / self._example_tokens / ranks.count
+        self._own = 2 ** max(round(math.log2(wanted)), 0)
+        self.per_step = self._own * ranks.count
+        self._device = device = next(model.parameters()).device
+        self._resident = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+        self._fit(_tokens_that_fit(model, device) / self._example_tokens)
+
+    def fill_memory(self) -> None:
+        """After the first step, which has shown what a micro-batch takes. A collective."""
+        if self._device.type == "cuda":
+            taken = torch.cuda.memory_reserved(self._device) - self._resident  # it is still cached
+            room = _MOST_OF_MEMORY * (taken + torch.cuda.mem_get_info(self._device)[0])
+            self._fit(self._at_once * max(room / taken, 1))
+
+    def _fit(self, examples: float) -> None:
+        """Sizes the micro-batches. As powers of two they have one shape, which compiles once."""
+        most = max(min(self._ranks.gather(examples)), 1)
+        self._at_once = min(2 ** int(math.log2(most)), self._own)
 
     def tokens(self, examples: int) -> int:
         return round(examples * self._example_tokens)
@@ -56,10 +69,8 @@ class Feed:
             return [self._batches[index] for index in chosen[ranks.index :: ranks.count]]
         rows = self.rows[chosen]
         if writes_text(self._model, has_encoder=False):
-            repeated = rows[max(count - drawn, 0) :]
-            repeated.copy_(augmentation.replace_some(repeated, self._vocabulary, _REPLACED, drawn))
-            rows = augmentation.vary_starts(rows, seed=drawn)
-        own = rows.chunk(ranks.count)[ranks.index].tensor_split(self._micro_batches)
+            rows = sampling.vary_starts(rows, seed=drawn)
+        own = rows.chunk(ranks.count)[ranks.index].split(self._at_once)
         return [Batch((), {"input_ids": ids}) for ids in own]
 
 
@@ -97,9 +108,8 @@ def _without_labels(model: Any, batch: Batch) -> Batch:
     )
 
 
-def _tokens_that_fit(model: nn.Module) -> int:
-    """In half of the memory that is free once the optimizer has its state."""
-    device = next(model.parameters()).device
+def _tokens_that_fit(model: nn.Module, device: torch.device) -> int:
+    """A low estimate, for the first step: in half of what is free beside the optimizer's state."""
     if device.type != "cuda":
         return _TOKENS_ON_CPU
     torch.cuda.empty_cache()

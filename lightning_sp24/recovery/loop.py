@@ -93,8 +93,10 @@ class Recovery:
                 rise, fall = (drawn + feed.per_step) / warm_up, 1 - drawn / feed.examples
                 optimizer.param_groups[0]["lr"] = peak * min(rise, 1) * fall
                 self._step(session, optimizer, feed.step(drawn))
-                if compiles and session.step == 1:  # which has settled the blocks' GEMMs
-                    self._compile()
+                if session.step == 1:  # which has settled the blocks' GEMMs, and their memory
+                    feed.fill_memory()
+                    if compiles:
+                        self._compile()
                 before, drawn = drawn, drawn + feed.per_step
                 bar.update(min(feed.tokens(drawn), tokens) - bar.n)
                 if _SCORINGS * drawn // feed.examples > _SCORINGS * before // feed.examples:

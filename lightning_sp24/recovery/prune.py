@@ -56,8 +56,8 @@ def prune(
         device: Where the work is done, one block at a time. By default, where the model is.
         recover_tokens: Then distil the pruned model from the dense one on so many tokens, repeating
             the text as needed. In a process group, every rank calls this alike, and FSDP2 shards.
-        sampled_tokens: How much text to sample for that, beside any batches. By default none if
-            there are batches, or else a quarter of `recover_tokens`.
+        sampled_tokens: How much text to sample for that and for calibration, beside any batches.
+            By default none if there are batches, or else a quarter of `recover_tokens`.
         checkpoint: A folder in which recovery saves its progress. The same call goes on from there.
     """
     if not isinstance(model, nn.Module):
@@ -127,9 +127,15 @@ class _Job(NamedTuple):
 
     def own_text(self) -> Tensor:
         tokens = self.plan.calibration_tokens or self.choice.default_tokens(self.device)
-        length = self.plan.sequence_length
-        text = sampling.calibration_text(self.student, tokens, length, self.device)
-        return self.ranks.first(text)
+        text = sampling.sample_text(self.student, tokens, self.plan.sequence_length, self.device)
+        return self.ranks.first(sampling.with_rare_tokens(text))
+
+    def text_in_bulk(self, tokens: int, like: Sequence[Batch]) -> Tensor:
+        model, student, _, plan, ranks, device = self
+        writer, share = replicas.for_sampling(model, device), -(-tokens // ranks.count)
+        length = feed.length_of(student, like) or plan.sequence_length
+        part = sampling.sample_text(writer, share, length, device, bulk_seed=1 + ranks.index)
+        return torch.cat(ranks.gather(part))
 
     def recover(self, batches: Iterable[Any] | None) -> tuple[PruningReport, oneshot.Weights]:
         began, (model, student, choice, plan, ranks, device) = time.perf_counter(), self
@@ -161,20 +167,19 @@ class _Job(NamedTuple):
         return report, {model.get_parameter(name): weight for name, weight in weights.items()}
 
     def begin(self, batches: Sequence[Batch]) -> Start:
-        """Prunes the student and samples the text. Every rank does, as waiting would time out."""
-        model, student, _, plan, ranks, device = self
+        """Samples the text and prunes the student. Every rank does, as waiting would time out."""
+        model, student, _, plan, ranks, _ = self
         more_text = torch.zeros(0, 1, dtype=torch.long)
         text, sampled = more_text if batches else self.own_text(), plan.sampled_tokens or 0
         if not batches and plan.sampled_tokens is None:
             sampled = plan.tokens // 4 - text.numel()
-        report, weights = self.solve(batches := batches or sampling.as_batches(text))
+        calibration = batches or sampling.as_batches(text)
+        if sampled > 0:
+            more_text = self.text_in_bulk(sampled, calibration)
+            calibration = _mixed(batches, more_text) or calibration
+        report, weights = self.solve(calibration)
         oneshot.write(weights)
         print(f"lightning_sp24: {describe_scores(report)}", flush=True)
-        if sampled > 0:
-            writer, share = replicas.for_sampling(model, device), -(-sampled // ranks.count)
-            length = feed.length_of(student, batches) or plan.sequence_length
-            part = sampling.sample_text(writer, share, length, device, bulk_seed=1 + ranks.index)
-            more_text = torch.cat(ranks.gather(part))
         pairs = zip(student.named_parameters(), model.parameters(), strict=True)
         matrices = (
             (name, own.to(dense.device), dense) for (name, own), dense in pairs if own.dim() > 1
@@ -189,3 +194,16 @@ class _Job(NamedTuple):
             parameter = scored.get_parameter(name)
             parameter.data = weight.to(parameter.device)
         return whole_model.score(scored, Runner(scored, self.device).call, held_out, self.device)
+
+
+def _mixed(batches: Sequence[Batch], text: Tensor) -> list[Batch]:
+    """Every other batch that is not held out gives way to sampled text of no more tokens.
+
+    Recovery wins back little of what narrow calibration has lost on other text.
+    """
+    mixed = list(batches)
+    for index in range(1, len(budget.split_held_out(batches)[0]), 2):
+        rows, text = text.tensor_split([batches[index].tokens // text.shape[1]])
+        if len(rows):
+            mixed[index] = Batch((rows,), {})
+    return mixed

@@ -163,11 +163,13 @@ def test_samples_follow_the_models_distribution_whatever_its_settings():
     assert surprise.item() == pytest.approx(predicted.entropy().mean().item(), abs=0.08)
 
 
-def test_calibration_text_has_a_few_tokens_replaced_but_not_where_it_is_scored():
-    call = models.llama(num_hidden_layers=1).eval(), 4096, 8, torch.device("cpu")
-    is_replaced = sampling.calibration_text(*call) != sampling.sample_text(*call)
-    assert not is_replaced[-32:].any()
-    assert is_replaced[:-32].float().mean() == pytest.approx(sampling._REPLACED_SHARE, rel=0.2)
+def test_a_rare_token_gets_its_share_except_in_the_rows_that_are_held_out():
+    text = torch.full((512, 32), 7)
+    text[0, 0], text[-1, -1] = 9, 11
+    varied = sampling.with_rare_tokens(text)
+    assert varied[-32:].equal(text[-32:])
+    assert varied[:-32].unique().tolist() == [7, 9]
+    assert (varied[:-32] == 9).float().mean() == pytest.approx(0.04, rel=0.15)
 
 
 @pytest.mark.gpu

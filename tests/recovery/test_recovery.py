@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_sp24 import prune
+from lightning_sp24.distributed.ranks import Ranks
+from lightning_sp24.pruning.oneshot import prune as oneshot
 from lightning_sp24.pruning.oneshot import sampling
 from lightning_sp24.recovery import checkpoints, feed, loop, replicas
 from tests import models, oracle
@@ -96,27 +98,48 @@ def test_an_epoch_has_all_the_text_but_the_held_out(sampled, trained_on):
     given = [sorted(row) for row in IDS.tolist()]
     assert all(row in trained_on for row in given[:60])
     assert not any(row in trained_on for row in given[60:])
-    rows = (sampled or 0) // 16
-    assert len({tuple(row) for row in trained_on[: 60 + rows] if row not in given}) == rows
+    assert len({tuple(row) for row in trained_on if row not in given}) == (sampled or 0) // 16
 
 
-def test_only_repeated_text_has_tokens_replaced_and_by_its_own(trained_on):
-    even = IDS // 2 * 2
-    prune(llama(), even.split(4), recover_tokens=4 * 960)
-    given = [sorted(row) for row in even[:60].tolist()]
-    assert sorted(trained_on[:60]) == sorted(given)
-    assert {token % 2 for row in trained_on for token in row} == {0}
-    counts = F.one_hot(torch.tensor(given + trained_on[60:]), models.VOCABULARY).sum(1).float()
-    replaced = torch.cdist(counts[60:], counts[:60], p=1).amin(1) / 2
-    assert replaced.mean() / 16 == pytest.approx(feed._REPLACED, rel=0.3)
+@pytest.mark.parametrize("as_batch", [torch.clone, lambda ids: {"input_ids": ids, "labels": ids}])
+def test_sampled_text_takes_every_other_place_in_calibration(as_batch, monkeypatch):
+    given, solve = [], oneshot.solve
+    monkeypatch.setattr(oneshot, "solve", lambda *call: given.extend(call[1]) or solve(*call))
+    model = runs.small_llama(max_position_embeddings=16)
+    prune(model, map(as_batch, IDS.split(4)), recover_tokens=100, sampled_tokens=1000)
+    are_sampled = [
+        not batch.input.equal(ids) for batch, ids in zip(given, IDS.split(4), strict=True)
+    ]
+    assert are_sampled == [False, True] * 7 + [False, False]  # the last is held out
+    assert len(torch.cat([batch.input for batch in given]).unique(dim=0)) == 64
+
+
+@pytest.mark.parametrize(("tokens", "fitting"), [(13_000, 23), (13_000, 500), (300, 0), (9999, 7)])
+def test_micro_batches_fit_and_have_one_shape(tokens, fitting, monkeypatch):
+    monkeypatch.setattr(feed, "_TOKENS_ON_CPU", 16 * fitting)
+    dealer = feed.Feed(llama(), sampling.as_batches(IDS), tokens, Ranks(1, None))
+    sizes = [len(batch.input) for batch in dealer.step(0)]
+    assert sum(sizes) == dealer.per_step
+    assert len(set(sizes)) == 1
+    assert min(fitting, dealer.per_step) / 2 < sizes[0] <= max(fitting, 1)
+
+
+@pytest.mark.gpu
+def test_micro_batches_grow_into_the_memory_that_the_first_step_leaves(monkeypatch):
+    counts, step = [], loop.Recovery._step
+    monkeypatch.setattr(feed, "_tokens_that_fit", lambda *_: 64)
+    monkeypatch.setattr(
+        loop.Recovery, "_step", lambda *call: counts.append(len(call[3])) or step(*call)
+    )
+    prune(llama().cuda(), IDS.split(4), recover_tokens=1024)
+    assert counts == [2] + [1] * 7
 
 
 def test_it_reads_on_past_calibration_but_not_for_ever(trained_on, monkeypatch):
     monkeypatch.setattr("lightning_sp24.pruning.budget.MOST_BATCHES", 4)
     endless = (IDS[index % 64][None] for index in itertools.count())
     prune(llama(), endless, recover_tokens=320)
-    assert len({*map(tuple, trained_on[:19])}) == 19
-    assert all(sorted(row) not in trained_on for row in IDS[20:].tolist())
+    assert len({*map(tuple, trained_on)}) == 19
 
 
 def padded(ids):
@@ -148,6 +171,13 @@ def test_what_can_be_pruned_can_recover(kind):
     for own, other in zip(model.parameters(), once.parameters(), strict=True):
         assert own.dtype == other.dtype
         assert own.dim() == 1 or (own == 0).equal(other == 0)
+
+
+def test_sampled_text_calibrates_beside_padded_batches():
+    model, batches = runs.small_llama(max_position_embeddings=32), map(padded, IDS.split(4))
+    report = prune(model, batches, layers="all", recover_tokens=100, sampled_tokens=320)
+    assert len(report.pruned) == 7 * model.config.num_hidden_layers
+    assert report.calibration_batches == 15
 
 
 def interrupt_after(steps, monkeypatch):

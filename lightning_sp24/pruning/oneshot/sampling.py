@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from lightning_sp24.pruning import budget
 from lightning_sp24.pruning.isolation import Scratch, plain_torch, seeded
-from lightning_sp24.pruning.oneshot import augmentation, blocks
+from lightning_sp24.pruning.oneshot import blocks
 from lightning_sp24.pruning.oneshot.batches import Batch, writes_text
 
 _FEWEST_SEQUENCES = 16
@@ -51,15 +51,6 @@ def check_can_sample(model: Any) -> None:
             f"{type(model).__name__} cannot sample its own text, as only a causal language model "
             "of transformers can. Give it data to calibrate on."
         )
-
-
-def calibration_text(model: Any, tokens: int, length: int | None, device: torch.device) -> Tensor:
-    """Sampled text in which a few tokens are replaced, except in the rows that are held out."""
-    text = sample_text(model, tokens, length, device)
-    fitted = text[: sum(len(batch.input) for batch in budget.split_held_out(as_batches(text))[0])]
-    vocabulary = augmentation.distinct_tokens(fitted)
-    fitted.copy_(augmentation.replace_some(fitted, vocabulary, _REPLACED_SHARE))
-    return text
 
 
 def sample_text(
@@ -110,7 +101,7 @@ def sample_text(
                 )
                 ids = torch.cat((ids, written[:, context.shape[1] :]), 1)
             rounds.append(ids.cpu())
-    return augmentation.vary_starts(torch.cat(rounds))
+    return vary_starts(torch.cat(rounds))
 
 
 def _stop_copying(cache: Any, new_tokens: int) -> None:
@@ -131,6 +122,29 @@ def _append(
         room.narrow(-2, start, part.shape[-2]).copy_(part)
     layer.keys, layer.values = (room.narrow(-2, 0, start + keys.shape[-2]) for room in rooms)
     return layer.keys, layer.values
+
+
+def vary_starts(sequences: Tensor, seed: int = 0) -> Tensor:
+    """Rotates every other sequence, since a model treats its first token apart."""
+    count, length = sequences.shape
+    draws = torch.Generator().manual_seed(seed)
+    shifts = torch.randint(length, (count, 1), generator=draws, device="cpu").to(sequences.device)
+    shifts[(seed + 1) % 2 :: 2] = 0
+    return sequences.gather(1, (torch.arange(length, device=shifts.device) + shifts) % length)
+
+
+def with_rare_tokens(sequences: Tensor) -> Tensor:
+    """Draws a few places evenly from all the text's tokens, as it says little about the rare ones.
+
+    The dense model supplies the targets, so the result need not make sense. The rows that will be
+    held out stay as they are.
+    """
+    rows = sum(len(batch.input) for batch in budget.split_held_out(as_batches(sequences))[0])
+    fitted, held_out = sequences.tensor_split([rows])
+    draws, seen = torch.Generator().manual_seed(0), fitted.unique()
+    is_kept = torch.rand(fitted.shape, generator=draws, device="cpu") >= _REPLACED_SHARE
+    others = seen[torch.randint(len(seen), fitted.shape, generator=draws, device="cpu")]
+    return torch.cat((fitted.where(is_kept, others), held_out))
 
 
 def _idle_bytes(device: torch.device) -> int:
