@@ -40,7 +40,7 @@ def test_the_tables_are_printed(tmp_path, capsys):
     lines = [it.split("|") for it in printed.splitlines() if it.startswith("|")]
     ratios = {cells[1].strip(): float(cells[3]) for cells in lines if "." in cells[3]}
     assert ratios == pytest.approx(
-        dict.fromkeys(["dense", *baselines.METHODS, "lightning_sp24", "120 tokens"], 1), abs=0.3
+        dict.fromkeys(["dense", *baselines.METHODS, "lightning_sp24", "96 tokens"], 1), abs=0.3
     )
 
     shape = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "vocab_size": 9}
