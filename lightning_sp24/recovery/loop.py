@@ -144,8 +144,7 @@ class Recovery:
         def call(batch: Batch) -> Output:
             return Output.of(self._call(network, batch), batch)
 
-        with torch.compiler.set_stance("force_eager"):  # or the blocks would compile once more
-            return whole_model.score(network, call, self._held_out, self._device)
+        return whole_model.score(network, call, self._held_out, self._device)
 
     def _describe(self) -> str:
         """The held-out score so far. It raises once the student is past saving."""
